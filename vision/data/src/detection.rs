@@ -1,0 +1,77 @@
+//! What a detector finds.
+
+use std::fmt;
+
+use crate::Mask;
+use crate::bilinear::Tap;
+
+/// One object found in a photo.
+#[derive(Clone, PartialEq)]
+pub struct Detection {
+    /// `[x1, y1, x2, y2]` in the photo's own pixels.
+    pub bbox: [f32; 4],
+    /// The class, counted from 1.
+    pub label: u32,
+    /// The confidence, from 0 to 1.
+    pub score: f32,
+    probabilities: Vec<f32>,
+    image_size: [usize; 2],
+}
+
+impl Detection {
+    /// Takes the mask as a square grid of probabilities that covers `bbox`, row by row. Panics if it is not square.
+    #[track_caller]
+    pub fn new(bbox: [f32; 4], label: u32, score: f32, probabilities: Vec<f32>, image_size: [usize; 2]) -> Self {
+        let count = probabilities.len();
+        assert!(count > 0 && count.isqrt().pow(2) == count, "Detection::new: {count} probabilities make no square");
+        Self { bbox, label, score, probabilities, image_size }
+    }
+
+    /// The square grid of mask probabilities that covers the box, row by row.
+    pub fn probabilities(&self) -> &[f32] {
+        &self.probabilities
+    }
+
+    /// The `[width, height]` of the photo.
+    pub fn image_size(&self) -> [usize; 2] {
+        self.image_size
+    }
+
+    /// The pixels whose probability is over 0.5, pasted as torchvision pastes them. The cost follows the box's area.
+    pub fn mask(&self) -> Mask {
+        let side = self.probabilities.len().isqrt();
+        // A border of zeros lets the mask fade out at the box's edge.
+        let padded = side + 2;
+        let mut grid = vec![0.0; padded * padded];
+        for (y, row) in self.probabilities.chunks_exact(side).enumerate() {
+            grid[(y + 1) * padded + 1..][..side].copy_from_slice(row);
+        }
+        let [(left, columns), (top, rows)] = [0, 1].map(|axis| self.taps(axis, side));
+        let widened: Vec<Vec<f32>> =
+            grid.chunks_exact(padded).map(|row| columns.iter().map(|tap| tap.blend(|x| row[x])).collect()).collect();
+        Mask::from_fn(self.image_size, [left, top, columns.len(), rows.len()], |x, y| {
+            rows[y - top].blend(|row| widened[row][x - left]) > 0.5
+        })
+    }
+
+    /// The first pixel that the padded grid covers along `axis`, and a tap for each pixel that it covers.
+    fn taps(&self, axis: usize, side: usize) -> (usize, Vec<Tap>) {
+        let (low, high) = (self.bbox[axis], self.bbox[axis + 2]);
+        let (centre, half) = ((high + low) * 0.5, (high - low) * 0.5 * ((side + 2) as f64 / side as f64) as f32);
+        let (first, end) = (i64::from((centre - half) as i32), i64::from((centre + half) as i32) + 1);
+        let [from, to] = [first, end].map(|at| at.clamp(0, self.image_size[axis] as i64));
+        let taps = (from..to).map(|at| Tap::new((at - first) as usize, side + 2, (end - first) as usize));
+        (from as usize, if centre.is_finite() { taps.collect() } else { Vec::new() })
+    }
+}
+
+impl fmt::Debug for Detection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { bbox, label, score, .. } = self;
+        f.debug_struct("Detection")
+            .field("bbox", bbox)
+            .field("label", label)
+            .field("score", score)
+            .finish_non_exhaustive()
+    }
+}
