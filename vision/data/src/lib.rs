@@ -1,18 +1,40 @@
 //! Photos, instance masks, data sets and COCO scoring. Everything here runs on the host and holds no tensors.
 //!
 //! Sizes read `[width, height]`, and boxes read `[x1, y1, x2, y2]` in pixels.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use ebbtide_data::{Loader, LoaderOptions, Shapes};
+//!
+//! let shapes = Arc::new(Shapes::new(100, 64, 0));
+//! for batch in Loader::new(shapes, LoaderOptions::new(8).seed(1))?.take(3) {
+//!     assert_eq!(batch?.len(), 8);
+//! }
+//! # Ok::<(), ebbtide_data::Error>(())
+//! ```
 
 mod bilinear;
+mod coco;
+mod dataset;
 mod detection;
 mod error;
+pub mod hub;
+mod loader;
 mod mask;
 mod photo;
 mod resize;
 mod sample;
+mod score;
+mod shapes;
 
+pub use coco::CocoDataset;
+pub use dataset::{Dataset, Truth};
 pub use detection::Detection;
 pub use error::{Error, Result};
+pub use loader::{Loader, LoaderOptions};
 pub use mask::Mask;
 pub use photo::Photo;
 pub use resize::Resize;
 pub use sample::{Sample, Target};
+pub use score::{Scorer, Scores};
+pub use shapes::Shapes;

@@ -23,6 +23,12 @@ impl Target {
         Self { boxes, labels, masks }
     }
 
+    pub(crate) fn push(&mut self, bbox: [f32; 4], label: u32, mask: Mask) {
+        self.boxes.push(bbox);
+        self.labels.push(label);
+        self.masks.push(mask);
+    }
+
     /// Names the first object that cannot be trained on in an image of `[width, height]`.
     pub fn check(&self, image_name: &str, image_size: [usize; 2], classes_with_background: usize) -> Result<()> {
         let refuse = |cause: String| Err(Error::Target { image: image_name.into(), cause });

@@ -1,0 +1,100 @@
+//! Finds weights on disk, or downloads them from the Hugging Face Hub.
+
+mod download;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHT_EXTENSIONS: [&str; 5] = ["safetensors", "pth", "pt", "bin", "ckpt"];
+
+/// The path of a weight file, given a file, a folder that holds `model.safetensors`, or a model's name on the Hub,
+/// such as `timm/resnet50.a1_in1k`.
+///
+/// A model's `model.safetensors` is downloaded once, into the cache that Hugging Face's own tools use, and later calls
+/// make no request. It honours `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_HUB_OFFLINE` and
+/// `HF_HUB_DOWNLOAD_TIMEOUT`, the proxy variables and the system's certificates.
+pub fn fetch(name_or_path: impl AsRef<Path>) -> Result<PathBuf> {
+    let settings = Settings { proxy: ureq::Proxy::try_from_env(), ..Settings::read(|name| std::env::var_os(name)) };
+    fetch_with(name_or_path.as_ref(), &settings)
+}
+
+struct Settings {
+    endpoint: String,
+    cache: Option<PathBuf>,
+    token: Option<String>,
+    offline: bool,
+    /// How long the server may stay silent.
+    patience: Duration,
+    proxy: Option<ureq::Proxy>,
+}
+
+impl Settings {
+    fn read(variable: impl Fn(&str) -> Option<OsString>) -> Self {
+        let text = |name| Some(variable(name)?.to_str()?.trim().to_owned()).filter(|value| !value.is_empty());
+        let folder = |name| {
+            let path = PathBuf::from(variable(name).filter(|value| !value.is_empty())?);
+            Some(if let Ok(rest) = path.strip_prefix("~") { std::env::home_dir()?.join(rest) } else { path })
+        };
+        let caches = || folder("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let home = || folder("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        Self {
+            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            cache: folder("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub"))),
+            token: text("HF_TOKEN"),
+            offline: text("HF_HUB_OFFLINE").is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase())),
+            patience: Duration::from_secs(seconds.unwrap_or(60).into()),
+            proxy: None,
+        }
+    }
+}
+
+fn fetch_with(path: &Path, settings: &Settings) -> Result<PathBuf> {
+    let refuse = |cause: String| Error::Hub { name: path.display().to_string(), cause };
+    if let Some(file) = [path.to_path_buf(), path.join(WEIGHTS)].into_iter().find(|file| file.is_file()) {
+        return Ok(file);
+    }
+    if path.is_dir() {
+        return Err(refuse(format!("this folder holds no {WEIGHTS}")));
+    }
+    let Some((owner, model)) = model_name(path) else {
+        return Err(refuse("no such file, and not a Hugging Face name such as timm/resnet50.a1_in1k".into()));
+    };
+    let cache = settings.cache.as_ref().ok_or_else(|| refuse("there is no home folder; set HF_HOME".into()))?;
+    let folder = cache.join(format!("models--{owner}--{model}"));
+    let snapshot = |commit: &str| folder.join("snapshots").join(commit).join(WEIGHTS);
+    let reference = folder.join("refs").join("main");
+    if let Ok(commit) = fs::read_to_string(&reference)
+        && snapshot(commit.trim()).is_file()
+    {
+        return Ok(snapshot(commit.trim()));
+    }
+    if settings.offline {
+        return Err(refuse(format!("not in the cache {}, and HF_HUB_OFFLINE is set", cache.display())));
+    }
+    let url = format!("{}/{owner}/{model}/resolve/main/{WEIGHTS}", settings.endpoint);
+    let (commit, body) = download::request(&url, settings).map_err(refuse)?;
+    let file = snapshot(&commit);
+    download::write_atomically(&file, |to| download::save_weights(body, to).map_err(refuse))?;
+    download::write_atomically(&reference, |to| fs::write(to.path(), &commit).map_err(Error::io(&reference)))?;
+    Ok(file)
+}
+
+/// Splits `owner/model`. A mistyped path to a weight file is no name, so it is never sent to a server.
+fn model_name(path: &Path) -> Option<(&str, &str)> {
+    let valid = |part: &str| {
+        (1..=96).contains(&part.len())
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && !part.starts_with(['.', '-'])
+            && !part.contains("--")
+    };
+    let is_file_name = path.extension().is_some_and(|own| WEIGHT_EXTENSIONS.iter().any(|known| own == *known));
+    path.to_str()?.split_once('/').filter(|(owner, model)| valid(owner) && valid(model) && !is_file_name)
+}

@@ -1,0 +1,147 @@
+//! Downloads from a mock of the Hub on the loopback interface.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::thread;
+
+use parking_lot::Mutex;
+use tempfile::{TempDir, tempdir};
+
+use super::*;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// Gives its replies in turn, and keeps the requests, in lower case.
+struct Mock {
+    url: String,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl Mock {
+    fn new(replies: Vec<Vec<u8>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
+        let requests = mock.requests.clone();
+        thread::spawn(move || {
+            let mut replies = replies.into_iter();
+            for mut stream in listener.incoming().flatten() {
+                let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+                let request = lines.collect::<Vec<_>>().join("\n").to_lowercase();
+                requests.lock().push(request);
+                stream.write_all(&replies.next().unwrap_or_default()).ok();
+            }
+        });
+        mock
+    }
+
+    fn fetch(&self, name: impl AsRef<Path>, home: &TempDir, more: &[(&str, &str)]) -> Result<PathBuf> {
+        let own = [("HF_ENDPOINT", &*self.url), ("HF_HOME", home.path().to_str().unwrap())];
+        fetch_with(name.as_ref(), &settings(&[&own, more].concat()))
+    }
+}
+
+fn settings(variables: &[(&str, &str)]) -> Settings {
+    Settings::read(|name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+}
+
+fn reply(status: u16, headers: &[&str], body: &[u8]) -> Vec<u8> {
+    let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+    [format!("HTTP/1.1 {status} Mock\r\nconnection: close\r\n{headers}\r\n").as_bytes(), body].concat()
+}
+
+fn commit() -> String {
+    format!("x-repo-commit: {COMMIT}")
+}
+
+fn weights() -> Vec<u8> {
+    let header = br#"{"__metadata__":{"format":"pt"},"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}"#;
+    [&(header.len() as u64).to_le_bytes()[..], header, &[1, 2, 3, 4]].concat()
+}
+
+fn files_under(folder: &Path) -> usize {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| if path.is_dir() { files_under(&path) } else { 1 }).sum()
+}
+
+#[test]
+fn downloads_once_into_the_shared_cache() {
+    let (hub, home) = (Mock::new(vec![reply(200, &[&commit()], &weights())]), tempdir().unwrap());
+    let offline = [("HF_HUB_OFFLINE", "True")];
+    assert!(hub.fetch("lab/net.v1", &home, &offline).unwrap_err().to_string().contains("HF_HUB_OFFLINE"));
+    let file = hub.fetch("lab/net.v1", &home, &[]).unwrap();
+    assert_eq!(file, home.path().join(format!("hub/models--lab--net.v1/snapshots/{COMMIT}/model.safetensors")));
+    assert_eq!(fs::read(&file).unwrap(), weights());
+    assert_eq!(hub.fetch("lab/net.v1", &home, &[]).unwrap(), file);
+    assert_eq!(hub.fetch("lab/net.v1", &home, &offline).unwrap(), file);
+    let [request] = &hub.requests.lock()[..] else { panic!("not one request") };
+    assert!(request.starts_with("get /lab/net.v1/resolve/main/model.safetensors "));
+    assert!(!request.contains("authorization"));
+}
+
+#[test]
+fn the_token_follows_redirects_only_within_the_hub() {
+    let storage = Mock::new(vec![reply(200, &[], &weights())]);
+    let elsewhere = format!("location: {}/blob", storage.url);
+    let hub = Mock::new(vec![reply(307, &["location: /renamed"], b""), reply(302, &[&commit(), &elsewhere], b"")]);
+    let home = tempdir().unwrap();
+    assert_eq!(fs::read(hub.fetch("lab/net", &home, &[("HF_TOKEN", "made-up\n")]).unwrap()).unwrap(), weights());
+    assert!(hub.requests.lock()[1].starts_with("get /renamed "));
+    assert!(hub.requests.lock().iter().all(|request| request.contains("authorization: bearer made-up")));
+    assert!(!storage.requests.lock()[0].contains("made-up"));
+}
+
+#[test]
+fn a_failed_download_names_its_cause_and_leaves_no_file() {
+    let (commit, weights) = (commit(), weights());
+    let cut = &weights[..weights.len() - 1];
+    for (replies, cause) in [
+        (vec![reply(404, &[], b"")], "no such model"),
+        (vec![reply(401, &[], b"")], "HF_TOKEN"),
+        (vec![reply(503, &[], b"")], "503"),
+        (vec![reply(200, &[], &weights)], "without a commit"),
+        (vec![reply(200, &["x-repo-commit: ../up"], &weights)], "without a commit"),
+        (vec![reply(200, &[&commit], b"<html>Please sign in</html>")], "not a whole safetensors"),
+        (vec![reply(200, &[&commit], cut)], "not a whole safetensors"),
+        (vec![reply(200, &[&commit, "content-length: 500"], cut)], "broke off"),
+        (vec![reply(200, &[&commit, "content-length: 99000000000"], cut)], "past the limit"),
+        (vec![reply(302, &["location: /again"], b""); 11], "redirected more than"),
+        (vec![], "cannot download"),
+    ] {
+        let home = tempdir().unwrap();
+        let error = Mock::new(replies).fetch("lab/net", &home, &[]).unwrap_err().to_string();
+        assert!(error.starts_with("lab/net: ") && error.contains(cause), "{error}");
+        assert_eq!(files_under(home.path()), 0, "{error}");
+    }
+}
+
+#[test]
+fn a_silent_server_times_out() {
+    let (silent, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempdir().unwrap());
+    let hub = Mock { url: format!("http://{}", silent.local_addr().unwrap()), requests: Arc::default() };
+    let error = hub.fetch("lab/net", &home, &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]).unwrap_err().to_string();
+    assert!(error.contains("timeout"), "{error}");
+}
+
+#[test]
+fn paths_make_no_request() {
+    let (hub, home) = (Mock::new(vec![]), tempdir().unwrap());
+    assert!(hub.fetch(home.path(), &home, &[]).unwrap_err().to_string().contains("holds no model.safetensors"));
+    let file = home.path().join(WEIGHTS);
+    fs::write(&file, weights()).unwrap();
+    assert_eq!(hub.fetch(&file, &home, &[]).unwrap(), file);
+    assert_eq!(hub.fetch(home.path(), &home, &[]).unwrap(), file);
+    for missing in ["runs/last.safetensors", "runs/last.pth", "../net", "a/b/c", "resnet50", "lab/a b", ""] {
+        assert!(hub.fetch(missing, &home, &[]).unwrap_err().to_string().contains("no such file"), "{missing}");
+    }
+    assert!(hub.requests.lock().is_empty());
+}
+
+#[test]
+fn the_most_specific_variable_places_the_cache() {
+    let all = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c")];
+    for (from, cache) in ["/a", "/b/hub", "/c/huggingface/hub"].into_iter().enumerate() {
+        assert_eq!(settings(&all[from..]).cache.unwrap(), Path::new(cache));
+    }
+    assert!(!settings(&[("HF_HUB_OFFLINE", "0")]).offline);
+}

@@ -1,0 +1,228 @@
+//! Endless shuffled batches, made ahead of time on threads of their own.
+//!
+//! The consumer's thread draws every random number and gives each sample its own reply channel. The workers only
+//! carry the jobs out, so their timing cannot change a batch.
+
+use std::collections::VecDeque;
+use std::num::NonZero;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::{Dataset, Error, Resize, Result, Sample};
+
+const BATCHES_AHEAD: usize = 2;
+const MAX_BATCH: usize = 1 << 16;
+
+/// How a [`Loader`] makes its batches.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LoaderOptions {
+    batch: usize,
+    seed: u64,
+    flip: bool,
+    shrink_to: Option<Resize>,
+    first_batch: u64,
+    threads: usize,
+}
+
+impl LoaderOptions {
+    /// Batches of `batch` samples, with seed 0, flips, no shrinking, and a thread for each core.
+    pub fn new(batch: usize) -> Self {
+        let threads = thread::available_parallelism().map_or(1, NonZero::get);
+        Self { batch, seed: 0, flip: true, shrink_to: None, first_batch: 0, threads }
+    }
+
+    /// The seed of the order and of the flips.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Whether half of the samples, at random, are mirrored left to right.
+    pub fn flip(self, flip: bool) -> Self {
+        Self { flip, ..self }
+    }
+
+    /// Shrinks the photos that `resize` would make smaller, with their objects. The others stay as they are.
+    pub fn shrink_to(self, resize: Resize) -> Self {
+        Self { shrink_to: Some(resize), ..self }
+    }
+
+    /// Starts as if this many batches had been taken, without loading them: for resuming a run.
+    pub fn first_batch(self, first_batch: u64) -> Self {
+        Self { first_batch, ..self }
+    }
+
+    /// The most threads to load on.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+}
+
+/// An endless iterator of full batches. Each epoch holds every sample once, in a new order; batches span epochs.
+///
+/// The batches depend on the data set and the options alone, whatever the number of threads. A sample that cannot be
+/// read, or fails [`Target::check`](crate::Target::check), makes its batch an error, and the next batch follows as
+/// usual. Dropping the loader waits only for the samples that are being read.
+pub struct Loader {
+    batch: usize,
+    order: Order,
+    pending: VecDeque<Receiver<Reply>>,
+    // Declared before `_workers`, so that it closes first and wakes the idle ones.
+    jobs: Sender<Job>,
+    _workers: Workers,
+}
+
+impl Loader {
+    /// Starts loading the first batches at once.
+    pub fn new(dataset: Arc<dyn Dataset>, options: LoaderOptions) -> Result<Self> {
+        let batch = options.batch;
+        if dataset.is_empty() {
+            return Err(Error::Loader("the data set has no photos".into()));
+        }
+        if !(1..=MAX_BATCH).contains(&batch) {
+            return Err(Error::Loader(format!("a batch holds 1 to {MAX_BATCH} samples, not {batch}")));
+        }
+        if options.threads == 0 {
+            return Err(Error::Loader("it takes at least one thread".into()));
+        }
+        let order = Order::new(dataset.len(), &options);
+        let (jobs, _workers) = Workers::start(&dataset, &options)?;
+        let mut loader = Self { batch, order, pending: VecDeque::new(), jobs, _workers };
+        (0..BATCHES_AHEAD).for_each(|_| loader.request_batch());
+        Ok(loader)
+    }
+
+    fn request_batch(&mut self) {
+        for _ in 0..self.batch {
+            let (reply, pending) = mpsc::channel();
+            let (index, flip) = self.order.draw();
+            self.jobs.send(Job { index, flip, reply }).expect("the workers outlive the loader");
+            self.pending.push_back(pending);
+        }
+    }
+}
+
+impl Iterator for Loader {
+    type Item = Result<Vec<Sample>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.request_batch();
+        let samples = self.pending.drain(..self.batch).map(|reply| {
+            reply.recv().expect("every job is answered").unwrap_or_else(|panic| panic::resume_unwind(panic))
+        });
+        Some(samples.collect())
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (usize::MAX, None)
+    }
+}
+
+/// The endless sequence of indices, each with its flip.
+struct Order {
+    seed: u64,
+    flip: bool,
+    epoch: u64,
+    draws: Vec<(usize, bool)>,
+    taken: usize,
+}
+
+impl Order {
+    fn new(len: usize, options: &LoaderOptions) -> Self {
+        let skipped = u128::from(options.first_batch) * options.batch as u128;
+        let (epoch, taken) = ((skipped / len as u128) as u64, (skipped % len as u128) as usize);
+        let mut order = Self { seed: options.seed, flip: options.flip, epoch, draws: vec![(0, false); len], taken };
+        order.shuffle();
+        order
+    }
+
+    fn shuffle(&mut self) {
+        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
+        random.set_stream(self.epoch);
+        for (index, draw) in self.draws.iter_mut().enumerate() {
+            *draw = (index, random.random::<bool>() && self.flip);
+        }
+        self.draws.shuffle(&mut random);
+    }
+
+    fn draw(&mut self) -> (usize, bool) {
+        if self.taken == self.draws.len() {
+            (self.epoch, self.taken) = (self.epoch.wrapping_add(1), 0);
+            self.shuffle();
+        }
+        self.taken += 1;
+        self.draws[self.taken - 1]
+    }
+}
+
+/// A data set's panic travels to the consumer, who would otherwise wait for ever.
+type Reply = thread::Result<Result<Sample>>;
+
+struct Job {
+    index: usize,
+    flip: bool,
+    reply: Sender<Reply>,
+}
+
+impl Job {
+    fn load(&self, dataset: &dyn Dataset, shrink_to: Option<Resize>) -> Result<Sample> {
+        let mut sample = dataset.get(self.index)?;
+        let size = sample.photo.size();
+        // Resizing would hide a mask of the wrong size.
+        sample.target.check(sample.photo.name(), size, dataset.classes().len() + 1)?;
+        if let Some(new) = shrink_to.map(|resize| resize.apply(size))
+            && new != size
+            && new[0] <= size[0]
+            && new[1] <= size[1]
+        {
+            sample = sample.resize(new);
+        }
+        Ok(if self.flip { sample.flip() } else { sample })
+    }
+}
+
+struct Workers {
+    stopping: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    fn start(dataset: &Arc<dyn Dataset>, options: &LoaderOptions) -> Result<(Sender<Job>, Self)> {
+        // Made before the channel, so that an early return closes the channel before it joins the threads.
+        let mut workers = Self { stopping: Arc::default(), threads: Vec::new() };
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..options.threads.min(options.batch * BATCHES_AHEAD) {
+            let (dataset, queue, stopping) = (dataset.clone(), queue.clone(), workers.stopping.clone());
+            let shrink_to = options.shrink_to;
+            let work = move || {
+                let take = || queue.lock().recv().ok().filter(|_| !stopping.load(Ordering::Relaxed));
+                while let Some(job) = take() {
+                    let reply = panic::catch_unwind(AssertUnwindSafe(|| job.load(&*dataset, shrink_to)));
+                    // Nobody listens once another sample of the batch has failed.
+                    job.reply.send(reply).ok();
+                }
+            };
+            let thread = thread::Builder::new().name("ebbtide-loader".into()).spawn(work);
+            workers.threads.push(thread.map_err(|cause| Error::Loader(format!("a thread did not start ({cause})")))?);
+        }
+        Ok((jobs, workers))
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.stopping.store(true, Ordering::Relaxed);
+        for thread in self.threads.drain(..) {
+            thread.join().ok();
+        }
+    }
+}
