@@ -1,1 +1,39 @@
-//! x
+//! Devices and their memory: shapes, dtypes, errors, the caching allocator, and the interface between kernels and
+//! back ends. One allocator serves every device, so the CPU and the dry device test the code that runs on the card.
+
+mod arena;
+#[allow(missing_docs, reason = "hidden from the manual")]
+mod backend;
+#[allow(missing_docs, reason = "hidden from the manual")]
+mod buffer;
+mod bytes;
+mod cuda_call;
+mod device;
+mod dry;
+mod dtype;
+mod error;
+mod host;
+mod kernel;
+#[doc(hidden)]
+pub mod kernels;
+#[allow(missing_docs, reason = "hidden from the manual")]
+mod layout;
+mod shape;
+mod stats;
+
+#[doc(hidden)]
+pub use backend::{Backend, Launch};
+#[doc(hidden)]
+pub use buffer::{Buffer, Operand};
+pub use bytes::Bytes;
+pub use cuda_call::{CudaArg, CudaCall, CudaGrid, CudaLauncher, CudaSource};
+pub use device::{Device, DeviceKind};
+pub use dtype::{DType, Element};
+pub use error::{Error, OutOfMemory, Result};
+pub use half::bf16;
+pub use host::{HostInput, HostOutput};
+pub use kernel::{Array, Kernel};
+#[doc(hidden)]
+pub use layout::Layout;
+pub use shape::Shape;
+pub use stats::MemoryStats;

@@ -1,0 +1,55 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+/// The free ranges of an arena, merged with their neighbours.
+#[derive(Default)]
+pub(super) struct Gaps {
+    by_offset: BTreeMap<usize, usize>,
+    by_size: BTreeSet<(usize, usize)>,
+}
+
+impl Gaps {
+    pub fn release(&mut self, mut offset: usize, mut size: usize) {
+        let before = self.start_of_gap_ending_at(offset);
+        size += self.remove(offset + size);
+        if before < offset {
+            size += self.remove(before);
+            offset = before;
+        }
+        self.insert(offset, size);
+    }
+
+    /// Takes the bottom of the smallest gap that fits, the lowest of equals.
+    pub fn take(&mut self, size: usize) -> Option<usize> {
+        let &(gap, offset) = self.by_size.range((size, 0)..).next()?;
+        self.remove(offset);
+        self.insert(offset + size, gap - size);
+        Some(offset)
+    }
+
+    /// Forgets the gap that starts at `offset`, if there is one, and gives its size.
+    pub fn remove(&mut self, offset: usize) -> usize {
+        let size = self.by_offset.remove(&offset).unwrap_or(0);
+        self.by_size.remove(&(size, offset));
+        size
+    }
+
+    /// `end` itself if no gap ends there.
+    pub fn start_of_gap_ending_at(&self, end: usize) -> usize {
+        match self.by_offset.range(..end).next_back() {
+            Some((&offset, &size)) if offset + size == end => offset,
+            _ => end,
+        }
+    }
+
+    /// Offsets and sizes, from the bottom up.
+    pub fn to_vec(&self) -> Vec<(usize, usize)> {
+        self.by_offset.iter().map(|(&offset, &size)| (offset, size)).collect()
+    }
+
+    fn insert(&mut self, offset: usize, size: usize) {
+        if size > 0 {
+            self.by_offset.insert(offset, size);
+            self.by_size.insert((size, offset));
+        }
+    }
+}

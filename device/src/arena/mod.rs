@@ -1,0 +1,178 @@
+//! The caching allocator: one range of addresses, mapped at its top as it grows, whose blocks can move.
+
+mod compact;
+mod gaps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use gaps::Gaps;
+
+use crate::{Backend, Bytes, MemoryStats, Result};
+
+const ALIGNMENT: usize = 256;
+/// Small chunks keep a small program small. Large ones map sixteen times faster.
+const SMALL_CHUNK: usize = 2 << 20;
+const LARGE_CHUNK: usize = 32 << 20;
+const SMALL_CHUNKS_END: usize = 64 << 20;
+/// The arena grows to 1/25 above the most that was allocated. Past that, blocks slide together instead.
+const SLACK_DIVISOR: usize = 25;
+
+/// Names a block wherever it moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BlockId(usize);
+
+#[derive(Clone, Copy)]
+struct Block {
+    offset: usize,
+    size: usize,
+    /// Threads that hold its address now. It moves only at zero.
+    pins: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Arena {
+    blocks: Vec<Block>,
+    spare_ids: Vec<BlockId>,
+    by_offset: BTreeMap<usize, BlockId>,
+    gaps: Gaps,
+    pins: usize,
+    /// The most allocated since the cache was last emptied.
+    high_water: usize,
+    stats: MemoryStats,
+}
+
+fn chunk_at(offset: usize) -> usize {
+    if offset < SMALL_CHUNKS_END { SMALL_CHUNK } else { LARGE_CHUNK }
+}
+
+fn chunk_ceiling(offset: usize) -> usize {
+    offset.next_multiple_of(chunk_at(offset))
+}
+
+fn chunk_floor(offset: usize) -> usize {
+    offset - offset % chunk_at(offset)
+}
+
+impl Arena {
+    pub fn stats(&self) -> MemoryStats {
+        self.stats
+    }
+
+    pub fn reset_peak(&mut self) {
+        self.stats.peak_allocated = self.stats.allocated;
+        self.stats.peak_reserved = self.stats.reserved;
+    }
+
+    pub fn set_budget(&mut self, budget: Option<Bytes>) {
+        self.stats.budget = budget;
+    }
+
+    pub fn has_pins(&self) -> bool {
+        self.pins > 0
+    }
+
+    /// `None` if the bytes do not fit, or if pinned blocks stand in the way.
+    pub fn allocate(&mut self, bytes: usize, backend: &dyn Backend) -> Result<Option<BlockId>> {
+        let size = bytes.next_multiple_of(ALIGNMENT);
+        let mut offset = self.gaps.take(size);
+        if offset.is_none() && self.make_room(size, backend)? {
+            offset = self.gaps.take(size);
+        }
+        let Some(offset) = offset else { return Ok(None) };
+
+        let block = Block { offset, size, pins: 0 };
+        let id = self.spare_ids.pop().unwrap_or_else(|| {
+            self.blocks.push(block);
+            BlockId(self.blocks.len() - 1)
+        });
+        self.blocks[id.0] = block;
+        self.by_offset.insert(offset, id);
+        self.stats.blocks += 1;
+        self.stats.allocations += 1;
+        self.stats.allocated.0 += size;
+        self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);
+        self.stats.peak_reserved = self.stats.peak_reserved.max(self.stats.reserved);
+        self.high_water = self.high_water.max(self.stats.allocated.0);
+        Ok(Some(id))
+    }
+
+    pub fn free(&mut self, id: BlockId) {
+        let Block { offset, size, .. } = self.blocks[id.0];
+        self.by_offset.remove(&offset);
+        self.gaps.release(offset, size);
+        self.spare_ids.push(id);
+        self.stats.blocks -= 1;
+        self.stats.allocated.0 -= size;
+    }
+
+    /// The block's offset, which holds until `unpin`.
+    pub fn pin(&mut self, id: BlockId) -> usize {
+        self.pins += 1;
+        self.blocks[id.0].pins += 1;
+        self.blocks[id.0].offset
+    }
+
+    pub fn unpin(&mut self, id: BlockId) {
+        self.pins -= 1;
+        self.blocks[id.0].pins -= 1;
+    }
+
+    /// Slides every block to the bottom and gives the rest back. Nothing may be pinned.
+    pub fn empty_cache(&mut self, backend: &dyn Backend) -> Result<()> {
+        self.slide_together(&self.gaps.to_vec(), backend)?;
+        self.high_water = self.stats.allocated.0;
+        self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
+    }
+
+    /// Tries to open a gap of `size`, by growing as far as the slack and the budget allow, and then by moving blocks.
+    fn make_room(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
+        let limit = chunk_floor(backend.capacity().min(self.stats.budget.map_or(usize::MAX, |budget| budget.0)));
+        let needed = self.stats.allocated.0 + size;
+        if needed > limit {
+            return Ok(false);
+        }
+        let before = self.stats.reserved.0;
+        let high_water = self.high_water.max(needed);
+        let allowed = chunk_floor(high_water + high_water / SLACK_DIVISOR).max(chunk_ceiling(high_water));
+        let end_on_top = self.gaps.start_of_gap_ending_at(before) + size;
+        self.grow_to(chunk_ceiling(end_on_top).min(allowed).min(limit), backend)?;
+        if self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)? {
+            return Ok(true);
+        }
+        self.shrink_to(before, backend)?;
+        Ok(false)
+    }
+
+    /// Stops early when the device has no more.
+    fn grow_to(&mut self, reserved: usize, backend: &dyn Backend) -> Result<()> {
+        while self.stats.reserved.0 < reserved {
+            let top = self.stats.reserved.0;
+            self.stats.driver_calls += 1;
+            if !backend.map(backend.base() + top as u64, chunk_at(top))? {
+                break;
+            }
+            self.gaps.release(top, chunk_at(top));
+            self.stats.reserved.0 += chunk_at(top);
+        }
+        Ok(())
+    }
+
+    /// No block may lie above `reserved`.
+    fn shrink_to(&mut self, reserved: usize, backend: &dyn Backend) -> Result<()> {
+        while self.stats.reserved.0 > reserved {
+            let top = self.stats.reserved.0;
+            let chunk = top - chunk_at(top - 1);
+            let gap = self.gaps.start_of_gap_ending_at(top);
+            assert!(gap <= chunk, "a block lies in the chunk to unmap");
+            // SAFETY: chunks are mapped by `chunk_at`, so this is a whole one, and it lies within a gap.
+            unsafe { backend.unmap(backend.base() + chunk as u64, top - chunk) }?;
+            self.gaps.remove(gap);
+            self.gaps.release(gap, chunk - gap);
+            self.stats.driver_calls += 1;
+            self.stats.reserved.0 = chunk;
+        }
+        Ok(())
+    }
+}

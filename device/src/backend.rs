@@ -1,0 +1,73 @@
+use crate::{Array, DeviceKind, Kernel, Result};
+
+/// The resolved operands of one kernel. Each array lies in mapped memory, and no output overlaps anything else.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    pub inputs: &'a [Array],
+    pub outputs: &'a [Array],
+    /// The address of the kernel's workspace. The CPU gets none.
+    pub workspace: u64,
+}
+
+/// Raw memory and kernels. A back end reserves one range of addresses, and the allocator maps it from the bottom up.
+///
+/// Any thread may call any method. Work takes effect in the order of the calls, though perhaps after they return.
+///
+/// # Safety
+/// The range from `base` must be `capacity` bytes long, 256-byte aligned and used by nothing else, and what `map`
+/// reports as mapped must stay usable until it is unmapped.
+pub unsafe trait Backend: Send + Sync + 'static {
+    fn kind(&self) -> DeviceKind;
+
+    /// A name for people, such as the card's model.
+    fn name(&self) -> String;
+
+    /// The first address of the range.
+    fn base(&self) -> u64;
+
+    /// The length of the range: the device's whole memory.
+    fn capacity(&self) -> usize;
+
+    /// Backs the chunk just above those mapped so far, a multiple of 2 MiB. False if there is no memory for it.
+    fn map(&self, address: u64, bytes: usize) -> Result<bool>;
+
+    /// Gives back the topmost chunk, once the work that was enqueued has ended.
+    ///
+    /// # Safety
+    /// It is one whole chunk from `map`, and nothing will use it again.
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()>;
+
+    /// Moves bytes down to a lower address. The ranges may overlap, and all three numbers are multiples of 256.
+    ///
+    /// # Safety
+    /// Both ranges are mapped, and no other thread is using them.
+    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()>;
+
+    /// Copies from the host. `data` is free again on return.
+    ///
+    /// # Safety
+    /// The range is mapped, and no other thread is using it.
+    unsafe fn upload(&self, address: u64, data: &[u8]) -> Result<()>;
+
+    /// Copies to the host, and waits for it.
+    ///
+    /// # Safety
+    /// The range is mapped, and no other thread is writing it.
+    unsafe fn download(&self, address: u64, data: &mut [u8]) -> Result<()>;
+
+    /// Runs a built-in kernel with the back end's own code, and any other through [`Kernel::cpu`] or [`Kernel::cuda`].
+    ///
+    /// # Safety
+    /// The launch is as [`Launch`] describes, and no other thread writes its inputs or uses its outputs.
+    unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()>;
+
+    /// Waits for all work.
+    fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Bytes in use on the whole device by the driver's count, if there is a driver.
+    fn used_by_driver(&self) -> Option<usize> {
+        None
+    }
+}

@@ -1,0 +1,149 @@
+//! Owned device memory, and the only paths by which its addresses reach a back end.
+
+use std::sync::Arc;
+
+use crate::{
+    Array, Bytes, DType, Device, DeviceKind, Error, Kernel, Launch, Layout, OutOfMemory, Result, arena::BlockId,
+};
+
+/// Bytes on a device, freed on drop.
+pub struct Buffer {
+    device: Device,
+    /// An empty buffer has no block.
+    block: Option<BlockId>,
+    bytes: usize,
+}
+
+/// A buffer as a kernel should see it.
+pub struct Operand<B> {
+    pub buffer: B,
+    pub dtype: DType,
+    pub layout: Layout,
+}
+
+/// Keeps blocks in place while a back end uses their addresses without the device's lock.
+struct Pins<'a> {
+    device: &'a Device,
+    blocks: Vec<BlockId>,
+}
+
+impl<'a> Pins<'a> {
+    /// Pins all under one lock, and gives each buffer's address.
+    fn new<'b>(device: &'a Device, buffers: impl IntoIterator<Item = &'b Buffer>) -> (Self, Vec<u64>) {
+        let mut pins = Self { device, blocks: Vec::new() };
+        let base = device.0.backend.base();
+        let mut arena = device.0.arena.lock();
+        let pin = |buffer: &Buffer| {
+            pins.blocks.extend(buffer.block);
+            base + buffer.block.map_or(0, |block| arena.pin(block)) as u64
+        };
+        let addresses = buffers.into_iter().map(pin).collect();
+        (pins, addresses)
+    }
+}
+
+impl Drop for Pins<'_> {
+    fn drop(&mut self) {
+        let mut arena = self.device.0.arena.lock();
+        self.blocks.iter().for_each(|&block| arena.unpin(block));
+        if !arena.has_pins() {
+            self.device.0.unpinned.notify_all();
+        }
+    }
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Fills it from the host.
+    pub fn write(&mut self, data: &[u8]) -> Result<()> {
+        assert_eq!(data.len(), self.bytes);
+        if data.is_empty() {
+            return Ok(());
+        }
+        let (_pins, addresses) = Pins::new(&self.device, [&*self]);
+        // SAFETY: the block is pinned, as long as `data`, and borrowed exclusively.
+        unsafe { self.device.0.backend.upload(addresses[0], data) }
+    }
+
+    /// Copies to the host, from `offset` bytes in.
+    pub fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
+        if data.is_empty() {
+            return Ok(());
+        }
+        assert!(offset <= self.bytes && data.len() <= self.bytes - offset);
+        let (_pins, addresses) = Pins::new(&self.device, [self]);
+        // SAFETY: the range lies in the pinned block, and a writer would need it exclusively.
+        unsafe { self.device.0.backend.download(addresses[0] + offset as u64, data) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(block) = self.block {
+            self.device.0.arena.lock().free(block);
+        }
+    }
+}
+
+impl Device {
+    /// Memory with arbitrary contents. `op` is named if it does not fit.
+    #[doc(hidden)]
+    pub fn allocate(&self, bytes: usize, op: &'static str) -> Result<Buffer> {
+        if bytes == 0 {
+            return Ok(Buffer { device: self.clone(), block: None, bytes });
+        }
+        let mut arena = self.0.arena.lock();
+        loop {
+            if let Some(block) = arena.allocate(bytes, &*self.0.backend)? {
+                return Ok(Buffer { device: self.clone(), block: Some(block), bytes });
+            }
+            if !arena.has_pins() {
+                let report = OutOfMemory { device: self.name(), op, requested: Bytes(bytes), stats: arena.stats() };
+                return Err(Error::OutOfMemory(Arc::new(report)));
+            }
+            // The pins are other threads': a thread never allocates while it holds one.
+            self.0.unpinned.wait(&mut arena);
+        }
+    }
+
+    /// Runs or enqueues a kernel.
+    #[doc(hidden)]
+    pub fn launch(
+        &self,
+        kernel: &dyn Kernel,
+        inputs: &[Operand<&Buffer>],
+        outputs: &mut [Operand<&mut Buffer>],
+    ) -> Result<()> {
+        if outputs.iter().all(|output| output.layout.shape.count() == 0) {
+            return Ok(());
+        }
+        let name = kernel.name();
+        assert!(outputs.iter().all(|output| output.layout.is_writable()), "{name}: an output overlaps itself");
+        let operands = || {
+            let outputs = outputs.iter().map(|output| (&*output.buffer, output.dtype, &output.layout));
+            inputs.iter().map(|input| (input.buffer, input.dtype, &input.layout)).chain(outputs)
+        };
+        for (buffer, dtype, layout) in operands() {
+            assert!(buffer.device == *self, "{name}: operands on {self:?} and on {:?}", buffer.device);
+            let inside = layout.span() == 0 || (layout.offset + layout.span()) * dtype.size() <= buffer.bytes;
+            assert!(inside, "{name}: an operand reaches past its buffer");
+        }
+
+        let workspace_bytes = if self.kind() == DeviceKind::Cpu { 0 } else { kernel.workspace_bytes() };
+        let workspace = self.allocate(workspace_bytes, name)?;
+        let (_pins, addresses) = Pins::new(self, operands().map(|(buffer, ..)| buffer).chain([&workspace]));
+        let arrays = operands().zip(&addresses).map(|((_, dtype, layout), address)| Array {
+            address: address + (layout.offset * dtype.size()) as u64,
+            dtype,
+            shape: layout.shape,
+            strides: layout.strides,
+        });
+        let arrays: Vec<_> = arrays.collect();
+        let (inputs, outputs) = arrays.split_at(inputs.len());
+        // SAFETY: each array was checked to lie in its buffer, all are pinned, and outputs are borrowed exclusively.
+        unsafe { self.0.backend.launch(kernel, Launch { inputs, outputs, workspace: addresses[arrays.len()] }) }
+    }
+}

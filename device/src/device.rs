@@ -1,0 +1,160 @@
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::{Backend, Bytes, Error, MemoryStats, Result, arena::Arena, dry::Dry};
+
+/// What runs a device's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The host's cores.
+    Cpu,
+    /// An NVIDIA card.
+    Cuda,
+    /// Nothing: see [`Device::dry`].
+    Dry,
+}
+
+/// A place where tensors live, with its allocator. Clones share it.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub backend: Box<dyn Backend>,
+    pub arena: Mutex<Arena>,
+    pub unpinned: Condvar,
+    unread_error: Mutex<Option<Error>>,
+    tf32: AtomicBool,
+}
+
+impl Device {
+    #[doc(hidden)]
+    pub fn with_backend(backend: impl Backend) -> Self {
+        Self(Arc::new(Shared {
+            backend: Box::new(backend),
+            arena: Mutex::default(),
+            unpinned: Condvar::new(),
+            unread_error: Mutex::default(),
+            tf32: AtomicBool::new(true),
+        }))
+    }
+
+    /// A new device that follows shapes, the tape and the allocator, and launches nothing. It predicts the memory that
+    /// a step takes on a GPU. Reading a value from it gives [`Error::NoData`].
+    pub fn dry() -> Self {
+        Self::with_backend(Dry)
+    }
+
+    /// What runs its kernels.
+    pub fn kind(&self) -> DeviceKind {
+        self.0.backend.kind()
+    }
+
+    /// Its name, such as the card's model.
+    pub fn name(&self) -> String {
+        self.0.backend.name()
+    }
+
+    /// Waits for all its work, and reports an error that an op met and nobody has read.
+    pub fn sync(&self) -> Result<()> {
+        self.0.backend.sync()?;
+        self.0.unread_error.lock().take().map_or(Ok(()), Err)
+    }
+
+    /// Whether `f32` convolutions and matrix products on a GPU may round their operands to TF32. They may by default.
+    pub fn tf32(&self) -> bool {
+        self.0.tf32.load(Ordering::Relaxed)
+    }
+
+    /// Allows or forbids TF32 from the next op on. An op's backward pass and replays keep the setting that it had.
+    pub fn set_tf32(&self, allowed: bool) {
+        self.0.tf32.store(allowed, Ordering::Relaxed);
+    }
+
+    /// The allocator's counters.
+    pub fn memory_stats(&self) -> MemoryStats {
+        self.0.arena.lock().stats()
+    }
+
+    /// What the driver counts on the card beyond this allocator: the context, loaded kernels, and other processes.
+    /// `None` where there is no driver.
+    pub fn memory_outside_allocator(&self) -> Option<Bytes> {
+        let arena = self.0.arena.lock();
+        Some(Bytes(self.0.backend.used_by_driver()?.saturating_sub(arena.stats().reserved.0)))
+    }
+
+    /// The counters as a few lines for people.
+    pub fn memory_summary(&self) -> String {
+        let outside = self.memory_outside_allocator().map(|bytes| format!("; {bytes} outside the allocator"));
+        format!("memory on {}\n{}{}", self.name(), self.memory_stats(), outside.unwrap_or_default())
+    }
+
+    /// Starts the peaks again from what is held now.
+    pub fn reset_peak(&self) {
+        self.0.arena.lock().reset_peak();
+    }
+
+    /// Slides the live blocks together and gives the rest back to the driver.
+    pub fn empty_cache(&self) -> Result<()> {
+        self.lock_unpinned().empty_cache(&*self.0.backend)
+    }
+
+    /// Caps the reserved bytes: an allocation that would pass the cap gives [`Error::OutOfMemory`].
+    /// It fails, and keeps the old cap, if the live tensors already need more.
+    pub fn set_budget(&self, budget: Bytes) -> Result<()> {
+        let mut arena = self.lock_unpinned();
+        if arena.stats().reserved > budget {
+            arena.empty_cache(&*self.0.backend)?;
+        }
+        let reserved = arena.stats().reserved;
+        if reserved > budget {
+            return Err(Error::invalid(format!("a budget of {budget} is under the {reserved} that live tensors need")));
+        }
+        arena.set_budget(Some(budget));
+        Ok(())
+    }
+
+    /// Removes the cap of [`set_budget`](Self::set_budget).
+    pub fn clear_budget(&self) {
+        self.0.arena.lock().set_budget(None);
+    }
+
+    /// Keeps an error that an op could not return, for `sync`.
+    #[doc(hidden)]
+    pub fn defer_error(&self, error: &Error) {
+        self.0.unread_error.lock().get_or_insert_with(|| error.clone());
+    }
+
+    /// Notes that a deferred error has reached the user.
+    #[doc(hidden)]
+    pub fn acknowledge_error(&self) {
+        *self.0.unread_error.lock() = None;
+    }
+
+    fn lock_unpinned(&self) -> MutexGuard<'_, Arena> {
+        let mut arena = self.0.arena.lock();
+        self.0.unpinned.wait_while(&mut arena, |arena| arena.has_pins());
+        arena
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}

@@ -1,0 +1,86 @@
+use std::{fmt, path::PathBuf, sync::Arc};
+
+use crate::{Bytes, MemoryStats};
+
+/// The result of anything in ebbtide that can fail without a bug in the program.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What can go wrong without a bug in the program. Mistakes of shape or dtype panic instead.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device or its budget has no room. Drop the step's tensors and the loop can go on.
+    #[error("{0}")]
+    OutOfMemory(Arc<OutOfMemory>),
+    /// A driver, library, card or kernel is missing. The message says how to get it.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The driver or one of its libraries reported a failure.
+    #[error("{0}")]
+    Driver(String),
+    /// A value was read from the dry device.
+    #[error("the dry device holds no values to read: it only follows shapes and memory")]
+    NoData,
+    /// Backward reached a part of the tape that an earlier backward had run and freed.
+    #[error("backward already ran through this graph and freed it: add the losses up and call backward once")]
+    GraphConsumed,
+    /// Backward started from a tensor that no trainable parameter or tracked tensor leads to.
+    #[error("this tensor has no graph: it was made under no_grad, detached, or from frozen parameters alone")]
+    NotTracked,
+    /// A file cannot be read or written, or does not hold what it should.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A setting or a piece of data cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    /// An [`Error::File`].
+    pub fn file(path: impl Into<PathBuf>, cause: impl fmt::Display) -> Self {
+        Self::File { path: path.into(), cause: cause.to_string() }
+    }
+
+    /// An [`Error::Invalid`].
+    pub fn invalid(message: impl fmt::Display) -> Self {
+        Self::Invalid(message.to_string())
+    }
+}
+
+// `main` and `unwrap` print an error with `Debug`, and the message is what their reader needs.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// An allocation that did not fit.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The device's name.
+    pub device: String,
+    /// The op that asked.
+    pub op: &'static str,
+    /// What it asked for.
+    pub requested: Bytes,
+    /// The allocator at that moment.
+    pub stats: MemoryStats,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, op, requested, stats } = self;
+        write!(f, "out of memory on {device}: {op} needs {requested}, and {} is in use", stats.allocated)?;
+        if let Some(budget) = stats.budget {
+            write!(f, " of a budget of {budget}")?;
+        }
+        write!(f, ". Try checkpoints, bf16 or a smaller batch, and no_grad where no gradient is needed")
+    }
+}

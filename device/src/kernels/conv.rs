@@ -1,0 +1,37 @@
+/// The most that a convolution's plan may take. It is fixed, so that memory does not depend on the card.
+pub const CONV_WORKSPACE: usize = 64 << 20;
+
+/// The settings of a cross-correlation of a map `x [N, C, H, W]` with a map `w [K, C, R, S]`. Pairs are height, width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConvSettings {
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    /// Whether a GPU may round `f32` operands to TF32.
+    pub tf32: bool,
+}
+
+/// `x`, `w`, then `bias [K]` and `residual` (a map like `y`) if present → the map `y = relu?(x ⋆ w + residual + bias)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConvForward {
+    pub settings: ConvSettings,
+    pub bias: bool,
+    pub residual: bool,
+    pub relu: bool,
+}
+
+/// `dy`, `w` → `dx`. It is also the forward pass of a transposed convolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConvDataGrad {
+    pub settings: ConvSettings,
+    pub accumulate: bool,
+}
+
+/// `dy`, `x` → `dw`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConvWeightGrad {
+    pub settings: ConvSettings,
+}
+
+super::built_in!(ConvForward, "a convolution", workspace = CONV_WORKSPACE);
+super::built_in!(ConvDataGrad, "a convolution's input gradient", workspace = CONV_WORKSPACE);
+super::built_in!(ConvWeightGrad, "a convolution's weight gradient", workspace = CONV_WORKSPACE);

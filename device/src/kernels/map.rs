@@ -1,0 +1,93 @@
+/// Operands → output, element by element.
+///
+/// All have the output's shape, with any dtype, strides and alignment each. Operands may be broadcast, and the output
+/// may have gaps, which keep their contents. A float stored as an integer is truncated and saturates.
+#[derive(Clone, Copy, Debug)]
+pub struct Map {
+    pub op: MapOp,
+    /// The operand that is the output's present contents. It is left out of the inputs.
+    pub in_place: Option<usize>,
+}
+
+/// A function of the operands `a`, `b` and `c`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MapOp {
+    /// No operand. Exact for every `i32`.
+    Fill(f64),
+    /// `a`, bit for bit where the dtypes are equal.
+    Copy,
+    /// `a * scale + shift`
+    Affine {
+        scale: f32,
+        shift: f32,
+    },
+    /// `a < 0 ? 0 : a`, which keeps a NaN.
+    Relu,
+    Exp,
+    Log,
+    Sqrt,
+    Sigmoid,
+    Tanh,
+    /// `a` limited to `min..=max`. It keeps a NaN.
+    Clamp {
+        min: f32,
+        max: f32,
+    },
+    /// `a + b`
+    Add,
+    /// `a - b`
+    Sub,
+    /// `a * b * scale`
+    Mul {
+        scale: f32,
+    },
+    /// `a / b`
+    Div,
+    /// `relu(a + b)`
+    AddRelu,
+    /// `a + (b - a) * weight`
+    Lerp {
+        weight: f32,
+    },
+    /// `b > 0 ? a : 0`, from the gradient and the output.
+    ReluBackward,
+    /// `a * b * (1 - b)`, from the gradient and the output.
+    SigmoidBackward,
+    /// `a * (1 - b * b)`, from the gradient and the output.
+    TanhBackward,
+    /// `min <= b <= max ? a : 0`, from the gradient and the input.
+    ClampBackward {
+        min: f32,
+        max: f32,
+    },
+    /// `max(a, 0) - a * b + ln(1 + exp(-|a|))`, from the logit and the target.
+    BceWithLogits,
+    /// With `d = |a - b|`: `d < beta ? d * d / (2 * beta) : d - beta / 2`
+    SmoothL1 {
+        beta: f32,
+    },
+    /// `a * b + c`
+    MulAdd,
+    /// `(sigmoid(a) - b) * c`
+    BceWithLogitsBackward,
+    /// With `d = a - b`: `(|d| < beta ? d / beta : sign(d)) * c`, where `sign(0)` is 0.
+    SmoothL1Backward {
+        beta: f32,
+    },
+}
+
+impl MapOp {
+    /// The number of operands.
+    pub fn arity(self) -> usize {
+        use MapOp::*;
+        match self {
+            Fill(_) => 0,
+            Copy | Affine { .. } | Relu | Exp | Log | Sqrt | Sigmoid | Tanh | Clamp { .. } => 1,
+            Add | Sub | Mul { .. } | Div | AddRelu | Lerp { .. } | BceWithLogits | SmoothL1 { .. } => 2,
+            ReluBackward | SigmoidBackward | TanhBackward | ClampBackward { .. } => 2,
+            MulAdd | BceWithLogitsBackward | SmoothL1Backward { .. } => 3,
+        }
+    }
+}
+
+super::built_in!(Map, "an elementwise op");

@@ -1,0 +1,45 @@
+//! The kernels that every back end has, as descriptions: a back end finds its code for one by its type.
+//! This is the contract between the tape and the back ends, and not part of the stable interface.
+//!
+//! Unless a kernel says otherwise:
+//! - Its arrays are dense and 16-byte aligned. A *map* has an NCHW shape and lies channels-last; the rest is row-major.
+//! - Its float arrays share one dtype, `f32` or `bf16`. It computes in `f32` and rounds once.
+//! - With `accumulate`, it adds to what its output holds.
+//! - Its inputs may be empty while an output is not: a sum of nothing is zero.
+//! - Arrays may pass 2³¹ elements.
+//! - On the CPU its result is the same, bit for bit, on every run.
+
+mod conv;
+mod map;
+mod matmul;
+mod norm;
+mod optimizer;
+mod pool;
+mod random;
+mod rows;
+
+pub use conv::*;
+pub use map::*;
+pub use matmul::*;
+pub use norm::*;
+pub use optimizer::*;
+pub use pool::*;
+pub use random::*;
+pub use rows::*;
+
+/// Room for the partial results of a reduction that many blocks share.
+pub const REDUCTION_WORKSPACE: usize = 2 << 20;
+
+macro_rules! built_in {
+    ($kernel:ty, $name:literal $(, workspace = $bytes:expr)?) => {
+        impl $crate::Kernel for $kernel {
+            fn name(&self) -> &'static str {
+                $name
+            }
+            $(fn workspace_bytes(&self) -> usize {
+                $bytes
+            })?
+        }
+    };
+}
+use built_in;

@@ -1,0 +1,32 @@
+//! Batch norm, in parts. Arrays of shape `[C]` are `f32`.
+
+use super::REDUCTION_WORKSPACE;
+
+/// The map `x` → each channel's `mean` and biased `variance`. It stays accurate where the mean dwarfs the spread.
+#[derive(Clone, Copy, Debug)]
+pub struct ChannelMoments;
+
+/// `weight`, `bias`, `mean`, `variance` → `scale = weight / sqrt(variance + eps)`, `shift = bias - mean * scale`.
+#[derive(Clone, Copy, Debug)]
+pub struct FoldNorm {
+    pub eps: f32,
+}
+
+/// The maps `dy` and `x`, `mean`, `variance` → `dweight = Σ dy * x̂`, `dbias = Σ dy`,
+/// where `x̂ = (x - mean) / sqrt(variance + eps)`.
+#[derive(Clone, Copy, Debug)]
+pub struct NormParamGrads {
+    pub eps: f32,
+}
+
+/// The map `x`, `weight`, `mean`, `variance`, `dweight`, `dbias` → updates the map `dy` to
+/// `dx = weight / sqrt(variance + eps) * (dy - (dbias + x̂ * dweight) / (N * H * W))`.
+#[derive(Clone, Copy, Debug)]
+pub struct NormInputGrad {
+    pub eps: f32,
+}
+
+super::built_in!(ChannelMoments, "batch norm's statistics", workspace = REDUCTION_WORKSPACE);
+super::built_in!(FoldNorm, "batch norm's scale and shift");
+super::built_in!(NormParamGrads, "batch norm's parameter gradients", workspace = REDUCTION_WORKSPACE);
+super::built_in!(NormInputGrad, "batch norm's input gradient");

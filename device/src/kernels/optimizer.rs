@@ -1,0 +1,27 @@
+//! All arrays here are `f32`, dense, and in one and the same order of axes, so they are read as flat.
+
+/// `gradient` → updates `weight` and, unless `momentum` is 0, `velocity`:
+/// `g = gradient + weight_decay * weight; velocity = momentum * velocity + g; weight -= lr * velocity`.
+#[derive(Clone, Copy, Debug)]
+pub struct SgdStep {
+    pub lr: f32,
+    pub momentum: f32,
+    pub weight_decay: f32,
+}
+
+/// `gradient` → updates `weight`, `m` and `v`:
+/// `m += (1 - β₁) * (g - m); v += (1 - β₂) * (g² - v);`
+/// `weight = weight * (1 - lr * weight_decay) - lr * (m / c₁) / (sqrt(v / c₂) + eps)`.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamWStep {
+    pub lr: f32,
+    /// `1 - β₁` and `1 - β₂`, which `f32` holds more exactly than the betas.
+    pub rates: [f32; 2],
+    /// `c₁` and `c₂`, that is `1 - βᵗ`.
+    pub corrections: [f32; 2],
+    pub eps: f32,
+    pub weight_decay: f32,
+}
+
+super::built_in!(SgdStep, "an SGD step");
+super::built_in!(AdamWStep, "an AdamW step");

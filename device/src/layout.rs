@@ -1,0 +1,184 @@
+use std::cmp::Reverse;
+
+use crate::Shape;
+
+/// Where a tensor's elements lie in its buffer. Strides and the offset count elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub shape: Shape,
+    pub strides: Shape,
+    pub offset: usize,
+}
+
+impl Layout {
+    /// Without gaps, with the axes in memory in the given order, outermost first.
+    pub fn in_order(shape: Shape, order: &[usize]) -> Self {
+        let mut strides = shape;
+        let mut stride = 1_usize;
+        for &axis in order.iter().rev() {
+            strides[axis] = stride;
+            stride = stride.saturating_mul(shape[axis].max(1));
+        }
+        Self { shape, strides, offset: 0 }
+    }
+
+    /// Row-major.
+    pub fn contiguous(shape: Shape) -> Self {
+        Self::in_order(shape, &Shape::from_iter(0..shape.len()))
+    }
+
+    /// An NCHW shape that lies in memory as NHWC.
+    pub fn channels_last(shape: Shape) -> Self {
+        Self::in_order(shape, &[0, 2, 3, 1])
+    }
+
+    /// The axes from the outermost in memory to the innermost.
+    pub fn order(&self) -> Shape {
+        let mut order = Shape::from_iter(0..self.shape.len());
+        order.sort_by_key(|&axis| Reverse(self.strides[axis]));
+        order
+    }
+
+    /// The same shape and order of axes, without gaps. Broadcast axes say nothing of order, so those give row-major.
+    pub fn packed(&self) -> Self {
+        if self.is_broadcast() { Self::contiguous(self.shape) } else { Self::in_order(self.shape, &self.order()) }
+    }
+
+    /// Whether some element appears at more than one position.
+    pub fn is_broadcast(&self) -> bool {
+        self.shape.iter().zip(self.strides.iter()).any(|(&size, &stride)| size > 1 && stride == 0)
+    }
+
+    /// Whether both put each element at the same distance from the first.
+    pub fn matches(&self, other: &Self) -> bool {
+        let same = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
+        self.shape == other.shape && (self.shape.count() == 0 || (0..self.shape.len()).all(same))
+    }
+
+    /// Whether the elements fill their span exactly once, in any order of axes.
+    pub fn is_dense(&self) -> bool {
+        self.matches(&self.packed())
+    }
+
+    /// Whether no two positions share an element, so that a kernel may write through it.
+    pub fn is_writable(&self) -> bool {
+        let mut reach = 0;
+        self.shape.count() == 0
+            || self.order().iter().rev().filter(|&&axis| self.shape[axis] > 1).all(|&axis| {
+                let clear = self.strides[axis] > reach;
+                reach += (self.shape[axis] - 1) * self.strides[axis];
+                clear
+            })
+    }
+
+    /// Elements from the first to the last, gaps included.
+    pub fn span(&self) -> usize {
+        if self.shape.count() == 0 {
+            return 0;
+        }
+        1 + self.shape.iter().zip(self.strides.iter()).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
+    }
+
+    pub fn permute(&self, axes: &[usize]) -> Self {
+        let pick = |values: &Shape| axes.iter().map(|&axis| values[axis]).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
+    }
+
+    /// `len` positions of `axis`, `step` apart, from `start`.
+    pub fn slice(mut self, axis: usize, start: usize, len: usize, step: usize) -> Self {
+        self.offset += start * self.strides[axis];
+        self.shape[axis] = len;
+        self.strides[axis] *= step;
+        self
+    }
+
+    pub fn broadcast_to(&self, shape: Shape) -> Option<Self> {
+        if self.shape.broadcast(&shape)? != shape {
+            return None;
+        }
+        let added = shape.len() - self.shape.len();
+        let stride = |axis: usize| match axis.checked_sub(added) {
+            Some(own) if self.shape[own] == shape[axis] => self.strides[own],
+            _ => 0,
+        };
+        Some(Self { shape, strides: (0..shape.len()).map(stride).collect(), offset: self.offset })
+    }
+
+    /// The same elements in the same row-major order under another shape, if strides can express that.
+    pub fn reshape(&self, shape: Shape) -> Option<Self> {
+        let mut view = Self { offset: self.offset, ..Self::contiguous(shape) };
+        if shape.count() == 0 {
+            return Some(view);
+        }
+        let mut old = self.shape.iter().zip(self.strides.iter()).rev().filter(|&(&size, _)| size > 1);
+        // The run of evenly spaced elements that the new axes are being cut from.
+        let (mut left, mut stride) = (1, 1);
+        for axis in (0..shape.len()).rev() {
+            while left % shape[axis] != 0 {
+                let (&size, &next_stride) = old.next()?;
+                if left == 1 {
+                    stride = next_stride;
+                } else if next_stride != stride * left {
+                    return None;
+                }
+                left *= size;
+            }
+            view.strides[axis] = stride;
+            stride *= shape[axis];
+            left /= shape[axis];
+        }
+        Some(view)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, seq::SliceRandom};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+
+    fn positions(layout: &Layout) -> Vec<usize> {
+        layout.shape.iter().zip(layout.strides.iter()).fold(vec![layout.offset], |outer, (&size, &stride)| {
+            outer.iter().flat_map(|first| (0..size).map(move |i| first + i * stride)).collect()
+        })
+    }
+
+    #[test]
+    fn a_reshaped_view_visits_the_same_elements() {
+        let mut rng = ChaCha8Rng::seed_from_u64(0);
+        let mut views = 0;
+        for _ in 0..2000 {
+            let shape: Shape = (0..4).map(|_| rng.random_range(1..5)).collect();
+            let mut order = [0, 1, 2, 3];
+            order.shuffle(&mut rng);
+            let layout = Layout::in_order(shape, &order).slice(1, 0, shape[1].div_ceil(2), rng.random_range(1..3));
+            let [a, b, c, d] = layout.shape[..] else { unreachable!() };
+            for shape in [Shape::from([a * b, 1, c * d]), [a, c, b, d].into(), [a, b * c, d].into()] {
+                if let Some(view) = layout.reshape(shape) {
+                    assert_eq!(positions(&view), positions(&layout), "{layout:?} as {shape:?}");
+                    views += 1;
+                }
+            }
+        }
+        assert!(views > 1000);
+    }
+
+    #[test]
+    fn row_major_data_reshapes_freely_and_channels_last_data_does_not() {
+        assert!(Layout::contiguous([2, 3, 4].into()).reshape([4, 6].into()).is_some());
+        let map = Layout::channels_last([2, 3, 4, 5].into());
+        assert!(map.reshape([2, 3, 20].into()).is_some());
+        assert!(map.reshape([2, 60].into()).is_none());
+    }
+
+    #[test]
+    fn tells_dense_writable_and_broadcast_apart() {
+        let map = Layout::channels_last([2, 3, 4, 1].into());
+        assert!(map.is_dense() && map.is_writable());
+        let strided = map.slice(2, 0, 2, 2);
+        assert!(!strided.is_dense() && strided.is_writable());
+        let repeated = map.broadcast_to([2, 3, 4, 5].into()).unwrap();
+        assert!(!repeated.is_dense() && !repeated.is_writable());
+    }
+}

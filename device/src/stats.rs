@@ -1,0 +1,39 @@
+use std::fmt;
+
+use crate::Bytes;
+
+/// A snapshot of a device's allocator. It prints as a small table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Held by live tensors and workspaces, each rounded up to 256 bytes.
+    pub allocated: Bytes,
+    /// Taken from the driver: what is allocated, and the cache.
+    pub reserved: Bytes,
+    /// The most allocated since the last `reset_peak`.
+    pub peak_allocated: Bytes,
+    /// The most reserved since the last `reset_peak`.
+    pub peak_reserved: Bytes,
+    /// The cap on reserved bytes, if one is set.
+    pub budget: Option<Bytes>,
+    /// Blocks that are allocated now.
+    pub blocks: usize,
+    /// Blocks allocated so far.
+    pub allocations: u64,
+    /// Times so far that the driver was asked to map or unmap memory. A steady step adds none.
+    pub driver_calls: u64,
+    /// Copied so far in sliding blocks together.
+    pub moved: Bytes,
+}
+
+impl fmt::Display for MemoryStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:<10}{:>12}{:>12}", "", "now", "peak")?;
+        writeln!(f, "{:<10}{:>12}{:>12}", "allocated", self.allocated, self.peak_allocated)?;
+        writeln!(f, "{:<10}{:>12}{:>12}", "reserved", self.reserved, self.peak_reserved)?;
+        if let Some(budget) = self.budget {
+            writeln!(f, "{:<10}{budget:>12}", "budget")?;
+        }
+        write!(f, "{} blocks; {} moved so far to close gaps", self.blocks, self.moved)
+    }
+}

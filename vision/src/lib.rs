@@ -1,0 +1,4 @@
+//! ResNet, FPN and Mask R-CNN.
+
+#[doc(hidden)]
+pub mod ops;

@@ -1,0 +1,1 @@
+//! Ops on boxes and their indices. None has a gradient.

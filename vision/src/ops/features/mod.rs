@@ -1,0 +1,1 @@
+//! Ops that read images, feature maps and masks.
