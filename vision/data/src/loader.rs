@@ -93,6 +93,9 @@ impl Loader {
         if options.threads == 0 {
             return Err(Error::Loader("it takes at least one thread".into()));
         }
+        if options.shrink_to.is_some_and(|resize| resize.shorter.min(resize.longest) == 0) {
+            return Err(Error::Loader("photos cannot shrink to 0 pixels".into()));
+        }
         let order = Order::new(dataset.len(), &options);
         let (jobs, _workers) = Workers::start(&dataset, &options)?;
         let mut loader = Self { batch, order, pending: VecDeque::new(), jobs, _workers };

@@ -101,7 +101,8 @@ impl CocoDataset {
         }
         let labels: HashMap<&String, u32> = self.classes.iter().zip(1..).collect();
         for ((_, name), count) in used().filter(|((_, name), _)| !labels.contains_key(name)) {
-            self.problems.push(format!("{name:?} is not one of the expected classes; its {count} objects are left out"));
+            self.problems
+                .push(format!("{name:?} is not one of the expected classes; its {count} objects are left out"));
         }
         for entry in &mut self.entries {
             entry.objects.retain_mut(|object| {
@@ -150,7 +151,7 @@ fn annotation_file(path: &Path) -> Result<PathBuf> {
 fn sorted_categories(categories: Vec<json::Category>) -> Result<Vec<(Id, String)>, String> {
     let mut names = BTreeMap::new();
     for json::Category { id, name } in categories {
-        let name = name.to_string();
+        let name = name.to_string().trim().to_owned();
         if let Some(other) = names.insert(id.clone(), name.clone()).filter(|other| *other != name) {
             return Err(format!("the categories {other:?} and {name:?} share the id {id}"));
         }

@@ -55,6 +55,9 @@ impl Object {
             note("its mask covers no pixel of the photo; left out".into());
             return Ok(None);
         }
+        if outline.extent().is_some_and(is_fractions) {
+            return Err("its polygon lies within 0 to 1; coordinates must be pixels, not fractions of the photo".into());
+        }
         let stated = numbers(annotation.bbox.unwrap_or_default());
         let bbox = agreeing_box(&stated, &outline, &mask).unwrap_or_else(|| {
             if !stated.is_empty() {
@@ -65,6 +68,11 @@ impl Object {
         let crowd = annotation.iscrowd.is_some_and(|flag| flag.0);
         Ok(Some((Self { class, bbox, crowd, outline }, mask)))
     }
+}
+
+/// Taken as pixels, such an outline would be a dot in the photo's corner.
+fn is_fractions(extent: [f32; 4]) -> bool {
+    extent.iter().all(|edge| (0.0..=1.0).contains(edge)) && extent.iter().any(|edge| edge.fract() != 0.0)
 }
 
 fn numbers(list: Vec<Number>) -> Vec<f64> {

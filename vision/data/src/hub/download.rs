@@ -8,7 +8,8 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 use tempfile::NamedTempFile;
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::typestate::WithoutBody;
+use ureq::{Agent, Body, RequestBuilder};
 
 use super::{Settings, WEIGHTS};
 use crate::{Error, Result};
@@ -17,12 +18,28 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_BYTES: u64 = 64 << 30;
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The file's commit and its body. Redirects are followed here because only the redirect carries the commit.
+/// The file's commit and its body.
 pub(super) fn request(url: &str, settings: &Settings) -> Result<(String, Body), String> {
+    let (mut commit, body) = follow(Agent::get, url, settings)?;
+    if commit.is_none() {
+        // Hugging Face's own client asks for the commit with HEAD, so some mirrors give it only there.
+        commit = follow(Agent::head, url, settings)?.0;
+    }
+    let commit =
+        commit.ok_or_else(|| format!("{} answered without a commit: is it a Hugging Face Hub?", origin(url)))?;
+    Ok((commit, body))
+}
+
+/// Redirects are followed here because the commit may be on a redirect alone.
+fn follow(
+    method: fn(&Agent, String) -> RequestBuilder<WithoutBody>,
+    url: &str,
+    settings: &Settings,
+) -> Result<(Option<String>, Body), String> {
     let agent = agent(settings);
     let (mut at, mut commit) = (url.to_owned(), None);
     for _ in 0..=MAX_REDIRECTS {
-        let mut request = agent.get(&at);
+        let mut request = method(&agent, at.clone());
         // The token is for the Hub, not for the storage that it points to.
         if let Some(token) = settings.token.as_ref().filter(|_| origin(&at) == origin(url)) {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -34,10 +51,7 @@ pub(super) fn request(url: &str, settings: &Settings) -> Result<(String, Body), 
         commit = commit.or(header("x-repo-commit").filter(is_commit).map(str::to_owned));
         let answer = format!("{} answered {}", origin(&at), response.status());
         at = match (response.status().as_u16(), header("location")) {
-            (200, _) => {
-                let commit = commit.ok_or_else(|| format!("{answer} without a commit: is it a Hugging Face Hub?"))?;
-                return Ok((commit, response.into_body()));
-            }
+            (200, _) => return Ok((commit, response.into_body())),
             (300..=399, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&at)),
             (300..=399, Some(to)) => to.to_owned(),
             (401 | 403, _) => return Err(format!("{answer}: check the name, or set HF_TOKEN for a private model")),
@@ -49,9 +63,9 @@ pub(super) fn request(url: &str, settings: &Settings) -> Result<(String, Body), 
 }
 
 fn agent(settings: &Settings) -> Agent {
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but spares every user a build of AWS-LC")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
     Agent::config_builder()
         .tls_config(tls.build())
         .proxy(settings.proxy.clone())
@@ -96,7 +110,8 @@ pub(super) fn write_atomically(path: &Path, write: impl FnOnce(&mut NamedTempFil
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder).map_err(Error::io(folder))?;
     // Created by hand for the usual permissions: a cache may be shared between users.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(Error::io(folder))?;
+    let mut file =
+        tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(Error::io(folder))?;
     write(&mut file)?;
     file.as_file().sync_all().map_err(Error::io(path))?;
     file.persist(path).map(drop).map_err(|failure| Error::io(path)(failure.error))

@@ -80,6 +80,15 @@ fn downloads_once_into_the_shared_cache() {
 }
 
 #[test]
+fn a_mirror_may_give_the_commit_only_to_a_head_request() {
+    let (hub, home) = (Mock::new(vec![reply(200, &[], &weights()), reply(200, &[&commit()], b"")]), tempdir().unwrap());
+    let file = hub.fetch("lab/net", &home, &[]).unwrap();
+    assert!(file.parent().unwrap().ends_with(COMMIT));
+    assert_eq!(fs::read(file).unwrap(), weights());
+    assert!(hub.requests.lock()[1].starts_with("head /lab/net/resolve/main/model.safetensors "));
+}
+
+#[test]
 fn the_token_follows_redirects_only_within_the_hub() {
     let storage = Mock::new(vec![reply(200, &[], &weights())]);
     let elsewhere = format!("location: {}/blob", storage.url);
@@ -99,8 +108,8 @@ fn a_failed_download_names_its_cause_and_leaves_no_file() {
         (vec![reply(404, &[], b"")], "no such model"),
         (vec![reply(401, &[], b"")], "HF_TOKEN"),
         (vec![reply(503, &[], b"")], "503"),
-        (vec![reply(200, &[], &weights)], "without a commit"),
-        (vec![reply(200, &["x-repo-commit: ../up"], &weights)], "without a commit"),
+        (vec![reply(200, &[], &weights), reply(200, &[], b"")], "without a commit"),
+        (vec![reply(200, &["x-repo-commit: ../up"], b""); 2], "without a commit"),
         (vec![reply(200, &[&commit], b"<html>Please sign in</html>")], "not a whole safetensors"),
         (vec![reply(200, &[&commit], cut)], "not a whole safetensors"),
         (vec![reply(200, &[&commit, "content-length: 500"], cut)], "broke off"),
