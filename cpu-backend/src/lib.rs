@@ -1,1 +1,27 @@
 //! The CPU back end of ebbtide.
+//!
+//! Large kernels run on every core, or on `RAYON_NUM_THREADS` threads. How work is cut up depends on shapes alone, so
+//! one machine gives the same bits on every run, with any number of threads.
+
+mod backend;
+mod check;
+mod conv;
+mod dispatch;
+mod map;
+mod matmul;
+mod matrix;
+mod norm;
+mod number;
+mod optimizer;
+mod parallel;
+mod pool;
+mod random;
+mod rows;
+mod sum;
+
+use ebbtide_device::{Device, Result};
+
+/// A new CPU device with its own allocator. It reserves addresses for all physical memory, and takes pages on use.
+pub fn device() -> Result<Device> {
+    Ok(Device::with_backend(backend::Cpu::new()?))
+}

@@ -1,0 +1,110 @@
+//! The address range, and the step from addresses to slices.
+
+use std::{io, ptr, slice};
+
+use ebbtide_device::{Array, Backend, DeviceKind, Error, HostInput, HostOutput, Kernel, Launch, Result};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+
+use crate::dispatch;
+
+pub struct Cpu {
+    range: MmapRaw,
+}
+
+impl Cpu {
+    pub fn new() -> Result<Self> {
+        let range = physical_memory()
+            .and_then(|bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon())
+            .map_err(|cause| Error::Unavailable(format!("cannot reserve addresses for the CPU's memory: {cause}")))?;
+        // Huge pages save page faults. A system without them refuses the advice, which does no harm.
+        #[cfg(target_os = "linux")]
+        let _ = range.advise(memmap2::Advice::HugePage);
+        Ok(Self { range: range.into() })
+    }
+
+    fn offset(&self, address: u64) -> usize {
+        (address - self.base()) as usize
+    }
+
+    fn pointer(&self, address: u64) -> *mut u8 {
+        self.range.as_mut_ptr().with_addr(address as usize)
+    }
+
+    /// An array's bytes, from its first element to its last.
+    fn extent(&self, array: &Array) -> (*mut u8, usize) {
+        match array.layout().span() {
+            0 => (self.range.as_mut_ptr(), 0),
+            span => (self.pointer(array.address), span * array.dtype.size()),
+        }
+    }
+}
+
+fn physical_memory() -> io::Result<usize> {
+    // SAFETY: `sysconf` only reads a setting.
+    let read = |name| usize::try_from(unsafe { libc::sysconf(name) }).map_err(|_| io::Error::last_os_error());
+    Ok(read(libc::_SC_PHYS_PAGES)?.saturating_mul(read(libc::_SC_PAGESIZE)?))
+}
+
+// SAFETY: the range is a private, page-aligned mapping, all of which can be read and written for as long as it lives.
+unsafe impl Backend for Cpu {
+    fn kind(&self) -> DeviceKind {
+        DeviceKind::Cpu
+    }
+
+    fn name(&self) -> String {
+        "cpu".into()
+    }
+
+    fn base(&self) -> u64 {
+        self.range.as_ptr().addr() as u64
+    }
+
+    fn capacity(&self) -> usize {
+        self.range.len()
+    }
+
+    fn map(&self, address: u64, bytes: usize) -> Result<bool> {
+        // The system supplies each page when it is first touched.
+        Ok(self.offset(address) + bytes <= self.capacity())
+    }
+
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: nothing uses the chunk, so its contents may go.
+        unsafe { self.range.unchecked_advise_range(UncheckedAdvice::DontNeed, self.offset(address), bytes) }
+            .map_err(|cause| Error::Driver(format!("cannot give memory back to the system: {cause}")))
+    }
+
+    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: both ranges are mapped and this thread's alone, and `copy` allows an overlap.
+        unsafe { ptr::copy(self.pointer(from), self.pointer(to), bytes) };
+        Ok(())
+    }
+
+    unsafe fn upload(&self, address: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the range is mapped, and nothing else uses it.
+        unsafe { slice::from_raw_parts_mut(self.pointer(address), data.len()) }.copy_from_slice(data);
+        Ok(())
+    }
+
+    unsafe fn download(&self, address: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the range is mapped, and nothing writes it.
+        data.copy_from_slice(unsafe { slice::from_raw_parts(self.pointer(address), data.len()) });
+        Ok(())
+    }
+
+    unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let input = |array: &Array| {
+            let (start, bytes) = self.extent(array);
+            // SAFETY: the array is mapped, and nothing writes it during the launch.
+            HostInput::new(*array, unsafe { slice::from_raw_parts(start, bytes) })
+        };
+        let output = |array: &Array| {
+            let (start, bytes) = self.extent(array);
+            // SAFETY: the array is mapped, overlaps no other, and is this thread's alone during the launch.
+            HostOutput::new(*array, unsafe { slice::from_raw_parts_mut(start, bytes) })
+        };
+        let inputs: Vec<_> = launch.inputs.iter().map(input).collect();
+        let mut outputs: Vec<_> = launch.outputs.iter().map(output).collect();
+        dispatch::run(kernel, &inputs, &mut outputs)
+    }
+}

@@ -1,0 +1,101 @@
+//! The input gradient. Each pixel of `dx` gathers from a window of `dy`, so tiles write apart from each other.
+
+use std::{borrow::Cow, ops::Range};
+
+use ebbtide_device::{HostInput, HostOutput, kernels::ConvDataGrad};
+
+use super::geometry::{Geometry, push_patch, tile_height};
+use crate::{
+    check::{exactly, exactly_mut},
+    matrix::{Matrix, multiply},
+    number::{Number, add_to},
+    parallel::{edit_rows, edit_tiles},
+};
+
+/// The pixels of `dx` whose padded position leaves one remainder by the stride. They all meet the same taps of the
+/// filters, so they share a product that spends nothing on the other taps.
+struct Phase<'a> {
+    remainder: [usize; 2],
+    /// The taps along each axis.
+    window: [usize; 2],
+    /// A row of input channels for each tap, last to first, and each filter.
+    weights: Cow<'a, [f32]>,
+}
+
+impl<'a> Phase<'a> {
+    fn new<T: Number>(geometry: &Geometry, w: &'a [T], remainder: [usize; 2]) -> Self {
+        let &Geometry { x, y, stride, .. } = geometry;
+        let window = [0, 1].map(|axis| (geometry.window[axis] - remainder[axis]).div_ceil(stride[axis]));
+        if geometry.window == [1, 1] {
+            return Self { remainder, window, weights: T::wide(w) };
+        }
+        let mut weights = vec![0.0; window[0] * window[1] * y.channels * x.channels];
+        edit_rows(&mut weights, x.channels, x.channels, |index, line| {
+            let (tap, filter) = (index / y.channels, index % y.channels);
+            let tap = [tap / window[1], tap % window[1]];
+            let [row, column] = [0, 1].map(|axis| remainder[axis] + (window[axis] - 1 - tap[axis]) * stride[axis]);
+            let start = filter * geometry.patch_len() + (row * geometry.window[1] + column) * x.channels;
+            line.iter_mut().zip(&w[start..]).for_each(|(to, from)| *to = from.widen());
+        });
+        Self { remainder, window, weights: weights.into() }
+    }
+
+    /// Adds the gradient of this phase's share of `pixels` to their tile.
+    fn add_to_tile<T: Number>(&self, geometry: &Geometry, dy: &[T], pixels: Range<usize>, tile: &mut [f32]) {
+        let &Geometry { x, y, stride, padding, .. } = geometry;
+        let depth = self.window[0] * self.window[1] * y.channels;
+        let mut members = Vec::with_capacity(pixels.len());
+        let mut patches = Vec::with_capacity(pixels.len() / (stride[0] * stride[1]) * depth);
+        for (index, pixel) in pixels.enumerate() {
+            let (image, position) = x.locate(pixel);
+            let padded = [0, 1].map(|axis| position[axis] + padding[axis]);
+            if [0, 1].map(|axis| padded[axis] % stride[axis]) == self.remainder {
+                let corner = [0, 1].map(|axis| (padded[axis] / stride[axis] + 1) as isize - self.window[axis] as isize);
+                push_patch(&mut patches, dy, y, image, corner, self.window);
+                members.push(index);
+            }
+        }
+
+        let patches = Matrix::row_major(&patches, members.len(), depth);
+        let weights = Matrix::row_major(&self.weights, depth, x.channels);
+        if members.len() * x.channels == tile.len() {
+            return multiply(tile, patches, weights, true);
+        }
+        let mut product = vec![0.0; members.len() * x.channels];
+        multiply(&mut product, patches, weights, false);
+        for (index, gradient) in members.into_iter().zip(product.chunks_exact(x.channels)) {
+            add_to(&mut tile[index * x.channels..], gradient);
+        }
+    }
+}
+
+pub fn data_grad<T: Number>(kernel: &ConvDataGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([dy, w], [dx]) = (exactly(inputs), exactly_mut(outputs));
+    let geometry = Geometry::new(kernel.settings, dx, w, dy);
+    let Geometry { x, y, window, stride, .. } = geometry;
+    let (dy, w, dx) = (dy.slice::<T>(), w.slice::<T>(), dx.slice::<T>());
+
+    if geometry.is_pointwise() {
+        let w = T::wide(w);
+        let height = tile_height(x.pixels(), x.channels.max(y.channels));
+        return edit_tiles(dx, x.channels, height, geometry.pixel_work(), |pixels, tile| {
+            let dy = T::wide(&dy[pixels.start * y.channels..pixels.end * y.channels]);
+            let dy = Matrix::row_major(&dy, pixels.len(), y.channels);
+            multiply(tile, dy, Matrix::row_major(&w, y.channels, x.channels), kernel.accumulate);
+        });
+    }
+
+    // A remainder past the window meets no tap.
+    let [rows, columns] = [0, 1].map(|axis| stride[axis].min(window[axis]));
+    let phases: Vec<_> = (0..rows * columns).map(|i| Phase::new(&geometry, w, [i / columns, i % columns])).collect();
+    let most_taps = window[0].div_ceil(stride[0]) * window[1].div_ceil(stride[1]);
+    // A phase has a fraction of a tile's pixels, so tiles grow to match, up to a bound.
+    let growth = (stride[0] * stride[1]).min(4);
+    let height = growth * tile_height(x.pixels().div_ceil(growth), x.channels.max(most_taps * y.channels));
+    edit_tiles(dx, x.channels, height, geometry.pixel_work() / growth, |pixels, tile| {
+        if !kernel.accumulate {
+            tile.fill(0.0);
+        }
+        phases.iter().for_each(|phase| phase.add_to_tile(&geometry, dy, pixels.clone(), tile));
+    });
+}

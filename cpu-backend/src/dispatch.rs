@@ -1,0 +1,54 @@
+//! Finds a kernel's code by its type.
+
+use std::any::Any;
+
+use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
+
+use crate::{conv, map, matmul, norm, number::with_float, optimizer, pool, random, rows, sum};
+
+pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
+    let any: &dyn Any = kernel;
+    // Each function names its kernel's type in its first parameter. `T` is the float type of the first input.
+    macro_rules! try_each {
+        ($($function:expr),* $(,)?) => {$(
+            if let Some(kernel) = any.downcast_ref() {
+                $function(kernel, inputs, outputs);
+                return Ok(());
+            }
+        )*};
+    }
+    macro_rules! float {
+        ($module:ident::$function:ident) => {
+            |settings, inputs: &[HostInput], outputs: &mut [HostOutput]| {
+                with_float!(inputs[0].dtype, T => $module::$function::<T>(settings, inputs, outputs))
+            }
+        };
+    }
+    try_each!(
+        map::map,
+        matmul::matmul,
+        float!(sum::sum),
+        float!(conv::forward),
+        float!(conv::data_grad),
+        float!(conv::weight_grad),
+        float!(norm::moments),
+        norm::fold,
+        float!(norm::param_grads),
+        float!(norm::input_grad),
+        float!(pool::max),
+        float!(pool::max_backward),
+        float!(pool::average),
+        float!(pool::average_backward),
+        float!(pool::upsample),
+        float!(pool::upsample_backward),
+        float!(rows::softmax),
+        float!(rows::cross_entropy),
+        float!(rows::cross_entropy_backward),
+        rows::select,
+        float!(rows::add),
+        optimizer::sgd,
+        optimizer::adamw,
+        random::random,
+    );
+    kernel.cpu(inputs, outputs)
+}
