@@ -1,1 +1,13 @@
-//! Ops that read images, feature maps and masks.
+//! Ops that read images, feature maps and masks. Sizes read `[height, width]`.
+
+mod bins;
+mod mask_targets;
+mod patches;
+mod preprocess;
+mod pyramid;
+mod roi_align;
+
+pub use mask_targets::{PackedMasks, mask_targets};
+pub use patches::anchor_patches;
+pub use preprocess::preprocess;
+pub use roi_align::roi_align;
