@@ -1,1 +1,26 @@
-//! Tensors and the memory-first tape of ebbtide.
+//! Tensors, and a tape that frees each saved value as soon as it can.
+//!
+//! - `storage` and `call`: bytes on a device, and the one way to run a kernel on them.
+//! - `tape`: which gradients lead where. Its edges own no data.
+//! - `recompute`: how a saved value gives up its bytes inside a [`checkpoint`], and gets them back.
+//! - `ops`: the built-in ops, written with the same [`Call`], [`TapeEntry`] and [`Saved`] that users have.
+
+mod call;
+mod deferred_drop;
+mod generator;
+mod ops;
+mod param;
+mod recompute;
+mod storage;
+mod tape;
+mod tensor;
+
+pub use call::Call;
+pub use generator::Generator;
+#[doc(hidden)]
+pub use ops::{ConvEpilogue, fold_norm};
+pub use ops::{ConvOptions, Pair, PoolOptions};
+pub use param::Param;
+pub use recompute::{Saved, checkpoint};
+pub use tape::{Gradients, Slots, TapeEntry, is_grad_enabled, no_grad};
+pub use tensor::Tensor;

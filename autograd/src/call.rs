@@ -1,0 +1,131 @@
+use std::sync::Arc;
+
+use ebbtide_device::{DType, Device, Kernel, Layout, Shape};
+
+use crate::{
+    Tensor, recompute,
+    storage::{Storage, Target, View, execute},
+};
+
+/// One run of a kernel. Every op, built in or not, computes through this, so checkpoints can replay any of them.
+///
+/// Inputs reach the kernel as they lie, with their strides: call [`Tensor::contiguous`] or [`Tensor::channels_last`]
+/// first for a known layout. Outputs come back in the order in which they were declared, and off the tape: see
+/// [`TapeEntry`](crate::TapeEntry).
+#[must_use]
+pub struct Call {
+    device: Device,
+    kernel: Box<dyn Kernel>,
+    inputs: Vec<(Arc<Storage>, View)>,
+    outputs: Vec<(Target<Arc<Storage>>, View)>,
+    /// Each output as its tensor will see it. The kernel may see a part only.
+    results: Vec<View>,
+}
+
+impl Call {
+    /// A call without operands so far.
+    pub fn new(device: &Device, kernel: impl Kernel) -> Self {
+        let (inputs, outputs, results) = Default::default();
+        Self { device: device.clone(), kernel: Box::new(kernel), inputs, outputs, results }
+    }
+
+    /// Adds an input.
+    #[track_caller]
+    pub fn input(mut self, tensor: &Tensor) -> Self {
+        self.expect_device(tensor);
+        self.inputs.push((tensor.storage.clone(), tensor.view));
+        self
+    }
+
+    /// Adds each of several inputs, or one that is optional.
+    #[track_caller]
+    pub fn inputs<'a>(mut self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        for tensor in tensors {
+            self = self.input(tensor);
+        }
+        self
+    }
+
+    /// Adds a new row-major output.
+    #[track_caller]
+    pub fn output(self, shape: impl Into<Shape>, dtype: DType) -> Self {
+        self.output_with_layout(Layout::contiguous(shape.into()), dtype)
+    }
+
+    /// Adds a new output whose shape reads NCHW and which lies channels-last.
+    #[track_caller]
+    pub fn output_channels_last(self, shape: [usize; 4], dtype: DType) -> Self {
+        self.output_with_layout(Layout::channels_last(shape.into()), dtype)
+    }
+
+    /// Adds an output that starts with this tensor's values. It reuses the buffer if nobody else holds it, and keeps
+    /// the order of the axes in memory.
+    #[track_caller]
+    pub fn update(self, tensor: Tensor) -> Self {
+        self.update_part(tensor, |whole| whole)
+    }
+
+    /// Like `update`, with the kernel seeing only a part.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn update_part(mut self, mut tensor: Tensor, part: impl FnOnce(Layout) -> Layout) -> Self {
+        self.expect_device(&tensor);
+        if !tensor.fills_storage() {
+            let (dtype, layout) = (tensor.dtype(), tensor.layout().packed());
+            tensor = tensor.copy_as(dtype, layout);
+        }
+        let view = tensor.view;
+        self.outputs.push((Target::Update(tensor.storage), View { layout: part(view.layout), ..view }));
+        self.results.push(view);
+        self
+    }
+
+    /// The output of a kernel that adds into a partial gradient, if there is one.
+    pub(crate) fn update_or_output(self, partial: Option<Tensor>, layout: Layout, dtype: DType) -> Self {
+        match partial {
+            Some(partial) => self.update(partial.cast(dtype).to_layout(layout)),
+            None => self.output_with_layout(layout, dtype),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn output_with_layout(mut self, layout: Layout, dtype: DType) -> Self {
+        let view = View { dtype, layout };
+        self.outputs.push((Target::New { bytes: view.bytes() }, view));
+        self.results.push(view);
+        self
+    }
+
+    /// Runs a call with one output.
+    #[track_caller]
+    pub fn run(self) -> Tensor {
+        let [output] = self.run_array();
+        output
+    }
+
+    /// Runs a call with `N` outputs.
+    #[track_caller]
+    pub fn run_array<const N: usize>(self) -> [Tensor; N] {
+        assert_eq!(self.outputs.len(), N, "the number of outputs of {}", self.kernel.name());
+        self.run_vec().try_into().expect("one tensor for each output")
+    }
+
+    /// Runs a call with any number of outputs.
+    pub fn run_vec(self) -> Vec<Tensor> {
+        let Self { device, kernel, inputs, outputs, results } = self;
+        let storages: Vec<_> = match recompute::record(&device, kernel, &inputs, &outputs) {
+            Ok(recipe) => recipe.run(inputs, outputs),
+            Err(kernel) => {
+                let buffers = execute(&device, &*kernel, inputs, outputs);
+                buffers.into_iter().map(|buffer| Storage::new(&device, buffer, None)).collect()
+            }
+        };
+        storages.into_iter().zip(results).map(|(storage, view)| Tensor { storage, view, edge: None }).collect()
+    }
+
+    #[track_caller]
+    fn expect_device(&self, tensor: &Tensor) {
+        let name = self.kernel.name();
+        assert!(*tensor.device() == self.device, "{name} on {:?} got {tensor:?}, from another device", self.device);
+    }
+}

@@ -1,0 +1,113 @@
+use ebbtide_device::{
+    DType,
+    kernels::{Distribution, MapOp, Softmax},
+};
+
+use super::map;
+use crate::{Call, Generator, TapeEntry, Tensor};
+
+/// What an elementwise derivative is a function of. The output is the better one: the next op often saves it too.
+#[derive(PartialEq)]
+enum Reads {
+    Input,
+    Output,
+}
+
+impl Tensor {
+    /// `max(x, 0)`. Saves its output.
+    #[track_caller]
+    pub fn relu(self) -> Self {
+        self.unary(MapOp::Relu, MapOp::ReluBackward, Reads::Output)
+    }
+
+    /// `1 / (1 + e⁻ˣ)`. Saves its output.
+    #[track_caller]
+    pub fn sigmoid(self) -> Self {
+        self.unary(MapOp::Sigmoid, MapOp::SigmoidBackward, Reads::Output)
+    }
+
+    /// The hyperbolic tangent. Saves its output.
+    #[track_caller]
+    pub fn tanh(self) -> Self {
+        self.unary(MapOp::Tanh, MapOp::TanhBackward, Reads::Output)
+    }
+
+    /// `eˣ`. Saves its output.
+    #[track_caller]
+    pub fn exp(self) -> Self {
+        self.unary(MapOp::Exp, MapOp::Mul { scale: 1.0 }, Reads::Output)
+    }
+
+    /// The natural logarithm. Saves its input.
+    #[track_caller]
+    pub fn log(self) -> Self {
+        self.unary(MapOp::Log, MapOp::Div, Reads::Input)
+    }
+
+    /// The square root. Saves its output.
+    #[track_caller]
+    pub fn sqrt(self) -> Self {
+        self.expect_float("sqrt");
+        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let y = map(MapOp::Sqrt, [self], dtype);
+        let Some(saved) = entry.save_for(0, &y) else { return y };
+        entry.record(y, |dy, slots| slots.add(0, dy / saved.take() * 0.5))
+    }
+
+    /// Limits the values to `min..=max`. Saves its input.
+    #[track_caller]
+    pub fn clamp(self, min: f32, max: f32) -> Self {
+        assert!(min <= max, "clamp needs min <= max, got {min} and {max}");
+        self.unary(MapOp::Clamp { min, max }, MapOp::ClampBackward { min, max }, Reads::Input)
+    }
+
+    /// The softmax along `axis`. Saves its output.
+    #[track_caller]
+    pub fn softmax(self, axis: usize) -> Self {
+        self.expect_float("softmax");
+        let (size, last) = (self.expect_axis("softmax", axis), self.shape().len() - 1);
+        let entry = TapeEntry::new([&self]);
+        let x = self.detach().transpose(axis, last).contiguous();
+        let (shape, rows) = (x.shape(), [x.shape()[..last].iter().product(), size]);
+        let y = Call::new(x.device(), Softmax).input(&x.clone().reshape(rows)).output(rows, x.dtype()).run();
+        let y = y.reshape(shape).transpose(axis, last);
+        let Some(saved) = entry.save_for(0, &y) else { return y };
+        let mut summed = y.shape();
+        summed[axis] = 1;
+        entry.record(y, move |dy, slots| {
+            let (y, dtype) = (saved.take(), dy.dtype());
+            let weighted = dy.mul_as(y.clone(), DType::F32);
+            let total = weighted.clone().sum_to(summed, DType::F32);
+            slots.add(0, map(MapOp::MulAdd, [y, -total, weighted], dtype));
+        })
+    }
+
+    /// Zeroes each element with this probability, and scales the rest to keep the mean. Saves a byte an element.
+    #[track_caller]
+    pub fn dropout(self, probability: f32, generator: &mut Generator) -> Self {
+        self.expect_float("dropout");
+        assert!((0.0..=1.0).contains(&probability), "dropout needs a probability from 0 to 1, got {probability}");
+        if probability == 0.0 {
+            return self;
+        }
+        let (entry, dtype, kept) = (TapeEntry::new([&self]), self.dtype(), 1.0 - probability);
+        let mask =
+            Self::random(self.layout().packed(), Distribution::Bernoulli(kept), DType::U8, generator, self.device());
+        let apply = MapOp::Mul { scale: if kept > 0.0 { kept.recip() } else { 0.0 } };
+        let saved = entry.save_for(0, &mask);
+        let y = map(apply, [self, mask], dtype);
+        let Some(mask) = saved else { return y };
+        entry.record(y, move |dy, slots| slots.add(0, map(apply, [dy, mask.take()], dtype)))
+    }
+
+    /// `backward` takes the gradient, and the value that it `reads`.
+    #[track_caller]
+    fn unary(self, forward: MapOp, backward: MapOp, reads: Reads) -> Self {
+        assert!(self.dtype().is_float(), "{forward:?} needs f32 or bf16, got {self:?}");
+        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let input = if reads == Reads::Input { entry.save_for(0, &self) } else { None };
+        let y = map(forward, [self], dtype);
+        let Some(saved) = input.or_else(|| entry.save_for(0, &y)) else { return y };
+        entry.record(y, move |dy, slots| slots.add(0, map(backward, [dy, saved.take()], dtype)))
+    }
+}

@@ -1,0 +1,136 @@
+//! Operators. Two tensors broadcast against each other, and must share a float dtype.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use ebbtide_device::{DType, kernels::MapOp};
+
+use super::map;
+use crate::{TapeEntry, Tensor};
+
+const MUL: MapOp = MapOp::Mul { scale: 1.0 };
+
+#[track_caller]
+fn shared_dtype(op: &str, a: &Tensor, b: &Tensor) -> DType {
+    assert!(a.dtype() == b.dtype() && a.dtype().is_float(), "{op} needs one float dtype, got {a:?} and {b:?}");
+    assert!(a.shape().broadcast(&b.shape()).is_some(), "{op}: {a:?} and {b:?} do not broadcast");
+    a.dtype()
+}
+
+impl Tensor {
+    /// `self * scale + shift`.
+    #[track_caller]
+    pub(crate) fn affine(self, scale: f32, shift: f32) -> Self {
+        self.expect_float("arithmetic");
+        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        entry.record(map(MapOp::Affine { scale, shift }, [self], dtype), move |dy, slots| {
+            slots.add(0, if scale == 1.0 { dy } else { dy * scale });
+        })
+    }
+
+    /// The product of any two floats, rounded once to `dtype`. Saves each if the other's gradient is wanted.
+    #[track_caller]
+    pub(super) fn mul_as(self, other: Self, dtype: DType) -> Self {
+        let entry = TapeEntry::new([&self, &other]);
+        let (for_self, for_other) = (entry.save_for(0, &other), entry.save_for(1, &self));
+        let dtypes = [self.dtype(), other.dtype()];
+        entry.record(map(MUL, [self, other], dtype), move |dy, slots| {
+            if let Some(factor) = for_other {
+                slots.add(1, map(MUL, [dy.clone(), factor.take()], dtypes[1]));
+            }
+            if let Some(factor) = for_self {
+                slots.add(0, map(MUL, [dy, factor.take()], dtypes[0]));
+            }
+        })
+    }
+}
+
+impl Add for Tensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn add(self, other: Self) -> Self {
+        let (dtype, entry) = (shared_dtype("+", &self, &other), TapeEntry::new([&self, &other]));
+        entry.record(map(MapOp::Add, [self, other], dtype), |dy, slots| {
+            slots.add(1, dy.clone());
+            slots.add(0, dy);
+        })
+    }
+}
+
+impl Sub for Tensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn sub(self, other: Self) -> Self {
+        let (dtype, entry) = (shared_dtype("-", &self, &other), TapeEntry::new([&self, &other]));
+        entry.record(map(MapOp::Sub, [self, other], dtype), |dy, slots| {
+            slots.add(0, dy.clone());
+            if slots.wants(1) {
+                slots.add(1, -dy);
+            }
+        })
+    }
+}
+
+/// Saves each factor if the other's gradient is wanted.
+impl Mul for Tensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn mul(self, other: Self) -> Self {
+        let dtype = shared_dtype("*", &self, &other);
+        self.mul_as(other, dtype)
+    }
+}
+
+/// Saves the divisor, and the quotient if the divisor's gradient is wanted.
+impl Div for Tensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn div(self, divisor: Self) -> Self {
+        let (dtype, entry) = (shared_dtype("/", &self, &divisor), TapeEntry::new([&self, &divisor]));
+        let saved = entry.wants_any().then(|| divisor.save());
+        let quotient = map(MapOp::Div, [self, divisor], dtype);
+        let (Some(divisor), saved) = (saved, entry.save_for(1, &quotient)) else { return quotient };
+        entry.record(quotient, move |dy, slots| {
+            let share = map(MapOp::Div, [dy, divisor.take()], dtype);
+            if let Some(quotient) = saved {
+                slots.add(1, map(MapOp::Mul { scale: -1.0 }, [share.clone(), quotient.take()], dtype));
+            }
+            slots.add(0, share);
+        })
+    }
+}
+
+impl Neg for Tensor {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        self.affine(-1.0, 0.0)
+    }
+}
+
+macro_rules! with_scalar {
+    ($($operator:ident::$method:ident($a:ident: $left:ty, $b:ident: $right:ty) = $result:expr;)*) => {$(
+        impl $operator<$right> for $left {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, $b: $right) -> Tensor {
+                let $a = self;
+                $result
+            }
+        }
+    )*};
+}
+with_scalar! {
+    Add::add(x: Tensor, c: f32) = x.affine(1.0, c);
+    Sub::sub(x: Tensor, c: f32) = x.affine(1.0, -c);
+    Mul::mul(x: Tensor, c: f32) = x.affine(c, 0.0);
+    Div::div(x: Tensor, c: f32) = x.affine(c.recip(), 0.0);
+    Add::add(c: f32, x: Tensor) = x.affine(1.0, c);
+    Sub::sub(c: f32, x: Tensor) = x.affine(-1.0, c);
+    Mul::mul(c: f32, x: Tensor) = x.affine(c, 0.0);
+}

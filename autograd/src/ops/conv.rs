@@ -1,0 +1,163 @@
+use ebbtide_device::{
+    Layout,
+    kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, MapOp},
+};
+
+use super::{Pair, map, pair::window_count};
+use crate::{Call, TapeEntry, Tensor};
+
+/// How a convolution steps over its input. By default the stride is 1 and there is no padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct ConvOptions {
+    stride: [usize; 2],
+    padding: [usize; 2],
+}
+
+impl Default for ConvOptions {
+    fn default() -> Self {
+        Self { stride: [1; 2], padding: [0; 2] }
+    }
+}
+
+impl ConvOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The distance between windows.
+    pub fn stride(self, stride: impl Into<Pair>) -> Self {
+        Self { stride: stride.into().0, ..self }
+    }
+
+    /// Zeros on each side.
+    pub fn padding(self, padding: impl Into<Pair>) -> Self {
+        Self { padding: padding.into().0, ..self }
+    }
+
+    fn settings_for(self, x: &Tensor) -> ConvSettings {
+        ConvSettings { stride: self.stride, padding: self.padding, tf32: x.device().tf32() }
+    }
+}
+
+/// `relu?(conv * scale + bias + residual)`, with one scale and bias an output channel.
+#[derive(Default)]
+#[allow(missing_docs, reason = "hidden from the manual")]
+pub struct ConvEpilogue {
+    pub scale: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub residual: Option<Tensor>,
+    pub relu: bool,
+}
+
+fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: [usize; 4]) -> Tensor {
+    let x = operands[0].expect("a convolution has an input");
+    Call::new(x.device(), kernel)
+        .inputs(operands.iter().copied().flatten())
+        .output_channels_last(shape, x.dtype())
+        .run()
+}
+
+fn data_grad(settings: ConvSettings, dy: Tensor, weight: Tensor, shape: [usize; 4], partial: Option<Tensor>) -> Tensor {
+    let call = Call::new(dy.device(), ConvDataGrad { settings, accumulate: partial.is_some() }).inputs([&dy, &weight]);
+    call.update_or_output(partial, Layout::channels_last(shape.into()), dy.dtype()).run()
+}
+
+fn weight_grad(settings: ConvSettings, dy: &Tensor, x: &Tensor, shape: [usize; 4]) -> Tensor {
+    Call::new(dy.device(), ConvWeightGrad { settings }).inputs([dy, x]).output_channels_last(shape, dy.dtype()).run()
+}
+
+impl Tensor {
+    /// The convolution of `[N, C, H, W]` with a weight `[K, C, R, S]`, plus a bias `[K]`. Both are cast to this tensor's
+    /// dtype. Saves the input if the weight's gradient is wanted, and the weight if the input's is.
+    #[track_caller]
+    pub fn conv2d(self, weight: Tensor, bias: Option<Tensor>, options: ConvOptions) -> Self {
+        self.conv2d_fused(weight, options, ConvEpilogue { bias, ..ConvEpilogue::default() })
+    }
+
+    /// One kernel call and one tape entry. With a ReLU, it also saves its output.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn conv2d_fused(self, weight: Tensor, options: ConvOptions, epilogue: ConvEpilogue) -> Self {
+        let ConvEpilogue { scale, bias, residual, relu } = epilogue;
+        let (x_shape @ [n, c, h, w], weight_shape @ [k, channels, r, s]) =
+            (self.expect_map("conv2d"), weight.expect_map("conv2d"));
+        let size = window_count([h, w], [r, s], options.stride, options.padding).filter(|_| channels == c);
+        let Some([p, q]) = size else { panic!("conv2d: the weight {weight:?} does not fit {self:?} with {options:?}") };
+        for vector in scale.iter().chain(&bias) {
+            assert!(vector.shape() == [k], "conv2d: {vector:?} is not one value for each of {k} output channels");
+        }
+        let (shape, dtype, settings) = ([n, k, p, q], self.dtype(), options.settings_for(&self));
+        if let Some(residual) = &residual {
+            let fits = residual.shape() == shape && residual.dtype() == dtype;
+            assert!(fits, "conv2d: cannot add {residual:?} to its output of {dtype}{shape:?}");
+        }
+
+        // Scaling the weight is the same as scaling the output, and far smaller.
+        let weight = match scale {
+            Some(scale) => weight.mul_as(scale.reshape([k, 1, 1, 1]), dtype),
+            None => weight.cast(dtype),
+        };
+        let (x, weight, residual) = (self.channels_last(), weight.channels_last(), residual.map(Self::channels_last));
+        let entry = TapeEntry::new([Some(&x), Some(&weight), bias.as_ref(), residual.as_ref()]);
+        let bias_dtype = bias.as_ref().map_or(dtype, Self::dtype);
+        let bias = bias.map(|bias| bias.detach().cast(dtype).contiguous());
+        let kernel = ConvForward { settings, bias: bias.is_some(), residual: residual.is_some(), relu };
+        let y = forward(kernel, &[Some(&x), Some(&weight), bias.as_ref(), residual.as_ref()], shape);
+        let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
+        let activated = (relu && entry.wants_any()).then(|| y.save());
+
+        entry.record(y, move |mut dy, slots| {
+            if let Some(y) = activated {
+                dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);
+            }
+            let dy = dy.channels_last();
+            if slots.wants(2) {
+                slots.add(2, dy.clone().sum_to([k, 1, 1].into(), bias_dtype).reshape([k]));
+            }
+            // The saved input goes before the input's gradient is allocated.
+            if let Some(x) = for_weight {
+                slots.add(1, weight_grad(settings, &dy, &x.take(), weight_shape));
+            }
+            if let Some(weight) = for_x {
+                let partial = slots.take(0);
+                slots.add(0, data_grad(settings, dy.clone(), weight.take(), x_shape, partial));
+            }
+            slots.add(3, dy);
+        })
+    }
+
+    /// The transposed convolution of `[N, C, H, W]` with a weight `[C, K, R, S]`, plus a bias `[K]`. Each side becomes
+    /// `(side - 1) * stride - 2 * padding + window`. It casts and saves as [`conv2d`](Self::conv2d) does.
+    #[track_caller]
+    pub fn conv_transpose2d(self, weight: Tensor, bias: Option<Tensor>, options: ConvOptions) -> Self {
+        let op = "conv_transpose2d";
+        let (x_shape @ [n, c, h, w], weight_shape @ [channels, k, r, s]) = (self.expect_map(op), weight.expect_map(op));
+        let side = |axis: usize, side: usize, window: usize| {
+            let side = (side.checked_sub(1)? * options.stride[axis] + window).checked_sub(2 * options.padding[axis])?;
+            (side > 0 && window > 0 && options.stride[axis] > 0 && channels == c).then_some(side)
+        };
+        let Some((p, q)) = side(0, h, r).zip(side(1, w, s)) else {
+            panic!("{op}: the weight {weight:?} does not fit {self:?} with {options:?}")
+        };
+        let (dtype, settings) = (self.dtype(), options.settings_for(&self));
+        let (x, weight) = (self.channels_last(), weight.cast(dtype).channels_last());
+
+        let entry = TapeEntry::new([&x, &weight]);
+        let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
+        let y = entry.record(data_grad(settings, x, weight, [n, k, p, q], None), move |dy, slots| {
+            let dy = dy.channels_last();
+            if let Some(x) = for_weight {
+                slots.add(1, weight_grad(settings, &x.take(), &dy, weight_shape));
+            }
+            if let Some(weight) = for_x {
+                let kernel = ConvForward { settings, bias: false, residual: false, relu: false };
+                slots.add(0, forward(kernel, &[Some(&dy), Some(&weight.take())], x_shape));
+            }
+        });
+        let Some(bias) = bias else { return y };
+        assert!(bias.shape() == [k], "{op}: {bias:?} is not one value for each of {k} output channels");
+        y + bias.cast(dtype).reshape([k, 1, 1])
+    }
+}

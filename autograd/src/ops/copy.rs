@@ -1,0 +1,53 @@
+//! Copies into another dtype or layout.
+
+use ebbtide_device::{
+    DType, Layout,
+    kernels::{Map, MapOp},
+};
+
+use crate::{Call, TapeEntry, Tensor};
+
+/// Kernels load 16 bytes at a time.
+const ALIGNMENT: usize = 16;
+
+impl Tensor {
+    /// Converts the elements. A float becomes an integer by truncation, and leaves the tape.
+    pub fn cast(self, dtype: DType) -> Self {
+        if self.dtype() == dtype {
+            return self;
+        }
+        let entry = TapeEntry::new([dtype.is_float().then_some(&self)]);
+        let layout = self.layout().packed();
+        entry.record(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
+    }
+
+    /// The same values, row-major in memory and 16-byte aligned. It copies only if they are not.
+    pub fn contiguous(self) -> Self {
+        let layout = Layout::contiguous(self.shape());
+        self.to_layout(layout)
+    }
+
+    /// The same `[N, C, H, W]` values, lying as NHWC and 16-byte aligned. It copies only if they do not.
+    /// Convolutions and pooling do this themselves, and their results lie so.
+    #[track_caller]
+    pub fn channels_last(self) -> Self {
+        let layout = Layout::channels_last(self.dims::<4>().into());
+        self.to_layout(layout)
+    }
+
+    /// The same values, aligned and in a dense layout. A layout is nothing to the tape, so this needs no entry.
+    #[doc(hidden)]
+    pub fn to_layout(mut self, layout: Layout) -> Self {
+        let (edge, dtype, offset) = (self.edge.take(), self.dtype(), self.layout().offset);
+        let is_in_place = self.layout().matches(&layout) && (offset * dtype.size()).is_multiple_of(ALIGNMENT);
+        Self {
+            edge,
+            ..if is_in_place { self.with_layout(Layout { offset, ..layout }) } else { self.copy_as(dtype, layout) }
+        }
+    }
+
+    pub(crate) fn copy_as(self, dtype: DType, layout: Layout) -> Self {
+        let copy = Map { op: MapOp::Copy, in_place: None };
+        Call::new(self.device(), copy).input(&self).output_with_layout(layout, dtype).run()
+    }
+}

@@ -1,0 +1,61 @@
+use ebbtide_device::{
+    DType, Device, Layout, Shape,
+    kernels::{Distribution, Map, MapOp, Random},
+};
+
+use crate::{Call, Generator, Tensor};
+
+impl Tensor {
+    /// One value everywhere.
+    #[track_caller]
+    pub fn full(shape: impl Into<Shape>, value: f64, dtype: DType, device: &Device) -> Self {
+        Self::filled(Layout::contiguous(shape.into()), value, dtype, device)
+    }
+
+    /// Zeros.
+    #[track_caller]
+    pub fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Self {
+        Self::full(shape, 0.0, dtype, device)
+    }
+
+    /// Zeros whose shape reads NCHW and which lie channels-last.
+    #[track_caller]
+    pub fn zeros_channels_last(shape: [usize; 4], dtype: DType, device: &Device) -> Self {
+        Self::filled(Layout::channels_last(shape.into()), 0.0, dtype, device)
+    }
+
+    /// Zeros of this tensor's shape, dtype, device and order of axes in memory.
+    pub fn zeros_like(&self) -> Self {
+        Self::filled(self.layout().packed(), 0.0, self.dtype(), self.device())
+    }
+
+    /// `f32` values drawn evenly from `low` to `high`.
+    #[track_caller]
+    pub fn uniform(shape: impl Into<Shape>, low: f32, high: f32, generator: &mut Generator, device: &Device) -> Self {
+        let distribution = Distribution::Uniform { low, high };
+        Self::random(Layout::contiguous(shape.into()), distribution, DType::F32, generator, device)
+    }
+
+    /// `f32` values drawn from a normal distribution.
+    #[track_caller]
+    pub fn normal(shape: impl Into<Shape>, mean: f32, std: f32, generator: &mut Generator, device: &Device) -> Self {
+        let distribution = Distribution::Normal { mean, std };
+        Self::random(Layout::contiguous(shape.into()), distribution, DType::F32, generator, device)
+    }
+
+    #[track_caller]
+    pub(super) fn filled(layout: Layout, value: f64, dtype: DType, device: &Device) -> Self {
+        Call::new(device, Map { op: MapOp::Fill(value), in_place: None }).output_with_layout(layout, dtype).run()
+    }
+
+    #[track_caller]
+    pub(super) fn random(
+        layout: Layout,
+        distribution: Distribution,
+        dtype: DType,
+        generator: &mut Generator,
+        device: &Device,
+    ) -> Self {
+        Call::new(device, Random { seed: generator.next_u64(), distribution }).output_with_layout(layout, dtype).run()
+    }
+}

@@ -1,0 +1,34 @@
+use ebbtide_device::{
+    DType, Layout,
+    kernels::{Map, MapOp},
+};
+
+use crate::{Call, Tensor};
+
+/// Applies `op` to broadcast operands, off the tape. It overwrites one of them if it can, and otherwise lays the
+/// result out like the first that has its whole shape.
+#[track_caller]
+pub(crate) fn map<const N: usize>(op: MapOp, operands: [Tensor; N], dtype: DType) -> Tensor {
+    let shape = operands.iter().try_fold(operands[0].shape(), |shape, operand| shape.broadcast(&operand.shape()));
+    let Some(shape) = shape else { panic!("{op:?}: the shapes do not broadcast: {operands:?}") };
+    let is_whole = |operand: &Tensor| operand.shape() == shape && !operand.layout().is_broadcast();
+    let layout = operands.iter().find(|operand| is_whole(operand)).map(|operand| operand.layout().packed());
+    let layout = layout.unwrap_or(Layout::contiguous(shape));
+    // The result's layout must not depend on who else holds an operand: it decides the order of later sums.
+    let is_spare = |spare: &Tensor| spare.dtype() == dtype && spare.layout().matches(&layout) && spare.can_overwrite();
+    let in_place = operands.iter().position(is_spare);
+
+    let mut call = Call::new(operands[0].device(), Map { op, in_place });
+    for (index, operand) in operands.into_iter().enumerate() {
+        call = if in_place == Some(index) {
+            call.update(operand.with_layout(layout))
+        } else {
+            let broadcast = operand.layout().broadcast_to(shape).expect("the shape came from broadcasting");
+            call.input(&operand.with_layout(broadcast))
+        };
+    }
+    if in_place.is_none() {
+        call = call.output_with_layout(layout, dtype);
+    }
+    call.run()
+}

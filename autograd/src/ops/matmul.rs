@@ -1,0 +1,113 @@
+use ebbtide_device::{
+    DType, Layout, Shape,
+    kernels::{MapOp, MatMul},
+};
+
+use super::map;
+use crate::{Call, TapeEntry, Tensor};
+
+/// The plain product, with the device's present precision.
+fn product_on(x: &Tensor) -> MatMul {
+    MatMul { bias: false, relu: false, accumulate: false, tf32: x.device().tf32() }
+}
+
+/// Starts a call on `a [B, M, K]` and `b [B, K, N]`. Transposed views are read as they lie.
+fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
+    let operands = [a, b].map(|matrices| {
+        let transposed = Layout::in_order(matrices.shape(), &[0, 2, 1]);
+        if matrices.layout().matches(&transposed) { matrices.to_layout(transposed) } else { matrices.contiguous() }
+    });
+    Call::new(operands[0].device(), kernel).inputs(&operands)
+}
+
+impl Tensor {
+    /// The matrix product of `[…, M, K]` and `[…, K, N]`, whose leading axes broadcast.
+    /// Saves each factor if the other's gradient is wanted.
+    #[track_caller]
+    pub fn matmul(self, other: Tensor) -> Self {
+        let (left, right) = (self.shape(), other.shape());
+        let sizes = match (&left[..], &right[..]) {
+            ([a @ .., m, k], [b @ .., inner, n]) if k == inner && self.dtype() == other.dtype() => {
+                Shape::from(a).broadcast(&b.into()).map(|batch| (batch, *m, *k, *n))
+            }
+            _ => None,
+        };
+        let Some((batch, m, k, n)) = sizes.filter(|_| self.dtype().is_float()) else {
+            panic!("matmul needs […, M, K] and […, K, N] of one float dtype, got {self:?} and {other:?}")
+        };
+        let with_batch = |matrix: [usize; 2]| Shape::from_iter(batch.iter().copied().chain(matrix));
+        let count = batch.count();
+        let a = self.broadcast_to(with_batch([m, k])).reshape([count, m, k]);
+        let b = other.broadcast_to(with_batch([k, n])).reshape([count, k, n]);
+
+        let (entry, kernel, dtype) = (TapeEntry::new([&a, &b]), product_on(&a), a.dtype());
+        let (for_a, for_b) = (entry.save_for(0, &b), entry.save_for(1, &a));
+        let product = multiply(kernel, a, b).output([count, m, n], dtype).run();
+        let product = entry.record(product, move |dy, slots| {
+            if let Some(a) = for_b {
+                slots.add(1, multiply(kernel, a.take().transpose(1, 2), dy.clone()).output([count, k, n], dtype).run());
+            }
+            if let Some(b) = for_a {
+                slots.add(0, multiply(kernel, dy, b.take().transpose(1, 2)).output([count, m, k], dtype).run());
+            }
+        });
+        product.reshape(with_batch([m, n]))
+    }
+
+    /// `self […, K] · weightᵀ + bias`, for a weight `[N, K]` and a bias `[N]`, which are cast to this tensor's dtype.
+    /// Saves the input if the weight's gradient is wanted, and the weight, uncast, if the input's is.
+    #[track_caller]
+    pub fn linear(self, weight: Tensor, bias: Option<Tensor>) -> Self {
+        self.linear_fused(weight, bias, false)
+    }
+
+    /// With a ReLU, it also saves its output.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn linear_fused(self, weight: Tensor, bias: Option<Tensor>, relu: bool) -> Self {
+        self.expect_float("linear");
+        let mut shape = self.shape();
+        let (rows, k, n) = match (&shape[..], &weight.shape()[..]) {
+            ([rows @ .., k], &[n, inner]) if *k == inner && bias.as_ref().is_none_or(|bias| bias.shape() == [n]) => {
+                (rows.iter().product(), *k, n)
+            }
+            _ => panic!("linear needs […, K], a weight [N, K] and a bias [N], got {self:?}, {weight:?} and {bias:?}"),
+        };
+        *shape.last_mut().expect("it has an axis") = n;
+        let x = self.reshape([1, rows, k]);
+
+        let entry = TapeEntry::new([Some(&x), Some(&weight), bias.as_ref()]);
+        let (plain, dtype) = (product_on(&x), x.dtype());
+        // A master weight's gradient is summed in f32 and never rounded.
+        let weight_dtype = if weight.dtype() == dtype { dtype } else { DType::F32 };
+        let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
+        let as_matrix = move |weight: Tensor| weight.detach().cast(dtype).reshape([1, n, k]);
+        let bias = bias.map(|bias| bias.detach().cast(dtype).contiguous());
+        let call = multiply(MatMul { bias: bias.is_some(), relu, ..plain }, x, as_matrix(weight).transpose(1, 2));
+        let y = call.inputs(&bias).output([1, rows, n], dtype).run();
+        let activated = (relu && entry.wants_any()).then(|| y.save());
+
+        let y = entry.record(y, move |mut dy, slots| {
+            if let Some(y) = activated {
+                dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);
+            }
+            let dy = dy.contiguous();
+            slots.add(2, dy.clone());
+            if let Some(x) = for_weight {
+                let partial = slots.take(1).map(|partial| partial.reshape([1, n, k]));
+                let kernel = MatMul { accumulate: partial.is_some(), ..plain };
+                let call = multiply(kernel, dy.clone().transpose(1, 2), x.take());
+                slots.add(
+                    1,
+                    call.update_or_output(partial, Layout::contiguous([1, n, k].into()), weight_dtype)
+                        .run()
+                        .reshape([n, k]),
+                );
+            }
+            if let Some(weight) = for_x {
+                slots.add(0, multiply(plain, dy, as_matrix(weight.take())).output([1, rows, k], dtype).run());
+            }
+        });
+        y.reshape(shape)
+    }
+}

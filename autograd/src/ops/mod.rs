@@ -1,0 +1,23 @@
+//! The built-in ops. Each one's doc says what it saves for backward; one that does not say saves nothing.
+
+mod activation;
+mod arithmetic;
+mod conv;
+mod copy;
+mod create;
+mod elementwise;
+mod index;
+mod loss;
+mod matmul;
+mod norm;
+mod pair;
+mod pool;
+mod reduce;
+mod transfer;
+mod view;
+
+pub use conv::{ConvEpilogue, ConvOptions};
+pub(crate) use elementwise::map;
+pub use norm::fold_norm;
+pub use pair::Pair;
+pub use pool::PoolOptions;

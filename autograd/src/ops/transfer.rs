@@ -1,0 +1,63 @@
+//! Between the host and devices.
+
+use ebbtide_device::{DType, Device, Element, Layout, Result, Shape};
+
+use crate::{
+    TapeEntry, Tensor,
+    storage::{Storage, View},
+};
+
+impl Tensor {
+    /// Copies row-major data to a device. It does not wait for the device's earlier work.
+    #[track_caller]
+    pub fn from_slice<T: Element>(data: &[T], shape: impl Into<Shape>, device: &Device) -> Self {
+        let shape = shape.into();
+        assert!(data.len() == shape.count(), "from_slice: {} values do not fill the shape {shape:?}", data.len());
+        Self::from_bytes(Ok(bytemuck::cast_slice(data)), shape, T::DTYPE, device)
+    }
+
+    /// The values in row-major order, cast to `T`. It waits for the device.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check()?;
+        let mut values = vec![T::zeroed(); self.count()];
+        self.read_into(bytemuck::cast_slice_mut(&mut values), T::DTYPE)?;
+        Ok(values)
+    }
+
+    /// The value of a tensor with one element, cast to `T`. It waits for the device.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        assert!(self.count() == 1, "item needs a tensor of one element, got {self:?}");
+        Ok(self.to_vec()?[0])
+    }
+
+    /// The same values on another device, by way of the host. The gradient goes back the same way.
+    pub fn to_device(self, device: &Device) -> Self {
+        if self.device() == device {
+            return self;
+        }
+        let (entry, home) = (TapeEntry::new([&self]), self.device().clone());
+        let mut bytes = vec![0; self.view.bytes()];
+        let read = self.read_into(&mut bytes, self.dtype());
+        let moved = Self::from_bytes(read.map(|()| &bytes[..]), self.shape(), self.dtype(), device);
+        entry.record(moved, move |dy, slots| slots.add(0, dy.to_device(&home)))
+    }
+
+    fn from_bytes(bytes: Result<&[u8]>, shape: Shape, dtype: DType, device: &Device) -> Self {
+        let buffer = bytes.and_then(|bytes| {
+            let mut buffer = device.allocate(bytes.len(), "a copy from the host")?;
+            buffer.write(bytes).map(|()| buffer)
+        });
+        let view = View { dtype, layout: Layout::contiguous(shape) };
+        Self { storage: Storage::new(device, buffer, None), view, edge: None }
+    }
+
+    fn read_into(&self, bytes: &mut [u8], dtype: DType) -> Result<()> {
+        let (mut source, row_major) = (self.clone().detach(), Layout::contiguous(self.shape()));
+        if source.dtype() != dtype || !source.layout().matches(&row_major) {
+            source = source.copy_as(dtype, row_major);
+        }
+        source.check()?;
+        source.storage.buffer()?.read(source.layout().offset * dtype.size(), bytes)
+    }
+}

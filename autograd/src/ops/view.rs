@@ -1,0 +1,97 @@
+//! Views share their source's storage, and keep all of it alive.
+
+use ebbtide_device::{
+    Layout, Shape,
+    kernels::{Map, MapOp},
+};
+
+use crate::{Call, TapeEntry, Tensor};
+
+impl Tensor {
+    /// The same elements, in the same row-major order, under another shape.
+    ///
+    /// It copies only if strides cannot express that. Row-major data never needs a copy. A channels-last map needs one
+    /// to merge C with H or W.
+    #[track_caller]
+    pub fn reshape(self, shape: impl Into<Shape>) -> Self {
+        let (old, shape) = (self.shape(), shape.into());
+        assert!(shape.count() == old.count(), "reshape: {self:?} does not fill the shape {shape:?}");
+        if shape == old {
+            return self;
+        }
+        let entry = TapeEntry::new([&self]);
+        let source = if self.layout().reshape(shape).is_some() { self } else { self.contiguous() };
+        let layout = source.layout().reshape(shape).expect("row-major data takes any shape");
+        entry.record(source.with_layout(layout), move |dy, slots| slots.add(0, dy.reshape(old)))
+    }
+
+    /// Merges the axes from `first` on into one. It copies when [`reshape`](Self::reshape) does.
+    #[track_caller]
+    pub fn flatten(self, first: usize) -> Self {
+        self.expect_axis("flatten", first);
+        let shape = self.shape();
+        self.reshape(Shape::from_iter(shape[..first].iter().copied().chain([shape[first..].iter().product()])))
+    }
+
+    /// A view whose axis `i` is this tensor's axis `axes[i]`.
+    #[track_caller]
+    pub fn permute(self, axes: impl Into<Shape>) -> Self {
+        let axes = axes.into();
+        let inverse: Shape = (0..axes.len()).filter_map(|axis| axes.iter().position(|&from| from == axis)).collect();
+        let is_valid = axes.len() == self.shape().len() && inverse.len() == axes.len();
+        assert!(is_valid, "permute: {axes:?} is not an order of the axes of {self:?}");
+        let (entry, layout) = (TapeEntry::new([&self]), self.layout().permute(&axes));
+        entry.record(self.with_layout(layout), move |dy, slots| slots.add(0, dy.permute(inverse)))
+    }
+
+    /// A view with two axes swapped.
+    #[track_caller]
+    pub fn transpose(self, a: usize, b: usize) -> Self {
+        self.expect_axis("transpose", a.max(b));
+        let mut axes = Shape::from_iter(0..self.shape().len());
+        axes.swap(a, b);
+        self.permute(axes)
+    }
+
+    /// A view that repeats the values along new leading axes and along axes of size 1.
+    #[track_caller]
+    pub fn broadcast_to(self, shape: impl Into<Shape>) -> Self {
+        let shape = shape.into();
+        if shape == self.shape() {
+            return self;
+        }
+        let Some(layout) = self.layout().broadcast_to(shape) else {
+            panic!("{self:?} does not broadcast to {shape:?}")
+        };
+        TapeEntry::new([&self]).record(self.with_layout(layout), |dy, slots| slots.add(0, dy))
+    }
+
+    /// A view of `len` positions along `axis`, from `start`.
+    #[track_caller]
+    pub fn narrow(self, axis: usize, start: usize, len: usize) -> Self {
+        let size = self.expect_axis("narrow", axis);
+        assert!(start <= size && len <= size - start, "narrow: {len} from {start} pass axis {axis} of {self:?}");
+        self.slice(axis, start, len, 1)
+    }
+
+    /// A view of every `step`th position along `axis`, from the first.
+    #[track_caller]
+    pub fn step_by(self, axis: usize, step: usize) -> Self {
+        let size = self.expect_axis("step_by", axis);
+        assert!(step > 0, "step_by needs a step of at least 1");
+        self.slice(axis, 0, size.div_ceil(step), step.min(size.max(1)))
+    }
+
+    fn slice(self, axis: usize, start: usize, len: usize, step: usize) -> Self {
+        if len == self.shape()[axis] {
+            return self;
+        }
+        let part = move |whole: Layout| whole.slice(axis, start, len, step);
+        let (entry, whole) = (TapeEntry::new([&self]), self.layout());
+        entry.record(self.with_layout(part(whole)), move |dy, slots| {
+            let total = slots.take(0).unwrap_or_else(|| Tensor::filled(whole.packed(), 0.0, dy.dtype(), dy.device()));
+            let add = Call::new(dy.device(), Map { op: MapOp::Add, in_place: Some(0) });
+            slots.add(0, add.input(&dy).update_part(total, part).run());
+        })
+    }
+}

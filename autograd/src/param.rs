@@ -1,0 +1,104 @@
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    Tensor,
+    tape::{Edge, Leaf},
+};
+
+/// A tensor that lasts from step to step: a weight, or state such as a running mean.
+///
+/// Clones are the same parameter, which is how weights are tied.
+#[derive(Clone)]
+pub struct Param(Arc<Shared>);
+
+struct Shared {
+    leaf: Leaf,
+    /// Empty only within `update`.
+    value: Mutex<Option<Tensor>>,
+    trainable: AtomicBool,
+    is_state: bool,
+}
+
+impl Param {
+    /// A trainable weight.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Self {
+        value.expect_float("Param::new");
+        Self::with_role(value, false)
+    }
+
+    /// State that is saved with a model and never gets a gradient.
+    pub fn state(value: Tensor) -> Self {
+        Self::with_role(value, true)
+    }
+
+    fn with_role(value: Tensor, is_state: bool) -> Self {
+        let layout = value.layout().packed();
+        let value = Mutex::new(Some(value.detach().to_layout(layout)));
+        Self(Arc::new(Shared { leaf: Leaf::new(true), value, trainable: AtomicBool::new(!is_state), is_state }))
+    }
+
+    /// A number that no other parameter of this process has.
+    pub fn id(&self) -> u64 {
+        self.0.leaf.id
+    }
+
+    /// The present value, on the tape if it is trainable.
+    pub fn tensor(&self) -> Tensor {
+        let value = self.0.value.lock().clone().expect("a panic in an optimiser step lost this parameter");
+        Tensor { edge: self.is_trainable().then_some(Edge::Leaf(self.0.leaf)), ..value }
+    }
+
+    /// Replaces the value with one of the same shape, dtype and device. It keeps the old one, and gives the error, if
+    /// the new one carries an error.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) -> ebbtide_device::Result<()> {
+        let old = self.tensor();
+        let fits = value.shape() == old.shape() && value.dtype() == old.dtype() && value.device() == old.device();
+        assert!(fits, "Param::set: {value:?} cannot replace {old:?}");
+        let value = value.detach().to_layout(old.layout().packed());
+        value.check()?;
+        *self.0.value.lock() = Some(value);
+        Ok(())
+    }
+
+    /// Hands the value over without keeping a handle, so that a kernel can overwrite it.
+    #[doc(hidden)]
+    pub fn update(&self, change: impl FnOnce(Tensor) -> Tensor) {
+        let mut value = self.0.value.lock();
+        *value = value.take().map(|value| change(value).detach());
+    }
+
+    /// Whether it gets a gradient.
+    pub fn is_trainable(&self) -> bool {
+        self.0.trainable.load(Ordering::Relaxed)
+    }
+
+    /// Whether it was made by [`state`](Self::state).
+    pub fn is_state(&self) -> bool {
+        self.0.is_state
+    }
+
+    /// Freezes or thaws a weight. Ops save nothing for a frozen one. State stays frozen.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.trainable.store(trainable && !self.0.is_state, Ordering::Relaxed);
+    }
+
+    pub(crate) fn leaf(&self) -> Leaf {
+        self.0.leaf
+    }
+}
+
+impl fmt::Debug for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", if self.is_trainable() { "trainable" } else { "frozen" }, self.tensor())
+    }
+}

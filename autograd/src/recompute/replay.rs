@@ -1,0 +1,115 @@
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use super::{
+    recipe::{Recipe, Source},
+    region::shared_depth,
+    saved::{State, hand_out},
+};
+use crate::storage::{Storage, Target, View};
+
+/// A recipe's sequence number and one of its outputs.
+type ValueId = (u64, usize);
+
+enum Operand {
+    Present(Arc<Storage>),
+    Remade(ValueId),
+}
+
+struct Step {
+    recipe: Arc<Recipe>,
+    inputs: Vec<(Operand, View)>,
+    outputs: Vec<(Target<Operand>, View)>,
+}
+
+/// The calls that one value needs, and how many of them read each value in between.
+#[derive(Default)]
+struct Plan {
+    steps: BTreeMap<u64, Step>,
+    unvisited: Vec<Arc<Recipe>>,
+    readers: HashMap<ValueId, usize>,
+}
+
+/// Makes a value again, from the nearest values that still have their bytes. Each call runs at most once.
+///
+/// What comes up on the way is freed after its last reader, unless it was saved in the region at `depth` that backward
+/// has now reached, or in one around it.
+pub(super) fn replay(recipe: Arc<Recipe>, output: usize, depth: usize) -> Arc<Storage> {
+    let reached = recipe.path[..depth].to_vec();
+    let mut plan = Plan::default();
+    let wanted = plan.need(&recipe, output);
+    drop(recipe);
+    plan.visit_all();
+
+    let mut remade = HashMap::new();
+    for Step { recipe, inputs, outputs } in plan.steps.into_values() {
+        let mut fetch = |operand| fetch(operand, &mut remade, &mut plan.readers);
+        let inputs = inputs.into_iter().map(|(operand, view)| (fetch(operand), view)).collect();
+        let outputs = outputs.into_iter().map(|(target, view)| match target {
+            Target::New { bytes } => (Target::New { bytes }, view),
+            Target::Update(operand) => (Target::Update(fetch(operand)), view),
+        });
+        for (output, storage) in recipe.run(inputs, outputs.collect()).into_iter().enumerate() {
+            if storage.buffer.is_err() {
+                return storage;
+            }
+            hand_out(&recipe, output, &storage, shared_depth(&reached, &recipe.path));
+            if plan.readers.contains_key(&(recipe.sequence, output)) {
+                remade.insert((recipe.sequence, output), storage);
+            }
+        }
+    }
+    fetch(wanted, &mut remade, &mut plan.readers)
+}
+
+/// The last reader of a remade value takes the last handle, and so may overwrite it.
+fn fetch(
+    operand: Operand,
+    remade: &mut HashMap<ValueId, Arc<Storage>>,
+    readers: &mut HashMap<ValueId, usize>,
+) -> Arc<Storage> {
+    match operand {
+        Operand::Present(storage) => storage,
+        Operand::Remade(id) => {
+            let left = readers.get_mut(&id).expect("the plan counted this reader");
+            *left -= 1;
+            let storage = if *left == 0 { remade.remove(&id) } else { remade.get(&id).cloned() };
+            storage.expect("operands are made before their readers")
+        }
+    }
+}
+
+impl Plan {
+    fn need(&mut self, recipe: &Arc<Recipe>, output: usize) -> Operand {
+        if let Some(storage) = recipe.products[output].lock().live.upgrade() {
+            return Operand::Present(storage);
+        }
+        *self.readers.entry((recipe.sequence, output)).or_default() += 1;
+        self.unvisited.push(recipe.clone());
+        Operand::Remade((recipe.sequence, output))
+    }
+
+    fn resolve(&mut self, source: &Source) -> Operand {
+        match source {
+            Source::Inside(recipe, output) => self.need(recipe, *output),
+            Source::Outside(keeper) => match keeper.state() {
+                State::Held(storage) => Operand::Present(storage),
+                State::Dropped { recipe, output, .. } => self.need(&recipe, output),
+            },
+        }
+    }
+
+    fn visit_all(&mut self) {
+        while let Some(recipe) = self.unvisited.pop() {
+            if self.steps.contains_key(&recipe.sequence) {
+                continue;
+            }
+            let inputs = recipe.inputs.iter().map(|(source, view)| (self.resolve(source), *view)).collect();
+            let outputs = recipe.outputs.iter().map(|(target, view)| (target.map(|old| self.resolve(old)), *view));
+            let outputs = outputs.collect();
+            self.steps.insert(recipe.sequence, Step { recipe, inputs, outputs });
+        }
+    }
+}

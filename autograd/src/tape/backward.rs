@@ -1,0 +1,75 @@
+use std::sync::Arc;
+
+use ebbtide_device::{Error, Result};
+
+use super::{
+    Gradients, Slots,
+    entry::{Edge, Entry, Pending},
+    no_grad,
+    slots::Frontier,
+};
+use crate::{Tensor, recompute::outside_regions};
+
+impl Tensor {
+    /// The gradients of this loss, which has one element.
+    ///
+    /// Each entry of the tape runs once, newest first, and frees what it saved at once. So the graph is gone
+    /// afterwards, and on an error too.
+    #[track_caller]
+    pub fn backward(self) -> Result<Gradients> {
+        assert!(
+            self.count() == 1,
+            "backward needs a loss of one element, got {self:?}: reduce it, or use backward_from"
+        );
+        let one = outside_regions(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device()));
+        self.backward_from(one)
+    }
+
+    /// Like [`backward`](Self::backward), from a given gradient of this tensor.
+    #[track_caller]
+    pub fn backward_from(mut self, gradient: Tensor) -> Result<Gradients> {
+        let fits = gradient.shape() == self.shape() && gradient.device() == self.device();
+        assert!(fits, "backward_from: {gradient:?} is no gradient of {self:?}");
+        let Some(edge) = self.edge.take() else { return self.check().and(Err(Error::NotTracked)) };
+        outside_regions(|| {
+            no_grad(|| {
+                let gradient = gradient.detach().cast(self.dtype());
+                let mut frontier = Frontier { error: self.check().and(gradient.check()).err(), ..Frontier::default() };
+                *frontier.slot(&edge) = Some(gradient);
+                drop((self, edge));
+                run(frontier)
+            })
+        })
+    }
+}
+
+fn run(mut frontier: Frontier) -> Result<Gradients> {
+    while frontier.error.is_none()
+        && let Some((_, (entry, gradients))) = frontier.entries.pop_last()
+    {
+        if gradients.iter().all(Option::is_none) {
+            continue;
+        }
+        let pending = entry.pending.lock().take();
+        match pending {
+            Some(Pending { inputs, rule }) => rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }),
+            None => frontier.error = Some(Error::GraphConsumed),
+        }
+    }
+    if let Some(error) = frontier.error {
+        discard(frontier.entries.into_values().map(|(entry, _)| entry).collect());
+        return Err(error);
+    }
+    Ok(Gradients(frontier.leaves.into_iter().filter_map(|(leaf, gradient)| Some((leaf, gradient?))).collect()))
+}
+
+/// Frees the rest of a failed step, even if the caller still holds some of its tensors.
+fn discard(mut entries: Vec<Arc<Entry>>) {
+    while let Some(entry) = entries.pop() {
+        let Some(pending) = entry.pending.lock().take() else { continue };
+        entries.extend(pending.inputs.into_iter().flatten().filter_map(|input| match input.edge {
+            Edge::Output(entry, _) => Some(entry),
+            Edge::Leaf(_) => None,
+        }));
+    }
+}

@@ -1,0 +1,154 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use ebbtide_device::{DType, Shape};
+use parking_lot::Mutex;
+
+use super::{Slots, is_grad_enabled};
+use crate::{Tensor, deferred_drop::drop_iteratively};
+
+fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Where a tensor's gradient goes. It owns no data.
+#[derive(Clone)]
+pub(crate) enum Edge {
+    Leaf(Leaf),
+    Output(Arc<Entry>, usize),
+}
+
+/// A parameter or a tracked input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Leaf {
+    pub id: u64,
+    pub is_param: bool,
+}
+
+impl Leaf {
+    pub fn new(is_param: bool) -> Self {
+        Self { id: next_id(), is_param }
+    }
+}
+
+/// An op on the tape.
+pub(crate) struct Entry {
+    /// Later ops have higher numbers, so newest first is a valid order for backward.
+    pub(super) sequence: u64,
+    pub(super) outputs: usize,
+    /// Gone once backward has run it.
+    pub(super) pending: Mutex<Option<Pending>>,
+}
+
+type Rule = Box<dyn FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send>;
+
+pub(super) struct Pending {
+    pub inputs: Vec<Option<Input>>,
+    pub rule: Rule,
+}
+
+/// An input whose gradient is wanted.
+pub(super) struct Input {
+    pub edge: Edge,
+    pub shape: Shape,
+    pub dtype: DType,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if let Some(pending) = self.pending.get_mut().take() {
+            drop_iteratively(pending);
+        }
+    }
+}
+
+/// Puts an op on the tape. Make it from the op's inputs, [`save`](Tensor::save) the least that the wanted gradients
+/// need, compute the result with a [`Call`](crate::Call), and then `record` the backward rule.
+///
+/// ```
+/// use ebbtide_autograd::{TapeEntry, Tensor};
+///
+/// /// y = x², so dx = 2·x·dy. Saves x.
+/// fn square(x: Tensor) -> Tensor {
+///     let entry = TapeEntry::new([&x]);
+///     let saved = entry.save_for(0, &x);
+///     let x = x.detach();
+///     entry.record(x.clone() * x, move |dy, slots| {
+///         if let Some(x) = saved {
+///             slots.add(0, dy * x.take() * 2.0);
+///         }
+///     })
+/// }
+/// ```
+#[must_use]
+pub struct TapeEntry {
+    /// Empty if no gradient is wanted.
+    inputs: Vec<Option<Input>>,
+}
+
+impl TapeEntry {
+    /// An entry for an op of these inputs, which are numbered from 0. An optional input may be `None`.
+    pub fn new<'a>(inputs: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Self {
+        if !is_grad_enabled() {
+            return Self { inputs: Vec::new() };
+        }
+        let input = |tensor: Option<&Tensor>| {
+            let tensor = tensor?;
+            Some(Input { edge: tensor.edge.clone()?, shape: tensor.shape(), dtype: tensor.dtype() })
+        };
+        let mut inputs: Vec<_> = inputs.into_iter().map(|tensor| input(tensor.into())).collect();
+        if inputs.iter().all(Option::is_none) {
+            inputs.clear();
+        }
+        Self { inputs }
+    }
+
+    /// Whether backward will want this input's gradient.
+    pub fn wants(&self, input: usize) -> bool {
+        self.inputs.get(input).is_some_and(Option::is_some)
+    }
+
+    /// Whether it will want any.
+    pub fn wants_any(&self) -> bool {
+        !self.inputs.is_empty()
+    }
+
+    /// Saves `tensor` only if the gradient of `input` is wanted.
+    pub fn save_for(&self, input: usize, tensor: &Tensor) -> Option<crate::Saved> {
+        self.wants(input).then(|| tensor.save())
+    }
+
+    /// Gives `output` its place on the tape. Backward calls `rule` at most once, with the output's gradient in the
+    /// output's shape and dtype and in any layout. If no gradient is wanted, the rule is dropped now.
+    pub fn record(self, output: Tensor, rule: impl FnOnce(Tensor, &mut Slots<'_>) + Send + 'static) -> Tensor {
+        if !self.wants_any() {
+            return output.detach();
+        }
+        let rule = |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
+            rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
+        };
+        Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule)), 0)), ..output }
+    }
+
+    /// Like `record`, for several outputs. An output that did not reach the loss has no gradient.
+    pub fn record_many(
+        self,
+        outputs: Vec<Tensor>,
+        rule: impl FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send + 'static,
+    ) -> Vec<Tensor> {
+        let entry = self.wants_any().then(|| self.into_entry(outputs.len(), Box::new(rule)));
+        let place = |(index, output): (usize, Tensor)| {
+            let entry = entry.clone().filter(|_| output.dtype().is_float());
+            Tensor { edge: entry.map(|entry| Edge::Output(entry, index)), ..output }
+        };
+        outputs.into_iter().enumerate().map(place).collect()
+    }
+
+    fn into_entry(self, outputs: usize, rule: Rule) -> Arc<Entry> {
+        let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule }));
+        Arc::new(Entry { sequence: next_id(), outputs, pending })
+    }
+}

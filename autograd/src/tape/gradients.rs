@@ -1,0 +1,91 @@
+use std::{collections::BTreeMap, mem};
+
+use ebbtide_device::{DType, Result, kernels::MapOp};
+
+use super::entry::{Edge, Leaf};
+use crate::{Param, Tensor, ops::map};
+
+/// What [`backward`](Tensor::backward) returns: a gradient for each trainable parameter and tracked input that the
+/// loss depends on. There is no `zero_grad`: an optimiser's step consumes this.
+#[derive(Clone, Debug, Default)]
+pub struct Gradients(pub(super) BTreeMap<Leaf, Tensor>);
+
+impl Gradients {
+    /// A parameter's gradient.
+    pub fn get(&self, param: &Param) -> Option<&Tensor> {
+        self.0.get(&param.leaf())
+    }
+
+    /// Takes a parameter's gradient out.
+    pub fn remove(&mut self, param: &Param) -> Option<Tensor> {
+        self.0.remove(&param.leaf())
+    }
+
+    /// The gradient of a tensor from [`Tensor::tracked`] or [`Param::tensor`].
+    pub fn of(&self, input: &Tensor) -> Option<&Tensor> {
+        match input.edge.as_ref()? {
+            Edge::Leaf(leaf) => self.0.get(leaf),
+            Edge::Output(..) => None,
+        }
+    }
+
+    /// The number of gradients.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Gives the first error that any gradient carries.
+    pub fn check(&self) -> Result<()> {
+        self.0.values().try_for_each(Tensor::check)
+    }
+
+    /// Adds the gradients of another pass, to train on a batch in parts. Start from `Gradients::default()`.
+    pub fn accumulate(&mut self, other: Self) {
+        for (leaf, gradient) in other.0 {
+            let total = match self.0.remove(&leaf) {
+                Some(partial) => partial + gradient,
+                None => gradient,
+            };
+            self.0.insert(leaf, total);
+        }
+    }
+
+    /// Multiplies every gradient.
+    pub fn scale(&mut self, factor: f32) {
+        self.0 = mem::take(&mut self.0).into_iter().map(|(leaf, gradient)| (leaf, gradient * factor)).collect();
+    }
+
+    /// The Euclidean norm of all the parameters' gradients together, as an `f32` scalar. `None` if there are none.
+    pub fn norm(&self) -> Option<Tensor> {
+        let of_params = self.0.iter().filter(|(leaf, _)| leaf.is_param).map(|(_, gradient)| gradient);
+        Some(of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total)))?.sqrt())
+    }
+
+    /// Scales the parameters' gradients down so that their [`norm`](Self::norm) is at most `max_norm`, and gives the
+    /// norm that they had. It does not wait for the device.
+    #[track_caller]
+    pub fn clip_norm(&mut self, max_norm: f32) -> Option<Tensor> {
+        assert!(max_norm > 0.0, "clip_norm needs a positive norm, got {max_norm}");
+        let norm = self.norm()?;
+        let limit = Tensor::full([], f64::from(max_norm), DType::F32, norm.device());
+        let factor = (limit / (norm.clone() + 1e-6)).clamp(0.0, 1.0);
+        let clip = |(leaf, gradient): (Leaf, Tensor)| {
+            let dtype = gradient.dtype();
+            (
+                leaf,
+                if leaf.is_param {
+                    map(MapOp::Mul { scale: 1.0 }, [gradient, factor.clone()], dtype)
+                } else {
+                    gradient
+                },
+            )
+        };
+        self.0 = mem::take(&mut self.0).into_iter().map(clip).collect();
+        Some(norm)
+    }
+}

@@ -1,0 +1,13 @@
+//! The graph of gradients. Tensors own their entries, so an abandoned forward pass frees itself.
+
+mod backward;
+mod entry;
+mod gradients;
+mod mode;
+mod slots;
+
+pub use entry::TapeEntry;
+pub(crate) use entry::{Edge, Leaf};
+pub use gradients::Gradients;
+pub use mode::{is_grad_enabled, no_grad};
+pub use slots::Slots;

@@ -1,0 +1,22 @@
+use std::cell::Cell;
+
+thread_local! {
+    static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Runs `work` with the tape off on this thread: ops save nothing, and their results have no gradient.
+pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            GRAD_ENABLED.set(self.0);
+        }
+    }
+    let _restore = Restore(GRAD_ENABLED.replace(false));
+    work()
+}
+
+/// False within [`no_grad`].
+pub fn is_grad_enabled() -> bool {
+    GRAD_ENABLED.get()
+}

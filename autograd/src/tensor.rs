@@ -1,0 +1,132 @@
+use std::{fmt, sync::Arc};
+
+use ebbtide_device::{DType, Device, Layout, Result, Shape};
+
+use crate::{
+    recompute,
+    storage::{Storage, View},
+    tape::{Edge, Leaf},
+};
+
+/// An immutable array on a device, with its place on the tape.
+///
+/// Ops take tensors by value and overwrite a buffer that nobody else holds. `clone` copies no data: it marks a fork.
+///
+/// A mistake of shape or dtype panics at the caller's line. An op that runs out of memory does not: its output keeps
+/// its shape and carries the error, later ops pass it on, and it comes out of the next call that returns a `Result`.
+#[derive(Clone)]
+#[must_use]
+pub struct Tensor {
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) view: View,
+    pub(crate) edge: Option<Edge>,
+}
+
+impl Tensor {
+    /// The size of each axis. Images and feature maps read NCHW, however they lie in memory.
+    pub fn shape(&self) -> Shape {
+        self.view.layout.shape
+    }
+
+    /// The shape as an array, as in `let [n, c, h, w] = x.dims()`. Panics on another number of axes.
+    #[track_caller]
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        match self.shape()[..].try_into() {
+            Ok(dims) => dims,
+            Err(_) => panic!("expected a tensor with {N} axes, got {self:?}"),
+        }
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.shape().count()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.view.dtype
+    }
+
+    /// Where it lives.
+    pub fn device(&self) -> &Device {
+        &self.storage.device
+    }
+
+    /// Gives the error that it carries, if any. This does not wait for the device.
+    pub fn check(&self) -> Result<()> {
+        self.storage.buffer().map(|_| ()).inspect_err(|_| self.device().acknowledge_error())
+    }
+
+    /// Whether a gradient can flow back from it.
+    pub fn is_tracked(&self) -> bool {
+        self.edge.is_some()
+    }
+
+    /// The same values, cut off from the tape.
+    pub fn detach(self) -> Self {
+        Self { edge: None, ..self }
+    }
+
+    /// The same values as an input whose gradient is wanted. Keep a clone, and pass it to
+    /// [`Gradients::of`](crate::Gradients::of).
+    #[track_caller]
+    pub fn tracked(self) -> Self {
+        self.expect_float("tracked");
+        Self { edge: Some(Edge::Leaf(Leaf::new(false))), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn layout(&self) -> Layout {
+        self.view.layout
+    }
+
+    /// Whether it carries an error. Unlike `check`, this leaves the error for `sync` to report.
+    #[doc(hidden)]
+    pub fn has_failed(&self) -> bool {
+        self.storage.buffer.is_err()
+    }
+
+    /// The same values in a buffer that nobody else holds, so that an update will allocate nothing.
+    #[doc(hidden)]
+    pub fn exclusive(&self) -> Self {
+        if self.can_overwrite() { self.clone() } else { self.clone().copy_as(self.dtype(), self.layout().packed()) }
+    }
+
+    /// Another view of the same storage, off the tape.
+    pub(crate) fn with_layout(self, layout: Layout) -> Self {
+        Self { storage: self.storage, view: View { layout, ..self.view }, edge: None }
+    }
+
+    pub(crate) fn fills_storage(&self) -> bool {
+        let whole = self.storage.buffer.as_ref().map_or(true, |buffer| buffer.bytes() == self.view.bytes());
+        whole && self.layout().offset == 0 && self.layout().is_dense()
+    }
+
+    /// Whether an op that consumes it may reuse its buffer.
+    pub(crate) fn can_overwrite(&self) -> bool {
+        Arc::strong_count(&self.storage) == 1 && self.fills_storage() && !recompute::would_keep(&self.storage)
+    }
+
+    #[track_caller]
+    pub(crate) fn expect_float(&self, op: &str) {
+        assert!(self.dtype().is_float(), "{op} needs f32 or bf16, got {self:?}");
+    }
+
+    #[track_caller]
+    pub(crate) fn expect_map(&self, op: &str) -> [usize; 4] {
+        assert!(self.shape().len() == 4 && self.dtype().is_float(), "{op} needs a float [N, C, H, W], got {self:?}");
+        self.dims()
+    }
+
+    #[track_caller]
+    pub(crate) fn expect_axis(&self, op: &str, axis: usize) -> usize {
+        assert!(axis < self.shape().len(), "{op}: {self:?} has no axis {axis}");
+        self.shape()[axis]
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} on {:?}", self.dtype(), self.shape(), self.device())
+    }
+}

@@ -1,0 +1,1 @@
+//! Modules, layers, optimisers and weight files.

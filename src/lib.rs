@@ -1,0 +1,24 @@
+//! A training framework whose autograd is built around GPU memory.
+
+mod open_device;
+
+pub use ebbtide_autograd::{ConvOptions, Generator, Gradients, Pair, Param, PoolOptions, Tensor};
+pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
+pub use ebbtide_device::{
+    Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16,
+};
+#[doc(inline)]
+pub use ebbtide_nn as nn;
+pub use open_device::OpenDevice;
+
+/// What an op of your own is made of. The built-in ops use the same parts.
+pub mod op {
+    pub use ebbtide_autograd::{Call, Saved, Slots, TapeEntry};
+    pub use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, HostInput, HostOutput, Kernel};
+}
+
+/// What a training loop needs, for `use ebbtide::prelude::*`.
+pub mod prelude {
+    pub use crate::{Bytes, DType, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
+    pub use crate::{ConvOptions, PoolOptions, checkpoint, no_grad};
+}

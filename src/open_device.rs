@@ -1,0 +1,48 @@
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use crate::{Device, Result};
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for crate::Device {}
+}
+
+/// Opens the real devices, as in `Device::best()`. Each is opened once, so a whole process shares its allocator.
+pub trait OpenDevice: sealed::Sealed {
+    /// The first GPU, or the CPU on a machine without one. A GPU whose libraries are missing is an error that says
+    /// how to get them, not a silent fall back.
+    fn best() -> Result<Device>;
+
+    /// The host's cores.
+    fn cpu() -> Result<Device>;
+
+    /// An NVIDIA card, counted from 0.
+    fn cuda(ordinal: usize) -> Result<Device>;
+}
+
+impl OpenDevice for Device {
+    fn best() -> Result<Device> {
+        if ebbtide_cuda::device_count() > 0 { Self::cuda(0) } else { Self::cpu() }
+    }
+
+    fn cpu() -> Result<Device> {
+        open_once(None, ebbtide_cpu::device)
+    }
+
+    fn cuda(ordinal: usize) -> Result<Device> {
+        open_once(Some(ordinal), || ebbtide_cuda::device(ordinal))
+    }
+}
+
+fn open_once(card: Option<usize>, open: impl FnOnce() -> Result<Device>) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<Option<usize>, Device>> = Mutex::new(BTreeMap::new());
+    let mut devices = OPEN.lock();
+    if let Some(device) = devices.get(&card) {
+        return Ok(device.clone());
+    }
+    let device = open()?;
+    devices.insert(card, device.clone());
+    Ok(device)
+}

@@ -1,0 +1,44 @@
+use ebbtide_device::{Device, DeviceKind};
+use libtest_mimic::{Arguments, Trial};
+
+/// A test's name, and its one body for every device.
+pub type Case = (&'static str, fn(&Device));
+
+/// A list of [`Case`]s, from functions of `&Device`.
+#[macro_export]
+macro_rules! cases {
+    ($($body:ident),* $(,)?) => {
+        vec![$((concat!(module_path!(), "::", stringify!($body)), $body as fn(&_))),*]
+    };
+}
+
+/// Runs each case on the CPU and on the GPU, each time on a device of its own with TF32 off. Without a GPU those runs
+/// are reported as ignored.
+pub fn run(cases: impl IntoIterator<Item = Case>) {
+    let has_gpu = ebbtide_cuda::device_count() > 0;
+    let mut trials = Vec::new();
+    for (name, body) in cases {
+        let name = name.split_once("::").map_or(name, |(_crate, name)| name);
+        for (label, kind) in [("cpu", DeviceKind::Cpu), ("cuda", DeviceKind::Cuda)] {
+            let trial = Trial::test(format!("{label}::{name}"), move || {
+                let device = new_device(kind);
+                body(&device);
+                Ok(device.sync()?)
+            });
+            trials.push(trial.with_ignored_flag(kind == DeviceKind::Cuda && !has_gpu));
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+/// A second device of the same kind.
+pub fn new_device_like(device: &Device) -> Device {
+    new_device(device.kind())
+}
+
+fn new_device(kind: DeviceKind) -> Device {
+    let device = if kind == DeviceKind::Cuda { ebbtide_cuda::device(0) } else { ebbtide_cpu::device() };
+    let device = device.expect("the device opens");
+    device.set_tf32(false);
+    device
+}
