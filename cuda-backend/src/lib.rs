@@ -1,1 +1,45 @@
 //! The CUDA back end of ebbtide.
+//!
+//! Building it needs no CUDA. At run time it loads, through `cudarc`, the NVIDIA driver, NVRTC and cuBLASLt of CUDA 12
+//! or 13, and cuDNN 9. Its own kernels are compiled on first use and kept in `ebbtide/kernels` under the user's cache
+//! folder (`$XDG_CACHE_HOME`, or `~/.cache`), which may be deleted at any time.
+
+mod backend;
+mod compiler;
+mod conv;
+mod epilogue;
+mod kernels;
+mod launcher;
+mod libraries;
+mod matmul;
+mod memory;
+mod stream;
+
+pub use compiler::compile;
+use ebbtide_device::{Device, Error, Result};
+
+/// A new device on the card with this number, with its own allocator and stream.
+///
+/// A missing card, driver or library gives [`Error::Unavailable`], which says how to get it.
+pub fn device(ordinal: usize) -> Result<Device> {
+    libraries::driver()?;
+    let count = device_count();
+    if ordinal >= count {
+        return Err(Error::Unavailable(format!("there is no CUDA card {ordinal}: the driver sees {count}")));
+    }
+    libraries::nvrtc()?;
+    libraries::cublaslt()?;
+    libraries::cudnn()?;
+    Ok(Device::with_backend(backend::Cuda::new(ordinal as i32)?))
+}
+
+/// The number of cards, which is 0 without a working driver.
+pub fn device_count() -> usize {
+    let count = libraries::driver().ok().and_then(|_| cudarc::driver::result::device::get_count().ok());
+    count.unwrap_or(0) as usize
+}
+
+/// The greatest power of two, up to `most`, that divides all of `offsets`.
+fn alignment(offsets: impl IntoIterator<Item = u64>, most: usize) -> usize {
+    1 << offsets.into_iter().fold(most as u64, |bits, offset| bits | offset).trailing_zeros()
+}

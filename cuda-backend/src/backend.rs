@@ -1,0 +1,168 @@
+//! One device on a card: it routes each request to the part that serves it.
+
+use std::any::Any;
+
+use cudarc::driver::result;
+use ebbtide_device::{
+    Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Result,
+    kernels::{ConvDataGrad, ConvForward, ConvWeightGrad, MatMul},
+};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::{
+    conv::Convolutions,
+    kernels,
+    launcher::Launcher,
+    matmul::Products,
+    memory::{self, AddressRange, Staging},
+    stream::{During, Stream},
+};
+
+const FIRST_BF16_ARCH: u32 = 80;
+
+pub(crate) struct Cuda {
+    name: String,
+    arch: u32,
+    // The libraries start on first use, since each takes time and memory outside the allocator.
+    convolutions: Mutex<Option<Convolutions>>,
+    products: Mutex<Option<Products>>,
+    launcher: Launcher,
+    staging: Mutex<Staging>,
+    range: AddressRange,
+    // Last, so that the context outlives everything that was made in it.
+    stream: Stream,
+}
+
+impl Cuda {
+    pub fn new(ordinal: i32) -> Result<Self> {
+        let stream = Stream::new(ordinal)?;
+        Ok(Self {
+            name: result::device::get_name(stream.card()).during("cuDeviceGetName")?,
+            arch: stream.arch()?,
+            convolutions: Mutex::default(),
+            products: Mutex::default(),
+            launcher: Launcher::new(&stream)?,
+            staging: Mutex::default(),
+            range: AddressRange::reserve(&stream)?,
+            stream,
+        })
+    }
+
+    fn dispatch(&self, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
+        let any: &dyn Any = kernel;
+        let convolutions = || self.library(&self.convolutions, call, || Convolutions::new(&self.stream));
+        if let Some(forward) = any.downcast_ref::<ConvForward>() {
+            convolutions()?.forward(forward, call)
+        } else if let Some(gradient) = any.downcast_ref::<ConvDataGrad>() {
+            convolutions()?.data_grad(gradient, call)
+        } else if let Some(gradient) = any.downcast_ref::<ConvWeightGrad>() {
+            convolutions()?.weight_grad(gradient, call)
+        } else if let Some(product) = any.downcast_ref::<MatMul>() {
+            self.library(&self.products, call, || Products::new(&self.stream))?.multiply(product, call)
+        } else {
+            kernels::launch(kernel, call).unwrap_or_else(|| kernel.cuda(call))
+        }
+    }
+
+    /// Locks cuDNN or cuBLASLt for a call that it can serve on this card.
+    fn library<'a, T>(
+        &self,
+        slot: &'a Mutex<Option<T>>,
+        call: &CudaCall<'_>,
+        start: impl FnOnce() -> Result<T>,
+    ) -> Result<MappedMutexGuard<'a, T>> {
+        if self.arch < FIRST_BF16_ARCH && call.inputs[0].dtype == DType::BF16 {
+            return Err(Error::Unavailable(format!(
+                "bf16 convolutions and matrix products need an Ampere card (sm_80) or later, and {} is sm_{}: use f32",
+                self.name, self.arch
+            )));
+        }
+        let mut slot = slot.lock();
+        if slot.is_none() {
+            *slot = Some(start()?);
+        }
+        Ok(MutexGuard::map(slot, |slot| slot.as_mut().expect("it was just started")))
+    }
+}
+
+fn describe(arrays: &[Array]) -> String {
+    arrays.iter().map(|array| format!("{} {:?}", array.dtype, array.shape)).collect::<Vec<_>>().join(", ")
+}
+
+// SAFETY: the range is reserved for this back end alone, on a boundary of the driver's pages, and a chunk stays mapped
+// until `unmap`. All work goes through one stream, which orders it.
+unsafe impl Backend for Cuda {
+    fn kind(&self) -> DeviceKind {
+        DeviceKind::Cuda
+    }
+
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn base(&self) -> u64 {
+        self.range.base()
+    }
+
+    fn capacity(&self) -> usize {
+        self.range.capacity()
+    }
+
+    fn map(&self, address: u64, bytes: usize) -> Result<bool> {
+        self.stream.make_current()?;
+        self.range.map(address, bytes)
+    }
+
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
+        self.sync()?;
+        // SAFETY: the work has ended, and the caller vouches for the chunk.
+        unsafe { self.range.unmap(address, bytes) }
+    }
+
+    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        self.stream.make_current()?;
+        // SAFETY: the caller gives the same guarantees.
+        unsafe { memory::move_down(from, to, bytes, &self.stream, &self.launcher) }
+    }
+
+    unsafe fn upload(&self, address: u64, data: &[u8]) -> Result<()> {
+        self.stream.make_current()?;
+        // SAFETY: the caller gives the same guarantees.
+        unsafe { self.staging.lock().upload(address, data, &self.stream) }
+    }
+
+    unsafe fn download(&self, address: u64, data: &mut [u8]) -> Result<()> {
+        self.stream.make_current()?;
+        // SAFETY: the range is mapped, and `data` stays borrowed until the copy has ended.
+        unsafe { result::memcpy_dtoh_async(data, address, self.stream.raw()) }.during("cuMemcpyDtoHAsync")?;
+        self.stream.wait()
+    }
+
+    unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        self.stream.make_current()?;
+        self.dispatch(kernel, &CudaCall::new(launch, &self.launcher)).map_err(|error| match error {
+            Error::Driver(cause) => {
+                let (inputs, outputs) = (describe(launch.inputs), describe(launch.outputs));
+                Error::Driver(format!("{} from ({inputs}) to ({outputs}) on {}: {cause}", kernel.name(), self.name))
+            }
+            other => other,
+        })
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.stream.make_current()?;
+        self.stream.wait()
+    }
+
+    fn used_by_driver(&self) -> Option<usize> {
+        self.stream.make_current().ok()?;
+        result::mem_get_info().ok().map(|(free, total)| total - free)
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // The fields are dropped next: they need the context current, and no work still using what they free.
+        let _ = self.sync();
+    }
+}

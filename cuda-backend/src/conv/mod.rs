@@ -1,0 +1,215 @@
+//! Convolutions and their gradients, through cuDNN's graph API. The context must be current.
+
+mod descriptor;
+mod graph;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZero;
+
+use cudarc::cudnn::sys::{cudnnBackendAttributeName_t::*, cudnnBackendDescriptorType_t::*};
+use ebbtide_device::{
+    Array, CudaCall, DType, Error, Result,
+    kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
+};
+use lru::LruCache;
+
+use crate::{alignment, epilogue, libraries, stream::Stream};
+use descriptor::{Descriptor, Handle, Outcome, Pointer};
+use graph::{Pass, Problem};
+use plan::{Choice, Target};
+
+/// A detector's step has some hundred problems for each size of image.
+const MOST_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
+/// What tensor cores need. No engine gains from more.
+const ALIGNMENT: usize = 16;
+
+pub(crate) struct Convolutions {
+    choices: LruCache<Problem, Choice>,
+    // After the plans that were made with it.
+    handle: Handle,
+}
+
+/// A convolution with its arrays. A gradient goes by the name of its tensor.
+#[derive(Clone, Copy)]
+struct Job {
+    pass: Pass,
+    settings: ConvSettings,
+    x: Array,
+    w: Array,
+    y: Array,
+    bias: Option<Array>,
+    residual: Option<Array>,
+    /// How much of the workspace, from its start, is left to cuDNN.
+    workspace_bytes: usize,
+}
+
+impl Convolutions {
+    /// The stream must outlive it.
+    pub fn new(stream: &Stream) -> Result<Self> {
+        libraries::cudnn()?;
+        Ok(Self { choices: LruCache::new(MOST_PLANS), handle: Handle::new(stream)? })
+    }
+
+    pub fn forward(&mut self, kernel: &ConvForward, call: &CudaCall<'_>) -> Result<()> {
+        let mut job = Job::new(Pass::Forward, kernel.settings, [call.inputs[0], call.inputs[1], call.outputs[0]]);
+        job.bias = kernel.bias.then(|| call.inputs[2]);
+        job.residual = kernel.residual.then(|| call.inputs[2 + usize::from(kernel.bias)]);
+        if job.is_empty() {
+            epilogue::fill_with_zeros(&job.y, call)?;
+            return job.finish_unfused(kernel.relu, call);
+        }
+        if !kernel.bias && (kernel.residual || kernel.relu) {
+            let mut zeros = job.y;
+            (zeros.shape, zeros.strides) = ([job.y.shape[1]].into(), [1].into());
+            job.bias = job.take_from_workspace(zeros, call);
+            job.bias.iter().try_for_each(|zeros| epilogue::fill_with_zeros(zeros, call))?;
+        }
+        if job.bias.is_none() {
+            return self.run_unfused(&job, kernel.relu, call);
+        }
+        self.run(&Job { pass: Pass::Fused { residual: kernel.residual, relu: kernel.relu }, ..job }, call)
+    }
+
+    pub fn data_grad(&mut self, kernel: &ConvDataGrad, call: &CudaCall<'_>) -> Result<()> {
+        let pass = Pass::DataGrad { accumulate: kernel.accumulate };
+        let job = Job::new(pass, kernel.settings, [call.outputs[0], call.inputs[1], call.inputs[0]]);
+        match job.is_empty() {
+            true if kernel.accumulate => Ok(()),
+            true => epilogue::fill_with_zeros(&job.x, call),
+            false => self.run(&job, call),
+        }
+    }
+
+    pub fn weight_grad(&mut self, kernel: &ConvWeightGrad, call: &CudaCall<'_>) -> Result<()> {
+        let pass = Pass::WeightGrad { accumulate: false };
+        let job = Job::new(pass, kernel.settings, [call.inputs[1], call.outputs[0], call.inputs[0]]);
+        if job.is_empty() { epilogue::fill_with_zeros(&job.w, call) } else { self.run(&job, call) }
+    }
+
+    fn run(&mut self, job: &Job, call: &CudaCall<'_>) -> Result<()> {
+        let problem = job.problem();
+        let failed = |cause: &dyn std::fmt::Display| {
+            let version = libraries::cudnn().unwrap_or_default();
+            Error::Driver(format!("cuDNN {version} cannot run {problem:?}: {cause}"))
+        };
+        let execute = |plan: &Descriptor| {
+            // SAFETY: the plan is for this job's shapes, dtype and alignment, and fits its workspace.
+            unsafe { self.handle.execute(plan, &job.addresses(call)?) }
+        };
+        let mut known = true;
+        let choice = self.choices.try_get_or_insert(problem, || {
+            known = false;
+            plan::choose(&problem, Target::Card(&self.handle), execute)
+        });
+        match (choice.map_err(|failure| failed(&failure))?, job.pass) {
+            (Choice::Run(plan), _) if known => execute(&plan.descriptor).map_err(|failure| failed(&failure)),
+            (Choice::Run(_), _) => Ok(()),
+            (&Choice::Split(images), _) => self.run_in_pieces(*job, images, call),
+            (Choice::Nothing(_), Pass::Fused { relu, .. }) => self.run_unfused(job, relu, call),
+            (Choice::Nothing(reasons), _) => Err(failed(&format_args!("no engine fits ({reasons})"))),
+        }
+    }
+
+    fn run_unfused(&mut self, job: &Job, relu: bool, call: &CudaCall<'_>) -> Result<()> {
+        self.run(&Job { pass: Pass::Forward, bias: None, residual: None, ..*job }, call)?;
+        job.finish_unfused(relu, call)
+    }
+
+    fn run_in_pieces(&mut self, mut job: Job, most_images: usize, call: &CudaCall<'_>) -> Result<()> {
+        // Pieces of a weight gradient add up. In bf16 each sum would be rounded, so they are gathered in f32.
+        let mut sum = None;
+        if job.pass == (Pass::WeightGrad { accumulate: false }) && job.w.dtype == DType::BF16 {
+            let mut wide = job.w;
+            wide.dtype = DType::F32;
+            sum = job.take_from_workspace(wide, call);
+        }
+        let keeps_alignment = ALIGNMENT / alignment([&job.x, &job.y].map(|map| image_bytes(map) as u64), ALIGNMENT);
+        let images = most_images - if most_images > keeps_alignment { most_images % keeps_alignment } else { 0 };
+        let batch = job.x.shape[0];
+        for first in (0..batch).step_by(images) {
+            let mut piece = job.piece(first, images.min(batch - first));
+            if let Pass::WeightGrad { accumulate } = &mut piece.pass {
+                *accumulate |= first > 0 && sum.is_none();
+            }
+            self.run(&piece, call)?;
+            match &sum {
+                Some(sum) if first == 0 => epilogue::copy(job.w, sum, call)?,
+                Some(sum) => epilogue::add_then_relu(sum, &[job.w], false, call)?,
+                None => {}
+            }
+        }
+        sum.map_or(Ok(()), |sum| epilogue::copy(sum, &job.w, call))
+    }
+}
+
+fn image_bytes(map: &Array) -> usize {
+    map.shape[1..].iter().product::<usize>() * map.dtype.size()
+}
+
+impl Job {
+    fn new(pass: Pass, settings: ConvSettings, [x, w, y]: [Array; 3]) -> Self {
+        Self { pass, settings, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
+    }
+
+    fn is_empty(&self) -> bool {
+        [&self.x, &self.w, &self.y].iter().any(|array| array.count() == 0)
+    }
+
+    /// Each array's name in the graph, and its address.
+    fn tensors(&self) -> impl Iterator<Item = (i64, u64)> {
+        let always = [(graph::X, &self.x), (graph::W, &self.w), (graph::Y, &self.y)];
+        let optional = [(graph::BIAS, &self.bias), (graph::RESIDUAL, &self.residual)];
+        let present = optional.into_iter().filter_map(|(name, array)| Some((name, array.as_ref()?)));
+        always.into_iter().chain(present).map(|(name, array)| (name, array.address))
+    }
+
+    fn problem(&self) -> Problem {
+        Problem {
+            pass: self.pass,
+            settings: self.settings,
+            dtype: self.x.dtype,
+            x: self.x.dims(),
+            w: self.w.dims(),
+            y: self.y.dims(),
+            alignment: alignment(self.tensors().map(|(_, address)| address), ALIGNMENT),
+            workspace_bytes: self.workspace_bytes,
+        }
+    }
+
+    fn addresses(&self, call: &CudaCall<'_>) -> Outcome<Descriptor> {
+        let (names, pointers): (Vec<_>, Vec<_>) = self.tensors().map(|(name, at)| (name, Pointer(at))).unzip();
+        Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+            .with_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &names)?
+            .with_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?
+            .with(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &Pointer(call.workspace))?
+            .finalize("the addresses")
+    }
+
+    /// The same job on `images` images from `first`.
+    fn piece(&self, first: usize, images: usize) -> Self {
+        let cut = |mut map: Array| {
+            map.address += (first * image_bytes(&map)) as u64;
+            map.shape[0] = images;
+            map
+        };
+        Self { x: cut(self.x), y: cut(self.y), residual: self.residual.map(cut), ..*self }
+    }
+
+    /// Places a dense array at the end of the workspace, unless that would leave cuDNN too little.
+    fn take_from_workspace(&mut self, mut array: Array, call: &CudaCall<'_>) -> Option<Array> {
+        let bytes = (array.count() * array.dtype.size()).next_multiple_of(256);
+        (bytes <= self.workspace_bytes / 4).then(|| {
+            self.workspace_bytes -= bytes;
+            array.address = call.workspace + self.workspace_bytes as u64;
+            array
+        })
+    }
+
+    fn finish_unfused(&self, relu: bool, call: &CudaCall<'_>) -> Result<()> {
+        let bias = self.bias.map(|bias| epilogue::spread(bias, &self.y, 1));
+        let terms: Vec<_> = self.residual.into_iter().chain(bias).collect();
+        epilogue::add_then_relu(&self.y, &terms, relu, call)
+    }
+}

@@ -1,0 +1,172 @@
+//! Choosing how to run a convolution, from cuDNN's ranking of its engines. Nothing is timed, so a card and a cuDNN
+//! version always choose alike.
+
+use cudarc::cudnn::sys::{
+    cudnnBackendAttributeName_t::*,
+    cudnnBackendBehaviorNote_t::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION,
+    cudnnBackendDescriptorType_t::*,
+    cudnnBackendHeurMode_t::{self, *},
+    cudnnBackendNumericalNote_t::{self, *},
+};
+use ebbtide_device::DType;
+
+use super::{
+    descriptor::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome},
+    graph::{Operations, Problem},
+};
+
+/// The fast engines index with 32 bits.
+const MOST_ELEMENTS: usize = i32::MAX as usize;
+
+/// The card that plans are made for.
+#[derive(Clone, Copy)]
+pub(super) enum Target<'a> {
+    Card(&'a Handle),
+    /// A card's properties, with which cuDNN plans on a machine that has none.
+    #[cfg(test)]
+    Described(&'a Descriptor),
+}
+
+pub(super) enum Choice {
+    Run(Plan),
+    /// Take at most so many images at a time, which is fewer than the batch.
+    Split(usize),
+    /// No engine will do, for these reasons.
+    Nothing(String),
+}
+
+pub(super) struct Plan {
+    pub descriptor: Descriptor,
+    // cuDNN does not promise that a plan copies what it was made from.
+    _sources: ([Descriptor; 3], Operations),
+}
+
+/// What kind of arithmetic an engine does.
+struct Notes(Vec<NumericalNote>);
+
+impl Notes {
+    /// `None` for an engine that compiles its kernel when planned, which takes up to seconds for each shape.
+    fn of_precompiled(config: &Descriptor) -> Outcome<Option<Self>> {
+        let mut engine = [Descriptor::new(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?];
+        config.read(CUDNN_ATTR_ENGINECFG_ENGINE, &mut engine)?;
+        let behavior = engine[0].read_all(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, || Ok(BehaviorNote(0)))?;
+        if behavior.contains(&BehaviorNote(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32)) {
+            return Ok(None);
+        }
+        engine[0].read_all(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, || Ok(NumericalNote(0))).map(|notes| Some(Self(notes)))
+    }
+
+    fn has_any(&self, notes: &[cudnnBackendNumericalNote_t]) -> bool {
+        notes.iter().any(|&note| self.0.contains(&NumericalNote(note as u32)))
+    }
+
+    fn is_precise_enough(&self, problem: &Problem) -> bool {
+        let lossy = [CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION];
+        let below_f32 = [CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_FFT, CUDNN_NUMERICAL_NOTE_WINOGRAD];
+        let full_f32 = problem.dtype == DType::F32 && !problem.settings.tf32;
+        !(self.has_any(&lossy) || full_f32 && self.has_any(&below_f32))
+    }
+}
+
+impl Target<'_> {
+    fn graph(self, operations: &Operations) -> Outcome<Descriptor> {
+        let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
+            .with_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operations.list)?;
+        match self {
+            Self::Card(handle) => graph.with(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, &handle.raw())?,
+            #[cfg(test)]
+            Self::Described(_) => graph,
+        }
+        .finalize("the graph")
+    }
+
+    /// The heuristic, and its engine configurations with the best first.
+    fn rank(self, graph: &Descriptor, mode: cudnnBackendHeurMode_t) -> Outcome<(Descriptor, Vec<Descriptor>)> {
+        let heuristic = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
+            .with(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)?
+            .with(CUDNN_ATTR_ENGINEHEUR_MODE, &mode)?;
+        let heuristic = match self {
+            Self::Card(_) => heuristic,
+            #[cfg(test)]
+            Self::Described(card) => heuristic.with(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, card)?,
+        }
+        .finalize("the heuristic")?;
+        let blank = || Descriptor::new(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+        let configs = heuristic.read_all(CUDNN_ATTR_ENGINEHEUR_RESULTS, blank)?;
+        Ok((heuristic, configs))
+    }
+
+    /// The plan, whether it uses tensor cores, and its workspace. `None` if the engine is of a kind that we pass over.
+    fn plan(self, config: &Descriptor, problem: &Problem) -> Outcome<Option<(Descriptor, bool, usize)>> {
+        let Some(notes) = Notes::of_precompiled(config)?.filter(|notes| notes.is_precise_enough(problem)) else {
+            return Ok(None);
+        };
+        let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?;
+        let plan = match self {
+            Self::Card(handle) => plan.with(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, &handle.raw())?,
+            #[cfg(test)]
+            Self::Described(card) => plan.with(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, card)?,
+        };
+        let plan = plan.with(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config)?.finalize("a plan")?;
+        let mut workspace_bytes = [0_i64];
+        plan.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, &mut workspace_bytes)?;
+        Ok(Some((plan, notes.has_any(&[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]), workspace_bytes[0] as usize)))
+    }
+}
+
+/// Takes the best plan that fits the workspace. An engine may still decline when it is run, so the search does the
+/// first run, through `execute`: with [`Choice::Run`], the work has been enqueued.
+///
+/// Some slow engine without tensor cores nearly always fits. So where a better one is too large, as when it pads an
+/// odd number of channels in the workspace, the batch is split for it.
+pub(super) fn choose(
+    problem: &Problem,
+    target: Target<'_>,
+    execute: impl Fn(&Descriptor) -> Outcome<()>,
+) -> Outcome<Choice> {
+    let batch = problem.x[0];
+    let per_image = |shape: [usize; 4]| shape[1..].iter().product::<usize>();
+    let indexable = (MOST_ELEMENTS / per_image(problem.x).max(per_image(problem.y))).max(1);
+    if batch > indexable {
+        return Ok(Choice::Split(indexable));
+    }
+
+    let operations = problem.operations()?;
+    let graph = match target.graph(&operations) {
+        Err(failure) if failure.is_unsupported() => return Ok(Choice::Nothing(failure.to_string())),
+        graph => graph?,
+    };
+    let mut reasons = Vec::new();
+    // The most images at a time that would fit some engine that was too large, and some such tensor-core engine.
+    let (mut any_fits, mut fast_fits) = (None, 0);
+    for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
+        let ranked = target.rank(&graph, mode).map_err(|failure| reasons.push(failure.to_string()));
+        let Ok((heuristic, configs)) = ranked else { continue };
+        for config in configs {
+            match target.plan(&config, problem) {
+                Ok(None) => reasons.push("an engine is imprecise or compiles at run time".into()),
+                Err(failure) => reasons.push(failure.to_string()),
+                Ok(Some((_, tensor_cores, needed))) if needed > problem.workspace_bytes => {
+                    let images = batch * problem.workspace_bytes / needed;
+                    any_fits = any_fits.max(Some(images));
+                    fast_fits = fast_fits.max(if tensor_cores { images } else { 0 });
+                    reasons.push("an engine needs more workspace".into());
+                }
+                Ok(Some((_, false, _))) if fast_fits > 0 => return Ok(Choice::Split(fast_fits)),
+                Ok(Some((descriptor, ..))) => match execute(&descriptor) {
+                    Err(failure) if failure.is_unsupported() => reasons.push(failure.to_string()),
+                    outcome => {
+                        let plan = Plan { descriptor, _sources: ([config, heuristic, graph], operations) };
+                        return outcome.map(|()| Choice::Run(plan));
+                    }
+                },
+            }
+        }
+    }
+    if let Some(images) = any_fits.filter(|_| batch > 1) {
+        return Ok(Choice::Split(images.max(1)));
+    }
+    reasons.sort();
+    reasons.dedup();
+    Ok(Choice::Nothing(reasons.join("; ")))
+}

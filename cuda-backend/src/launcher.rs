@@ -1,0 +1,241 @@
+//! Loads kernels on first use, and enqueues them. Everything here needs the context to be current.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    ffi::{CString, c_void},
+};
+
+use cudarc::driver::{
+    result,
+    sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED},
+};
+use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, DType, Error, Result};
+use parking_lot::Mutex;
+
+use crate::{
+    compiler::compile_cached,
+    libraries,
+    stream::{During, Stream},
+};
+
+/// The limits of every card since Kepler.
+const MOST_BLOCKS: [usize; 3] = [i32::MAX as usize, 65535, 65535];
+const MOST_THREADS: usize = 1024;
+/// The first driver that tells a function's parameters.
+const DRIVER_WITH_PARAMETERS: i32 = 12040;
+
+pub(crate) struct Launcher {
+    stream: sys::CUstream,
+    arch: u32,
+    loaded: Mutex<Loaded>,
+}
+
+// SAFETY: the driver lets any thread use a stream, a module and its functions.
+unsafe impl Send for Launcher {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Launcher {}
+
+#[derive(Default)]
+struct Loaded {
+    /// By their code, since a source that is a `const` has an address for each use.
+    modules: HashMap<&'static str, Module>,
+    /// By the source's address, so that a launch hashes no code.
+    functions: HashMap<(*const CudaSource, &'static str), Function>,
+}
+
+struct Module(sys::CUmodule);
+
+struct Function {
+    raw: sys::CUfunction,
+    /// The dynamic shared memory that it is known to be allowed.
+    shared_bytes: usize,
+    /// The size of each parameter. Empty if the driver does not tell.
+    parameters: Vec<usize>,
+}
+
+impl Launcher {
+    /// The stream must outlive it.
+    pub fn new(stream: &Stream) -> Result<Self> {
+        Ok(Self { stream: stream.raw(), arch: stream.arch()?, loaded: Mutex::default() })
+    }
+
+    pub fn function(&self, source: &'static CudaSource, name: &'static str) -> Result<sys::CUfunction> {
+        Ok(self.loaded.lock().function(source, name, self.arch)?.raw)
+    }
+}
+
+impl CudaLauncher for Launcher {
+    unsafe fn launch(
+        &self,
+        source: &'static CudaSource,
+        name: &'static str,
+        grid: CudaGrid,
+        arguments: &[CudaArg<'_>],
+    ) -> Result<()> {
+        let failed = |cause: Error| Error::Driver(format!("{name} of {} with {grid:?}: {cause}", source.name()));
+        check_grid(grid).map_err(failed)?;
+        let values: Vec<_> = arguments.iter().map(Value::new).collect();
+        let function = {
+            let mut loaded = self.loaded.lock();
+            let function = loaded.function(source, name, self.arch)?;
+            check_arguments(&function.parameters, &values).map_err(failed)?;
+            function.allow_shared(grid.shared_bytes).map_err(failed)?;
+            function.raw
+        };
+        let mut pointers: Vec<_> = values.iter().map(|value| value.bytes().as_ptr() as *mut c_void).collect();
+        let blocks = grid.blocks.map(|blocks| blocks as u32).into();
+        let (threads, shared_bytes) = ((grid.threads as u32, 1, 1), grid.shared_bytes as u32);
+        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+        unsafe { result::launch_kernel(function, blocks, threads, shared_bytes, self.stream, &mut pointers) }
+            .during("cuLaunchKernel")
+            .map_err(failed)
+    }
+}
+
+impl Loaded {
+    fn function(&mut self, source: &'static CudaSource, name: &'static str, arch: u32) -> Result<&mut Function> {
+        let slot = match self.functions.entry((source, name)) {
+            Entry::Occupied(found) => return Ok(found.into_mut()),
+            Entry::Vacant(slot) => slot,
+        };
+        let module = match self.modules.entry(source.code()) {
+            Entry::Occupied(found) => found.into_mut(),
+            Entry::Vacant(slot) => slot.insert(Module::load(source, arch)?),
+        };
+        let symbol = CString::new(name).map_err(Error::invalid)?;
+        // SAFETY: the module is loaded.
+        let raw = unsafe { result::module::get_function(module.0, symbol) }
+            .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
+        let parameter = |index| {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: the function is loaded. Past the last parameter, the call fails.
+            unsafe { sys::cuFuncGetParamInfo(raw, index, &mut offset, &mut size) }.result().ok().map(|()| size)
+        };
+        let told = libraries::driver()? >= DRIVER_WITH_PARAMETERS;
+        let parameters = if told { (0..).map_while(parameter).collect() } else { Vec::new() };
+        Ok(slot.insert(Function { raw, shared_bytes: 0, parameters }))
+    }
+}
+
+impl Module {
+    fn load(source: &CudaSource, arch: u32) -> Result<Self> {
+        let cubin = compile_cached(source.name(), source.code(), arch)?;
+        let ([major, minor], driver) = (libraries::nvrtc()?, libraries::driver()?);
+        let call = format!("cuModuleLoadData of {} (NVRTC {major}.{minor}, driver {driver})", source.name());
+        // SAFETY: it is a whole cubin, and the driver keeps its own copy.
+        unsafe { result::module::load_data(cubin.as_ptr().cast()) }.during(&call).map(Self)
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and the back end has waited for its kernels.
+        let _ = unsafe { result::module::unload(self.0) };
+    }
+}
+
+impl Function {
+    /// Past 48 KiB, its static shared memory included, a function has to ask. The limit is never lowered, because
+    /// another entry may stand for the same function.
+    fn allow_shared(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.shared_bytes {
+            let wanted = i32::try_from(bytes).unwrap_or(i32::MAX);
+            // SAFETY: the function is loaded.
+            unsafe {
+                if wanted
+                    > result::function::get_function_attribute(self.raw, MAX_SHARED).during("cuFuncGetAttribute")?
+                {
+                    sys::cuFuncSetAttribute(self.raw, MAX_SHARED, wanted).during("asking for its shared memory")?;
+                }
+            }
+            self.shared_bytes = bytes;
+        }
+        Ok(())
+    }
+}
+
+/// An argument as the kernel reads it.
+enum Value<'a> {
+    /// So many bytes of the words. Every host that CUDA runs on is little-endian.
+    Words([u64; 2], usize),
+    Borrowed(&'a [u8]),
+}
+
+impl<'a> Value<'a> {
+    fn new(argument: &CudaArg<'a>) -> Self {
+        match *argument {
+            CudaArg::Array(array) => Self::Words([array.address, dtype_code(array.dtype)], 16),
+            CudaArg::I32(value) => Self::Words([value as u64, 0], 4),
+            CudaArg::I64(value) => Self::Words([value as u64, 0], 8),
+            CudaArg::U64(value) => Self::Words([value, 0], 8),
+            CudaArg::F32(value) => Self::Words([value.to_bits().into(), 0], 4),
+            CudaArg::Struct(bytes) => Self::Borrowed(bytes),
+            other => unreachable!("the CUDA back end cannot pass {other:?}"),
+        }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Words(words, size) => &bytemuck::bytes_of(words)[..*size],
+            Self::Borrowed(bytes) => bytes,
+        }
+    }
+}
+
+/// As the prelude numbers them.
+fn dtype_code(dtype: DType) -> u64 {
+    match dtype {
+        DType::F32 => 0,
+        DType::BF16 => 1,
+        DType::I32 => 2,
+        DType::U8 => 3,
+        other => unreachable!("the prelude has no {other}"),
+    }
+}
+
+fn check_grid(grid: CudaGrid) -> Result<()> {
+    let blocks_fit = grid.blocks.iter().zip(MOST_BLOCKS).all(|(&blocks, most)| blocks <= most);
+    if blocks_fit && (1..=MOST_THREADS).contains(&grid.threads) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("a grid has at most {MOST_BLOCKS:?} blocks, of 1 to {MOST_THREADS} threads")))
+}
+
+/// Refuses a list that would make the driver read past an argument, or that has another length.
+fn check_arguments(parameters: &[usize], values: &[Value<'_>]) -> Result<()> {
+    let sizes = || values.iter().map(|value| value.bytes().len());
+    let covered = parameters.len() == values.len() && sizes().zip(parameters).all(|(given, &read)| given >= read);
+    if covered || parameters.is_empty() {
+        return Ok(());
+    }
+    let given: Vec<_> = sizes().collect();
+    Err(Error::invalid(format!("its parameters take {parameters:?} bytes, and the arguments have {given:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_passed_as_c_holds_them() {
+        assert_eq!(Value::new(&(-2_i32).into()).bytes(), (-2_i32).to_ne_bytes());
+        assert_eq!(Value::new(&(-2_i64).into()).bytes(), (-2_i64).to_ne_bytes());
+        assert_eq!(Value::new(&1.5_f32.into()).bytes(), 1.5_f32.to_ne_bytes());
+    }
+
+    #[test]
+    fn a_missing_or_short_argument_is_refused() {
+        let values = [1_i32.into(), 2_usize.into()].each_ref().map(Value::new);
+        assert!(check_arguments(&[4, 8], &values).is_ok());
+        assert!(check_arguments(&[8, 8], &values).is_err());
+        assert!(check_arguments(&[4, 8, 4], &values).is_err());
+    }
+
+    #[test]
+    fn a_grid_past_the_limits_is_refused() {
+        assert!(check_grid(CudaGrid::new(MOST_BLOCKS, 1024)).is_ok());
+        for (blocks, threads) in [([1 << 31, 1, 1], 1), ([1, 65536, 1], 1), ([1; 3], 1025), ([1; 3], 0)] {
+            assert!(check_grid(CudaGrid::new(blocks, threads)).is_err());
+        }
+    }
+}

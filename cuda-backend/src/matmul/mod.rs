@@ -1,0 +1,107 @@
+//! Matrix products, through cuBLASLt. The context must be current.
+
+mod plan;
+
+use std::num::NonZero;
+
+use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::MatMul};
+use lru::LruCache;
+
+use crate::{alignment, epilogue, libraries, stream::Stream};
+use plan::{Addresses, Handle, Matrices, Plan, Problem};
+
+const MOST_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
+/// What cuBLASLt assumes unless it is told less.
+const ALIGNMENT: usize = 256;
+/// Its kernels spread a batch along an axis of the grid that ends at 65,535.
+const MOST_MATRICES: usize = 1 << 15;
+const FIRST_TF32_ARCH: u32 = 80;
+
+pub(crate) struct Products {
+    /// `None` where cuBLASLt has no algorithm.
+    plans: LruCache<Problem, Option<Plan>>,
+    handle: Handle,
+    has_tf32: bool,
+}
+
+impl Products {
+    /// The stream must outlive it.
+    pub fn new(stream: &Stream) -> Result<Self> {
+        libraries::cublaslt()?;
+        let has_tf32 = stream.arch()? >= FIRST_TF32_ARCH;
+        Ok(Self { plans: LruCache::new(MOST_PLANS), handle: Handle::new(stream)?, has_tf32 })
+    }
+
+    pub fn multiply(&mut self, kernel: &MatMul, call: &CudaCall<'_>) -> Result<()> {
+        let arrays = [call.inputs[0], call.inputs[1], call.outputs[0]];
+        let bias = kernel.bias.then(|| call.inputs[2]);
+        let kernel = MatMul { tf32: kernel.tf32 && self.has_tf32 && arrays[0].dtype == DType::F32, ..*kernel };
+        let batch = call.outputs[0].shape[0];
+        (0..batch).step_by(MOST_MATRICES).try_for_each(|first| {
+            let piece = arrays.map(|mut array| {
+                array.address += (first * array.shape[1] * array.shape[2] * array.dtype.size()) as u64;
+                array.shape[0] = MOST_MATRICES.min(batch - first);
+                array
+            });
+            self.multiply_piece(kernel, &piece, bias, call)
+        })
+    }
+
+    fn multiply_piece(
+        &mut self,
+        kernel: MatMul,
+        arrays: &[Array; 3],
+        bias: Option<Array>,
+        call: &CudaCall<'_>,
+    ) -> Result<()> {
+        let [a, _, output] = arrays;
+        if a.count() == 0 {
+            if !kernel.accumulate {
+                epilogue::fill_with_zeros(output, call)?;
+            }
+        } else if self.try_run(kernel, arrays, bias, call)? {
+            return Ok(());
+        } else if !self.try_run(MatMul { bias: false, relu: false, ..kernel }, arrays, None, call)? {
+            return Err(Error::Driver(format!("cuBLASLt has no algorithm for {:?}", problem(kernel, arrays, None))));
+        }
+        let bias = bias.map(|bias| epilogue::spread(bias, output, 2));
+        epilogue::add_then_relu(output, bias.as_slice(), kernel.relu, call)
+    }
+
+    /// False if cuBLASLt has no algorithm for it.
+    fn try_run(
+        &mut self,
+        kernel: MatMul,
+        arrays: &[Array; 3],
+        bias: Option<Array>,
+        call: &CudaCall<'_>,
+    ) -> Result<bool> {
+        let bias = bias.map(|bias| bias.address);
+        let problem = problem(kernel, arrays, bias);
+        let [a, b, output] = arrays.each_ref().map(|array| array.address);
+        let addresses = Addresses { a, b, output, bias, workspace: call.workspace };
+        let ran = match self.plans.get(&problem) {
+            Some(None) => Ok(false),
+            // SAFETY: the problem describes these arrays, and the workspace is the call's.
+            Some(Some(plan)) => unsafe { plan.run(&self.handle, addresses) }.map(|()| true),
+            // SAFETY: as above.
+            None => unsafe { Plan::run_first(&problem, &self.handle, addresses) }.map(|plan| {
+                let ran = plan.is_some();
+                self.plans.put(problem, plan);
+                ran
+            }),
+        };
+        ran.map_err(|cause| Error::Driver(format!("{cause}, for {problem:?}")))
+    }
+}
+
+fn problem(kernel: MatMul, arrays: &[Array; 3], bias: Option<u64>) -> Problem {
+    let [a, b, output] = arrays.each_ref().map(|array| {
+        let ([_, height, width], dtype) = (array.dims(), array.dtype);
+        let transposed = !array.is_contiguous();
+        let (rows, columns) = if transposed { (height, width) } else { (width, height) };
+        let alignment = alignment([array.address, (rows * dtype.size()) as u64], ALIGNMENT);
+        Matrices { dtype, rows, columns, transposed, alignment }
+    });
+    Problem { kernel, batch: arrays[2].shape[0], a, b, output, bias_alignment: alignment(bias, ALIGNMENT) }
+}

@@ -1,0 +1,111 @@
+//! A card's primary context, and a stream on it.
+
+use cudarc::driver::{
+    result::{self, DriverError},
+    sys::{self, CUdevice_attribute::*},
+};
+use ebbtide_device::{Error, Result};
+
+/// Turns the driver's failure into an [`Error`] that names the call.
+pub(crate) trait During<T> {
+    fn during(self, call: &str) -> Result<T>;
+}
+
+impl<T> During<T> for Result<T, DriverError> {
+    fn during(self, call: &str) -> Result<T> {
+        self.map_err(|error| {
+            let meaning = error.error_string().unwrap_or_default().to_string_lossy();
+            Error::Driver(format!("{call} failed with {:?}: {meaning}", error.0))
+        })
+    }
+}
+
+impl During<()> for sys::CUresult {
+    fn during(self, call: &str) -> Result<()> {
+        self.result().during(call)
+    }
+}
+
+/// Holds a card's primary context alive.
+struct Context {
+    card: sys::CUdevice,
+    raw: sys::CUcontext,
+}
+
+impl Context {
+    fn make_current(&self) -> Result<()> {
+        // SAFETY: the context is retained.
+        unsafe { result::ctx::set_current(self.raw) }.during("cuCtxSetCurrent")
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this ends the one retention that made `self`.
+        let _ = unsafe { result::primary_ctx::release(self.card) };
+    }
+}
+
+/// The one queue of a device's work.
+pub(crate) struct Stream {
+    raw: sys::CUstream,
+    context: Context,
+}
+
+// SAFETY: the driver lets any thread use a context and its streams.
+unsafe impl Send for Stream {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// Leaves the context current.
+    pub fn new(ordinal: i32) -> Result<Self> {
+        let card = result::device::get(ordinal).during("cuDeviceGet")?;
+        // SAFETY: the driver has just named the card.
+        let raw = unsafe { result::primary_ctx::retain(card) }.during("cuDevicePrimaryCtxRetain")?;
+        let context = Context { card, raw };
+        context.make_current()?;
+        // The default stack for every thread that could be resident is 264 MiB of an H100. The driver raises the limit
+        // again for a kernel that needs one, so a refusal here costs only memory.
+        let _ = result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0);
+        let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("cuStreamCreate")?;
+        Ok(Self { raw, context })
+    }
+
+    pub fn raw(&self) -> sys::CUstream {
+        self.raw
+    }
+
+    pub fn card(&self) -> sys::CUdevice {
+        self.context.card
+    }
+
+    /// Points this thread's calls to the driver and its libraries at the card.
+    pub fn make_current(&self) -> Result<()> {
+        self.context.make_current()
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { result::stream::synchronize(self.raw) }.during("cuStreamSynchronize")
+    }
+
+    pub fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<u32> {
+        // SAFETY: the driver named the card.
+        let value = unsafe { result::device::get_attribute(self.card(), attribute) };
+        Ok(value.during("cuDeviceGetAttribute")? as u32)
+    }
+
+    /// The compute capability, such as 90 for `sm_90`.
+    pub fn arch(&self) -> Result<u32> {
+        let major = self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(10 * major + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and its context is dropped after it.
+        let _ = unsafe { result::stream::destroy(self.raw) };
+    }
+}
