@@ -1,0 +1,90 @@
+// What the built-in kernels share. It comes after the prelude, and users' kernels do not see it.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+// Unrolled, since an array that is indexed at run time would move to local memory.
+#define UNROLLED(j, count) _Pragma("unroll") for (int j = 0; j < (count); j++)
+
+enum { BLOCK_THREADS = 256 };
+
+// Division as a multiplication, exact for every numerator that is not negative. See `divisor.rs`.
+struct Divisor {
+    long long value;
+    unsigned long long multiplier;
+    long long shift;
+
+    DEVICE long long divide(long long n) const { return __umul64hi(2ull * n, multiplier) >> (int)shift; }
+
+    // Returns the remainder, and leaves the quotient in `n`.
+    DEVICE long long split(long long& n) const {
+        long long quotient = divide(n), remainder = n - quotient * value;
+        n = quotient;
+        return remainder;
+    }
+};
+
+// A pack is the neighbouring elements that one thread handles: one of any dtype, or eight that are 16-byte aligned.
+struct Single {
+    static const int WIDTH = 1;
+    static DEVICE void read(Array a, long long i, float (&values)[1]) { values[0] = load(a, i); }
+    static DEVICE void write(Array a, long long i, const float (&values)[1]) { store(a, i, values[0]); }
+};
+
+// The dtype is a constant here, so that no branch comes between loads that should be in flight together.
+template <int DTYPE>
+struct Eight {
+    static const int WIDTH = 8;
+    static DEVICE void read(Array a, long long i, float (&values)[8]) { load8(Array{a.data, DTYPE}, i, values); }
+    static DEVICE void write(Array a, long long i, const float (&values)[8]) {
+        store8(Array{a.data, DTYPE}, i, values);
+    }
+};
+
+// Heads a function body that uses the type `Pack`, and makes one kernel of it for each kind of pack. See `pack.rs`.
+#define PACKED_KERNEL(name, parameters, arguments)                 \
+    template <class Pack>                                          \
+    DEVICE void name parameters;                                   \
+    KERNEL name##_single parameters { name<Single> arguments; }    \
+    KERNEL name##_f32 parameters { name<Eight<F32>> arguments; }   \
+    KERNEL name##_bf16 parameters { name<Eight<BF16>> arguments; } \
+    template <class Pack>                                          \
+    DEVICE void name parameters
+
+#define EACH(j) UNROLLED(j, Pack::WIDTH)
+
+// How threads share the columns of `[outer, rows, packs]`. See `tiling.rs`.
+struct Tiling {
+    long long outer, rows, packs, lane_bits, depth_bits;
+    Divisor tiles;
+};
+
+// One thread's share of a tiling: every `step`th row of one column of packs.
+struct Column {
+    long long outer, pack, first_row, step;
+    int slot;
+    bool exists;
+
+    DEVICE Column(const Tiling& tiling) {
+        int lane_bits = tiling.lane_bits, depth_bits = tiling.depth_bits;
+        slot = threadIdx.x >> lane_bits & ((1 << depth_bits) - 1);
+        outer = thread_index() >> (lane_bits + depth_bits);
+        pack = (tiling.tiles.split(outer) << lane_bits) + (threadIdx.x & ((1 << lane_bits) - 1));
+        first_row = ((long long)blockIdx.y << depth_bits) + slot;
+        step = (long long)gridDim.y << depth_bits;
+        exists = outer < tiling.outer && pack < tiling.packs;
+    }
+};
+
+// Adds up, in a fixed order, the values of the threads that share a column. Slot 0 gets the result.
+// Every thread of the block must call it.
+template <class T, int WIDTH>
+DEVICE void add_across_slots(const Tiling& tiling, const Column& column, T (&values)[WIDTH]) {
+    __shared__ T cells[WIDTH][BLOCK_THREADS];
+    for (int half = (1 << (int)tiling.depth_bits) / 2; half > 0; half /= 2) {
+        // A slot writes once and then retires, so one barrier a round is enough.
+        if (column.slot >= half && column.slot < 2 * half) UNROLLED(j, WIDTH) cells[j][threadIdx.x] = values[j];
+        __syncthreads();
+        int partner = threadIdx.x + (half << (int)tiling.lane_bits);
+        if (column.slot < half) UNROLLED(j, WIDTH) values[j] = values[j] + cells[j][partner];
+    }
+}

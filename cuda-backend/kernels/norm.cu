@@ -1,0 +1,152 @@
+// Batch norm over a map read as `[pixels, channels]`. A reduction with several splits leaves its partial results as
+// `[channels, splits]`, and a second kernel gives each channel a warp to finish it.
+
+// A count, a mean, and the sum of squared distances from that mean.
+struct Moments {
+    float count, mean, squares;
+};
+
+// The moments of two sets together (Chan, Golub and LeVeque 1979).
+DEVICE Moments operator+(Moments a, Moments b) {
+    float count = a.count + b.count, share = b.count / fmaxf(count, 1.0f), gap = b.mean - a.mean;
+    return {count, a.mean + gap * share, a.squares + b.squares + gap * gap * a.count * share};
+}
+
+// Moments are taken about each channel's first value, so that a large mean does not use up the digits.
+DEVICE void write_moments(Moments moments, float origin, float* mean, float* variance) {
+    *mean = origin + moments.mean;
+    *variance = moments.squares / fmaxf(moments.count, 1.0f);
+}
+
+PACKED_KERNEL(moments, (Array x, float* mean, float* variance, Moments* partials, Tiling tiling),
+              (x, mean, variance, partials, tiling)) {
+    const int IN_FLIGHT = 4;
+    Column column(tiling);
+    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
+    float origins[Pack::WIDTH] = {}, means[Pack::WIDTH] = {}, squares[Pack::WIDTH] = {}, count = 0.0f;
+    if (column.exists && tiling.rows > 0) {
+        Pack::read(x, channel, origins);
+        for (long long row = column.first_row; row < tiling.rows; row += IN_FLIGHT * column.step) {
+            float values[IN_FLIGHT][Pack::WIDTH];
+            // A read past the end repeats the last row and is ignored, so that no branch holds up the loads.
+            UNROLLED(k, IN_FLIGHT) {
+                Pack::read(x, min(row + k * column.step, tiling.rows - 1) * channels + channel, values[k]);
+            }
+            UNROLLED(k, IN_FLIGHT) {
+                bool inside = row + k * column.step < tiling.rows;
+                count += inside;
+                float share = __fdividef(1.0f, count);
+                EACH(j) {
+                    float gap = inside ? values[k][j] - origins[j] - means[j] : 0.0f;
+                    means[j] += gap * share;
+                    squares[j] += gap * gap * (1.0f - share);
+                }
+            }
+        }
+    }
+    Moments totals[Pack::WIDTH];
+    EACH(j) totals[j] = {count, means[j], squares[j]};
+    add_across_slots(tiling, column, totals);
+    if (!column.exists || column.slot != 0) return;
+    EACH(j) {
+        if (gridDim.y == 1) write_moments(totals[j], origins[j], mean + channel + j, variance + channel + j);
+        else partials[(channel + j) * gridDim.y + blockIdx.y] = totals[j];
+    }
+}
+
+KERNEL finish_moments(Array x, float* mean, float* variance, const Moments* partials, long long channels,
+                      long long splits) {
+    long long channel = thread_index() / 32;
+    if (channel >= channels) return;
+    Moments own = {};
+    for (int split = threadIdx.x % 32; split < splits; split += 32) own = own + partials[channel * splits + split];
+    Moments total;
+    total.count = warp_sum(own.count);
+    total.mean = warp_sum(own.mean * (own.count / total.count));
+    float gap = own.mean - total.mean;
+    total.squares = warp_sum(own.squares + own.count * gap * gap);
+    if (threadIdx.x % 32 == 0) write_moments(total, load(x, channel), mean + channel, variance + channel);
+}
+
+KERNEL fold_norm(const float* weight, const float* bias, const float* mean, const float* variance, float* scale,
+                 float* shift, long long channels, float eps) {
+    long long i = thread_index();
+    if (i >= channels) return;
+    float factor = weight[i] / sqrtf(variance[i] + eps);
+    scale[i] = factor;
+    shift[i] = bias[i] - mean[i] * factor;
+}
+
+// Σ dy * (x - mean), and Σ dy.
+struct GradSums {
+    float centred, plain;
+};
+
+DEVICE GradSums operator+(GradSums a, GradSums b) { return {a.centred + b.centred, a.plain + b.plain}; }
+
+DEVICE void write_param_grads(GradSums sums, float variance, float eps, float* dweight, float* dbias) {
+    *dweight = sums.centred / sqrtf(variance + eps);
+    *dbias = sums.plain;
+}
+
+PACKED_KERNEL(param_grads,
+              (Array dy, Array x, const float* mean, const float* variance, float* dweight, float* dbias,
+               GradSums* partials, Tiling tiling, float eps),
+              (dy, x, mean, variance, dweight, dbias, partials, tiling, eps)) {
+    Column column(tiling);
+    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
+    GradSums totals[Pack::WIDTH] = {};
+    if (column.exists) {
+        float means[Pack::WIDTH];
+        EACH(j) means[j] = mean[channel + j];
+        for (long long row = column.first_row; row < tiling.rows; row += column.step) {
+            float grads[Pack::WIDTH], values[Pack::WIDTH];
+            Pack::read(dy, row * channels + channel, grads);
+            Pack::read(x, row * channels + channel, values);
+            EACH(j) totals[j] = totals[j] + GradSums{grads[j] * (values[j] - means[j]), grads[j]};
+        }
+    }
+    add_across_slots(tiling, column, totals);
+    if (!column.exists || column.slot != 0) return;
+    EACH(j) {
+        long long c = channel + j;
+        if (gridDim.y == 1) write_param_grads(totals[j], variance[c], eps, dweight + c, dbias + c);
+        else partials[c * gridDim.y + blockIdx.y] = totals[j];
+    }
+}
+
+KERNEL finish_param_grads(const float* variance, float* dweight, float* dbias, const GradSums* partials,
+                          long long channels, long long splits, float eps) {
+    long long channel = thread_index() / 32;
+    if (channel >= channels) return;
+    GradSums own = {};
+    for (int split = threadIdx.x % 32; split < splits; split += 32) own = own + partials[channel * splits + split];
+    GradSums total = {warp_sum(own.centred), warp_sum(own.plain)};
+    if (threadIdx.x % 32 == 0) write_param_grads(total, variance[channel], eps, dweight + channel, dbias + channel);
+}
+
+// A thread keeps to one column, so that it works out each channel's factors once.
+PACKED_KERNEL(input_grad,
+              (Array x, const float* weight, const float* mean, const float* variance, const float* dweight,
+               const float* dbias, Array dy, Tiling tiling, float eps),
+              (x, weight, mean, variance, dweight, dbias, dy, tiling, eps)) {
+    Column column(tiling);
+    if (!column.exists) return;
+    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
+    float gains[Pack::WIDTH], means[Pack::WIDTH], slopes[Pack::WIDTH], offsets[Pack::WIDTH];
+    float share = 1.0f / tiling.rows;
+    EACH(j) {
+        float inverse_std = rsqrtf(variance[channel + j] + eps);
+        gains[j] = weight[channel + j] * inverse_std;
+        means[j] = mean[channel + j];
+        slopes[j] = dweight[channel + j] * inverse_std * share;
+        offsets[j] = dbias[channel + j] * share;
+    }
+    for (long long row = column.first_row; row < tiling.rows; row += column.step) {
+        float grads[Pack::WIDTH], values[Pack::WIDTH];
+        Pack::read(dy, row * channels + channel, grads);
+        Pack::read(x, row * channels + channel, values);
+        EACH(j) grads[j] = gains[j] * (grads[j] - (offsets[j] + (values[j] - means[j]) * slopes[j]));
+        Pack::write(dy, row * channels + channel, grads);
+    }
+}

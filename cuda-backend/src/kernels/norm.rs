@@ -1,0 +1,97 @@
+use ebbtide_device::{
+    Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
+    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, REDUCTION_WORKSPACE},
+};
+
+use super::{
+    check,
+    pack::{Pack, packed},
+    tiling::Tiling,
+    words,
+};
+
+static SOURCE: CudaSource = source!("norm.cu");
+
+/// Maps of one shape and dtype, read as `[pixels, channels]`.
+struct Columns {
+    channels: usize,
+    pack: Pack,
+    tiling: Tiling,
+}
+
+impl Columns {
+    /// Each split may leave `partial_floats` for each channel in the workspace.
+    #[track_caller]
+    fn new(maps: &[&Array], partial_floats: usize) -> Self {
+        let [images, channels, height, width] = check::float_map(maps[0]);
+        for map in &maps[1..] {
+            check::laid_out_like(map, maps[0].dtype, maps[0]);
+        }
+        let pack = Pack::widest(channels, maps);
+        let room = REDUCTION_WORKSPACE.checked_div(channels * partial_floats * size_of::<f32>()).unwrap_or(usize::MAX);
+        Self { channels, pack, tiling: Tiling::split([1, images * height * width, channels / pack.width()], room) }
+    }
+
+    fn warp_for_each_channel(&self) -> CudaGrid {
+        CudaGrid::covering(self.channels * 32)
+    }
+}
+
+/// `float*` arguments, to one value for each channel.
+fn per_channel<const N: usize>(channels: usize, arrays: [&Array; N]) -> [CudaArg<'static>; N] {
+    arrays.map(|array| {
+        check::row_major(array, DType::F32, &[channels]);
+        array.address.into()
+    })
+}
+
+pub(super) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
+    let ([x], [mean, variance]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let columns @ Columns { channels, pack, tiling } = Columns::new(&[x], 3);
+    let [mean, variance] = per_channel(channels, [mean, variance]);
+    let (partials, fields) = (call.workspace.into(), tiling.words());
+    let arguments = [x.into(), mean, variance, partials, words(&fields)];
+    // SAFETY: the tiling has the shape of `x`, and no more splits than the workspace has room for.
+    unsafe { call.launch(&SOURCE, packed!("moments", pack), tiling.grid(), &arguments) }?;
+    if tiling.splits == 1 {
+        return Ok(());
+    }
+    let arguments = [x.into(), mean, variance, partials, channels.into(), tiling.splits.into()];
+    // SAFETY: it reads what the first kernel wrote, and the first pixel of `x`, which has many.
+    unsafe { call.launch(&SOURCE, "finish_moments", columns.warp_for_each_channel(), &arguments) }
+}
+
+pub(super) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {
+    let [channels] = call.outputs[0].dims();
+    let [weight, bias, mean, variance] = per_channel(channels, check::exactly(call.inputs).each_ref());
+    let [scale, shift] = per_channel(channels, check::exactly(call.outputs).each_ref());
+    let arguments = [weight, bias, mean, variance, scale, shift, channels.into(), kernel.eps.into()];
+    // SAFETY: each array holds `channels` floats.
+    unsafe { call.launch(&SOURCE, "fold_norm", CudaGrid::covering(channels), &arguments) }
+}
+
+pub(super) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()> {
+    let ([dy, x, mean, variance], [dweight, dbias]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let columns @ Columns { channels, pack, tiling } = Columns::new(&[dy, x], 2);
+    let [mean, variance, dweight, dbias] = per_channel(channels, [mean, variance, dweight, dbias]);
+    let (partials, fields, eps) = (call.workspace.into(), tiling.words(), kernel.eps.into());
+    let arguments = [dy.into(), x.into(), mean, variance, dweight, dbias, partials, words(&fields), eps];
+    // SAFETY: the tiling has the shape of both maps, and no more splits than the workspace has room for.
+    unsafe { call.launch(&SOURCE, packed!("param_grads", pack), tiling.grid(), &arguments) }?;
+    if tiling.splits == 1 {
+        return Ok(());
+    }
+    let arguments = [variance, dweight, dbias, partials, channels.into(), tiling.splits.into(), eps];
+    // SAFETY: it reads what the first kernel wrote, and one value for each channel.
+    unsafe { call.launch(&SOURCE, "finish_param_grads", columns.warp_for_each_channel(), &arguments) }
+}
+
+pub(super) fn input_grad(kernel: &NormInputGrad, call: &CudaCall) -> Result<()> {
+    let ([x, vectors @ ..], [dy]) = (check::exactly::<6>(call.inputs), check::exactly(call.outputs));
+    let Columns { channels, pack, tiling } = Columns::new(&[dy, x], 0);
+    let [weight, mean, variance, dweight, dbias] = per_channel(channels, vectors.each_ref());
+    let fields = tiling.words();
+    let arguments = [x.into(), weight, mean, variance, dweight, dbias, dy.into(), words(&fields), kernel.eps.into()];
+    // SAFETY: the tiling has the shape of both maps, and gives each pack to one thread.
+    unsafe { call.launch(&SOURCE, packed!("input_grad", pack), tiling.grid(), &arguments) }
+}
