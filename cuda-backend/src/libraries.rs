@@ -27,8 +27,8 @@ pub(crate) fn driver() -> Result<i32> {
             ));
         }
         let mut version = 0;
-        // SAFETY: the library is present, and writes one integer.
         driver::result::init()
+            // SAFETY: the library is present, and writes one integer.
             .and_then(|()| unsafe { driver::sys::cuDriverGetVersion(&mut version) }.result())
             .map_err(|error| Error::Unavailable(format!("the NVIDIA driver did not start: {:?}", error.0)))?;
         if version < FIRST_DRIVER {

@@ -133,12 +133,14 @@ impl Problem {
         let [_, channels, height, width] = shape;
         let intermediate = name >= FIRST_INTERMEDIATE;
         let dtype = if self.dtype == DType::BF16 && !intermediate { CUDNN_DATA_BFLOAT16 } else { CUDNN_DATA_FLOAT };
+        // An intermediate has no address, but cuDNN still wants an alignment that suits `f32`.
+        let alignment = if intermediate { super::ALIGNMENT } else { self.alignment };
         Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
             .with(CUDNN_ATTR_TENSOR_UNIQUE_ID, &name)?
             .with(CUDNN_ATTR_TENSOR_DATA_TYPE, &dtype)?
             .with_all(CUDNN_ATTR_TENSOR_DIMENSIONS, &signed(shape))?
             .with_all(CUDNN_ATTR_TENSOR_STRIDES, &signed([height * width * channels, 1, width * channels, channels]))?
-            .with(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &(self.alignment as i64))?
+            .with(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &(alignment as i64))?
             .with(CUDNN_ATTR_TENSOR_IS_VIRTUAL, &intermediate)?
             .finalize("a tensor")
     }

@@ -144,6 +144,15 @@ impl Convolutions {
     }
 }
 
+/// Where the tensors of one run lie.
+fn variant_pack(names: &[i64], pointers: &[Pointer], workspace: Pointer) -> Outcome<Descriptor> {
+    Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+        .with_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, names)?
+        .with_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers)?
+        .with(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &workspace)?
+        .finalize("the addresses")
+}
+
 fn image_bytes(map: &Array) -> usize {
     map.shape[1..].iter().product::<usize>() * map.dtype.size()
 }
@@ -180,11 +189,7 @@ impl Job {
 
     fn addresses(&self, call: &CudaCall<'_>) -> Outcome<Descriptor> {
         let (names, pointers): (Vec<_>, Vec<_>) = self.tensors().map(|(name, at)| (name, Pointer(at))).unzip();
-        Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
-            .with_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &names)?
-            .with_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?
-            .with(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &Pointer(call.workspace))?
-            .finalize("the addresses")
+        variant_pack(&names, &pointers, Pointer(call.workspace))
     }
 
     /// The same job on `images` images from `first`.

@@ -53,7 +53,8 @@ fn problem(x: [usize; 4], filters: usize, size: usize, stride: usize, padding: u
 /// The images that one plan takes, after any splits.
 fn images_per_run(mut problem: Problem, card: &Descriptor) -> usize {
     loop {
-        match plan::choose(&problem, Target::Described(card), |_| Ok(())) {
+        let pack = |_: &Descriptor| variant_pack(&[graph::X, graph::W], &[Pointer(256), Pointer(512)], Pointer(1024));
+        match plan::choose(&problem, Target::Described(card), |plan| pack(plan).map(drop)) {
             Ok(Choice::Run(_)) => return problem.x[0],
             Ok(Choice::Split(images)) => {
                 assert!((1..problem.x[0]).contains(&images));
@@ -72,6 +73,8 @@ fn every_pass_has_a_precompiled_plan_for_the_whole_batch() {
         problem([36, 256, 200, 200], 256, 3, 1, 1),
         problem([36, 256, 200, 200], 512, 1, 2, 0),
         problem([2, 3, 5, 4], 91, 3, 2, 1),
+        problem([2, 1, 6, 5], 4, 3, 1, 1),
+        problem([2, 5, 6, 5], 1, 3, 1, 1),
         problem([2, 4, 3, 3], 2, 1, 3, 2),
         problem([1, 8, 1, 1], 8, 3, 1, 1),
         problem([2, 1, 1, 1], 1, 1, 1, 0),
