@@ -1,0 +1,61 @@
+use ebbtide_device::{
+    DType, Layout,
+    kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
+};
+
+use crate::compare::{Comparison, PRECISIONS};
+
+/// The shapes of `x` and `w`, the stride and the padding.
+type Case = ([usize; 4], [usize; 4], [usize; 2], [usize; 2]);
+
+/// Each epilogue is a bit for the bias, the residual and the ReLU.
+fn check(comparison: &mut Comparison, case: Case, (dtype, tf32, tolerance): (DType, bool, f32), epilogues: &[u8]) {
+    let (x, w, stride, padding) = case;
+    let size = |axis: usize| (x[2 + axis] + 2 * padding[axis] - w[2 + axis]) / stride[axis] + 1;
+    let biases = (dtype, Layout::contiguous([w[0]].into()));
+    let [x, w, y] = [x, w, [x[0], w[0], size(0), size(1)]].map(|shape| (dtype, Layout::channels_last(shape.into())));
+    let settings = ConvSettings { stride, padding, tf32 };
+    for epilogue in epilogues {
+        let [bias, residual, relu] = [1, 2, 4].map(|bit| epilogue & bit != 0);
+        let arrays = [Some(x), Some(w), bias.then_some(biases), residual.then_some(y), Some(y)];
+        let arrays: Vec<_> = arrays.into_iter().flatten().collect();
+        comparison.check(ConvForward { settings, bias, residual, relu }, &arrays, false, tolerance);
+    }
+    for accumulate in [false, true] {
+        comparison.check(ConvDataGrad { settings, accumulate }, &[y, w, x], accumulate, tolerance);
+    }
+    comparison.check(ConvWeightGrad { settings }, &[y, x, w], false, tolerance);
+}
+
+#[test]
+fn convolutions_match_the_cpu() {
+    let Some(mut comparison) = Comparison::new() else { return };
+    let cases = [
+        ([4, 64, 20, 24], [128, 64, 3, 3], [1, 1], [1, 1]),
+        ([4, 64, 20, 24], [128, 64, 1, 1], [2, 2], [0, 0]),
+        ([3, 32, 14, 14], [16, 32, 2, 2], [2, 2], [0, 0]),
+        ([2, 3, 17, 12], [91, 3, 7, 3], [2, 1], [3, 0]),
+        ([2, 1, 6, 5], [4, 1, 3, 3], [1, 1], [1, 1]),
+        ([2, 5, 6, 5], [1, 5, 3, 3], [1, 1], [1, 1]),
+        ([2, 4, 3, 3], [2, 4, 1, 1], [3, 3], [2, 2]),
+        ([1, 8, 1, 1], [8, 8, 3, 3], [1, 1], [1, 1]),
+        ([0, 8, 4, 4], [8, 8, 3, 3], [1, 1], [1, 1]),
+        ([2, 0, 4, 4], [8, 0, 3, 3], [1, 1], [1, 1]),
+    ];
+    for case in cases {
+        for precision in PRECISIONS {
+            check(&mut comparison, case, precision, &[0, 1, 2, 3, 4, 5, 6, 7]);
+        }
+    }
+    comparison.finish();
+}
+
+#[test]
+fn a_batch_that_is_split_to_fit_the_workspace_matches_the_cpu() {
+    let Some(mut comparison) = Comparison::new() else { return };
+    // Tensor cores need the 91 channels padded, and that copy is larger than the workspace.
+    for precision in [PRECISIONS[1], PRECISIONS[2]] {
+        check(&mut comparison, ([500, 64, 27, 27], [91, 64, 1, 1], [1, 1], [0, 0]), precision, &[6]);
+    }
+    comparison.finish();
+}

@@ -1,0 +1,63 @@
+//! NVRTC runs without a GPU, so any machine can check that the kernels compile.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use ebbtide_cuda::compile;
+use ebbtide_device::Error;
+
+fn kernel_files(folder: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type().unwrap().is_dir() && name != "target" && !name.starts_with('.') {
+            files.extend(kernel_files(&entry.path()));
+        } else if name.ends_with(".cu") {
+            files.push(entry.path());
+        }
+    }
+    files
+}
+
+/// The file after the headers beside it, in the order of their names. A launcher joins those that it needs likewise.
+fn with_headers(file: &Path) -> String {
+    let beside = fs::read_dir(file.parent().unwrap()).unwrap().map(|entry| entry.unwrap().path());
+    let is_header = |path: &PathBuf| path.extension().is_some_and(|end| end == "cuh") && !path.ends_with("prelude.cuh");
+    let mut parts: Vec<_> = beside.filter(is_header).collect();
+    parts.sort();
+    parts.push(file.into());
+    parts.iter().map(|part| format!("#line 1 {part:?}\n{}\n", fs::read_to_string(part).unwrap())).collect()
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_in_the_workspace_compiles() {
+    let files = kernel_files(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
+    assert!(files.iter().any(|file| file.ends_with("move_down.cu")));
+    let mut failures = Vec::new();
+    for file in files {
+        for arch in [75, 90] {
+            match compile(&file.to_string_lossy(), &with_headers(&file), arch) {
+                Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF")),
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_mistake_is_reported_at_its_own_line() {
+    let error = compile("mine.cu", "\n__global__ void f() { nonsense(); }", 90).unwrap_err();
+    assert!(matches!(&error, Error::Invalid(log) if log.contains("mine.cu(2)") && log.contains("nonsense")), "{error}");
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn an_unknown_card_is_unavailable() {
+    let error = compile("mine.cu", "", 11).unwrap_err();
+    assert!(matches!(&error, Error::Unavailable(message) if message.contains("sm_11")), "{error}");
+}
