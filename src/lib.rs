@@ -9,6 +9,8 @@ pub use ebbtide_device::{
 };
 #[doc(inline)]
 pub use ebbtide_nn as nn;
+#[doc(inline)]
+pub use ebbtide_vision as vision;
 pub use open_device::OpenDevice;
 
 /// What an op of your own is made of. The built-in ops use the same parts.
@@ -19,6 +21,8 @@ pub mod op {
 
 /// What a training loop needs, for `use ebbtide::prelude::*`.
 pub mod prelude {
+    pub use crate::nn::{AdamW, Epilogue, Init, Module, Optimizer, Schedule, Sgd};
+    pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
     pub use crate::{Bytes, DType, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
     pub use crate::{ConvOptions, PoolOptions, checkpoint, no_grad};
 }

@@ -1,4 +1,21 @@
-//! ResNet, FPN and Mask R-CNN.
+//! ResNet, FPN and Mask R-CNN, under torchvision's parameter names, with the data sets and scores that go with them.
 
+mod batch;
+mod fpn;
+mod init;
+mod mask_rcnn;
 #[doc(hidden)]
 pub mod ops;
+mod resnet;
+
+pub use batch::{Batch, Image};
+#[doc(inline)]
+pub use ebbtide_data as data;
+pub use fpn::Fpn;
+#[doc(hidden)]
+pub use mask_rcnn::GivenSamples;
+pub use mask_rcnn::{Losses, MaskRcnn, MaskRcnnOptions};
+pub use resnet::{Depth, ResNet};
+
+/// The ImageNet ResNet-50 that Mask R-CNN starts from by default, as a name for [`data::hub::fetch`].
+pub const IMAGENET_RESNET50: &str = "timm/resnet50.a1_in1k";

@@ -63,3 +63,14 @@ impl Error {
         |cause| Self::Io { path: path.into(), cause }
     }
 }
+
+/// Lets `?` carry a data error through a training loop.
+impl From<Error> for ebbtide_device::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io { path, cause } => Self::file(path, cause),
+            Error::Annotations { path, cause } => Self::file(path, cause),
+            other => Self::invalid(other),
+        }
+    }
+}

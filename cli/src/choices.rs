@@ -1,0 +1,61 @@
+//! Values that several commands take.
+
+use clap::{ValueEnum, builder::RangedU64ValueParser};
+use ebbtide::{Result, prelude::*};
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceChoice {
+    /// The GPU if there is one, or else the CPU
+    Auto,
+    /// The first NVIDIA card
+    Cuda,
+    /// The host's cores
+    Cpu,
+    /// No computation: predicts the GPU's memory
+    Dry,
+}
+
+impl DeviceChoice {
+    pub fn open(self) -> Result<Device> {
+        match self {
+            Self::Auto => Device::best(),
+            Self::Cuda => Device::cuda(0),
+            Self::Cpu => Device::cpu(),
+            Self::Dry => Ok(Device::dry()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F32,
+    Bf16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
+}
+
+pub fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+pub fn batch_size() -> RangedU64ValueParser<usize> {
+    within(1, 1024)
+}
+
+pub fn image_size() -> RangedU64ValueParser<usize> {
+    within(32, 8192)
+}
+
+pub fn step_count() -> RangedU64ValueParser<usize> {
+    within(1, 100_000_000)
+}

@@ -1,0 +1,30 @@
+//! A bar on a terminal, and an occasional plain line in a log.
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+const LINES_IN_A_LOG: u64 = 20;
+
+pub struct Progress(ProgressBar);
+
+impl Progress {
+    pub fn new(what: &'static str, total: usize) -> Self {
+        let style = ProgressStyle::with_template("{prefix} {bar:20} {pos}/{len}, {eta} left  {wide_msg}");
+        Self(ProgressBar::new(total as u64).with_prefix(what).with_style(style.expect("the template is valid")))
+    }
+
+    pub fn advance(&self, message: String) {
+        let Self(bar) = self;
+        bar.inc(1);
+        let (done, total) = (bar.position(), bar.length().unwrap_or(1));
+        if bar.is_hidden() && (done == total || done.is_multiple_of(total.div_ceil(LINES_IN_A_LOG))) {
+            eprintln!("{}", format!("{} {done}/{total}  {message}", bar.prefix()).trim_end());
+        }
+        bar.set_message(message);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.abandon();
+    }
+}

@@ -1,0 +1,112 @@
+//! Classifies RoIs and refines their boxes. RoIs are independent, so it runs in chunks of bounded size.
+
+use std::ops::Range;
+
+use ebbtide_autograd::Tensor;
+use ebbtide_device::DType;
+use ebbtide_nn::{Epilogue, Init, Linear, Module};
+
+use super::{
+    MaskRcnnOptions, Pyramid,
+    losses::box_loss_sum,
+    samples::{Samples, pick},
+};
+use crate::ops::boxes::{Proposals, RoiSamples};
+
+const POOLED: usize = 7;
+/// Enough rows to fill a large GPU, and at 256 channels 110 MiB of pooled features in bf16.
+const CHUNK: usize = 4608;
+
+#[derive(Module)]
+pub(super) struct BoxHead {
+    #[module(name = "roi_heads.box_head.fc6")]
+    fc6: Linear,
+    #[module(name = "roi_heads.box_head.fc7")]
+    fc7: Linear,
+    #[module(name = "roi_heads.box_predictor.cls_score")]
+    cls_score: Linear,
+    #[module(name = "roi_heads.box_predictor.bbox_pred")]
+    bbox_pred: Linear,
+}
+
+/// What the chunks of one pass share.
+struct Pass<'a> {
+    head: &'a BoxHead,
+    pyramid: &'a Pyramid,
+    boxes: Tensor,
+    per_image: usize,
+    /// fc6's weight with its columns in the order of channels-last features, which spares transposing those.
+    fc6_weight: Tensor,
+}
+
+impl BoxHead {
+    pub fn new(channels: usize, classes: usize, init: &mut Init) -> Self {
+        let width = 4 * channels;
+        Self {
+            fc6: Linear::new(channels * POOLED * POOLED, width, init),
+            fc7: Linear::new(width, width, init),
+            cls_score: Linear::new(width, classes, init),
+            bbox_pred: Linear::new(width, 4 * classes, init),
+        }
+    }
+
+    /// The class loss and the box loss.
+    pub fn losses(
+        &self,
+        pyramid: &Pyramid,
+        rois: &RoiSamples,
+        samples: &Samples,
+        options: &MaskRcnnOptions,
+    ) -> [Tensor; 2] {
+        let (pass, classes) = (self.pass(pyramid, &rois.boxes), options.classes_with_background);
+        let (labels, targets) = (rois.labels.clone().flatten(0), rois.targets.clone().reshape(pass.boxes.shape()));
+        let chunk_losses = |rows: Range<usize>| {
+            let [logits, deltas] = pass.predict(rows.clone());
+            let class_loss = logits.cross_entropy_each(labels.clone().narrow(0, rows.start, rows.len())).sum_all();
+            let [first, end] = [rows.start, rows.end].map(|row| samples.positives.partition_point(|roi| roi.row < row));
+            let positives = &samples.positives[first..end];
+            let of_true_class = positives.iter().map(|roi| (roi.row - rows.start) * classes + roi.label);
+            let deltas = pick(deltas.reshape([rows.len() * classes, 4]), of_true_class);
+            [class_loss, box_loss_sum(deltas, pick(targets.clone(), positives.iter().map(|roi| roi.row)))]
+        };
+        let sums = pass.chunks().map(|rows| options.region(|| chunk_losses(rows)));
+        let sums = sums.reduce(|[a, b], [c, d]| [a + c, b + d]).expect("a batch has an image");
+        sums.map(|sum| sum / samples.rois.max(1) as f32)
+    }
+
+    /// For proposals `[N, P, 4]`: class probabilities `f32 [N, P, K]` and deltas `[N, P, 4K]`.
+    pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals) -> [Tensor; 2] {
+        let ([images, per_image, _], pass) = (proposals.boxes.dims(), self.pass(pyramid, &proposals.boxes));
+        let (logits, deltas): (Vec<_>, Vec<_>) = pass.chunks().map(|rows| pass.predict(rows).into()).unzip();
+        [Tensor::cat(logits, 0).cast(DType::F32).softmax(1), Tensor::cat(deltas, 0)].map(|rows| {
+            let [_, width] = rows.dims();
+            rows.reshape([images, per_image, width])
+        })
+    }
+
+    fn pass<'a>(&'a self, pyramid: &'a Pyramid, boxes: &Tensor) -> Pass<'a> {
+        let ([images, per_image, _], weight) = (boxes.dims(), self.fc6.weight.tensor());
+        let [width, inputs] = weight.dims();
+        let fc6_weight =
+            weight.reshape([width, inputs / (POOLED * POOLED), POOLED * POOLED]).transpose(1, 2).flatten(1);
+        Pass { head: self, pyramid, boxes: boxes.clone().reshape([images * per_image, 4]), per_image, fc6_weight }
+    }
+}
+
+impl Pass<'_> {
+    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
+        let rows = self.boxes.shape()[0];
+        (0..rows).step_by(CHUNK).map(move |start| start..rows.min(start + CHUNK))
+    }
+
+    /// Logits `[R, K]` and deltas `[R, 4K]`.
+    fn predict(&self, rows: Range<usize>) -> [Tensor; 2] {
+        let BoxHead { fc6, fc7, cls_score, bbox_pred } = self.head;
+        let images: Vec<_> = rows.clone().map(|row| (row / self.per_image) as i32).collect();
+        let pooled = self.pyramid.pool(&self.boxes.clone().narrow(0, rows.start, rows.len()), &images, POOLED);
+        let features = pooled.permute([0, 2, 3, 1]).flatten(1);
+        let hidden = features.linear(self.fc6_weight.clone(), fc6.bias.as_ref().map(|bias| bias.tensor())).relu();
+        let hidden = fc7.forward_with(hidden, Epilogue::new().relu());
+        [cls_score.forward(hidden.clone()), bbox_pred.forward(hidden)]
+    }
+}

@@ -1,0 +1,67 @@
+//! The inference pass.
+
+use ebbtide_autograd::no_grad;
+use ebbtide_data::{Dataset, Detection, Scorer, Scores};
+use ebbtide_device::Result;
+
+use super::{
+    Framing, MaskRcnn,
+    mask_head::{CHUNK, MASK_SIDE},
+    rpn,
+    samples::PositiveRoi,
+};
+use crate::{Image, ops::boxes};
+
+const PROPOSALS: usize = 1000;
+const MIN_SCORE: f32 = 0.05;
+const NMS_IOU: f32 = 0.5;
+const MOST_DETECTIONS: usize = 100;
+
+impl MaskRcnn {
+    /// Each image's objects, the best first and at most 100, in the image's own pixels. It records nothing on the tape.
+    pub fn detect(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
+        if images.is_empty() { Ok(Vec::new()) } else { no_grad(|| self.detect_some(images)) }
+    }
+
+    /// COCO's average precision on a data set. It detects in one photo at a time, so no photo's result depends on its
+    /// neighbours' sizes, and calls `after_each` as it goes.
+    pub fn score(&self, dataset: &dyn Dataset, mut after_each: impl FnMut()) -> Result<Scores> {
+        let mut scorer = Scorer::new(dataset);
+        for index in 0..dataset.len() {
+            let image = Image::from_photo(&dataset.get(index)?.photo, &self.device);
+            scorer.add(index, &self.detect(&[image])?[0])?;
+            after_each();
+        }
+        Ok(scorer.finish())
+    }
+
+    fn detect_some(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
+        let framing = Framing::new(images, self.options.resize);
+        let (pyramid, sizes) = (self.pyramid(images, &framing), framing.sizes(&self.device));
+        let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, PROPOSALS);
+        let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals);
+        let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, MIN_SCORE, NMS_IOU, MOST_DETECTIONS);
+
+        let (counts, labels) = (found.counts.to_vec::<i32>()?, found.labels.to_vec::<i32>()?);
+        let (edges, scores) = (found.boxes.to_vec::<f32>()?, found.scores.to_vec::<f32>()?);
+        let rows = (0..labels.len()).filter(|row| row % MOST_DETECTIONS < counts[row / MOST_DETECTIONS] as usize);
+        let roi = |row| PositiveRoi { row, image: row / MOST_DETECTIONS, object: 0, label: labels[row] as usize };
+        let (rois, boxes): (Vec<_>, _) = (rows.map(roi).collect(), found.boxes.reshape([labels.len(), 4]));
+
+        let mut detections = vec![Vec::new(); images.len()];
+        for rois in rois.chunks(CHUNK) {
+            let masks = self.mask_head.predict(&pyramid, &boxes, rois).sigmoid().to_vec::<f32>()?;
+            for (&PositiveRoi { row, image, label, .. }, mask) in rois.iter().zip(masks.chunks(MASK_SIDE * MASK_SIDE)) {
+                let bbox = framing.to_original(image, edges.as_chunks().0[row]);
+                detections[image].push(Detection::new(
+                    bbox,
+                    label as u32,
+                    scores[row],
+                    mask.to_vec(),
+                    images[image].size(),
+                ));
+            }
+        }
+        Ok(detections)
+    }
+}

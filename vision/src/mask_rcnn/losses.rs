@@ -1,0 +1,103 @@
+//! The training pass.
+
+use ebbtide_autograd::{Generator, Tensor};
+use ebbtide_device::{Error, Result};
+
+use super::{Framing, GivenSamples, MaskRcnn, framing::object_slots, rpn, samples::Samples};
+use crate::{
+    Batch,
+    ops::boxes::{sample_anchors, sample_rois},
+};
+
+const PROPOSALS: usize = 2000;
+const ANCHORS_PER_IMAGE: usize = 256;
+
+/// Mask R-CNN's five losses, each an `f32` scalar on the tape.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Losses {
+    /// Whether anchors hold an object.
+    pub objectness: Tensor,
+    /// The boxes that anchors propose.
+    pub rpn_box: Tensor,
+    /// The classes of RoIs.
+    pub class: Tensor,
+    /// The refined boxes of RoIs.
+    pub roi_box: Tensor,
+    /// The masks.
+    pub mask: Tensor,
+    /// How many RoIs the mask head trained on. Its memory and time follow this.
+    pub mask_rois: usize,
+}
+
+impl Losses {
+    /// Each loss with its field's name.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
+        let Self { objectness, rpn_box, class, roi_box, mask, .. } = self;
+        [("objectness", objectness), ("rpn_box", rpn_box), ("class", class), ("roi_box", roi_box), ("mask", mask)]
+            .into_iter()
+    }
+
+    /// Their sum, to call `backward` on.
+    pub fn total(&self) -> Tensor {
+        self.named().map(|(_, loss)| loss.clone()).reduce(|a, b| a + b).expect("there are five")
+    }
+}
+
+pub(super) fn box_loss_sum(deltas: Tensor, targets: Tensor) -> Tensor {
+    deltas.smooth_l1_each(targets, 1.0 / 9.0).sum_all()
+}
+
+impl MaskRcnn {
+    /// The losses on a batch, with anchors and RoIs sampled by `generator`. It waits for the device once.
+    ///
+    /// A target that does not fit its image or the classes is an error that names the image, before any kernel runs.
+    pub fn losses(&self, batch: &Batch, generator: &mut Generator) -> Result<Losses> {
+        self.losses_on(batch, [generator.next_u64(), generator.next_u64()], None)
+    }
+
+    #[doc(hidden)]
+    pub fn losses_on_samples(&self, batch: &Batch, samples: &GivenSamples) -> Result<Losses> {
+        self.losses_on(batch, [0; 2], Some(samples))
+    }
+
+    fn losses_on(&self, batch: &Batch, seeds: [u64; 2], given: Option<&GivenSamples>) -> Result<Losses> {
+        self.check(batch)?;
+        let (Batch { images, targets }, Self { options, device, .. }) = (batch, self);
+        let framing = Framing::new(images, options.resize);
+        let pyramid = self.pyramid(images, &framing);
+
+        let (objects, anchors) = (framing.objects(targets, device), rpn::anchors(&pyramid, &framing));
+        let proposals = match given {
+            Some(given) => given.proposals(options.rois_per_image, device),
+            None => self.rpn.propose(&pyramid, &anchors, &framing.sizes(device), PROPOSALS),
+        };
+        let indices = given.map(|given| given.anchor_indices(ANCHORS_PER_IMAGE, device));
+        let anchors =
+            sample_anchors(&anchors, &objects, ANCHORS_PER_IMAGE, ANCHORS_PER_IMAGE / 2, seeds[0], indices.as_ref());
+        let most_positive = options.most_mask_rois_per_image();
+        let rois = sample_rois(&proposals, &objects, options.rois_per_image, most_positive, seeds[1], given.is_some());
+        let masks = framing.masks(targets, device);
+        let samples = Samples::read(&anchors, &rois, options)?;
+
+        // The box head goes first: its long kernels let the host get ahead of the device again.
+        let [class, roi_box] = self.box_head.losses(&pyramid, &rois, &samples, options);
+        let [objectness, rpn_box] = self.rpn.losses(&pyramid, &anchors, &samples.anchors);
+        let boxes = rois.boxes.reshape([images.len() * options.rois_per_image, 4]);
+        let mask = self.mask_head.loss(&pyramid, &boxes, &samples.positives, (&masks, object_slots(targets)), options);
+        Ok(Losses { objectness, rpn_box, class, roi_box, mask, mask_rois: samples.positives.len() })
+    }
+
+    fn check(&self, Batch { images, targets }: &Batch) -> Result<()> {
+        if images.is_empty() || images.len() != targets.len() {
+            let (images, targets) = (images.len(), targets.len());
+            return Err(Error::invalid(format!(
+                "a batch needs at least one image, and one target for each: got {images} images and {targets} targets"
+            )));
+        }
+        for (image, target) in images.iter().zip(targets) {
+            target.check(image.name(), image.size(), self.options.classes_with_background)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Mask R-CNN (He et al. 2017), computing what torchvision's `maskrcnn_resnet50_fpn` computes.
+
+mod box_head;
+mod detect;
+mod framing;
+mod losses;
+mod mask_head;
+mod options;
+mod rpn;
+mod samples;
+
+use std::path::Path;
+
+use box_head::BoxHead;
+use ebbtide_autograd::Tensor;
+use ebbtide_device::{Device, Result};
+use ebbtide_nn::{Init, Module, Weights};
+use framing::Framing;
+pub use losses::Losses;
+use mask_head::MaskHead;
+pub use options::MaskRcnnOptions;
+use rpn::Rpn;
+pub use samples::GivenSamples;
+
+use crate::{Fpn, Image, ResNet, ops::features::roi_align};
+
+/// Finds objects, with a box and a mask for each. Train it with [`losses`](Self::losses), and use it with
+/// [`detect`](Self::detect). Its parameters have torchvision's names and shapes.
+#[derive(Module)]
+pub struct MaskRcnn {
+    #[module(name = "backbone.body")]
+    body: ResNet,
+    #[module(name = "backbone.fpn")]
+    fpn: Fpn,
+    #[module(name = "rpn.head")]
+    rpn: Rpn,
+    #[module(flatten)]
+    box_head: BoxHead,
+    #[module(flatten)]
+    mask_head: MaskHead,
+    #[module(skip)]
+    options: MaskRcnnOptions,
+    #[module(skip)]
+    device: Device,
+}
+
+/// P2 to P5, which the heads pool from, and P6, which only proposes.
+struct Pyramid(Vec<Tensor>);
+
+impl MaskRcnn {
+    /// With random weights.
+    pub fn new(options: MaskRcnnOptions, init: &mut Init) -> Self {
+        let MaskRcnnOptions { depth, channels, classes_with_background: classes, .. } = options;
+        let mut body = ResNet::with_frozen_norms(depth, init);
+        body.freeze_first(options.frozen_parts);
+        body.set_checkpointed(options.checkpointed);
+        Self {
+            body,
+            fpn: Fpn::new(&depth.channels(), channels, init),
+            rpn: Rpn::new(channels, init),
+            box_head: BoxHead::new(channels, classes, init),
+            mask_head: MaskHead::new(channels, classes, init),
+            options,
+            device: init.device().clone(),
+        }
+    }
+
+    /// Loads an ImageNet ResNet into the backbone, from a safetensors file or by its name on the Hugging Face Hub,
+    /// such as [`IMAGENET_RESNET50`](crate::IMAGENET_RESNET50). Its classifier is ignored.
+    pub fn load_backbone(&mut self, name_or_path: impl AsRef<Path>) -> Result<()> {
+        Weights::open(ebbtide_data::hub::fetch(name_or_path)?)?.load_part_into(&self.body)
+    }
+
+    /// Switches the checkpoints of [`MaskRcnnOptions::checkpointed`].
+    pub fn set_checkpointed(&mut self, checkpointed: bool) {
+        self.options.checkpointed = checkpointed;
+        self.body.set_checkpointed(checkpointed);
+    }
+
+    fn pyramid(&self, images: &[Image], framing: &Framing) -> Pyramid {
+        let maps = self.body.features(framing.stack(images, self.options.dtype));
+        let mut levels = self.options.region(|| self.fpn.forward(maps));
+        levels.push(levels[3].clone().step_by(2, 2).step_by(3, 2).channels_last());
+        Pyramid(levels)
+    }
+}
+
+impl Pyramid {
+    /// Boxes `[R, 4]` of the images with these indices → `[R, C, size, size]`.
+    fn pool(&self, boxes: &Tensor, images: &[i32], size: usize) -> Tensor {
+        let scales = [4.0, 8.0, 16.0, 32.0].map(f32::recip);
+        roi_align(&self.0[..4], &scales, boxes, &upload(images, boxes.device()), size)
+    }
+}
+
+fn upload<T: ebbtide_device::Element>(values: &[T], device: &Device) -> Tensor {
+    Tensor::from_slice(values, [values.len()], device)
+}

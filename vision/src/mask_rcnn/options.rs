@@ -1,0 +1,96 @@
+use ebbtide_data::Resize;
+use ebbtide_device::DType;
+
+use crate::Depth;
+
+/// How a [`MaskRcnn`](super::MaskRcnn) is built and run. The defaults are those of torchvision's
+/// `maskrcnn_resnet50_fpn` with a pretrained backbone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct MaskRcnnOptions {
+    pub(super) classes_with_background: usize,
+    pub(super) depth: Depth,
+    pub(super) channels: usize,
+    pub(super) frozen_parts: usize,
+    pub(super) resize: Resize,
+    pub(super) dtype: DType,
+    pub(super) checkpointed: bool,
+    pub(super) rois_per_image: usize,
+    pub(super) dry_mask_rois: Option<usize>,
+}
+
+impl MaskRcnnOptions {
+    /// For this many classes of objects, not counting the background.
+    #[track_caller]
+    pub fn new(classes: usize) -> Self {
+        assert!(classes > 0, "Mask R-CNN needs at least one class");
+        Self {
+            classes_with_background: classes + 1,
+            depth: Depth::ResNet50,
+            channels: 256,
+            frozen_parts: 2,
+            resize: Resize::new(800),
+            dtype: DType::F32,
+            checkpointed: false,
+            rois_per_image: 512,
+            dry_mask_rois: None,
+        }
+    }
+
+    /// The backbone; ResNet-50 by default.
+    pub fn backbone(self, depth: Depth) -> Self {
+        Self { depth, ..self }
+    }
+
+    /// The channels of the pyramid and the mask head, a multiple of 8; 256 by default. The box head is four times as
+    /// wide.
+    #[track_caller]
+    pub fn channels(self, channels: usize) -> Self {
+        assert!(channels > 0 && channels.is_multiple_of(8), "the channels are a multiple of 8, got {channels}");
+        Self { channels, ..self }
+    }
+
+    /// How many of the backbone's five parts stay frozen, counted from the stem; 2 by default.
+    pub fn frozen_parts(self, frozen_parts: usize) -> Self {
+        Self { frozen_parts, ..self }
+    }
+
+    /// Resizes each image's shorter side to this, unless its longer side would pass 5/3 of it; 800 by default.
+    #[track_caller]
+    pub fn size(self, size: usize) -> Self {
+        assert!(size > 0, "Mask R-CNN needs a size of at least 1");
+        Self { resize: Resize::new(size), ..self }
+    }
+
+    /// The dtype of the activations; `f32` by default. Weights, boxes and losses are always `f32`.
+    #[track_caller]
+    pub fn dtype(self, dtype: DType) -> Self {
+        assert!(dtype.is_float(), "Mask R-CNN runs in f32 or bf16, not {dtype}");
+        Self { dtype, ..self }
+    }
+
+    /// Whether each backbone stage, the pyramid and each chunk of the heads runs in a checkpoint. Off by default.
+    pub fn checkpointed(self, checkpointed: bool) -> Self {
+        Self { checkpointed, ..self }
+    }
+
+    /// The RoIs that each image trains on, from 4 to 4,096, of which a quarter may be objects; 512 by default.
+    #[track_caller]
+    pub fn rois_per_image(self, rois_per_image: usize) -> Self {
+        assert!((4..=4096).contains(&rois_per_image), "the RoIs an image are 4 to 4096, got {rois_per_image}");
+        Self { rois_per_image, ..self }
+    }
+
+    /// The mask RoIs of a batch on the dry device, which cannot count them. By default it assumes the most possible.
+    pub fn dry_mask_rois(self, count: usize) -> Self {
+        Self { dry_mask_rois: Some(count), ..self }
+    }
+
+    pub(super) fn most_mask_rois_per_image(&self) -> usize {
+        self.rois_per_image / 4
+    }
+
+    pub(super) fn region<R>(&self, work: impl FnOnce() -> R) -> R {
+        if self.checkpointed { ebbtide_autograd::checkpoint(work) } else { work() }
+    }
+}

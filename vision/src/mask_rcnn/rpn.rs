@@ -1,0 +1,96 @@
+//! The region proposal network.
+//!
+//! Only 256 anchors an image reach its loss. So its head runs twice: over the whole pyramid and off the tape, to
+//! propose, and with gradients on just the sampled anchors' 3×3 patches. The losses and gradients are the dense ones.
+
+use ebbtide_autograd::{ConvOptions, Tensor, no_grad};
+use ebbtide_device::DType;
+use ebbtide_nn::{Conv2d, Epilogue, Init, Module};
+
+use super::{
+    Framing, Pyramid,
+    losses::box_loss_sum,
+    samples::{SampledAnchor, pick},
+    upload,
+};
+use crate::{
+    init::Start,
+    ops::{
+        boxes::{self, AnchorSamples, Proposals},
+        features::anchor_patches,
+    },
+};
+
+pub(super) const RATIOS: usize = 3;
+const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
+const NMS_IOU: f32 = 0.7;
+/// A logit and four deltas for each ratio, and one more, since tensor cores want a multiple of 8.
+const OUTPUTS: usize = 16;
+
+#[derive(Module)]
+pub(super) struct Rpn {
+    #[module(name = "conv.0.0")]
+    conv: Conv2d,
+    cls_logits: Conv2d,
+    bbox_pred: Conv2d,
+}
+
+/// `[A, 4]`, the same for every image.
+pub(super) fn anchors(pyramid: &Pyramid, framing: &Framing) -> Tensor {
+    let grids: Vec<_> = pyramid.0.iter().map(|level| [level.shape()[2], level.shape()[3]]).collect();
+    boxes::anchors(&grids, &ANCHOR_SIZES, framing.padded, pyramid.0[0].device())
+}
+
+impl Rpn {
+    pub fn new(channels: usize, init: &mut Init) -> Self {
+        let mut conv = |outputs, size| Start::Normal(0.01).conv(channels, outputs, size, init);
+        Self { conv: conv(channels, 3), cls_logits: conv(RATIOS, 1), bbox_pred: conv(4 * RATIOS, 1) }
+    }
+
+    /// The best `keep` boxes of each image, whose sizes are `[N, 2]`.
+    pub fn propose(&self, pyramid: &Pyramid, anchors: &Tensor, sizes: &Tensor, keep: usize) -> Proposals {
+        no_grad(|| {
+            let (weight, bias) = self.predictor();
+            let head = |level: &Tensor| {
+                let hidden = self.conv.forward_with(level.clone(), Epilogue::new().relu());
+                hidden.conv2d(weight.clone(), Some(bias.clone()), ConvOptions::new())
+            };
+            boxes::propose(&pyramid.0.iter().map(head).collect::<Vec<_>>(), anchors, sizes, keep, NMS_IOU)
+        })
+    }
+
+    /// The objectness loss and the box loss.
+    pub fn losses(&self, pyramid: &Pyramid, sampled: &AnchorSamples, anchors: &[SampledAnchor]) -> [Tensor; 2] {
+        let (rows, device) = (sampled.indices.count(), sampled.indices.device());
+        let as_matrix = |weight: Tensor| weight.permute([0, 2, 3, 1]).flatten(1);
+        let (weight, bias) = self.predictor();
+        let outputs = anchor_patches(&pyramid.0, &sampled.indices)
+            .linear(as_matrix(self.conv.weight.tensor()), self.conv.bias.as_ref().map(|bias| bias.tensor()))
+            .relu()
+            .linear(as_matrix(weight), Some(bias))
+            .cast(DType::F32);
+        let place = |anchor: &SampledAnchor| anchor.row * RATIOS + anchor.ratio;
+
+        let logits = pick(outputs.clone().narrow(1, 0, RATIOS).flatten(0), anchors.iter().map(place));
+        let truths: Vec<_> = anchors.iter().map(|anchor| f32::from(anchor.is_object)).collect();
+        let objectness = logits.bce_with_logits_each(upload(&truths, device)).sum_all();
+
+        let objects = || anchors.iter().filter(|anchor| anchor.is_object);
+        let deltas = pick(outputs.narrow(1, RATIOS, 4 * RATIOS).reshape([rows * RATIOS, 4]), objects().map(place));
+        let targets = pick(sampled.targets.clone().reshape([rows, 4]), objects().map(|anchor| anchor.row));
+        [objectness, box_loss_sum(deltas, targets)].map(|sum| sum / anchors.len().max(1) as f32)
+    }
+
+    /// Both 1×1 convolutions as one weight and bias, so that the hidden map is read once.
+    fn predictor(&self) -> (Tensor, Tensor) {
+        let join = |[logits, deltas]: [Tensor; 2]| {
+            let mut spare = logits.shape();
+            spare[0] = OUTPUTS - 5 * RATIOS;
+            let spare = Tensor::zeros(spare, logits.dtype(), logits.device());
+            Tensor::cat([logits, deltas, spare], 0)
+        };
+        let convs = [&self.cls_logits, &self.bbox_pred];
+        let bias = |conv: &Conv2d| conv.bias.as_ref().expect("it was made with a bias").tensor();
+        (join(convs.map(|conv| conv.weight.tensor())), join(convs.map(bias)))
+    }
+}
