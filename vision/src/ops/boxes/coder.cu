@@ -17,7 +17,8 @@ __device__ __forceinline__ float at_most(float value, float limit) { return valu
 __device__ __forceinline__ float clip(float value, float limit) { return at_most(value < 0.0f ? 0.0f : value, limit); }
 
 // Applies the four deltas from `first` on, and clips to the image's height and width.
-__device__ __forceinline__ float4 decode(float4 box, Array deltas, long long first, Weights weights, const float* size) {
+__device__ __forceinline__ float4 decode(float4 box, Array deltas, long long first, Weights weights,
+                                         const float* size) {
     float4 from = centred(box);
     float x = __fmul_rn(load(deltas, first) / weights.shift, from.z) + from.x;
     float y = __fmul_rn(load(deltas, first + 1) / weights.shift, from.w) + from.y;

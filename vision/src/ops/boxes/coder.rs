@@ -138,8 +138,8 @@ impl Kernel for DecodeAnchors {
     }
 }
 
-/// Each class's picks `[N, K - 1, P]`, proposals `[N, P, 4]`, image sizes `[N, 2]`, probabilities `[N, P, K]` and deltas
-/// `[N, P, K * 4]` → boxes `[N, K - 1, P, 4]` and scores `[N, K - 1, P]`.
+/// Each class's picks `[N, K - 1, P]`, proposals `[N, P, 4]`, image sizes `[N, 2]`, probabilities `[N, P, K]` and
+/// deltas `[N, P, K * 4]` → boxes `[N, K - 1, P, 4]` and scores `[N, K - 1, P]`.
 pub struct DecodeClasses;
 
 impl Kernel for DecodeClasses {

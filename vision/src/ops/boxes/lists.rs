@@ -56,7 +56,7 @@ impl Kernel for GatherBest {
     }
 }
 
-/// Proposals `[N, P, 4]` and their counts, objects `[N, G, 4]` and theirs → both as `[N, P + G, 4]`, and their counts.
+/// Proposals `[N, P, 4]` and their counts, objects `[N, G, 4]` and theirs → both, `[N, P + G, 4]`, and the counts.
 pub struct AppendObjects;
 
 impl Kernel for AppendObjects {

@@ -26,8 +26,8 @@ fn iou(a: Quad, b: Quad) -> f32 {
     if width > 0.0 && height > 0.0 { both / (area(a) + area(b) - both) } else { 0.0 }
 }
 
-/// Boxes `[N, groups, L, 4]` and scores `[N, groups, L]`, best first in each group → the scores, with -inf for each box
-/// that overlaps a better survivor of its group by more than `most_iou`. A box that scores -inf is absent.
+/// Boxes `[N, groups, L, 4]` and scores `[N, groups, L]`, best first in each group → the scores, with -inf for each
+/// box that overlaps a better survivor of its group by more than `most_iou`. A box that scores -inf is absent.
 pub struct Suppress {
     pub most_iou: f32,
 }

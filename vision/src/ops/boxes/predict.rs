@@ -58,8 +58,8 @@ pub fn propose(heads: &[Tensor], anchors: &Tensor, image_sizes: &Tensor, keep: u
 /// The detections among proposals `[N, P, 4]`.
 ///
 /// `probabilities` is `f32` `[N, P, K]`, with the background first, `deltas` is `[N, P, K * 4]`, and `image_sizes` is
-/// `f32` `[N, 2]`. Boxes that score above `min_score` are decoded and clipped; those with a side under 0.01 or a NaN are
-/// dropped; the rest are suppressed within their class. Ties go to the lower class, and then to the earlier proposal.
+/// `f32` `[N, 2]`. Boxes that score above `min_score` are decoded and clipped; those with a side under 0.01 or a NaN
+/// are dropped; the rest are suppressed within their class. Ties go to the lower class, then to the earlier proposal.
 /// `P` and `keep` are at most [`MOST_KEPT`].
 #[track_caller]
 pub fn detect(
