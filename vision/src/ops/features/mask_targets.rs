@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::bins::Bins;
 
 static SOURCE: CudaSource =
-    CudaSource::new("mask_targets", concat!(include_str!("bins.cuh"), include_str!("mask_targets.cu")));
+    CudaSource::new("mask_targets.cu", concat!(include_str!("bins.cuh"), include_str!("mask_targets.cu")));
 
 /// The most samples along a bin's side, so that a diverged box takes bounded time. `mask_targets.cu` has the same.
 const MAX_SAMPLES: usize = 4096;

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::pyramid::{Pyramid, add_scaled, variant};
 
 static SOURCE: CudaSource =
-    CudaSource::new("anchor_patches", concat!(include_str!("pyramid.cuh"), include_str!("patches.cu")));
+    CudaSource::new("patches.cu", concat!(include_str!("pyramid.cuh"), include_str!("patches.cu")));
 
 /// The anchors at each pixel.
 const RATIOS: usize = 3;

@@ -16,7 +16,7 @@ struct Blend {
 
 // Half-pixel centres. The two pixels come as offsets in elements.
 __device__ __forceinline__ Blend blend_at(int at, float ratio, int length, long long stride) {
-    float position = fmaxf(__fmul_rn(ratio, at + 0.5f) - 0.5f, 0.0f);
+    float position = fmaxf(fmaf(ratio, at + 0.5f, -0.5f), 0.0f);
     int near = min((int)position, length - 1);
     return Blend{near * stride, min(near + 1, length - 1) * stride, position - near};
 }

@@ -5,7 +5,7 @@ use ebbtide_autograd::{Call, Tensor};
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, HostInput, HostOutput, Kernel, Result};
 use rayon::prelude::*;
 
-static SOURCE: CudaSource = CudaSource::new("preprocess", include_str!("preprocess.cu"));
+static SOURCE: CudaSource = CudaSource::new("preprocess.cu", include_str!("preprocess.cu"));
 
 /// The most pixels in an image, before or after.
 const MAX_PIXELS: usize = 1 << 30;
@@ -74,7 +74,8 @@ impl Placement {
     /// The offsets along `axis` of the two pixels that a resized one blends, with their weights.
     fn taps(&self, axis: usize, at: usize) -> [(usize, f32); 2] {
         let (last, stride) = (self.source[axis] as usize - 1, self.strides[axis + 1] as usize);
-        let position = (self.ratio[axis] * (at as f32 + 0.5) - 0.5).max(0.0);
+        // Fused, as in PyTorch. A second rounding would move a large image's samples by 1e-4 of a pixel.
+        let position = self.ratio[axis].mul_add(at as f32 + 0.5, -0.5).max(0.0);
         let near = (position as usize).min(last);
         let fraction = position - near as f32;
         [(near * stride, 1.0 - fraction), ((near + 1).min(last) * stride, fraction)]

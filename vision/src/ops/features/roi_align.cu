@@ -1,4 +1,4 @@
-// Multi-level RoIAlign with 2 x 2 samples a bin. Follows pyramid.cuh and bins.cuh.
+// Multi-level RoIAlign with 2 x 2 samples a bin. Follows bins.cuh and pyramid.cuh.
 
 __device__ __forceinline__ int level_of(const Pyramid& pyramid, float4 box) {
     float area = (box.z - box.x) * (box.w - box.y);

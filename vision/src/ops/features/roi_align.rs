@@ -10,8 +10,8 @@ use super::{
 };
 
 static SOURCE: CudaSource = CudaSource::new(
-    "roi_align",
-    concat!(include_str!("pyramid.cuh"), include_str!("bins.cuh"), include_str!("roi_align.cu")),
+    "roi_align.cu",
+    concat!(include_str!("bins.cuh"), include_str!("pyramid.cuh"), include_str!("roi_align.cu")),
 );
 
 /// The gradient's kernel gives each bin of an axis a lane.
