@@ -1,1 +1,20 @@
 //! Modules, layers, optimisers and weight files.
+//!
+//! Layers have PyTorch's shapes, parameter names and initial distributions, so weight files pass both ways. Weights are
+//! `f32`, and each op casts them to its input's dtype. Losses are methods of `Tensor`, and clipping one of `Gradients`.
+
+// The derive names this crate by its absolute path.
+extern crate self as ebbtide_nn;
+
+mod init;
+mod layers;
+mod module;
+mod optimizer;
+mod weights;
+
+pub use ebbtide_derive::Module;
+pub use init::Init;
+pub use layers::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Epilogue, Linear, MaxPool2d, Upsample};
+pub use module::{Module, Visitor};
+pub use optimizer::{AdamW, Optimizer, Schedule, Sgd};
+pub use weights::{Weights, save_weights};

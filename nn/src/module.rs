@@ -1,0 +1,156 @@
+use std::path::Path;
+
+use ebbtide_autograd::Param;
+use ebbtide_device::Result;
+
+use crate::{Weights, weights::save_parameters};
+
+/// A tree of named parameters. Derive it, and write `forward` as a plain method with any signature.
+///
+/// ```
+/// use ebbtide_device::Device;
+/// use ebbtide_nn::{Init, Linear, Module};
+///
+/// #[derive(Module)]
+/// struct Net {
+///     layers: Vec<Linear>,
+///     #[module(skip)]
+///     classes: usize,
+/// }
+///
+/// let mut init = Init::new(&Device::dry(), 0);
+/// let net = Net { layers: vec![Linear::new(4, 2, &mut init)], classes: 2 };
+/// let names: Vec<_> = net.parameters().into_iter().map(|(name, _)| name).collect();
+/// assert_eq!(names, ["layers.0.weight", "layers.0.bias"]);
+/// ```
+///
+/// A field that is no module must be skipped, so that no parameter is left out by accident:
+///
+/// ```compile_fail,E0277
+/// #[derive(ebbtide_nn::Module)]
+/// struct Net {
+///     classes: usize,
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `Module`",
+    label = "not a `Module`",
+    note = "put `#[module(skip)]` on a field without parameters, or `#[derive(Module)]` on its type"
+)]
+pub trait Module {
+    /// Calls [`Visitor::child`] for each parameter and module directly within it.
+    fn visit(&self, visitor: &mut Visitor<'_>);
+
+    /// Switches it and all within it to training or to evaluation. Layers start in training.
+    fn set_training(&mut self, training: bool);
+
+    /// Its weights and its state, in the order of the fields. A tied parameter appears under each of its names.
+    fn parameters(&self) -> Vec<(String, Param)> {
+        let mut found = Vec::new();
+        self.visit(&mut Visitor { name: String::new(), found: &mut found });
+        found
+    }
+
+    /// Stops all its weights from getting gradients. Running statistics follow `set_training`, not this.
+    fn freeze(&self) {
+        self.parameters().iter().for_each(|(_, param)| param.set_trainable(false));
+    }
+
+    /// Lets all its weights get gradients.
+    fn unfreeze(&self) {
+        self.parameters().iter().for_each(|(_, param)| param.set_trainable(true));
+    }
+
+    /// Writes a safetensors file, as [`save_weights`](crate::save_weights) does.
+    fn save(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        save_parameters(&self.parameters(), path.as_ref(), &[])
+    }
+
+    /// Reads a safetensors file that holds exactly its parameters, as [`Weights::load_into`] does.
+    fn load(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        Weights::open(path)?.load_into(self)
+    }
+}
+
+/// Collects the parameters of a [`Module`], and joins their names with dots.
+pub struct Visitor<'a> {
+    name: String,
+    found: &'a mut Vec<(String, Param)>,
+}
+
+impl Visitor<'_> {
+    /// Visits a parameter or a module under `name`. An empty name adds no prefix.
+    pub fn child<M: Module + ?Sized>(&mut self, name: &str, child: &M) {
+        let outer = self.name.len();
+        if outer > 0 && !name.is_empty() {
+            self.name.push('.');
+        }
+        self.name.push_str(name);
+        child.visit(self);
+        self.name.truncate(outer);
+    }
+}
+
+impl Module for Param {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.found.push((visitor.name.clone(), self.clone()));
+    }
+
+    fn set_training(&mut self, _: bool) {}
+}
+
+impl<M: Module> Module for [M] {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.iter().enumerate().for_each(|(index, child)| visitor.child(&index.to_string(), child));
+    }
+
+    fn set_training(&mut self, training: bool) {
+        self.iter_mut().for_each(|child| child.set_training(training));
+    }
+}
+
+impl<M: Module, const N: usize> Module for [M; N] {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self[..].visit(visitor);
+    }
+
+    fn set_training(&mut self, training: bool) {
+        self[..].set_training(training);
+    }
+}
+
+impl<M: Module> Module for Vec<M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self[..].visit(visitor);
+    }
+
+    fn set_training(&mut self, training: bool) {
+        self[..].set_training(training);
+    }
+}
+
+impl<M: Module> Module for Option<M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.iter().for_each(|child| child.visit(visitor));
+    }
+
+    fn set_training(&mut self, training: bool) {
+        self.as_mut_slice().set_training(training);
+    }
+}
+
+impl<M: Module + ?Sized> Module for Box<M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        M::visit(self, visitor);
+    }
+
+    fn set_training(&mut self, training: bool) {
+        M::set_training(self, training);
+    }
+}

@@ -1,0 +1,67 @@
+use ebbtide_autograd::Gradients;
+use ebbtide_device::{Result, kernels::AdamWStep};
+
+use super::{Optimizer, non_negative, states::States};
+use crate::Module;
+
+/// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two tensors for each weight.
+#[derive(Debug)]
+#[must_use]
+pub struct AdamW {
+    lr: f32,
+    betas: [f64; 2],
+    eps: f32,
+    weight_decay: f32,
+    states: States,
+}
+
+impl AdamW {
+    /// With betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of 0.01.
+    #[track_caller]
+    pub fn new(lr: f32) -> Self {
+        let lr = non_negative("a learning rate", lr);
+        Self { lr, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, states: States::default() }
+    }
+
+    /// The shares of the mean gradient and of the mean square that last to the next step. They are `f64` because
+    /// `1 - 0.999` keeps only five digits in `f32`.
+    #[track_caller]
+    pub fn betas(self, first: f64, second: f64) -> Self {
+        let betas = [first, second];
+        assert!(betas.iter().all(|beta| (0.0..1.0).contains(beta)), "betas must be from 0 to under 1, got {betas:?}");
+        Self { betas, ..self }
+    }
+
+    /// What is added to the root of the mean square.
+    #[track_caller]
+    pub fn eps(self, eps: f32) -> Self {
+        Self { eps: non_negative("eps", eps), ..self }
+    }
+
+    /// Each step multiplies each weight by `1 - lr * weight_decay`.
+    #[track_caller]
+    pub fn weight_decay(self, weight_decay: f32) -> Self {
+        Self { weight_decay: non_negative("weight decay", weight_decay), ..self }
+    }
+}
+
+impl Optimizer for AdamW {
+    #[track_caller]
+    fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
+        let Self { lr, betas, eps, weight_decay, .. } = *self;
+        let rates = betas.map(|beta| (1.0 - beta) as f32);
+        self.states.step(model, gradients, 2, |step| {
+            let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
+            AdamWStep { lr, rates, corrections, eps, weight_decay }
+        })
+    }
+
+    fn lr(&self) -> f32 {
+        self.lr
+    }
+
+    #[track_caller]
+    fn set_lr(&mut self, lr: f32) {
+        self.lr = non_negative("a learning rate", lr);
+    }
+}

@@ -1,0 +1,55 @@
+use ebbtide_autograd::Gradients;
+use ebbtide_device::{Result, kernels::SgdStep};
+
+use super::{Optimizer, non_negative, states::States};
+use crate::Module;
+
+/// Stochastic gradient descent, with PyTorch's arithmetic:
+/// `velocity = momentum * velocity + gradient + weight_decay * weight`, then `weight -= lr * velocity`.
+///
+/// With momentum it keeps one tensor for each weight, and without it none.
+#[derive(Debug)]
+#[must_use]
+pub struct Sgd {
+    kernel: SgdStep,
+    states: States,
+}
+
+impl Sgd {
+    /// Without momentum or weight decay.
+    #[track_caller]
+    pub fn new(lr: f32) -> Self {
+        let kernel = SgdStep { lr: non_negative("a learning rate", lr), momentum: 0.0, weight_decay: 0.0 };
+        Self { kernel, states: States::default() }
+    }
+
+    /// The share of the velocity that lasts to the next step.
+    #[track_caller]
+    pub fn momentum(mut self, momentum: f32) -> Self {
+        self.kernel.momentum = non_negative("momentum", momentum);
+        self
+    }
+
+    /// The multiple of each weight that is added to its gradient.
+    #[track_caller]
+    pub fn weight_decay(mut self, weight_decay: f32) -> Self {
+        self.kernel.weight_decay = non_negative("weight decay", weight_decay);
+        self
+    }
+}
+
+impl Optimizer for Sgd {
+    #[track_caller]
+    fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
+        self.states.step(model, gradients, usize::from(self.kernel.momentum != 0.0), |_| self.kernel)
+    }
+
+    fn lr(&self) -> f32 {
+        self.kernel.lr
+    }
+
+    #[track_caller]
+    fn set_lr(&mut self, lr: f32) {
+        self.kernel.lr = non_negative("a learning rate", lr);
+    }
+}

@@ -1,0 +1,83 @@
+//! What optimisers share: the state of each weight, and a step that allocates before it writes.
+
+use std::{collections::HashMap, mem};
+
+use ebbtide_autograd::{Call, Gradients, Param, Tensor};
+use ebbtide_device::{DType, Kernel, Result};
+
+use crate::Module;
+
+/// By `Param::id`.
+#[derive(Debug, Default)]
+pub(super) struct States(HashMap<u64, State>);
+
+#[derive(Debug, Default)]
+struct State {
+    /// Laid out like the weight. They never leave the optimiser, so a kernel can always overwrite them.
+    buffers: Vec<Tensor>,
+    steps: u64,
+}
+
+/// One weight's update, with all the memory that it needs.
+struct Update {
+    param: Param,
+    gradient: Tensor,
+    new_buffers: Option<Vec<Tensor>>,
+}
+
+impl States {
+    /// Runs `kernel(t)` on each weight and `buffers` tensors of state, where `t` counts that weight's steps from 1.
+    #[track_caller]
+    pub fn step<K: Kernel>(
+        &mut self,
+        model: &dyn Module,
+        gradients: Gradients,
+        buffers: usize,
+        kernel: impl Fn(u64) -> K,
+    ) -> Result<()> {
+        for Update { param, gradient, new_buffers } in self.prepare(model, gradients, buffers)? {
+            let state = self.0.entry(param.id()).or_default();
+            let buffers = new_buffers.unwrap_or_else(|| mem::take(&mut state.buffers));
+            state.steps += 1;
+            param.update(|weight| {
+                let call = Call::new(gradient.device(), kernel(state.steps)).input(&gradient).update(weight);
+                state.buffers = buffers.into_iter().fold(call, Call::update).run_vec();
+                state.buffers.remove(0)
+            });
+            // Only the driver can fail here.
+            param.tensor().check()?;
+        }
+        Ok(())
+    }
+
+    /// Everything that can run out of memory. It changes no value.
+    #[track_caller]
+    fn prepare(&self, model: &dyn Module, mut gradients: Gradients, buffers: usize) -> Result<Vec<Update>> {
+        gradients.check()?;
+        let mut updates = Vec::new();
+        for (name, param) in model.parameters() {
+            // Taking the gradient out leaves none for a tied weight's other names.
+            let Some(gradient) = gradients.remove(&param).filter(|_| param.is_trainable()) else { continue };
+            make_exclusive(&param)?;
+            let weight = param.tensor();
+            assert!(weight.dtype() == DType::F32, "an optimiser needs f32 weights, and `{name}` is {weight:?}");
+            let gradient = gradient.to_layout(weight.layout().packed());
+            let has_buffers = self.0.get(&param.id()).is_some_and(|state| state.buffers.len() == buffers);
+            let new_buffers = (!has_buffers).then(|| (0..buffers).map(|_| weight.zeros_like()).collect::<Vec<_>>());
+            new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
+            updates.push(Update { param, gradient, new_buffers });
+        }
+        Ok(updates)
+    }
+}
+
+/// Copies the weight if some tensor still holds its buffer.
+fn make_exclusive(param: &Param) -> Result<()> {
+    let mut outcome = Ok(());
+    param.update(|weight| {
+        let exclusive = weight.exclusive();
+        outcome = exclusive.check();
+        if outcome.is_ok() { exclusive } else { weight }
+    });
+    outcome
+}

@@ -1,0 +1,124 @@
+use std::collections::{BTreeMap, HashSet};
+
+use bytemuck::pod_collect_to_vec;
+use ebbtide_autograd::{Param, Tensor};
+use ebbtide_device::{DType, Error, Result};
+use half::{bf16, f16};
+use safetensors::{Dtype, tensor::TensorInfo};
+
+use super::{Weights, expect_distinct_names};
+use crate::Module;
+
+/// The most problems of one kind that a message lists.
+const MOST_LISTED: usize = 8;
+
+impl Weights {
+    /// Sets every parameter of `module`, from a file that holds exactly those. The error lists the tensors that are
+    /// missing, unexpected or misshapen, and after any error the module is as it was.
+    ///
+    /// Floats may be `f64`, `f32`, `f16` or `bf16`. A tied parameter needs only one of its names, and the
+    /// `num_batches_tracked` of PyTorch's batch norm is ignored. For a moment the device holds both sets of values.
+    pub fn load_into(&self, module: &dyn Module) -> Result<()> {
+        let parameters = module.parameters();
+        let known: HashSet<_> = parameters.iter().map(|(name, _)| name.as_str()).collect();
+        let is_batch_counter = |name: &str| {
+            name.strip_suffix("num_batches_tracked").is_some_and(|norm| known.contains(&*format!("{norm}running_mean")))
+        };
+        let mut problems = Problems::default();
+        for name in self.names().filter(|name| !known.contains(name) && !is_batch_counter(name)) {
+            problems.add("unexpected", name.into());
+        }
+        self.load(&parameters, problems)
+    }
+
+    /// Like [`load_into`](Self::load_into), but the file may hold more, such as a classifier that a backbone lacks.
+    pub fn load_part_into(&self, module: &dyn Module) -> Result<()> {
+        self.load(&module.parameters(), Problems::default())
+    }
+
+    fn load(&self, parameters: &[(String, Param)], mut problems: Problems) -> Result<()> {
+        expect_distinct_names(parameters, &self.path)?;
+        let sources = self.find_sources(parameters, &mut problems);
+        if let Some(problems) = problems.describe() {
+            return Err(Error::file(&self.path, format!("it does not fit the module.{problems}")));
+        }
+        let upload = |(param, source): (&Param, _)| Ok((param.clone(), self.upload(source, &param.tensor())?));
+        let values = sources.into_values().map(upload).collect::<Result<Vec<_>>>()?;
+        values.into_iter().try_for_each(|(param, value)| param.set(value))
+    }
+
+    /// Each parameter with its tensor in the file, by `Param::id`.
+    fn find_sources<'a>(
+        &'a self,
+        parameters: &'a [(String, Param)],
+        problems: &mut Problems,
+    ) -> BTreeMap<u64, (&'a Param, &'a TensorInfo)> {
+        let mut sources = BTreeMap::new();
+        for (name, param) in parameters {
+            let first = self.tensors.partition_point(|(other, _)| other < name);
+            let mut named = self.tensors[first..].iter().take_while(|(other, _)| other == name);
+            let Some((_, source)) = named.next() else { continue };
+            let (shape, dtype) = (param.tensor().shape(), param.tensor().dtype());
+            let (_, earlier) = *sources.entry(param.id()).or_insert((param, source));
+            if named.next().is_some() {
+                problems.add("renamed to the same name", name.clone());
+            } else if source.shape != shape[..] {
+                problems.add("misshapen", format!("{name} ({:?} in the file, {shape:?} in the module)", source.shape));
+            } else if !converts(source.dtype, dtype) {
+                problems
+                    .add("of another type", format!("{name} ({} in the file, {dtype} in the module)", source.dtype));
+            } else if !std::ptr::eq(earlier, source) && self.data(earlier) != self.data(source) {
+                problems.add("tied in the module but different in the file", name.clone());
+            }
+        }
+        for (name, _) in parameters.iter().filter(|(_, param)| !sources.contains_key(&param.id())) {
+            problems.add("missing", name.clone());
+        }
+        sources
+    }
+
+    /// The values in the dtype and layout of `like`, so that setting them allocates nothing.
+    fn upload(&self, source: &TensorInfo, like: &Tensor) -> Result<Tensor> {
+        let (bytes, shape, device) = (self.data(source), like.shape(), like.device());
+        let floats = |values: Vec<f32>| Tensor::from_slice(&values, shape, device);
+        // The bytes are copied because a file need not align them.
+        let value = match source.dtype {
+            Dtype::F64 => floats(pod_collect_to_vec(bytes).into_iter().map(|value: f64| value as f32).collect()),
+            Dtype::F32 => floats(pod_collect_to_vec(bytes)),
+            Dtype::F16 => floats(pod_collect_to_vec(bytes).into_iter().map(f16::to_f32).collect()),
+            Dtype::BF16 => floats(pod_collect_to_vec(bytes).into_iter().map(bf16::to_f32).collect()),
+            Dtype::I32 => Tensor::from_slice::<i32>(&pod_collect_to_vec(bytes), shape, device),
+            Dtype::U8 => Tensor::from_slice(bytes, shape, device),
+            other => unreachable!("{other} converts to no dtype"),
+        };
+        let value = value.cast(like.dtype()).to_layout(like.layout().packed());
+        value.check().map(|()| value)
+    }
+}
+
+fn converts(from: Dtype, to: DType) -> bool {
+    match from {
+        Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16 => to.is_float(),
+        _ => matches!((from, to), (Dtype::I32, DType::I32) | (Dtype::U8, DType::U8)),
+    }
+}
+
+/// The tensors that do not fit, by what is wrong with them.
+#[derive(Default)]
+struct Problems(BTreeMap<&'static str, Vec<String>>);
+
+impl Problems {
+    fn add(&mut self, kind: &'static str, tensor: String) {
+        self.0.entry(kind).or_default().push(tensor);
+    }
+
+    /// A line for each kind.
+    fn describe(&self) -> Option<String> {
+        let line = |(kind, tensors): (_, &Vec<String>)| {
+            let (listed, rest) = tensors.split_at(tensors.len().min(MOST_LISTED));
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            format!("\n  {kind}: {}{more}", listed.join(", "))
+        };
+        (!self.0.is_empty()).then(|| self.0.iter().map(line).collect())
+    }
+}
