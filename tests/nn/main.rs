@@ -1,0 +1,23 @@
+//! Modules, layers, optimisers and weight files, on each device.
+
+mod batch_norm;
+mod epilogue;
+mod layers;
+mod modules;
+mod optimizers;
+mod step_memory;
+mod support;
+mod weights;
+
+fn main() {
+    let groups = [
+        batch_norm::cases(),
+        epilogue::cases(),
+        layers::cases(),
+        modules::cases(),
+        optimizers::cases(),
+        step_memory::cases(),
+        weights::cases(),
+    ];
+    ebbtide_testing::run(groups.concat());
+}

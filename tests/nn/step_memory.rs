@@ -1,0 +1,144 @@
+use ebbtide::{Error, Result, prelude::*};
+use ebbtide_testing::{Case, cases};
+
+use crate::support::{crowd, random, read, snapshot};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_steady_step_allocates_nothing,
+        a_held_weight_keeps_its_values,
+        a_step_without_room_changes_nothing,
+        a_failed_gradient_changes_nothing,
+        a_loop_survives_running_out_of_memory,
+    ]
+}
+
+#[derive(Module)]
+struct Net {
+    conv: Conv2d,
+    norm: BatchNorm2d,
+    up: ConvTranspose2d,
+    head: Linear,
+}
+
+impl Net {
+    fn new(device: &Device) -> Self {
+        let init = &mut Init::new(device, 0);
+        Self {
+            conv: Conv2d::new(8, 8, 3, init),
+            norm: BatchNorm2d::new(8, init),
+            up: ConvTranspose2d::new(8, 8, 2, init).stride(2),
+            head: Linear::new(8, 2, init),
+        }
+    }
+
+    fn loss(&self, x: Tensor) -> Tensor {
+        let x = checkpoint(|| self.up.forward(self.conv.forward_with(x, Epilogue::new().norm(&self.norm).relu())));
+        self.head.forward(x.mean([2, 3])).tanh().mean_all()
+    }
+}
+
+fn optimizers() -> [Box<dyn Optimizer>; 3] {
+    [Box::new(Sgd::new(0.1)), Box::new(Sgd::new(0.1).momentum(0.9)), Box::new(AdamW::new(0.1))]
+}
+
+fn a_steady_step_allocates_nothing(device: &Device) {
+    for (mut optimizer, states) in optimizers().into_iter().zip(0..) {
+        let (mut net, mut kept_losses) = (Net::new(device), Vec::new());
+        for step in 0..3 {
+            let loss = net.loss(random([2, 8, 5, 5], step, device));
+            kept_losses.push(loss.clone());
+            let gradients = loss.backward().unwrap();
+            let (before, weights) = (device.memory_stats().allocations, gradients.len() as u64);
+            optimizer.step(&mut net, gradients).unwrap();
+            assert_eq!(device.memory_stats().allocations - before, if step == 0 { states * weights } else { 0 });
+        }
+    }
+}
+
+fn a_held_weight_keeps_its_values(device: &Device) {
+    let held = Tensor::from_slice(&[1f32, 2.], [2], device);
+    let mut model = [Param::new(held.clone()), Param::new(held.clone())];
+    let gradients = (model[0].tensor() - model[1].tensor()).sum_all().backward().unwrap();
+    Sgd::new(1.0).step(&mut model, gradients).unwrap();
+    assert_eq!(snapshot(&model), [[0., 1.], [2., 3.]]);
+    assert_eq!(read(&held), [1., 2.]);
+}
+
+/// Each allocation of a step fails in turn: the copy of a held weight, a gradient's new layout, and new state.
+fn a_step_without_room_changes_nothing(device: &Device) {
+    const SHAPE: [usize; 4] = [4, 4, 4, 4];
+    const WEIGHT_BYTES: usize = 1024;
+    let new_model = || [0, 1, 2].map(|seed| Param::new(random(SHAPE, seed, device).channels_last()));
+    let gradients = |weights: &[Param], seed| {
+        let mut all = Gradients::default();
+        for weight in weights {
+            all.accumulate(weight.tensor().backward_from(random(SHAPE, seed, device)).unwrap());
+        }
+        all
+    };
+    let train = |room: Option<usize>| {
+        let (mut model, mut adamw) = (new_model(), AdamW::new(0.1));
+        // The first weight has state and a step count to lose, and the others need theirs made.
+        let first = gradients(&model[..1], 5);
+        adamw.step(&mut model, first).unwrap();
+        let (start, _held) = (snapshot(&model), model[1].tensor());
+        let (attempt, retry) = (gradients(&model, 6), gradients(&model, 6));
+        let ballast = room.map(|room| crowd(device, room));
+        let outcome = adamw.step(&mut model, attempt);
+        drop(ballast);
+        device.clear_budget();
+        if let Err(error) = &outcome {
+            assert!(matches!(error, Error::OutOfMemory(_)), "{error}");
+            assert_eq!(snapshot(&model), start);
+            adamw.step(&mut model, retry).unwrap();
+        }
+        (outcome.is_ok(), snapshot(&model))
+    };
+    let (_, expected) = train(None);
+    let fitted = (0..=8).map(|weights| {
+        let (fitted, result) = train(Some(weights * WEIGHT_BYTES));
+        assert_eq!(result, expected);
+        fitted
+    });
+    let fitted: Vec<_> = fitted.collect();
+    assert!(fitted[..5] == [false; 5] && fitted[8], "{fitted:?}");
+}
+
+fn a_failed_gradient_changes_nothing(device: &Device) {
+    let mut net = Net::new(device);
+    let mut gradients = net.loss(random([2, 8, 5, 5], 0, device)).backward().unwrap();
+    let (start, _held) = (snapshot(&net), gradients.get(&net.head.weight).cloned());
+    let ballast = crowd(device, 0);
+    // Only the held gradient cannot be scaled in place.
+    gradients.scale(0.5);
+    drop(ballast);
+    device.clear_budget();
+    assert!(matches!(Sgd::new(0.1).step(&mut net, gradients), Err(Error::OutOfMemory(_))));
+    assert_eq!(snapshot(&net), start);
+}
+
+fn a_loop_survives_running_out_of_memory(device: &Device) {
+    const TOO_MANY: usize = 1 << 20;
+    device.set_budget(Bytes(512 << 20)).unwrap();
+    let train = |batches: &[usize]| {
+        let (mut net, mut adamw) = (Net::new(device), AdamW::new(0.1));
+        for &batch in batches {
+            let before = device.memory_stats().allocated;
+            let mut step = || -> Result<()> {
+                let x = random([2, 8, 5, 5], 0, device).broadcast_to([batch / 2, 2, 8, 5, 5]);
+                let gradients = net.loss(x.reshape([batch, 8, 5, 5])).backward()?;
+                adamw.step(&mut net, gradients)
+            };
+            let outcome = step();
+            if batch == TOO_MANY {
+                assert!(matches!(outcome, Err(Error::OutOfMemory(_))));
+                assert_eq!(device.memory_stats().allocated, before);
+            } else {
+                outcome.unwrap();
+            }
+        }
+        snapshot(&net)
+    };
+    assert_eq!(train(&[TOO_MANY, 2, TOO_MANY, 2, 2]), train(&[2, 2, 2]));
+}
