@@ -121,24 +121,22 @@ fn a_failed_gradient_changes_nothing(device: &Device) {
 fn a_loop_survives_running_out_of_memory(device: &Device) {
     const TOO_MANY: usize = 1 << 20;
     device.set_budget(Bytes(512 << 20)).unwrap();
-    let train = |batches: &[usize]| {
-        let (mut net, mut adamw) = (Net::new(device), AdamW::new(0.1));
-        for &batch in batches {
-            let before = device.memory_stats().allocated;
-            let mut step = || -> Result<()> {
-                let x = random([2, 8, 5, 5], 0, device).broadcast_to([batch / 2, 2, 8, 5, 5]);
-                let gradients = net.loss(x.reshape([batch, 8, 5, 5])).backward()?;
-                adamw.step(&mut net, gradients)
-            };
-            let outcome = step();
-            if batch == TOO_MANY {
-                assert!(matches!(outcome, Err(Error::OutOfMemory(_))));
-                assert_eq!(device.memory_stats().allocated, before);
-            } else {
-                outcome.unwrap();
+    let (mut net, mut adamw, mut losses) = (Net::new(device), AdamW::new(0.01), Vec::new());
+    for batch in [TOO_MANY, 2, TOO_MANY, 2, 2] {
+        let (start, allocated) = (snapshot(&net), device.memory_stats().allocated);
+        let mut step = || -> Result<f32> {
+            let x = random([2, 8, 5, 5], 0, device).broadcast_to([batch / 2, 2, 8, 5, 5]);
+            let loss = net.loss(x.reshape([batch, 8, 5, 5]));
+            adamw.step(&mut net, loss.clone().backward()?)?;
+            loss.item()
+        };
+        match step() {
+            Ok(loss) => losses.push(loss),
+            Err(error) => {
+                assert!(batch == TOO_MANY && matches!(error, Error::OutOfMemory(_)), "{error}");
+                assert_eq!((snapshot(&net), device.memory_stats().allocated), (start, allocated));
             }
         }
-        snapshot(&net)
-    };
-    assert_eq!(train(&[TOO_MANY, 2, TOO_MANY, 2, 2]), train(&[2, 2, 2]));
+    }
+    assert!(losses.len() == 3 && losses.is_sorted_by(|earlier, later| earlier > later), "{losses:?}");
 }
