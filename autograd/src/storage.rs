@@ -97,6 +97,7 @@ impl View {
         Operand { buffer, dtype: self.dtype, layout: self.layout }
     }
 
+    #[track_caller]
     pub fn bytes(&self) -> usize {
         self.layout.shape.count() * self.dtype.size()
     }

@@ -5,7 +5,7 @@ use ebbtide_device::{DType, Device, Layout, Result, Shape};
 use crate::{
     recompute,
     storage::{Storage, View},
-    tape::{Edge, Leaf},
+    tape::{Edge, Leaf, is_grad_enabled},
 };
 
 /// An immutable array on a device, with its place on the tape.
@@ -90,6 +90,11 @@ impl Tensor {
     #[doc(hidden)]
     pub fn exclusive(&self) -> Self {
         if self.can_overwrite() { self.clone() } else { self.clone().copy_as(self.dtype(), self.layout().packed()) }
+    }
+
+    /// The result of an op that has nothing to do. Like any other result, it is off the tape under `no_grad`.
+    pub(crate) fn unchanged(self) -> Self {
+        if is_grad_enabled() { self } else { self.detach() }
     }
 
     /// Another view of the same storage, off the tape.

@@ -88,7 +88,7 @@ impl Tensor {
         self.expect_float("dropout");
         assert!((0.0..=1.0).contains(&probability), "dropout needs a probability from 0 to 1, got {probability}");
         if probability == 0.0 {
-            return self;
+            return self.unchanged();
         }
         let (entry, dtype, kept) = (TapeEntry::new([&self]), self.dtype(), 1.0 - probability);
         let mask =

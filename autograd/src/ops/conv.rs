@@ -51,6 +51,7 @@ pub struct ConvEpilogue {
     pub relu: bool,
 }
 
+#[track_caller]
 fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: [usize; 4]) -> Tensor {
     let x = operands[0].expect("a convolution has an input");
     Call::new(x.device(), kernel)
@@ -59,6 +60,7 @@ fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: [usize; 4])
         .run()
 }
 
+#[track_caller]
 fn data_grad(settings: ConvSettings, dy: Tensor, weight: Tensor, shape: [usize; 4], partial: Option<Tensor>) -> Tensor {
     let call = Call::new(dy.device(), ConvDataGrad { settings, accumulate: partial.is_some() }).inputs([&dy, &weight]);
     call.update_or_output(partial, Layout::channels_last(shape.into()), dy.dtype()).run()

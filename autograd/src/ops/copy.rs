@@ -14,7 +14,7 @@ impl Tensor {
     /// Converts the elements. A float becomes an integer by truncation, and leaves the tape.
     pub fn cast(self, dtype: DType) -> Self {
         if self.dtype() == dtype {
-            return self;
+            return self.unchanged();
         }
         let entry = TapeEntry::new([dtype.is_float().then_some(&self)]);
         let layout = self.layout().packed();
@@ -38,6 +38,7 @@ impl Tensor {
     /// The same values, aligned and in a dense layout. A layout is nothing to the tape, so this needs no entry.
     #[doc(hidden)]
     pub fn to_layout(mut self, layout: Layout) -> Self {
+        self = self.unchanged();
         let (edge, dtype, offset) = (self.edge.take(), self.dtype(), self.layout().offset);
         let is_in_place = self.layout().matches(&layout) && (offset * dtype.size()).is_multiple_of(ALIGNMENT);
         Self {

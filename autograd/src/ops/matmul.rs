@@ -12,6 +12,7 @@ fn product_on(x: &Tensor) -> MatMul {
 }
 
 /// Starts a call on `a [B, M, K]` and `b [B, K, N]`. Transposed views are read as they lie.
+#[track_caller]
 fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
     let operands = [a, b].map(|matrices| {
         let transposed = Layout::in_order(matrices.shape(), &[0, 2, 1]);

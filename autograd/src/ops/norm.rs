@@ -9,6 +9,7 @@ use super::map;
 use crate::{Call, TapeEntry, Tensor};
 
 /// The scale and the shift that normalising by fixed statistics comes to.
+#[track_caller]
 pub fn fold_norm(weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: f32) -> [Tensor; 2] {
     if TapeEntry::new([&weight, &bias, &mean, &variance]).wants_any() {
         let scale = weight / (variance + eps).sqrt();
@@ -71,6 +72,7 @@ impl Tensor {
 
     /// `self + (other - self) * weight`, off the tape.
     #[doc(hidden)]
+    #[track_caller]
     pub fn lerp(self, other: Tensor, weight: f32) -> Self {
         let dtype = self.dtype();
         map(MapOp::Lerp { weight }, [self, other], dtype)

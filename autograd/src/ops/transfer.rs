@@ -34,7 +34,7 @@ impl Tensor {
     /// The same values on another device, by way of the host. The gradient goes back the same way.
     pub fn to_device(self, device: &Device) -> Self {
         if self.device() == device {
-            return self;
+            return self.unchanged();
         }
         let (entry, home) = (TapeEntry::new([&self]), self.device().clone());
         let mut bytes = vec![0; self.view.bytes()];

@@ -17,7 +17,7 @@ impl Tensor {
         let (old, shape) = (self.shape(), shape.into());
         assert!(shape.count() == old.count(), "reshape: {self:?} does not fill the shape {shape:?}");
         if shape == old {
-            return self;
+            return self.unchanged();
         }
         let entry = TapeEntry::new([&self]);
         let source = if self.layout().reshape(shape).is_some() { self } else { self.contiguous() };
@@ -58,7 +58,7 @@ impl Tensor {
     pub fn broadcast_to(self, shape: impl Into<Shape>) -> Self {
         let shape = shape.into();
         if shape == self.shape() {
-            return self;
+            return self.unchanged();
         }
         let Some(layout) = self.layout().broadcast_to(shape) else {
             panic!("{self:?} does not broadcast to {shape:?}")
@@ -84,7 +84,7 @@ impl Tensor {
 
     fn slice(self, axis: usize, start: usize, len: usize, step: usize) -> Self {
         if len == self.shape()[axis] {
-            return self;
+            return self.unchanged();
         }
         let part = move |whole: Layout| whole.slice(axis, start, len, step);
         let (entry, whole) = (TapeEntry::new([&self]), self.layout());
