@@ -1,0 +1,100 @@
+//! A mistake of shape or dtype panics at the caller's line, and names the op and the shapes.
+
+use ebbtide::{ConvOptions, DType, Device, Generator, Param, PoolOptions, Tensor};
+use ebbtide_testing::{Case, cases};
+
+use crate::failure::{Failure, catch};
+
+pub fn cases() -> Vec<Case> {
+    cases![shapes_that_do_not_fit, wrong_dtypes, settings_out_of_range, operands_on_two_devices]
+}
+
+#[track_caller]
+fn expect_panic<R>(words: &[&str], mistake: impl FnOnce() -> R) {
+    let Some(Failure { message, file }) = catch(mistake) else { panic!("no panic about {words:?}") };
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+    assert_eq!(file, file!(), "{message}");
+}
+
+fn shapes_that_do_not_fit(device: &Device) {
+    let x = |shape: &[usize]| Tensor::zeros(shape, DType::F32, device);
+    let (map, plain) = (|| x(&[1, 3, 4, 5]), ConvOptions::new());
+    expect_panic(&["+", "[2, 3]", "[4]"], || x(&[2, 3]) + x(&[4]));
+    expect_panic(&["-", "[2, 3]", "[4]"], || x(&[2, 3]) - x(&[4]));
+    expect_panic(&["*", "[2, 3]", "[4]"], || x(&[2, 3]) * x(&[4]));
+    expect_panic(&["/", "[2, 3]", "[4]"], || x(&[2, 3]) / x(&[4]));
+    expect_panic(&["matmul", "[2, 3]", "[4, 5]"], || x(&[2, 3]).matmul(x(&[4, 5])));
+    expect_panic(&["matmul", "[2, 1, 1]", "[3, 1, 1]"], || x(&[2, 1, 1]).matmul(x(&[3, 1, 1])));
+    expect_panic(&["linear", "[2, 3]", "[3, 5]"], || x(&[2, 3]).linear(x(&[3, 5]), None));
+    expect_panic(&["linear", "[5, 3]", "[4]"], || x(&[2, 3]).linear(x(&[5, 3]), Some(x(&[4]))));
+    expect_panic(&["conv2d", "[1, 3, 4, 5]", "[8, 2, 3, 3]"], || map().conv2d(x(&[8, 2, 3, 3]), None, plain));
+    expect_panic(&["conv2d", "[1, 3, 4, 5]", "[8, 3, 5, 5]"], || map().conv2d(x(&[8, 3, 5, 5]), None, plain));
+    expect_panic(&["conv2d", "[7]", "8"], || map().conv2d(x(&[8, 3, 1, 1]), Some(x(&[7])), plain));
+    expect_panic(&["conv2d", "[3, 4, 5]"], || x(&[3, 4, 5]).conv2d(x(&[8, 3, 1, 1]), None, plain));
+    expect_panic(&["conv_transpose2d", "[8, 3, 1, 1]"], || map().conv_transpose2d(x(&[8, 3, 1, 1]), None, plain));
+    expect_panic(&["max_pool2d", "[1, 3, 4, 5]"], || map().max_pool2d(PoolOptions::new(5)));
+    expect_panic(&["avg_pool2d", "[4, 5]"], || x(&[4, 5]).avg_pool2d(PoolOptions::new(2)));
+    expect_panic(&["upsample_nearest", "[1, 3, 4, 5]"], || map().upsample_nearest([0, 2]));
+    expect_panic(&["batch norm", "[4]", "[1, 3, 4, 5]"], || map().normalize_batch(x(&[4]), x(&[3]), 0.1));
+    expect_panic(&["reshape", "[2, 3]", "[4]"], || x(&[2, 3]).reshape([4]));
+    expect_panic(&["flatten", "[2, 3]"], || x(&[2, 3]).flatten(2));
+    expect_panic(&["permute", "[1, 1]", "[2, 3]"], || x(&[2, 3]).permute([1, 1]));
+    expect_panic(&["transpose", "[2, 3]"], || x(&[2, 3]).transpose(2, 0));
+    expect_panic(&["broadcast", "[2, 3]", "[3]"], || x(&[2, 3]).broadcast_to([3]));
+    expect_panic(&["narrow", "[2, 3]"], || x(&[2, 3]).narrow(1, 2, usize::MAX));
+    expect_panic(&["4 axes", "[2, 3]"], || x(&[2, 3]).channels_last());
+    expect_panic(&["cat", "[2, 3]", "[2, 4]"], || Tensor::cat([x(&[2, 3]), x(&[2, 4])], 0));
+    expect_panic(&["cat", "[2, 3]", "[2]"], || Tensor::cat([x(&[2, 3]), x(&[2])], 1));
+    expect_panic(&["sum", "[2, 3]"], || x(&[2, 3]).sum([2]));
+    expect_panic(&["mean", "twice"], || x(&[2, 3]).mean([1, 1]));
+    expect_panic(&["softmax", "[2, 3]"], || x(&[2, 3]).softmax(2));
+    expect_panic(&["cross_entropy", "[2, 3]", "[3]"], || x(&[2, 3]).cross_entropy(x(&[3]).cast(DType::I32)));
+    expect_panic(&["bce_with_logits", "[2, 1]", "[2]"], || x(&[2, 1]).bce_with_logits(x(&[2])));
+    expect_panic(&["smooth_l1", "[2, 1]", "[2]"], || x(&[2, 1]).smooth_l1(x(&[2]), 1.0));
+    expect_panic(&["mse", "[2, 1]", "[2]"], || x(&[2, 1]).mse(x(&[2])));
+    expect_panic(&["from_slice", "[2, 3]"], || Tensor::from_slice(&[0_u8; 5], [2, 3], device));
+    expect_panic(&["item", "[2]"], || x(&[2]).item::<f32>());
+    expect_panic(&["backward", "[2]"], || x(&[2]).tracked().backward());
+    expect_panic(&["backward_from", "[2]", "[3]"], || x(&[2]).tracked().backward_from(x(&[3])));
+    expect_panic(&["Param::set", "[2]", "[3]"], || Param::new(x(&[2])).set(x(&[3])));
+}
+
+fn wrong_dtypes(device: &Device) {
+    let [float, half, int] = [DType::F32, DType::BF16, DType::I32].map(|dtype| Tensor::zeros([2, 2], dtype, device));
+    expect_panic(&["+", "f32[2, 2]", "bf16[2, 2]"], || float.clone() + half.clone());
+    expect_panic(&["*", "i32[2, 2]"], || int.clone() * int.clone());
+    expect_panic(&["i32[2, 2]"], || int.clone() * 2.0);
+    expect_panic(&["Relu", "i32[2, 2]"], || int.clone().relu());
+    expect_panic(&["sum", "i32[2, 2]"], || int.clone().sum_all());
+    expect_panic(&["matmul", "f32[2, 2]", "bf16[2, 2]"], || float.clone().matmul(half.clone()));
+    expect_panic(&["cat", "f32[2, 2]", "bf16[2, 2]"], || Tensor::cat([float.clone(), half.clone()], 0));
+    expect_panic(&["select_rows", "f32[4]"], || float.clone().select_rows(float.clone().flatten(0)));
+    expect_panic(&["cross_entropy", "f32[2]"], || float.clone().cross_entropy(float.clone().sum([0])));
+    expect_panic(&["tracked", "i32[2, 2]"], || int.clone().tracked());
+    expect_panic(&["Param::new", "i32[2, 2]"], || Param::new(int.clone()));
+}
+
+fn settings_out_of_range(device: &Device) {
+    let x = || Tensor::zeros([1, 1, 20, 20], DType::F32, device);
+    expect_panic(&["clamp"], || x().clamp(1.0, 0.0));
+    expect_panic(&["dropout", "NaN"], || x().dropout(f32::NAN, &mut Generator::new(0)));
+    expect_panic(&["smooth_l1", "-1"], || x().smooth_l1(x(), -1.0));
+    expect_panic(&["step_by"], || x().step_by(0, 0));
+    expect_panic(&["cat"], || Tensor::cat([], 0));
+    expect_panic(&["conv2d", "stride"], || x().conv2d(x(), None, ConvOptions::new().stride(0)));
+    expect_panic(&["max_pool2d", "256"], || x().max_pool2d(PoolOptions::new(17)));
+    expect_panic(&["avg_pool2d", "padding"], || x().avg_pool2d(PoolOptions::new(2).padding(2)));
+    expect_panic(&["6 axes"], || x().reshape([1, 1, 1, 1, 1, 20, 20]));
+    expect_panic(&["more elements"], || Tensor::zeros([1 << 40, 1 << 40], DType::U8, device));
+}
+
+fn operands_on_two_devices(device: &Device) {
+    let [here, there] = [device, &Device::dry()].map(|device| Tensor::zeros([1, 1, 2, 2], DType::F32, device));
+    let (words, plain) = (["another device", "on dry"], ConvOptions::new());
+    expect_panic(&words, || here.clone() + there.clone());
+    expect_panic(&words, || here.clone().matmul(there.clone()));
+    expect_panic(&words, || here.clone().linear(there.clone().reshape([2, 2]), None));
+    expect_panic(&words, || here.clone().conv2d(there.clone(), None, plain));
+    expect_panic(&words, || here.clone().conv_transpose2d(there.clone(), None, plain));
+    expect_panic(&words, || Tensor::cat([here.clone(), there.clone()], 0));
+}
