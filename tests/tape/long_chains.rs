@@ -1,0 +1,52 @@
+//! Nothing recurses along a chain. These run on a dry device, on a stack with a quarter of a byte for each op.
+
+use std::thread;
+
+use ebbtide::{Device, Tensor};
+use ebbtide_testing::{Case, cases};
+
+use crate::support::{KIB, allocated, backward_from_ones, chain, checkpoint_if, input};
+
+pub fn cases() -> Vec<Case> {
+    cases![plain, within_a_checkpoint, of_regions_within_a_region, through_a_failed_backward]
+}
+
+const OPS: usize = 1_000_000;
+
+fn on_a_small_stack(work: impl FnOnce(Tensor) + Send) {
+    let dry = Device::dry();
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().stack_size(256 * KIB);
+        worker.spawn_scoped(scope, || work(input(&dry).tracked())).unwrap();
+    });
+    assert_eq!(allocated(&dry), 0);
+}
+
+/// The last op saves its output, so a replay has to cross all the others.
+fn drop_and_differentiate(counts: &[usize], is_checkpointed: bool) {
+    on_a_small_stack(|x| {
+        let forward = || checkpoint_if(is_checkpointed, || chain(x.clone(), counts, &|x| -x).tanh());
+        drop(forward());
+        assert!(backward_from_ones(forward()).unwrap().of(&x).is_some());
+    });
+}
+
+fn plain(_: &Device) {
+    drop_and_differentiate(&[OPS], false);
+}
+
+fn within_a_checkpoint(_: &Device) {
+    drop_and_differentiate(&[OPS], true);
+}
+
+fn of_regions_within_a_region(_: &Device) {
+    drop_and_differentiate(&[OPS / 10, 1], true);
+}
+
+fn through_a_failed_backward(_: &Device) {
+    on_a_small_stack(|x| {
+        let y = chain(x, &[OPS], &|x| -x);
+        let failed = y.zeros_like().to_device(&Device::dry()).to_device(y.device());
+        assert!(y.backward_from(failed).is_err());
+    });
+}

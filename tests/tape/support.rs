@@ -1,0 +1,117 @@
+use ebbtide::{
+    ConvOptions, DType, Device, DeviceKind, Generator, Gradients, Param, PoolOptions, Result, Shape, Tensor,
+    checkpoint,
+    nn::{BatchNorm2d, Init},
+};
+use ebbtide_testing::{assert_values_close, random_values, tolerance};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+/// The allocator's smallest block.
+pub const BLOCK: usize = 256;
+/// The bytes of an [`input`]. Elementwise ops take no workspace, so peaks are whole units on every device.
+pub const UNIT: usize = 4 * KIB;
+/// Every map of a [`Net`]. One shape keeps a GPU's plans few.
+pub const MAP: [usize; 4] = [2, 8, 4, 4];
+
+pub fn random(shape: impl Into<Shape>, seed: u64, device: &Device) -> Tensor {
+    let shape = shape.into();
+    Tensor::from_slice(&random_values(shape.count(), seed), shape, device)
+}
+
+pub fn input(device: &Device) -> Tensor {
+    random([UNIT / 4], 1, device)
+}
+
+pub fn read(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_vec().unwrap()
+}
+
+pub fn allocated(device: &Device) -> usize {
+    device.memory_stats().allocated.0
+}
+
+/// The most bytes that `work` holds at once.
+pub fn peak_of<R>(device: &Device, work: impl FnOnce() -> R) -> usize {
+    let before = allocated(device);
+    device.reset_peak();
+    drop(work());
+    device.memory_stats().peak_allocated.0 - before
+}
+
+/// Backward without a sum, which would take a workspace on a GPU.
+pub fn backward_from_ones(y: Tensor) -> Result<Gradients> {
+    let ones = Tensor::full(y.shape(), 1.0, y.dtype(), y.device());
+    y.backward_from(ones)
+}
+
+pub fn checkpoint_if<R>(wanted: bool, region: impl FnOnce() -> R) -> R {
+    if wanted { checkpoint(region) } else { region() }
+}
+
+/// Applies `op` as often as the product of `counts`. Each count but the last is a number of checkpoints, so `[2, 3]`
+/// is two regions of three ops.
+pub fn chain(x: Tensor, counts: &[usize], op: &dyn Fn(Tensor) -> Tensor) -> Tensor {
+    let (&count, inner) = counts.split_first().unwrap();
+    (0..count).fold(x, |x, _| if inner.is_empty() { op(x) } else { checkpoint(|| chain(x, inner, op)) })
+}
+
+/// Bit for bit on the CPU. A GPU's libraries may add in any order.
+#[track_caller]
+pub fn assert_same(actual: &[f32], expected: &[f32], dtype: DType, device: &Device) {
+    assert!(expected.iter().all(|value| value.is_finite()) && expected.iter().any(|&value| value != 0.0));
+    if device.kind() == DeviceKind::Cpu {
+        assert_values_close(actual, expected, 0.0);
+        assert!(actual.iter().zip(expected).all(|(a, e)| a.to_bits() == e.to_bits()), "the signs of zeros differ");
+    } else {
+        assert_values_close(actual, expected, tolerance(dtype));
+    }
+}
+
+pub fn conv(x: Tensor, weight: &Param) -> Tensor {
+    x.conv2d(weight.tensor(), None, ConvOptions::new().padding(1))
+}
+
+pub fn conv_weight(seed: u64, device: &Device) -> Param {
+    Param::new((random([8, 8, 3, 3], seed, device) * 0.25).channels_last())
+}
+
+/// A stem and four residual blocks with batch norm and dropout. Every new one has the same weights.
+pub struct Net {
+    pub images: Tensor,
+    pub stem: Param,
+    pub blocks: Vec<(Param, BatchNorm2d)>,
+}
+
+impl Net {
+    pub fn new(dtype: DType, device: &Device) -> Self {
+        let block = |seed| (conv_weight(seed, device), BatchNorm2d::new(8, &mut Init::new(device, seed)));
+        let images = random(MAP, 1, device).cast(dtype);
+        Self { images, stem: conv_weight(2, device), blocks: (3..7).map(block).collect() }
+    }
+
+    /// With a `depth` of 1 each pair of blocks is a checkpoint, and with 2 each block within it is one too.
+    pub fn loss(&self, depth: usize) -> Tensor {
+        let mut generator = Generator::new(9);
+        let mut x = conv(self.images.clone(), &self.stem).relu();
+        for stage in self.blocks.chunks(2) {
+            x = checkpoint_if(depth > 0, || {
+                for (weight, norm) in stage {
+                    x = checkpoint_if(depth > 1, || {
+                        let branch = norm.forward(conv(x.clone(), weight)).relu().dropout(0.25, &mut generator);
+                        (branch + x).max_pool2d(PoolOptions::new(3).stride(1).padding(1))
+                    });
+                }
+                x
+            });
+        }
+        (x.mean([2, 3]) * 0.25).cross_entropy(Tensor::from_slice(&[3, 5], [2], self.images.device()))
+    }
+
+    /// The gradients of all trainable weights, one after another.
+    pub fn flatten(&self, gradients: &Gradients) -> Vec<f32> {
+        let blocks = self.blocks.iter().flat_map(|(weight, norm)| [weight, &norm.weight, &norm.bias]);
+        let trainable = blocks.chain([&self.stem]).filter(|param| param.is_trainable());
+        trainable.flat_map(|param| read(gradients.get(param).unwrap())).collect()
+    }
+}
