@@ -121,7 +121,7 @@ fn threads_share_a_device_while_blocks_move(device: &Device) {
     let work = |(count, expected): &(usize, Vec<f32>)| {
         for round in 0..15 {
             let marked = Marked::new(count * 4, round, device);
-            let between = || (round % 2 == 0).then(|| device.empty_cache().unwrap()).unwrap_or_default();
+            let between = || device.empty_cache().unwrap();
             assert!(gradient(*count, device, between) == *expected, "round {round} with {count} elements");
             marked.assert_intact();
         }
