@@ -168,7 +168,7 @@ fn bad_files_say_why(device: &Device) {
     let others: [(&[u8], _); 7] = [
         (b"", "empty"),
         (b"PK\x03\x04\x00\x00\x08\x08\x00\x00", "PyTorch .pth"),
-        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9", "pickle"),
+        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9", "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html>", "web page"),
         (b"plain words in a file", "no safetensors file"),

@@ -14,7 +14,7 @@ pub use ebbtide_data as data;
 pub use fpn::Fpn;
 #[doc(hidden)]
 pub use mask_rcnn::GivenSamples;
-pub use mask_rcnn::{Losses, MaskRcnn, MaskRcnnOptions};
+pub use mask_rcnn::{Losses, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn};
 pub use resnet::{Depth, ResNet};
 
 /// The ImageNet ResNet-50 that Mask R-CNN starts from by default, as a name for [`data::hub::fetch`].

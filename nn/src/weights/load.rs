@@ -3,10 +3,12 @@ use std::collections::{BTreeMap, HashSet};
 use bytemuck::pod_collect_to_vec;
 use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::{DType, Error, Result};
-use half::{bf16, f16};
-use safetensors::{Dtype, tensor::TensorInfo};
+use safetensors::Dtype;
 
-use super::{Weights, expect_distinct_names};
+use super::{
+    Weights, expect_distinct_names,
+    open::{Stored, to_floats},
+};
 use crate::Module;
 
 /// The most problems of one kind that a message lists.
@@ -38,7 +40,7 @@ impl Weights {
 
     fn load(&self, parameters: &[(String, Param)], mut problems: Problems) -> Result<()> {
         expect_distinct_names(parameters, &self.path)?;
-        let sources = self.find_sources(parameters, &mut problems);
+        let sources = self.find_sources(parameters, &mut problems)?;
         if let Some(problems) = problems.describe() {
             return Err(Error::file(&self.path, format!("it does not fit the module.{problems}")));
         }
@@ -52,12 +54,11 @@ impl Weights {
         &'a self,
         parameters: &'a [(String, Param)],
         problems: &mut Problems,
-    ) -> BTreeMap<u64, (&'a Param, &'a TensorInfo)> {
+    ) -> Result<BTreeMap<u64, (&'a Param, &'a Stored)>> {
         let mut sources = BTreeMap::new();
         for (name, param) in parameters {
-            let first = self.tensors.partition_point(|(other, _)| other < name);
-            let mut named = self.tensors[first..].iter().take_while(|(other, _)| other == name);
-            let Some((_, source)) = named.next() else { continue };
+            let mut named = self.named(name);
+            let Some(source) = named.next() else { continue };
             let (shape, dtype) = (param.tensor().shape(), param.tensor().dtype());
             let (_, earlier) = *sources.entry(param.id()).or_insert((param, source));
             if named.next().is_some() {
@@ -67,29 +68,26 @@ impl Weights {
             } else if !converts(source.dtype, dtype) {
                 problems
                     .add("of another type", format!("{name} ({} in the file, {dtype} in the module)", source.dtype));
-            } else if !std::ptr::eq(earlier, source) && self.data(earlier) != self.data(source) {
+            } else if !std::ptr::eq(earlier, source)
+                && (earlier.shape != source.shape || self.data(earlier)? != self.data(source)?)
+            {
                 problems.add("tied in the module but different in the file", name.clone());
             }
         }
         for (name, _) in parameters.iter().filter(|(_, param)| !sources.contains_key(&param.id())) {
             problems.add("missing", name.clone());
         }
-        sources
+        Ok(sources)
     }
 
     /// The values in the dtype and layout of `like`, so that setting them allocates nothing.
-    fn upload(&self, source: &TensorInfo, like: &Tensor) -> Result<Tensor> {
-        let (bytes, shape, device) = (self.data(source), like.shape(), like.device());
-        let floats = |values: Vec<f32>| Tensor::from_slice(&values, shape, device);
-        // The bytes are copied because a file need not align them.
-        let value = match source.dtype {
-            Dtype::F64 => floats(pod_collect_to_vec(bytes).into_iter().map(|value: f64| value as f32).collect()),
-            Dtype::F32 => floats(pod_collect_to_vec(bytes)),
-            Dtype::F16 => floats(pod_collect_to_vec(bytes).into_iter().map(f16::to_f32).collect()),
-            Dtype::BF16 => floats(pod_collect_to_vec(bytes).into_iter().map(bf16::to_f32).collect()),
-            Dtype::I32 => Tensor::from_slice::<i32>(&pod_collect_to_vec(bytes), shape, device),
-            Dtype::U8 => Tensor::from_slice(bytes, shape, device),
-            other => unreachable!("{other} converts to no dtype"),
+    fn upload(&self, source: &Stored, like: &Tensor) -> Result<Tensor> {
+        let (bytes, shape, device) = (self.data(source)?, like.shape(), like.device());
+        let value = match (to_floats(source.dtype, &bytes), source.dtype) {
+            (Some(floats), _) => Tensor::from_slice(&floats, shape, device),
+            (None, Dtype::I32) => Tensor::from_slice::<i32>(&pod_collect_to_vec(&bytes), shape, device),
+            (None, Dtype::U8) => Tensor::from_slice(&bytes, shape, device),
+            (None, other) => unreachable!("{other} converts to no dtype"),
         };
         let value = value.cast(like.dtype()).to_layout(like.layout().packed());
         value.check().map(|()| value)

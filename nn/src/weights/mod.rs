@@ -1,7 +1,9 @@
-//! Weight files, in the safetensors format.
+//! Weight files: safetensors both ways, and PyTorch's `.pth` to read.
 
 mod load;
 mod open;
+mod pytorch;
+mod safetensors_file;
 mod save;
 
 use std::{collections::HashSet, path::Path};

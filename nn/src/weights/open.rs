@@ -2,53 +2,59 @@ use std::{
     collections::HashMap,
     fmt,
     fs::File,
-    io::Read,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
+use bytemuck::pod_collect_to_vec;
 use ebbtide_device::{Error, Result};
-use safetensors::{SafeTensorError, SafeTensors, tensor::TensorInfo};
+use half::{bf16, f16};
+use safetensors::Dtype;
 
-use super::{VERSION, VERSION_KEY};
+use super::{VERSION, VERSION_KEY, pytorch, safetensors_file};
 
 /// Enough to tell what kind of file it is.
 const HEAD_BYTES: u64 = 64;
-/// A file starts with its header's length.
-const LENGTH_BYTES: usize = size_of::<u64>();
+/// A `.pth` view can claim any size, whatever its file holds.
+const MOST_FLOATS_READ: usize = 1 << 30;
 
-/// A safetensors file, read into the host's memory.
+/// An open weight file: safetensors, or what `torch.save` wrote. A tensor's values are read when they are asked for.
 pub struct Weights {
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     /// Sorted by name.
-    pub(super) tensors: Vec<(String, TensorInfo)>,
+    pub(super) tensors: Vec<(String, Stored)>,
     metadata: HashMap<String, String>,
-    bytes: Vec<u8>,
-    data_start: usize,
+}
+
+/// A tensor in a file.
+pub(super) struct Stored {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// Gives its values, row-major.
+    pub read: Box<dyn Fn() -> io::Result<Vec<u8>> + Send + Sync>,
+}
+
+/// What a file's header says.
+pub(super) struct Contents {
+    pub tensors: Vec<(String, Stored)>,
+    pub metadata: HashMap<String, String>,
 }
 
 impl Weights {
-    /// Reads a file and checks its structure. It may come from ebbtide or from any other writer.
+    /// Opens a file and checks its structure. Its first bytes tell its format, not its name.
+    ///
+    /// A `.pth` file may be the zip kind or the older one, and no code in it is run. The keys of nested dictionaries
+    /// are joined with dots.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let unreadable = |cause| Error::file(path, cause);
-        let (mut file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
-        file.by_ref().take(HEAD_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
-        if let Some(cause) = other_kind_of_file(&bytes) {
-            return Err(Error::file(path, cause));
-        }
-        file.read_to_end(&mut bytes).map_err(unreadable)?;
-
-        let (header_bytes, header) =
-            SafeTensors::read_metadata(&bytes).map_err(|cause| Error::file(path, damage(&cause, bytes.len())))?;
-        let metadata = header.metadata().clone().unwrap_or_default();
+        let Contents { tensors, metadata } = read_contents(path).map_err(|cause| Error::file(path, cause))?;
         if let Some(version) = metadata.get(VERSION_KEY)
             && !version.parse().is_ok_and(|version: u32| version <= VERSION)
         {
             let cause = format!("its format version is {version}, and this ebbtide reads up to {VERSION}: upgrade it");
             return Err(Error::file(path, cause));
         }
-        let tensors = header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        Ok(Self { path: path.into(), tensors, metadata, bytes, data_start: LENGTH_BYTES + header_bytes }.sorted())
+        Ok(Self { path: path.into(), tensors, metadata }.sorted())
     }
 
     /// The names of its tensors, sorted.
@@ -56,7 +62,22 @@ impl Weights {
         self.tensors.iter().map(|(name, _)| name.as_str())
     }
 
-    /// A value from the file's metadata.
+    /// A tensor's shape, if the file has that tensor.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.named(name).next().map(|tensor| &tensor.shape[..])
+    }
+
+    /// The values of a tensor of floats, row-major. It may have up to 2³⁰ of them.
+    pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
+        let refuse = |cause: &str| Error::file(&self.path, format!("the tensor `{name}` {cause}"));
+        let tensor = self.named(name).next().ok_or_else(|| refuse("is missing"))?;
+        if tensor.shape.iter().product::<usize>() > MOST_FLOATS_READ {
+            return Err(refuse(&format!("is past the limit of {MOST_FLOATS_READ} values")));
+        }
+        to_floats(tensor.dtype, &self.data(tensor)?).ok_or_else(|| refuse(&format!("holds {}", tensor.dtype)))
+    }
+
+    /// A value from the file's metadata. A `.pth` file has none.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.get(key).map(String::as_str)
     }
@@ -68,9 +89,26 @@ impl Weights {
         self.sorted()
     }
 
-    pub(super) fn data(&self, tensor: &TensorInfo) -> &[u8] {
-        let (start, end) = tensor.data_offsets;
-        &self.bytes[self.data_start..][start..end]
+    /// Keeps only the tensors whose names pass.
+    #[must_use]
+    pub fn filter(mut self, mut keep: impl FnMut(&str) -> bool) -> Self {
+        self.tensors.retain(|(name, _)| keep(name));
+        self
+    }
+
+    /// After a rename there may be several.
+    pub(super) fn named(&self, name: &str) -> impl Iterator<Item = &Stored> {
+        let first = self.tensors.partition_point(|(other, _)| other.as_str() < name);
+        self.tensors[first..].iter().take_while(move |(other, _)| other == name).map(|(_, tensor)| tensor)
+    }
+
+    pub(super) fn data(&self, tensor: &Stored) -> Result<Vec<u8>> {
+        (tensor.read)().map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                Error::file(&self.path, format!("it is truncated or damaged: {cause}"))
+            }
+            _ => Error::file(&self.path, cause),
+        })
     }
 
     fn sorted(mut self) -> Self {
@@ -85,33 +123,31 @@ impl fmt::Debug for Weights {
     }
 }
 
-/// Says what a file is, if it does not start like a safetensors file.
-fn other_kind_of_file(head: &[u8]) -> Option<&'static str> {
-    Some(match head {
+pub(super) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Option<Vec<f32>> {
+    // The bytes are copied because they need not be aligned.
+    Some(match dtype {
+        Dtype::F64 => pod_collect_to_vec(bytes).into_iter().map(|value: f64| value as f32).collect(),
+        Dtype::F32 => pod_collect_to_vec(bytes),
+        Dtype::F16 => pod_collect_to_vec(bytes).into_iter().map(f16::to_f32).collect(),
+        Dtype::BF16 => pod_collect_to_vec(bytes).into_iter().map(bf16::to_f32).collect(),
+        _ => return None,
+    })
+}
+
+fn read_contents(path: &Path) -> io::Result<Contents> {
+    let (mut file, mut head) = (File::open(path)?, Vec::new());
+    file.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    let cause = match head[..] {
         // A header's length fits 32 bits. This comes first because a length can start like a pickle.
-        [_, _, _, _, 0, 0, 0, 0, ..] => return None,
+        [_, _, _, _, 0, 0, 0, 0, ..] => return safetensors_file::open(file),
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, _, _, _, _, _, _, ..] => return pytorch::open(path),
         [] => "it is empty",
-        [b'P', b'K', 3, 4, ..] => {
-            "it is a zip archive, such as a PyTorch .pth file: convert it with safetensors.torch.save_file"
-        }
-        [0x80, 2..=5, _, _, _, _, _, _, ..] => {
-            "it is a Python pickle, such as an old PyTorch .pth file: convert it with safetensors.torch.save_file"
-        }
         _ if head.starts_with(b"version https://git-lfs") => {
             "it is a Git LFS pointer, not the weights: fetch them with `git lfs pull`"
         }
         _ if head.trim_ascii_start().starts_with(b"<") => "it is a web page, not the weights: check the download",
-        _ if head.len() < LENGTH_BYTES => "it is truncated, or is no safetensors file",
-        _ => "it is no safetensors file",
-    })
-}
-
-fn damage(cause: &SafeTensorError, bytes: usize) -> String {
-    match cause {
-        SafeTensorError::InvalidHeaderLength => format!("it is truncated: its {bytes} bytes end within the header"),
-        SafeTensorError::MetadataIncompleteBuffer => {
-            format!("it is truncated or has bytes to spare: its header does not describe a file of {bytes} bytes")
-        }
-        _ => format!("it is no valid safetensors file: {cause}"),
-    }
+        _ if head.len() < safetensors_file::LENGTH_BYTES => "it is truncated, or is no weight file",
+        _ => "it is no safetensors file, and no PyTorch .pth file",
+    };
+    Err(io::Error::other(cause))
 }

@@ -1,13 +1,9 @@
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{self, Write},
-    path::Path,
-};
+use std::{cmp::Reverse, collections::BTreeMap, fs::File, io::Write, path::Path};
 
 use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::{DType, Element, Error, Result, bf16};
-use safetensors::{Dtype, tensor::TensorView};
+use safetensors::Dtype;
+use serde_json::{Map, Value, json};
 
 use super::{VERSION, VERSION_KEY, expect_distinct_names};
 use crate::Module;
@@ -15,46 +11,58 @@ use crate::Module;
 /// Writes a module's parameters as a safetensors file, which PyTorch can load. The file appears whole or not at all.
 ///
 /// Tensors are row-major, and a tied one is written under each of its names. Beside `metadata`, the file holds the
-/// keys `format` and `ebbtide_format_version`, which are reserved.
+/// keys `format` and `ebbtide_format_version`, which are reserved. The same values give the same bytes.
 pub fn save_weights(module: &dyn Module, path: impl AsRef<Path>, metadata: &[(&str, &str)]) -> Result<()> {
     save_parameters(&module.parameters(), path.as_ref(), metadata)
 }
 
 pub(crate) fn save_parameters(parameters: &[(String, Param)], path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
     expect_distinct_names(parameters, path)?;
-    let mut header = HashMap::from([("format".into(), "pt".into()), (VERSION_KEY.into(), VERSION.to_string())]);
+    let mut notes = BTreeMap::from([("format".into(), "pt".into()), (VERSION_KEY.into(), VERSION.to_string())]);
     for &(key, value) in metadata {
-        if header.insert(key.to_owned(), value.to_owned()).is_some() {
+        if notes.insert(key.to_owned(), value.to_owned()).is_some() {
             return Err(Error::invalid(format!("the metadata key `{key}` is reserved, or given twice")));
         }
     }
-    let values = parameters.iter().map(|(_, param)| download(&param.tensor())).collect::<Result<Vec<_>>>()?;
-    let views = parameters.iter().zip(&values).map(|((name, param), (dtype, bytes))| {
-        (name, TensorView::new(*dtype, param.tensor().shape().to_vec(), bytes).expect("the bytes fill the shape"))
-    });
-    let bytes = safetensors::serialize(views, Some(header)).map_err(|cause| Error::file(path, cause))?;
-    write_atomically(path, &bytes).map_err(|cause| Error::file(path, cause))
+    // Wider elements go first, so that every tensor is aligned.
+    let mut tensors: Vec<_> = parameters.iter().map(|(name, param)| (name, param.tensor())).collect();
+    tensors.sort_by_key(|&(name, ref tensor)| (Reverse(tensor.dtype().size()), name));
+    let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!(notes))]), 0);
+    for (name, tensor) in &tensors {
+        let offsets = [end, end + tensor.count() * tensor.dtype().size()];
+        let entry =
+            json!({"dtype": stored_as(tensor.dtype())?.0, "shape": tensor.shape()[..], "data_offsets": offsets});
+        header.insert(name.to_string(), entry);
+        end = offsets[1];
+    }
+    let mut header = Value::Object(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let unwritable = |cause| Error::file(path, cause);
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Opened by hand: the usual temporary file is one that only its owner may read.
+    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(unwritable)?;
+    let mut write = |bytes: &[u8]| file.as_file_mut().write_all(bytes).map_err(unwritable);
+    write(&(header.len() as u64).to_le_bytes())?;
+    write(&header)?;
+    for (_, tensor) in &tensors {
+        write(&stored_as(tensor.dtype())?.1(tensor)?)?;
+    }
+    file.as_file().sync_all().map_err(unwritable)?;
+    file.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
 }
 
-fn download(tensor: &Tensor) -> Result<(Dtype, Vec<u8>)> {
+type Download = fn(&Tensor) -> Result<Vec<u8>>;
+
+fn stored_as(dtype: DType) -> Result<(Dtype, Download)> {
     fn bytes<T: Element>(tensor: &Tensor) -> Result<Vec<u8>> {
         Ok(bytemuck::cast_slice(&tensor.to_vec::<T>()?).to_vec())
     }
-    Ok(match tensor.dtype() {
-        DType::F32 => (Dtype::F32, bytes::<f32>(tensor)?),
-        DType::BF16 => (Dtype::BF16, bytes::<bf16>(tensor)?),
-        DType::I32 => (Dtype::I32, bytes::<i32>(tensor)?),
-        DType::U8 => (Dtype::U8, bytes::<u8>(tensor)?),
+    Ok(match dtype {
+        DType::F32 => (Dtype::F32, bytes::<f32>),
+        DType::BF16 => (Dtype::BF16, bytes::<bf16>),
+        DType::I32 => (Dtype::I32, bytes::<i32>),
+        DType::U8 => (Dtype::U8, bytes::<u8>),
         other => return Err(Error::invalid(format!("a weight file cannot hold {other}"))),
     })
-}
-
-fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(Path::new("."));
-    // Opened by hand: the usual temporary file is one that only its owner may read.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }

@@ -13,12 +13,10 @@ use super::{
 use crate::{Image, ops::boxes};
 
 const PROPOSALS: usize = 1000;
-const MIN_SCORE: f32 = 0.05;
 const NMS_IOU: f32 = 0.5;
-const MOST_DETECTIONS: usize = 100;
 
 impl MaskRcnn {
-    /// Each image's objects, the best first and at most 100, in the image's own pixels. It records nothing on the tape.
+    /// Each image's objects, the best first, in the image's own pixels. It records nothing on the tape.
     pub fn detect(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
         if images.is_empty() { Ok(Vec::new()) } else { no_grad(|| self.detect_some(images)) }
     }
@@ -40,12 +38,13 @@ impl MaskRcnn {
         let (pyramid, sizes) = (self.pyramid(images, &framing), framing.sizes(&self.device));
         let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, PROPOSALS);
         let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals);
-        let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, MIN_SCORE, NMS_IOU, MOST_DETECTIONS);
+        let (min_score, most) = (self.options.min_score, self.options.most_detections);
+        let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
 
         let (counts, labels) = (found.counts.to_vec::<i32>()?, found.labels.to_vec::<i32>()?);
         let (edges, scores) = (found.boxes.to_vec::<f32>()?, found.scores.to_vec::<f32>()?);
-        let rows = (0..labels.len()).filter(|row| row % MOST_DETECTIONS < counts[row / MOST_DETECTIONS] as usize);
-        let roi = |row| PositiveRoi { row, image: row / MOST_DETECTIONS, object: 0, label: labels[row] as usize };
+        let rows = (0..labels.len()).filter(|row| row % most < counts[row / most] as usize);
+        let roi = |row| PositiveRoi { row, image: row / most, object: 0, label: labels[row] as usize };
         let (rois, boxes): (Vec<_>, _) = (rows.map(roi).collect(), found.boxes.reshape([labels.len(), 4]));
 
         let mut detections = vec![Vec::new(); images.len()];

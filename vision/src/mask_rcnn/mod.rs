@@ -2,6 +2,7 @@
 
 mod box_head;
 mod detect;
+mod file;
 mod framing;
 mod losses;
 mod mask_head;
@@ -15,6 +16,7 @@ use box_head::BoxHead;
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, Result};
 use ebbtide_nn::{Init, Module, Weights};
+pub use file::OpenedMaskRcnn;
 use framing::Framing;
 pub use losses::Losses;
 use mask_head::MaskHead;
@@ -65,7 +67,7 @@ impl MaskRcnn {
         }
     }
 
-    /// Loads an ImageNet ResNet into the backbone, from a safetensors file or by its name on the Hugging Face Hub,
+    /// Loads an ImageNet ResNet into the backbone, from a weight file or by its name on the Hugging Face Hub,
     /// such as [`IMAGENET_RESNET50`](crate::IMAGENET_RESNET50). Its classifier is ignored.
     pub fn load_backbone(&mut self, name_or_path: impl AsRef<Path>) -> Result<()> {
         Weights::open(ebbtide_data::hub::fetch(name_or_path)?)?.load_part_into(&self.body)

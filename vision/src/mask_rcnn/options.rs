@@ -17,6 +17,8 @@ pub struct MaskRcnnOptions {
     pub(super) checkpointed: bool,
     pub(super) rois_per_image: usize,
     pub(super) dry_mask_rois: Option<usize>,
+    pub(super) most_detections: usize,
+    pub(super) min_score: f32,
 }
 
 impl MaskRcnnOptions {
@@ -34,6 +36,8 @@ impl MaskRcnnOptions {
             checkpointed: false,
             rois_per_image: 512,
             dry_mask_rois: None,
+            most_detections: 100,
+            min_score: 0.05,
         }
     }
 
@@ -79,6 +83,20 @@ impl MaskRcnnOptions {
     pub fn rois_per_image(self, rois_per_image: usize) -> Self {
         assert!((4..=4096).contains(&rois_per_image), "the RoIs an image are 4 to 4096, got {rois_per_image}");
         Self { rois_per_image, ..self }
+    }
+
+    /// The most objects that `detect` gives for an image, from 1 to 4,096; 100 by default.
+    #[track_caller]
+    pub fn most_detections(self, most_detections: usize) -> Self {
+        assert!((1..=4096).contains(&most_detections), "the detections an image are 1 to 4096, got {most_detections}");
+        Self { most_detections, ..self }
+    }
+
+    /// `detect` gives only the objects that score above this, which is from 0 to 1; 0.05 by default.
+    #[track_caller]
+    pub fn min_score(self, min_score: f32) -> Self {
+        assert!((0.0..=1.0).contains(&min_score), "the least score is from 0 to 1, got {min_score}");
+        Self { min_score, ..self }
     }
 
     /// The mask RoIs of a batch on the dry device, which cannot count them. By default it assumes the most possible.

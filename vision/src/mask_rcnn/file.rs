@@ -1,0 +1,206 @@
+//! A model as one file: its weights under torchvision's names, and what using them needs in the metadata.
+
+mod torchvision;
+
+use std::path::{Path, PathBuf};
+
+use ebbtide_autograd::Param;
+use ebbtide_data::Resize;
+use ebbtide_device::{Device, Error, Result};
+use ebbtide_nn::{Init, Module, Visitor, Weights, save_weights};
+use serde_json::json;
+
+use super::{
+    MaskRcnn, MaskRcnnOptions,
+    framing::{IMAGENET_MEAN, IMAGENET_STD},
+};
+
+const KIND: &str = "mask_rcnn";
+const VERSION: u32 = 1;
+const MOST_CLASSES: usize = 10_000;
+const MOST_CHANNELS: usize = 1024;
+const LONGEST_SIDE: usize = 16_384;
+/// The layers whose shapes follow the number of classes.
+const PREDICTORS: [&str; 2] = ["roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits."];
+
+/// A model that was read from a file.
+#[non_exhaustive]
+pub struct OpenedMaskRcnn {
+    /// The model.
+    pub model: MaskRcnn,
+    /// Without the background: label `n` is `classes[n - 1]`.
+    pub classes: Vec<String>,
+    /// False if nothing names the classes, which are then called `class 1`, `class 2` and so on.
+    pub has_class_names: bool,
+    /// The file's tensors that were left out, because they predict other classes.
+    pub skipped: Vec<String>,
+}
+
+impl MaskRcnn {
+    /// Writes one safetensors file with the weights, the names of the classes, the preprocessing and the architecture.
+    /// It appears whole or not at all, and torchvision loads it with `strict=True`.
+    pub fn save_model(&self, path: impl AsRef<Path>, classes: &[String]) -> Result<()> {
+        let MaskRcnnOptions { classes_with_background, depth, channels, resize, .. } = self.options;
+        if classes.len() + 1 != classes_with_background {
+            let (given, expected) = (classes.len(), classes_with_background - 1);
+            return Err(Error::file(path.as_ref(), format!("{given} names were given for {expected} classes")));
+        }
+        let metadata = [
+            ("model", KIND.to_owned()),
+            ("model_version", VERSION.to_string()),
+            ("classes", json!(classes).to_string()),
+            ("backbone", format!("{depth:?}").to_lowercase()),
+            ("channels", channels.to_string()),
+            ("min_size", resize.shorter.to_string()),
+            ("max_size", resize.longest.to_string()),
+            ("image_mean", format!("{IMAGENET_MEAN:?}")),
+            ("image_std", format!("{IMAGENET_STD:?}")),
+        ];
+        save_weights(self, path, &metadata.each_ref().map(|(key, value)| (*key, value.as_str())))
+    }
+
+    /// Reads a file of [`save_model`](Self::save_model), or a state dict of torchvision's as safetensors or `.pth`.
+    ///
+    /// `adjust` gets the options that the file implies, and may change how the model runs. A state dict has no names
+    /// for its classes: one with 91 outputs gets COCO's.
+    ///
+    /// ```no_run
+    /// # use ebbtide_device::{DType, Device};
+    /// # use ebbtide_vision::MaskRcnn;
+    /// # let device = Device::dry();
+    /// let opened = MaskRcnn::open("model.safetensors", &device, |options| options.dtype(DType::BF16))?;
+    /// println!("it finds {:?}", opened.classes);
+    /// # Ok::<(), ebbtide_device::Error>(())
+    /// ```
+    pub fn open(
+        path: impl AsRef<Path>,
+        device: &Device,
+        adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
+    ) -> Result<OpenedMaskRcnn> {
+        let mut file = ModelFile::open(path.as_ref())?;
+        let (names, count) = (file.classes.take(), file.options.classes_with_background);
+        let model = Self::new(adjust(file.options), &mut Init::new(device, 0));
+        let (skipped, has_class_names) = (file.load_into(&model, &[])?, names.is_some());
+        let classes = names.unwrap_or_else(|| (1..count).map(|label| format!("class {label}")).collect());
+        Ok(OpenedMaskRcnn { model, classes, has_class_names, skipped })
+    }
+
+    /// Like [`open`](Self::open), to train on `classes`. If the file has other classes, the layers that predict them
+    /// start anew from `init`, and `skipped` names their tensors. Unnamed classes count as the same if their number is.
+    pub fn open_to_fine_tune(
+        path: impl AsRef<Path>,
+        classes: &[String],
+        init: &mut Init,
+        adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
+    ) -> Result<OpenedMaskRcnn> {
+        if !(1..=MOST_CLASSES).contains(&classes.len()) {
+            return Err(Error::invalid(format!("a model has 1 to {MOST_CLASSES} classes, not {}", classes.len())));
+        }
+        let file = ModelFile::open(path.as_ref())?;
+        let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..file.options };
+        let same_classes = options == file.options && file.classes.as_ref().is_none_or(|names| names == classes);
+        let model = Self::new(adjust(options), init);
+        let skipped = file.load_into(&model, if same_classes { &[] } else { &PREDICTORS })?;
+        Ok(OpenedMaskRcnn { model, classes: classes.to_vec(), has_class_names: true, skipped })
+    }
+}
+
+struct ModelFile {
+    path: PathBuf,
+    /// Under the model's own names.
+    weights: Weights,
+    options: MaskRcnnOptions,
+    classes: Option<Vec<String>>,
+    norms_lack_eps: bool,
+}
+
+impl ModelFile {
+    fn open(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { ebbtide_data::hub::fetch(path)? } else { path.to_owned() };
+        Self::describe(Weights::open(&path)?, &path).map_err(|cause| Error::file(&path, cause))
+    }
+
+    fn describe(weights: Weights, path: &Path) -> Result<Self, String> {
+        let is_ours = weights.metadata("model") == Some(KIND);
+        if is_ours {
+            check_version(&weights)?;
+        }
+        let (weights, had_older_names) = torchvision::under_current_names(weights)?;
+        let mut options = torchvision::architecture(&weights)?;
+        let count = options.classes_with_background - 1;
+        let classes = if is_ours {
+            options.resize = preprocessing(&weights)?;
+            Some(class_names(&weights, count)?)
+        } else {
+            Some(torchvision::coco_classes()).filter(|coco| coco.len() == count)
+        };
+        let norms_lack_eps = had_older_names && !is_ours && classes.is_some();
+        Ok(Self { path: path.into(), weights, options, classes, norms_lack_eps })
+    }
+
+    /// Leaves out the tensors under these prefixes, and gives their names.
+    fn load_into(self, model: &MaskRcnn, left_out: &[&str]) -> Result<Vec<String>> {
+        let is_wanted = |name: &str| !left_out.iter().any(|prefix| name.starts_with(prefix));
+        let skipped = self.weights.names().filter(|name| !is_wanted(name)).map(String::from).collect();
+        let weights = self.weights.filter(is_wanted);
+        let wanted = Selection(model.parameters().into_iter().filter(|(name, _)| is_wanted(name)).collect());
+        weights.load_into(&wanted)?;
+        for (name, _) in &wanted.0 {
+            if let Some(value) = weights.floats(name)?.into_iter().find(|value| !value.is_finite()) {
+                let cause = format!("`{name}` holds {value}: the file is damaged, or its training diverged");
+                return Err(Error::file(&self.path, cause));
+            }
+        }
+        if self.norms_lack_eps {
+            torchvision::make_up_for_eps(&weights, &wanted.0)?;
+        }
+        Ok(skipped)
+    }
+}
+
+/// Some of a model's parameters, under their full names.
+struct Selection(Vec<(String, Param)>);
+
+impl Module for Selection {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.0.iter().for_each(|(name, param)| visitor.child(name, param));
+    }
+
+    fn set_training(&mut self, _: bool) {}
+}
+
+fn field<'a>(weights: &'a Weights, key: &str) -> Result<&'a str, String> {
+    weights.metadata(key).ok_or_else(|| format!("its metadata lacks `{key}`"))
+}
+
+fn check_version(weights: &Weights) -> Result<(), String> {
+    match field(weights, "model_version")?.parse() {
+        Ok(1..=VERSION) => Ok(()),
+        Ok(version) => {
+            Err(format!("its model version is {version}, and this ebbtide reads 1 to {VERSION}: upgrade it"))
+        }
+        Err(_) => Err("its `model_version` is no number".into()),
+    }
+}
+
+fn preprocessing(weights: &Weights) -> Result<Resize, String> {
+    for (key, expected) in [("image_mean", IMAGENET_MEAN), ("image_std", IMAGENET_STD)] {
+        if serde_json::from_str::<[f32; 3]>(field(weights, key)?).ok() != Some(expected) {
+            return Err(format!("its `{key}` is not {expected:?}, the only one that this ebbtide applies"));
+        }
+    }
+    let side = |key| {
+        let side = field(weights, key)?.parse().ok().filter(|side| (1..=LONGEST_SIDE).contains(side));
+        side.ok_or_else(|| format!("its `{key}` is no number from 1 to {LONGEST_SIDE}"))
+    };
+    Ok(Resize { shorter: side("min_size")?, longest: side("max_size")? })
+}
+
+fn class_names(weights: &Weights, count: usize) -> Result<Vec<String>, String> {
+    let names: Vec<String> = serde_json::from_str(field(weights, "classes")?)
+        .map_err(|cause| format!("its `classes` are no JSON list of names: {cause}"))?;
+    if names.len() != count {
+        return Err(format!("it names {} classes, and its weights predict {count}", names.len()));
+    }
+    Ok(names)
+}
