@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ebbtide_data::{Dataset, Loader, LoaderOptions, Resize, Result, Sample, Shapes};
+use ebbtide_data::{Dataset, Loader, LoaderOptions, Mask, Photo, Resize, Result, Sample, Shapes, Target};
 
 use crate::assert_refused;
 
@@ -150,4 +150,82 @@ fn options_that_give_no_batch_are_refused() {
     assert_refused(start(1, LoaderOptions::new(usize::MAX)), "1 to 65536 samples");
     assert_refused(start(1, LoaderOptions::new(1).threads(0)), "at least one thread");
     assert_refused(start(1, LoaderOptions::new(1).shrink_to(Resize::new(0))), "0 pixels");
+    for [least, most] in [[0.0, 1.0], [1.5, 1.0], [1.0, 11.0], [f32::NAN, 1.0]] {
+        assert_refused(start(1, LoaderOptions::new(1).scale_jitter(least, most)), "within 0.1 to 10");
+    }
+}
+
+/// Black photos, each with a white square of 16 pixels as its object.
+fn squares(options: LoaderOptions, batches: usize) -> Vec<Sample> {
+    let loader = hooked(options, |_, sample| {
+        let mask = Mask::from_fn([96, 64], [8, 20, 16, 16], |_, _| true);
+        let rgb = (0..96 * 64).flat_map(|at| [255 * u8::from(mask.get(at % 96, at / 96)); 3]).collect();
+        let (photo, target) = (Photo::new("square", 96, 64, rgb), Target::new(vec![mask.bbox()], vec![1], vec![mask]));
+        *sample = Sample { photo: photo.unwrap(), target };
+    });
+    loader.take(batches).flat_map(Result::unwrap).collect()
+}
+
+#[test]
+fn jitter_zooms_the_pixels_the_boxes_and_the_masks_alike_within_the_same_frame() {
+    let all = squares(LoaderOptions::new(10).scale_jitter(0.5, 2.0), 20);
+    let (mut heights, mut cut) = (Vec::new(), 0);
+    for Sample { photo, target } in &all {
+        assert_eq!(photo.size(), [96, 64]);
+        target.check("square", [96, 64], 2).unwrap();
+        let white = Mask::from_fn([96, 64], [0, 0, 96, 64], |x, y| photo.rgb()[(y * 96 + x) * 3] > 127);
+        let [bbox] = target.boxes[..] else {
+            assert_eq!(white.area(), 0);
+            continue;
+        };
+        for edges in [white.bbox(), target.masks[0].bbox()] {
+            assert!(edges.iter().zip(bbox).all(|(a, b)| (a - b).abs() <= 1.0), "{edges:?} is not {bbox:?}");
+        }
+        heights.push(bbox[3] - bbox[1]);
+        cut += usize::from(bbox[2] - bbox[0] < bbox[3] - bbox[1] - 2.0);
+    }
+    heights.sort_by(f32::total_cmp);
+    assert!(heights[0] < 10.0 && (28.0..=32.5).contains(&heights[heights.len() - 1]), "{heights:?}");
+    assert!(cut > 0 && heights.len() < all.len(), "some squares are cut, and some are out of view");
+}
+
+#[test]
+fn jitter_keeps_the_order_and_the_shrunk_size() {
+    let options = LoaderOptions::new(4).shrink_to(Resize::new(20));
+    assert_eq!(samples(options.clone().scale_jitter(1.0, 1.0), 5), samples(options.clone(), 5));
+    assert!(samples(options.scale_jitter(0.1, 10.0), 50).iter().all(|sample| sample.photo.size() == [20, 20]));
+}
+
+/// 23 photos, of which 9 are upright.
+fn mixed(options: LoaderOptions, batches: usize) -> Vec<Vec<Sample>> {
+    let stretch = |index: usize, sample: &mut Sample| {
+        *sample = sample.clone().resize(if index < 9 { [24, 32] } else { [32, 24] });
+    };
+    let loader = Loader::new(Arc::new(Hooked(Shapes::new(23, 32, 0), stretch)), options).unwrap();
+    loader.take(batches).map(Result::unwrap).collect()
+}
+
+#[test]
+fn grouping_mixes_at_most_one_batch_an_epoch_of_two_shapes() {
+    let count_mixed = |batches: &[Vec<Sample>]| {
+        batches.iter().filter(|batch| batch.iter().any(|sample| sample.photo.size() != batch[0].photo.size())).count()
+    };
+    // Eight epochs.
+    let grouped = mixed(LoaderOptions::new(4).group_by_aspect(true), 46);
+    assert!(count_mixed(&grouped) <= 8 && count_mixed(&mixed(LoaderOptions::new(4), 46)) > 30);
+    for batches in [grouped, mixed(LoaderOptions::new(46).group_by_aspect(true), 2)] {
+        for epoch in batches.concat().chunks(23) {
+            assert!((0..23).all(|index| epoch.iter().any(|sample| sample.photo.name() == format!("shapes {index}"))));
+        }
+    }
+    assert_eq!(samples(LoaderOptions::new(4).group_by_aspect(true), 8), samples(LoaderOptions::new(4), 8));
+}
+
+#[test]
+fn a_resumed_loader_keeps_its_groups_and_its_jitter() {
+    let options = LoaderOptions::new(4).group_by_aspect(true).scale_jitter(0.5, 2.0);
+    let all = mixed(options.clone(), 20);
+    for first in [1, 5, 6, 13] {
+        assert_eq!(mixed(options.clone().first_batch(first as u64), 20 - first), all[first..]);
+    }
 }

@@ -3,6 +3,9 @@
 //! The consumer's thread draws every random number and gives each sample its own reply channel. The workers only
 //! carry the jobs out, so their timing cannot change a batch.
 
+mod jitter;
+mod order;
+
 use std::collections::VecDeque;
 use std::num::NonZero;
 use std::panic::{self, AssertUnwindSafe};
@@ -11,10 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
+use order::{Draw, Order};
 use parking_lot::Mutex;
-use rand::seq::SliceRandom;
-use rand::{RngExt, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 
 use crate::{Dataset, Error, Resize, Result, Sample};
 
@@ -29,18 +30,29 @@ pub struct LoaderOptions {
     seed: u64,
     flip: bool,
     shrink_to: Option<Resize>,
+    scale_jitter: Option<[f32; 2]>,
+    group_by_aspect: bool,
     first_batch: u64,
     threads: usize,
 }
 
 impl LoaderOptions {
-    /// Batches of `batch` samples, with seed 0, flips, no shrinking, and a thread for each core.
+    /// Batches of `batch` samples, with seed 0, flips, no shrinking, jitter or grouping, and a thread for each core.
     pub fn new(batch: usize) -> Self {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { batch, seed: 0, flip: true, shrink_to: None, first_batch: 0, threads }
+        Self {
+            batch,
+            seed: 0,
+            flip: true,
+            shrink_to: None,
+            scale_jitter: None,
+            group_by_aspect: false,
+            first_batch: 0,
+            threads,
+        }
     }
 
-    /// The seed of the order and of the flips.
+    /// The seed of the order, the flips and the jitter.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -53,6 +65,18 @@ impl LoaderOptions {
     /// Shrinks the photos that `resize` would make smaller, with their objects. The others stay as they are.
     pub fn shrink_to(self, resize: Resize) -> Self {
         Self { shrink_to: Some(resize), ..self }
+    }
+
+    /// Zooms each sample by a random factor from `least` to `most`, within 0.1 to 10, at a random place. The photo
+    /// keeps its size: below 1 it is padded with grey, and above 1 it is cropped, with its objects.
+    pub fn scale_jitter(self, least: f32, most: f32) -> Self {
+        Self { scale_jitter: Some([least, most]), ..self }
+    }
+
+    /// Whether a batch holds photos of like proportions, which need little padding. An epoch still holds each sample
+    /// once, so a batch is mixed where one group runs out and its neighbour begins.
+    pub fn group_by_aspect(self, group_by_aspect: bool) -> Self {
+        Self { group_by_aspect, ..self }
     }
 
     /// Starts as if this many batches had been taken, without loading them: for resuming a run.
@@ -96,7 +120,12 @@ impl Loader {
         if options.shrink_to.is_some_and(|resize| resize.shorter.min(resize.longest) == 0) {
             return Err(Error::Loader("photos cannot shrink to 0 pixels".into()));
         }
-        let order = Order::new(dataset.len(), &options);
+        if let Some([least, most]) = options.scale_jitter
+            && !(0.1 <= least && least <= most && most <= 10.0)
+        {
+            return Err(Error::Loader(format!("scale jitter is a range within 0.1 to 10, not {least} to {most}")));
+        }
+        let order = Order::new(&*dataset, &options)?;
         let (jobs, _workers) = Workers::start(&dataset, &options)?;
         let mut loader = Self { batch, order, pending: VecDeque::new(), jobs, _workers };
         (0..BATCHES_AHEAD).for_each(|_| loader.request_batch());
@@ -106,8 +135,7 @@ impl Loader {
     fn request_batch(&mut self) {
         for _ in 0..self.batch {
             let (reply, pending) = mpsc::channel();
-            let (index, flip) = self.order.draw();
-            self.jobs.send(Job { index, flip, reply }).expect("the workers outlive the loader");
+            self.jobs.send(Job { draw: self.order.draw(), reply }).expect("the workers outlive the loader");
             self.pending.push_back(pending);
         }
     }
@@ -129,66 +157,29 @@ impl Iterator for Loader {
     }
 }
 
-/// The endless sequence of indices, each with its flip.
-struct Order {
-    seed: u64,
-    flip: bool,
-    epoch: u64,
-    draws: Vec<(usize, bool)>,
-    taken: usize,
-}
-
-impl Order {
-    fn new(len: usize, options: &LoaderOptions) -> Self {
-        let skipped = u128::from(options.first_batch) * options.batch as u128;
-        let (epoch, taken) = ((skipped / len as u128) as u64, (skipped % len as u128) as usize);
-        let mut order = Self { seed: options.seed, flip: options.flip, epoch, draws: vec![(0, false); len], taken };
-        order.shuffle();
-        order
-    }
-
-    fn shuffle(&mut self) {
-        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        random.set_stream(self.epoch);
-        for (index, draw) in self.draws.iter_mut().enumerate() {
-            *draw = (index, random.random::<bool>() && self.flip);
-        }
-        self.draws.shuffle(&mut random);
-    }
-
-    fn draw(&mut self) -> (usize, bool) {
-        if self.taken == self.draws.len() {
-            (self.epoch, self.taken) = (self.epoch.wrapping_add(1), 0);
-            self.shuffle();
-        }
-        self.taken += 1;
-        self.draws[self.taken - 1]
-    }
-}
-
 /// A data set's panic travels to the consumer, who would otherwise wait for ever.
 type Reply = thread::Result<Result<Sample>>;
 
 struct Job {
-    index: usize,
-    flip: bool,
+    draw: Draw,
     reply: Sender<Reply>,
 }
 
 impl Job {
     fn load(&self, dataset: &dyn Dataset, shrink_to: Option<Resize>) -> Result<Sample> {
-        let mut sample = dataset.get(self.index)?;
+        let Draw { index, flip, jitter } = self.draw;
+        let mut sample = dataset.get(index)?;
         let size = sample.photo.size();
         // Resizing would hide a mask of the wrong size.
         sample.target.check(sample.photo.name(), size, dataset.classes().len() + 1)?;
-        if let Some(new) = shrink_to.map(|resize| resize.apply(size))
-            && new != size
-            && new[0] <= size[0]
-            && new[1] <= size[1]
-        {
-            sample = sample.resize(new);
+        let shrunk = shrink_to.map(|resize| resize.apply(size)).filter(|new| new[0] <= size[0] && new[1] <= size[1]);
+        let frame = shrunk.unwrap_or(size);
+        if let Some(jitter) = jitter {
+            sample = jitter.apply(sample, frame)?;
+        } else if frame != size {
+            sample = sample.resize(frame);
         }
-        Ok(if self.flip { sample.flip() } else { sample })
+        Ok(if flip { sample.flip() } else { sample })
     }
 }
 
