@@ -2,6 +2,7 @@
 
 mod bench;
 mod choices;
+mod data;
 mod figures;
 mod progress;
 mod run_folder;

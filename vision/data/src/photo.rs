@@ -1,8 +1,7 @@
 //! Photos in memory, and reading them from files.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{Cursor, Read};
+use std::io::Cursor;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -79,6 +78,10 @@ impl Photo {
         &self.rgb
     }
 
+    pub(crate) fn into_rgb(self) -> Vec<u8> {
+        Arc::unwrap_or_clone(self.rgb)
+    }
+
     /// Mirrors left and right.
     pub fn flip(mut self) -> Self {
         for row in Arc::make_mut(&mut self.rgb).chunks_exact_mut(self.size[0] * 3) {
@@ -126,7 +129,7 @@ impl PhotoFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let refuse = |cause: String| Error::Photo { name: name.clone(), cause };
-        let bytes = read_file(path, MAX_FILE_BYTES)?;
+        let bytes = crate::file::read(path, MAX_FILE_BYTES)?;
         if is_cut_short_jpeg(&bytes) {
             return Err(refuse("the JPEG data is cut short".into()));
         }
@@ -157,21 +160,6 @@ impl PhotoFile {
         let image = image.into_rgb8();
         Photo::new(self.name, image.width() as usize, image.height() as usize, image.into_raw())
     }
-}
-
-/// Reads a whole file, unless it is longer than `limit` bytes.
-pub(crate) fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let read = || {
-        let file = File::open(path)?;
-        let length = file.metadata()?.len();
-        if length > limit {
-            return Err(std::io::Error::other(format!("{length} bytes are past the limit of {} GiB", limit >> 30)));
-        }
-        let mut bytes = Vec::with_capacity(length as usize);
-        file.take(limit).read_to_end(&mut bytes)?;
-        Ok(bytes)
-    };
-    read().map_err(Error::io(path))
 }
 
 /// The decoder fills what is missing from a JPEG with grey and says nothing, so look for the end marker.

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use crate::photo::read_file;
 use crate::{Dataset, Error, Result, Sample, Truth};
 use entry::{Entry, Placed};
 use json::Id;
@@ -59,7 +58,7 @@ impl CocoDataset {
     fn read(path: &Path, classes: Option<&[String]>) -> Result<Self> {
         let path = &annotation_file(path)?;
         let refuse = |cause: String| Error::Annotations { path: path.clone(), cause };
-        let file = json::File::parse(&read_file(path, MAX_FILE_BYTES)?).map_err(refuse)?;
+        let file = json::File::parse(&crate::file::read(path, MAX_FILE_BYTES)?).map_err(refuse)?;
         let categories = sorted_categories(file.categories).map_err(refuse)?;
         let annotations = group_by_photo(file.annotations, &file.images, &categories).map_err(refuse)?;
         let stated: usize = annotations.iter().map(Vec::len).sum();

@@ -97,6 +97,16 @@ impl Mask {
         rows.map(|y| columns.clone().step_by(32).map(|x| shared(x, y)).sum::<usize>()).sum()
     }
 
+    /// The columns of the pixels in the image's row `y`.
+    pub(crate) fn columns_in_row(&self, y: usize) -> impl Iterator<Item = usize> {
+        let [left, _, width, _] = self.window;
+        (left..left + width).step_by(32).flat_map(move |x| {
+            let used = |word: u32| (word != 0).then_some(word);
+            let rests = std::iter::successors(used(self.word(x, y)), move |word| used(word & (word - 1)));
+            rests.map(move |word| x + word.trailing_zeros() as usize)
+        })
+    }
+
     /// Pixels `x..x + 32` of the image's row `y`, or zero if (x, y) is outside the window.
     #[inline]
     fn word(&self, x: usize, y: usize) -> u32 {
