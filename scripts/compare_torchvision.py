@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Checks that ebbtide's Mask R-CNN and ResNets compute what torchvision's do.
+
+Both sides get the same weights, images, sampled anchors and sampled RoIs, in f32 with TF32 off. It prints each figure
+beside its limit, and exits with 1 if any misses. It needs torch, torchvision, safetensors and numpy.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torchvision
+from parity import box_ops, detections, kinks, resnets, training, weights
+from parity.figures import Arrays, Figure, print_table
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURE = ROOT / "tests/mask_rcnn/torchvision.safetensors"
+FIXTURE_SIZE = 128
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides run")
+    parser.add_argument("--driver", type=Path, help="a built ebbtide-parity; by default cargo builds it")
+    parser.add_argument("--size", type=int, default=FIXTURE_SIZE, help="of the shorter side (default: %(default)s)")
+    parser.add_argument("--backbone", type=Path, help="an ImageNet ResNet-50, as a safetensors file")
+    parser.add_argument("--write-fixture", action="store_true", help="keep torchvision's results for tests/mask_rcnn")
+    args = parser.parse_args()
+    if args.size < 64:
+        parser.error("--size is at least 64")
+    if args.write_fixture and (args.backbone or args.size != FIXTURE_SIZE or args.device != "cpu"):
+        parser.error("the fixture is written on the CPU, at the default size and without --backbone")
+    return args
+
+
+class Driver:
+    """The Rust side, and the folder through which the two pass arrays."""
+
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        cargo = ["cargo", "run", "--quiet", "--manifest-path", ROOT / "testing/parity/Cargo.toml", "--"]
+        self.folder = folder
+        self.command = [args.driver.resolve()] if args.driver else cargo
+        self.command += ["--size", str(args.size)]
+        self.command += ["--cuda"] if args.device == "cuda" else []
+        self.command += ["--backbone", args.backbone.resolve()] if args.backbone else []
+
+    def run(self, turn: str) -> None:
+        if status := subprocess.run([*self.command, turn, self.folder], check=False).returncode:
+            sys.exit(f"the driver's turn `{turn}` failed with status {status}")
+
+    def read(self, name: str) -> Arrays:
+        return load_file(self.folder / f"{name}.safetensors")
+
+    def write(self, name: str, arrays: Arrays) -> None:
+        write_arrays(arrays, self.folder / f"{name}.safetensors")
+
+
+def write_arrays(arrays: Arrays, path: Path) -> None:
+    narrowed = {name: array.int() if array.dtype == torch.int64 else array for name, array in arrays.items()}
+    save_file({name: array.cpu().contiguous().clone() for name, array in narrowed.items()}, path)
+
+
+def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
+    driver.run("prepare")
+    figures = weights.compare(driver.read("initial"))
+    model = weights.mask_rcnn(driver.read("model"), args.size).to(args.device)
+    images, targets = training.unpack_batch(driver.read("batch"), args.device)
+    fixture = {"size": torch.tensor(args.size)}
+    if args.write_fixture:
+        fixture |= kinks.avoid(model, images, targets)
+        driver.write("model", model.state_dict())
+
+    step = training.Step(model, images, targets)
+    found = detections.Found(model, images)
+    ops = box_ops.Reference(model, images, targets)
+    logits = resnets.Reference(driver.read, args.device)
+    driver.write("given", step.samples | ops.inputs | logits.inputs)
+    driver.run("compute")
+    ours = driver.read("results")
+
+    # Rounding flips a few ReLUs, which can move one parameter's gradient far more than the whole.
+    figures += step.compare(ours, each_gradient_within=1e-3 if args.write_fixture else 3e-2)
+    figures += found.compare(ours) + ops.compare(ours) + logits.compare(ours)
+    if args.write_fixture and all(figure.holds for figure in figures):
+        driver.write("gradients", step.gradients)
+        driver.run("sketch")
+        write_arrays(fixture | step.samples | step.losses | driver.read("sketches") | found.summary(), FIXTURE)
+        print(f"wrote {FIXTURE.relative_to(ROOT)}")
+    return figures
+
+
+def main() -> None:
+    args = parse_arguments()
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    device = torch.cuda.get_device_name() if args.device == "cuda" else "the CPU"
+    backbone = args.backbone.name if args.backbone else "random"
+    print(f"torchvision {torchvision.__version__} on {device}, size {args.size}, backbone: {backbone}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        figures = compare(args, Driver(args, Path(folder)))
+    print_table(figures)
+    sys.exit(0 if all(figure.holds for figure in figures) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+//! Mask R-CNN as a whole, on every device.
+
+mod chunks;
+mod support;
+mod targets;
+mod torchvision;
+mod training;
+
+fn main() {
+    ebbtide_testing::run([torchvision::cases(), training::cases(), chunks::cases(), targets::cases()].concat());
+}
