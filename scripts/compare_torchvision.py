@@ -72,7 +72,9 @@ def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
     fixture = {"size": torch.tensor(args.size)}
     if args.write_fixture:
         fixture |= kinks.avoid(model, images, targets)
-        driver.write("model", model.state_dict())
+    else:
+        detections.calibrate(model, images)
+    driver.write("model", model.state_dict())
 
     step = training.Step(model, images, targets)
     found = detections.Found(model, images)

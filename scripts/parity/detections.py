@@ -15,6 +15,8 @@ from .figures import Arrays, Figure, largest_gap
 SAME_BOX_IOU = 0.99
 # A score, an IoU or a pixel's probability sits on a threshold if it is this near.
 NEAR = 1e-4
+# How many boxes of the batch should reach NMS.
+CANDIDATES = 600
 
 
 @dataclass
@@ -51,6 +53,26 @@ def detect(model: MaskRCNN, images: list[Tensor], nudge: float = 0.0) -> list[li
         list(map(Detection, r["boxes"].cpu(), r["labels"].tolist(), r["scores"].tolist(), g[:, 0], r["masks"][:, 0]))
         for r, g in zip(results, grids)
     ]
+
+
+@torch.no_grad()
+def calibrate(model: MaskRCNN, images: list[Tensor]) -> None:
+    """Centres and scales the random classifier, so that boxes of many classes pass whatever the backbone and size."""
+    classifier = model.roi_heads.box_predictor.cls_score
+    seen: list[Tensor] = []
+    with (
+        patch.object(model.roi_heads, "mask_roi_pool", None),
+        classifier.register_forward_hook(lambda _module, _inputs, logits: seen.append(logits)),
+    ):
+        model.eval()(images)
+    mean = seen[0].mean(0)
+    gain = 0.1 / seen[0].std(0).mean()
+    for _ in range(100):
+        if (((seen[0] - mean) * gain).softmax(1)[:, 1:] > model.roi_heads.score_thresh).sum() >= CANDIDATES:
+            break
+        gain *= 1.05
+    classifier.weight.mul_(gain)
+    classifier.bias.sub_(mean).mul_(gain)
 
 
 def unpack(ours: Arrays, index: int, image: Tensor) -> list[Detection]:

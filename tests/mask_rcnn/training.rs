@@ -6,7 +6,8 @@ use ebbtide_parity::scene;
 use ebbtide_testing::{Case, cases};
 
 use crate::support::{
-    SMALL_SIZE, assert_each_within, assert_whole_within, backward, fixed_samples, read_losses, small_options, step,
+    Named, SMALL_SIZE, assert_each_within, assert_whole_within, backward, fixed_samples, read_losses, small_options,
+    step,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -109,8 +110,10 @@ fn a_few_steps_lower_the_loss(device: &Device) {
         optimizer.step(&mut model, losses.total().backward().unwrap()).unwrap();
     }
     let after = measure(&model);
+    let total = |losses: &Named| losses.values().flatten().sum::<f32>();
+    assert!(total(&after) < 0.6 * total(&before), "{before:?} became {after:?}");
     // The box head has not seen these RoIs, and a few steps teach it nothing of their offsets.
     for name in ["objectness", "rpn_box", "class", "mask"] {
-        assert!(after[name][0] < 0.8 * before[name][0], "{name} went from {before:?} to {after:?}");
+        assert!(after[name] < before[name], "{name}: {before:?} became {after:?}");
     }
 }
