@@ -1,28 +1,135 @@
-//! The arguments that name labelled photos.
+//! The arguments that name labelled photos, and the check that the commands run on them.
 
-use std::{path::PathBuf, sync::Arc};
-
-use clap::Args;
-use ebbtide::{
-    Result,
-    vision::data::{CocoDataset, Dataset},
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
+
+use clap::{Args, ValueEnum};
+use ebbtide::{
+    Error, Result,
+    vision::data::{CheckOptions, Checked, CocoDataset, Dataset, Layout, Problem, Source},
+};
+
+use crate::progress::Progress;
+
+const WARNINGS_SHOWN: usize = 10;
+const REFUSALS_SHOWN: usize = 100;
+const PHOTOS_DECODED_UNASKED: usize = 10_000;
+const PHOTOS_WORTH_A_BAR: usize = 200;
+const MOST_HELD_OUT: usize = 5000;
 
 #[derive(Args)]
 pub struct DataArgs {
-    /// A COCO annotation file, or a folder of labelled photos
+    /// A COCO file, or a folder: a labelling tool's export, train/ beside valid/, or images/ beside masks/
     pub data: PathBuf,
-    /// The folder of the photos, if they are not in a usual place
+    /// The folder of the photos [default: the usual places near DATA]
     #[arg(long, value_name = "DIR")]
     pub images: Option<PathBuf>,
+    /// The validation set, if DATA does not hold it
+    #[arg(long, value_name = "DATA")]
+    valid: Option<PathBuf>,
+    /// Take regions marked iscrowd for single objects, as CVAT's painted masks are
+    #[arg(long)]
+    crowds_as_objects: bool,
+    /// Which photos the check decodes. Of the others it reads the header and the end
+    #[arg(long, default_value = "auto")]
+    decode: Decode,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Decode {
+    /// All, in a set of up to 10,000
+    Auto,
+    All,
+    None,
+}
+
+/// The sets that the arguments name, each checked.
+pub struct CheckedSets {
+    pub train: Checked,
+    pub valid: Option<Checked>,
 }
 
 impl DataArgs {
-    /// Checks the data, and gives the training and validation sets.
-    pub fn open_for_training(&self, _seed: u64) -> Result<(Arc<dyn Dataset>, Arc<dyn Dataset>)> {
-        let train = CocoDataset::open(self.data.join("train"))?;
-        let valid = CocoDataset::open_like(self.data.join("valid"), &train)?;
-        train.problems().iter().chain(valid.problems()).for_each(|problem| eprintln!("warning: {problem}"));
-        Ok((Arc::new(train), Arc::new(valid)))
+    pub fn layout(&self) -> Result<Layout, ebbtide::vision::data::Error> {
+        let mut layout = Layout::find(&self.data, self.images.as_deref())?;
+        if let Some(valid) = &self.valid {
+            let found = Layout::find(valid, self.images.as_deref())?;
+            layout.valid = Some(found.valid.unwrap_or(found.train));
+        }
+        Ok(layout)
+    }
+
+    /// Checks one set: under the given classes, or else its own.
+    pub fn check_one(&self, source: &Source, classes: Option<&[String]>) -> Checked {
+        let decoded = match self.decode {
+            Decode::Auto => PHOTOS_DECODED_UNASKED,
+            Decode::All => usize::MAX,
+            Decode::None => 0,
+        };
+        let mut options = CheckOptions::default().decode_up_to(decoded).crowds_as_objects(self.crowds_as_objects);
+        if let Some(classes) = classes {
+            options = options.classes(classes);
+        }
+        source.check(&options, progress_by_photo("check"))
+    }
+
+    pub fn check(&self, layout: &Layout) -> CheckedSets {
+        let train = self.check_one(&layout.train, None);
+        let classes = Some(train.usable().classes()).filter(|classes| !classes.is_empty());
+        let valid = layout.valid.as_ref().map(|valid| self.check_one(valid, classes));
+        CheckedSets { train, valid }
+    }
+
+    /// Checks the data, and gives the training and validation sets. If there is no validation set, `seed` picks one.
+    pub fn open_for_training(&self, seed: u64) -> Result<(Arc<dyn Dataset>, Arc<dyn Dataset>)> {
+        let CheckedSets { train, valid } = self.check(&self.layout()?);
+        let (train, valid) = (accept(train), valid.map(accept).transpose());
+        let (mut train, valid) = (train?, valid?);
+        if let Some(valid) = valid {
+            return Ok((Arc::new(train), Arc::new(valid)));
+        }
+        let (valid, train) = (hold_out(&mut train, seed), Arc::new(train));
+        if valid.is_empty() {
+            eprintln!("warning: too few photos to hold any out; the scores are those of the training photos");
+            return Ok((train.clone(), train));
+        }
+        eprintln!("no validation set: seed {seed} holds out {} of {} photos", valid.len(), valid.len() + train.len());
+        Ok((train, Arc::new(valid)))
+    }
+}
+
+/// Takes a fifth of the photos out, to validate on.
+pub fn hold_out(dataset: &mut CocoDataset, seed: u64) -> CocoDataset {
+    dataset.hold_out((dataset.len() / 5).clamp(1, MOST_HELD_OUT), seed)
+}
+
+/// Tells of the problems on standard error, and gives the data set unless it is refused.
+pub fn accept(checked: Checked) -> Result<CocoDataset> {
+    let (refusals, warnings) = checked.problems().iter().partition::<Vec<_>, _>(|problem| problem.refused);
+    tell("warning", &warnings, WARNINGS_SHOWN);
+    if refusals.len() > 1 {
+        tell("refused", &refusals, REFUSALS_SHOWN);
+    }
+    checked.into_dataset().map_err(Error::from)
+}
+
+fn tell(kind: &str, problems: &[&Problem], most: usize) {
+    problems.iter().take(most).for_each(|problem| eprintln!("{kind}: {problem}"));
+    if problems.len() > most {
+        eprintln!("{kind}: and {} more, which `ebbtide check` lists", problems.len() - most);
+    }
+}
+
+/// For library calls that report each photo with their number.
+pub fn progress_by_photo(what: &'static str) -> impl Fn(usize) + Sync {
+    // One thread at a time, so that a log gets each of its lines once.
+    let progress = OnceLock::new();
+    move |total| {
+        if total >= PHOTOS_WORTH_A_BAR {
+            let progress = progress.get_or_init(|| Mutex::new(Progress::new(what, total)));
+            progress.lock().unwrap_or_else(PoisonError::into_inner).advance(String::new());
+        }
     }
 }

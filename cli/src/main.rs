@@ -1,9 +1,17 @@
 //! The `ebbtide` command. Results go to standard output, and progress and errors to standard error.
 
 mod bench;
+mod check;
 mod choices;
 mod data;
+mod data_table;
+mod doctor;
+mod eval;
+mod eval_report;
 mod figures;
+mod predict;
+mod predict_folder;
+mod predict_photos;
 mod progress;
 mod run_folder;
 mod train;
@@ -17,13 +25,21 @@ use clap::Parser;
 #[command(name = "ebbtide", version)]
 enum Command {
     Bench(bench::Bench),
+    Check(check::Check),
+    Eval(eval::Eval),
     Train(train::Train),
+    Predict(predict::Predict),
+    Doctor(doctor::Doctor),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(bench) => bench.run(),
+        Command::Check(check) => check.run(),
+        Command::Eval(eval) => eval.run(),
         Command::Train(train) => train.run(),
+        Command::Predict(predict) => predict.run(),
+        Command::Doctor(doctor) => doctor.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -37,11 +37,13 @@ pub struct Truth {
     pub objects: Target,
     /// Regions of objects that were not labelled one by one. A detection there is neither right nor wrong.
     pub crowds: Target,
+    /// The areas by which `objects` count as small, medium or large. If it is empty, their masks' areas do.
+    pub areas: Vec<f64>,
 }
 
 impl Truth {
     /// Labels without crowds.
     pub fn new(image_name: impl Into<String>, image_size: [usize; 2], objects: Target) -> Self {
-        Self { image_name: image_name.into(), image_size, objects, crowds: Target::default() }
+        Self { image_name: image_name.into(), image_size, objects, crowds: Target::default(), areas: Vec::new() }
     }
 }

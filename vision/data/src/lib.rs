@@ -29,7 +29,7 @@ mod sample;
 mod score;
 mod shapes;
 
-pub use coco::CocoDataset;
+pub use coco::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results};
 pub use dataset::{Dataset, Truth};
 pub use detection::Detection;
 pub use error::{Error, Result};

@@ -1,7 +1,8 @@
 //! Photos in memory, and reading them from files.
 
 use std::fmt;
-use std::io::Cursor;
+use std::fs::File;
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,11 +10,16 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 
 use crate::bilinear::Tap;
-use crate::{Error, Result};
+use crate::{Error, Result, file};
 
 const MAX_SIDE: usize = 65_535;
 const MAX_PIXELS: usize = 1 << 28;
-const MAX_FILE_BYTES: u64 = 2 << 30;
+pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
+const HEADER_BYTES: usize = 16 << 10;
+const JPEG_START: &[u8] = &[0xFF, 0xD8];
+const JPEG_END: &[u8] = &[0xFF, 0xD9];
+const PNG_START: &[u8] = b"\x89PNG";
+const PNG_END: &[u8] = b"IEND\xAE\x42\x60\x82";
 
 /// Says why an image of this size is refused, if it is.
 pub(crate) fn check_size([width, height]: [usize; 2]) -> Result<(), String> {
@@ -127,12 +133,23 @@ pub(crate) struct PhotoFile {
 
 impl PhotoFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        let bytes = file::read(path, MAX_FILE_BYTES)?;
+        if is_cut_short_jpeg(&bytes) || is_cut_short_png(&bytes) {
+            return Err(Error::Photo { name: path.display().to_string(), cause: "the file is cut short".into() });
+        }
+        Self::parse(path, bytes)
+    }
+
+    /// Reads little of a JPEG or PNG file that ends as it should. The result is not for decoding.
+    pub(crate) fn header(path: &Path) -> Result<Self> {
+        let start = file::open(path, MAX_FILE_BYTES).and_then(|(file, _)| start_of_whole_file(file));
+        // A long header, another format or damage takes the long way.
+        start.ok().flatten().and_then(|start| Self::parse(path, start).ok()).map_or_else(|| Self::open(path), Ok)
+    }
+
+    fn parse(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         let name = path.display().to_string();
         let refuse = |cause: String| Error::Photo { name: name.clone(), cause };
-        let bytes = crate::file::read(path, MAX_FILE_BYTES)?;
-        if is_cut_short_jpeg(&bytes) {
-            return Err(refuse("the JPEG data is cut short".into()));
-        }
         let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(Error::io(path))?;
         let mut decoder = reader
             .into_decoder()
@@ -162,15 +179,28 @@ impl PhotoFile {
     }
 }
 
+fn start_of_whole_file(mut file: File) -> io::Result<Option<Vec<u8>>> {
+    let (mut start, mut end) = (Vec::with_capacity(HEADER_BYTES), [0; PNG_END.len()]);
+    (&mut file).take(HEADER_BYTES as u64).read_to_end(&mut start)?;
+    file.seek(SeekFrom::End(-(end.len() as i64)))?;
+    file.read_exact(&mut end)?;
+    let is_whole_jpeg = start.starts_with(JPEG_START) && end.ends_with(JPEG_END);
+    Ok((is_whole_jpeg || start.starts_with(PNG_START) && end == PNG_END).then_some(start))
+}
+
+fn is_cut_short_png(bytes: &[u8]) -> bool {
+    bytes.starts_with(PNG_START) && !bytes.windows(PNG_END.len()).rev().any(|window| window == PNG_END)
+}
+
 /// The decoder fills what is missing from a JPEG with grey and says nothing, so look for the end marker.
 fn is_cut_short_jpeg(bytes: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xDA;
-    let Some(mut rest) = bytes.strip_prefix(&[0xFF, 0xD8]) else { return false };
+    let Some(mut rest) = bytes.strip_prefix(JPEG_START) else { return false };
     // Step over the headers, where a thumbnail has an end marker of its own.
     while let &[0xFF, 0xC0..=0xFE, high, low, ..] = rest
         && rest[1] != START_OF_SCAN
     {
         rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
     }
-    !rest.windows(2).rev().any(|pair| pair == [0xFF, 0xD9])
+    !rest.windows(2).rev().any(|pair| pair == JPEG_END)
 }

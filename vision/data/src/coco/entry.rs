@@ -1,53 +1,65 @@
-//! One photo of a COCO data set: where its file is, which way up its labels are, and its objects.
+//! One photo of a data set: where its file is, which way up its labels are, and its objects.
 
 use std::path::{Path, PathBuf};
 
 use image::metadata::Orientation;
+use percent_encoding::percent_decode_str;
 
-use super::json::{Annotation, Image};
+use super::Problem;
+use super::json::Image;
+use super::listing::{Listed, Placed};
 use super::object::Object;
-use crate::photo::PhotoFile;
+use crate::photo::{PhotoFile, check_size};
 use crate::{Error, Photo, Result, Truth};
 
-const MAX_OBJECTS: usize = 100_000;
+pub(super) const MAX_OBJECTS: usize = 100_000;
 const MAX_MASK_BYTES: usize = 1 << 30;
 
 pub(super) struct Entry {
+    /// As the labels give it.
+    pub(super) name: String,
+    /// Empty if the photo was refused.
     pub(super) path: PathBuf,
-    size: [usize; 2],
+    pub(super) size: [usize; 2],
     orientation: Orientation,
     pub(super) objects: Vec<Object>,
 }
 
-/// An annotation with its place in the file, counted from 1, and the index of its category.
-pub(super) type Placed = (usize, u32, Annotation);
-
 impl Entry {
-    /// Checks the photo's header and draws each mask once. Returns the problems that it worked round as well.
-    pub(super) fn read(file: &Path, image: &Image, annotations: Vec<Placed>) -> Result<(Self, Vec<String>)> {
-        let name = &image.file_name;
-        let refuse = |cause: String| Error::Annotations { path: file.into(), cause };
-        if annotations.len() > MAX_OBJECTS {
-            let count = annotations.len();
-            return Err(refuse(format!("{name} has {count} objects, past the limit of {MAX_OBJECTS} in a photo")));
-        }
-        let path = locate(file, name).map_err(refuse)?;
+    /// Checks the photo and draws each mask once. The objects of a refused photo are checked against its stated size.
+    pub(super) fn read(mut listed: Listed, folders: &[PathBuf], decode: bool) -> (Self, Vec<Problem>) {
         let mut problems = Vec::new();
-        let (size, orientation) = orient(&PhotoFile::open(&path)?, image, &mut problems).map_err(refuse)?;
-        let (mut objects, mut mask_bytes) = (Vec::new(), 0);
-        for (place, category, annotation) in annotations {
-            let title = format!("{} of {name}", title(&annotation, place));
-            let read = Object::read(annotation, category, size, |note| problems.push(format!("{title}: {note}")));
-            if let Some((object, mask)) = read.map_err(|cause| refuse(format!("{title}: {cause}")))? {
-                mask_bytes += size_of_val(mask.bits());
-                objects.push(object);
-            }
-            if mask_bytes > MAX_MASK_BYTES {
-                let limit = MAX_MASK_BYTES >> 30;
-                return Err(refuse(format!("the masks of {name} are past the limit of {limit} GiB in a photo")));
+        listed.read_id_masks(&mut problems);
+        let Listed { image, annotations, .. } = listed;
+        let (path, size, orientation) = open(&image, folders, decode, &mut problems).unwrap_or_else(|refusal| {
+            problems.push(refusal);
+            (PathBuf::new(), image.stated_size().unwrap_or_default(), Orientation::NoTransforms)
+        });
+        let mut entry = Self { name: image.file_name, path, size, orientation, objects: Vec::new() };
+        if check_size(size).is_ok()
+            && let Err(cause) = entry.read_objects(annotations, &mut problems)
+        {
+            problems.push(Problem::refusal(&entry.name, cause));
+        }
+        (entry, problems)
+    }
+
+    fn read_objects(&mut self, annotations: Vec<Placed>, problems: &mut Vec<Problem>) -> Result<(), String> {
+        let mut budget = MaskBudget::new(annotations.len())?;
+        self.objects.reserve_exact(annotations.len());
+        for mut placed in annotations {
+            let (outline, name) = (placed.annotation.segmentation.take(), &self.name);
+            let note = |cause, action: &str| problems.push(Problem::warning(name, cause, action).of(placed.title()));
+            match Object::read(&placed, outline, self.size, note) {
+                Ok(Some((object, mask))) => {
+                    budget.spend(&mask)?;
+                    self.objects.push(object);
+                }
+                Ok(None) => {}
+                Err(cause) => problems.push(Problem::refusal(name, cause).of(placed.title())),
             }
         }
-        Ok((Self { path, size, orientation, objects }, problems))
+        Ok(())
     }
 
     pub(super) fn photo(&self) -> Result<Photo> {
@@ -63,57 +75,91 @@ impl Entry {
         let mut truth = Truth::new(self.path.display().to_string(), self.size, Default::default());
         for object in self.objects.iter().filter(|object| with_crowds || !object.crowd) {
             let target = if object.crowd { &mut truth.crowds } else { &mut truth.objects };
-            target.push(object.bbox, object.class, object.outline.mask(self.size)?);
+            target.push(object.bbox, object.class, object.outline.mask(self.size).map_err(Error::Mask)?);
+            truth.areas.extend((!object.crowd).then_some(object.area));
         }
         Ok(truth)
     }
 }
 
-/// How messages name an annotation.
-pub(super) fn title(annotation: &Annotation, place: usize) -> String {
-    annotation.id.as_ref().map_or_else(|| format!("annotation number {place}"), |id| format!("annotation {id}"))
+/// The bytes that the masks of one photo may still take.
+pub(super) struct MaskBudget(usize);
+
+impl MaskBudget {
+    pub(super) fn new(objects: usize) -> Result<Self, String> {
+        if objects > MAX_OBJECTS {
+            return Err(format!("its {objects} objects are past the limit of {MAX_OBJECTS} in a photo"));
+        }
+        Ok(Self(MAX_MASK_BYTES))
+    }
+
+    pub(super) fn spend(&mut self, mask: &crate::Mask) -> Result<(), String> {
+        let past = || format!("its masks are past the limit of {} GiB in a photo", MAX_MASK_BYTES >> 30);
+        self.0.checked_sub(size_of_val(mask.bits())).map(|left| self.0 = left).ok_or_else(past)
+    }
 }
 
-/// Looks for the name as written, and then for its last part: tools leave the paths of their own machine in it.
-fn locate(file: &Path, file_name: &str) -> Result<PathBuf, String> {
-    let beside = file.parent().unwrap_or(Path::new(""));
-    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-    let mut folders = vec![beside.to_path_buf(), beside.join("images")];
-    // COCO and CVAT keep `annotations/instances_SPLIT.json` apart from the photos.
-    if let Some(split) = stem.strip_prefix("instances_") {
-        let root = beside.join("..");
-        folders.extend([root.join(split), root.join("images").join(split), root.join("images")]);
+fn open(
+    image: &Image,
+    folders: &[PathBuf],
+    decode: bool,
+    problems: &mut Vec<Problem>,
+) -> Result<(PathBuf, [usize; 2], Orientation), Problem> {
+    let refuse = |cause: String| Problem::refusal(&image.file_name, cause);
+    if image.file_name.is_empty() {
+        return Err(Problem::refusal(format!("the image with the id {}", image.id), "it has no file_name"));
     }
+    let path = locate(folders, &image.file_name).ok_or_else(|| {
+        let shown = |folder: &PathBuf| if folder == Path::new("") { ".".into() } else { folder.display().to_string() };
+        refuse(format!("the photo is missing from {}", Vec::from_iter(folders.iter().map(shown)).join(" and ")))
+    })?;
+    let photo = if decode { PhotoFile::open(&path) } else { PhotoFile::header(&path) }?;
+    let (size, orientation) = orient(&photo, image, problems).map_err(refuse)?;
+    if decode {
+        photo.decode(Orientation::NoTransforms)?;
+    }
+    Ok((path, size, orientation))
+}
+
+/// Tools leave the paths of their own machine or server in a name, so its leading folders are dropped one by one.
+fn locate(folders: &[PathBuf], file_name: &str) -> Option<PathBuf> {
+    const MOST_FOLDERS: usize = 8;
+    let exact = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
+    let by_ending = |name: &str| {
+        let starts: Vec<_> = name.rmatch_indices(['/', '=']).take(MOST_FOLDERS).map(|(at, _)| at + 1).collect();
+        exact(name).or_else(|| starts.iter().rev().find_map(|&start| exact(&name[start..])))
+    };
     let written = file_name.replace('\\', "/");
-    let last_part = written.rsplit('/').next().unwrap_or_default();
-    let mut candidates = [&written, last_part].into_iter().flat_map(|name| folders.iter().map(move |at| at.join(name)));
-    candidates.find(|path| path.is_file()).ok_or_else(|| {
-        let folders: Vec<_> = folders.iter().map(|folder| Path::new(".").join(folder).display().to_string()).collect();
-        format!("the photo {file_name} is missing; it is not in {}", folders.join(" or "))
+    by_ending(&written).or_else(|| {
+        // Label Studio writes URLs, and puts eight hex digits before the name of an upload.
+        let decoded = percent_decode_str(written.trim()).decode_utf8_lossy().replace('\\', "/");
+        by_ending(&decoded).or_else(|| {
+            let (prefix, rest) = decoded.rsplit('/').next()?.split_at_checked(8)?;
+            let own = rest.strip_prefix('-').or(rest.strip_prefix("__"))?;
+            prefix.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| exact(own))?
+        })
     })
 }
 
 /// Some tools label a photo upright and others as it is stored. The stated size tells which, where it can.
-fn orient(photo: &PhotoFile, image: &Image, problems: &mut Vec<String>) -> Result<([usize; 2], Orientation), String> {
-    let (name, upright) = (&image.file_name, photo.upright_size());
-    let stated = [image.width, image.height].map(|side| side.map(|side| side.0).filter(|&side| side != 0.0));
+fn orient(photo: &PhotoFile, image: &Image, problems: &mut Vec<Problem>) -> Result<([usize; 2], Orientation), String> {
+    let (upright, stated) = (photo.upright_size(), image.stated_sides());
     let fits = |size: [usize; 2]| (0..2).all(|axis| stated[axis].is_none_or(|side| side == size[axis] as f64));
+    let mut warn = |cause: &str, action| problems.push(Problem::warning(&image.file_name, cause, action));
     match (fits(upright), fits(photo.stored_size)) {
         (true, either) => {
             if either && photo.orientation != Orientation::NoTransforms {
-                problems.push(format!(
-                    "{name}: its size does not tell whether its labels follow its EXIF orientation; it is turned upright"
-                ));
+                warn("its size does not tell whether its labels follow its EXIF orientation", "it is turned upright");
             }
             Ok((upright, photo.orientation))
         }
         (false, true) => {
-            problems.push(format!("{name}: its labels do not follow its EXIF orientation; it is used as stored"));
+            warn("its labels do not follow its EXIF orientation", "it is used as stored");
             Ok((photo.stored_size, Orientation::NoTransforms))
         }
         (false, false) => {
             let ([width, height], [wide, high]) = (upright, stated.map(Option::unwrap_or_default));
-            Err(format!("the photo {name} is {width}x{height}, but its labels are for {wide}x{high}"))
+            Err(format!("the photo is {width}x{height}, but its labels are for {wide}x{high}"))
         }
     }
 }

@@ -1,37 +1,48 @@
-//! Data sets in COCO's instance format.
+//! Labelled photos on disk. A folder of instance-id masks is read into the same form as a COCO file.
 
+mod check;
 mod entry;
+mod id_masks;
 mod json;
+mod layout;
+mod listing;
 mod object;
+mod outline;
+mod problem;
+mod results;
+mod scalar;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeSet;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rayon::prelude::*;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
 
-use crate::{Dataset, Error, Result, Sample, Truth};
-use entry::{Entry, Placed};
-use json::Id;
+use crate::{Dataset, Result, Sample, Truth};
+pub use check::{CheckOptions, Checked, ClassCount};
+use entry::Entry;
+pub use layout::{Layout, Source};
+pub use problem::Problem;
+pub use results::{ScoredResults, score_results};
 
-const FILE_NAMES: [&str; 2] = ["_annotations.coco.json", "annotations.json"];
-const MAX_FILE_BYTES: u64 = 4 << 30;
-
-/// Photos on disk with COCO annotations: polygons, run lengths and crowd regions.
+/// Photos on disk with COCO annotations (polygons, run lengths and crowd regions), or with PNG files of instance ids.
 ///
 /// Opening checks every annotation and every photo's header. A quirk that leaves the meaning clear is worked round and
-/// listed in [`CocoDataset::problems`]; what would train on wrong labels is an error.
+/// listed in [`CocoDataset::problems`]; what would train on wrong labels is an error. [`Source::check`] has more
+/// options, and lists every refusal.
 pub struct CocoDataset {
     entries: Vec<Entry>,
     classes: Vec<String>,
-    problems: Vec<String>,
+    problems: Vec<Problem>,
 }
 
 impl CocoDataset {
-    /// Opens an annotation file, or a folder that holds `_annotations.coco.json` or `annotations.json`.
+    /// Opens an annotation file, or the training set that [`Layout::find`] finds in a folder.
     /// The classes are the categories that have objects, in the order of their ids.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read(path.as_ref(), None)
+        Self::read(path.as_ref(), &CheckOptions::default())
     }
 
     /// Opens a data set under the classes of another, as a validation set must be.
@@ -42,74 +53,66 @@ impl CocoDataset {
     /// Opens a data set under the given classes, such as a trained model's. Categories are matched to them by name,
     /// and the objects of any other category are left out and listed in [`CocoDataset::problems`].
     pub fn open_with_classes(path: impl AsRef<Path>, classes: &[String]) -> Result<Self> {
-        Self::read(path.as_ref(), Some(classes))
+        Self::read(path.as_ref(), &CheckOptions::default().classes(classes))
     }
 
-    /// What was mended or left out. Each line names the annotation, photo or class, the cause, and what was done.
-    pub fn problems(&self) -> &[String] {
+    /// What was mended or left out.
+    pub fn problems(&self) -> &[Problem] {
         &self.problems
     }
 
-    /// Decodes every photo, in parallel, to find damage that lies past the header.
-    pub fn check_photos(&self) -> Result<()> {
-        self.entries.par_iter().find_map_first(|entry| entry.photo().err()).map_or(Ok(()), Err)
-    }
-
-    fn read(path: &Path, classes: Option<&[String]>) -> Result<Self> {
-        let path = &annotation_file(path)?;
-        let refuse = |cause: String| Error::Annotations { path: path.clone(), cause };
-        let file = json::File::parse(&crate::file::read(path, MAX_FILE_BYTES)?).map_err(refuse)?;
-        let categories = sorted_categories(file.categories).map_err(refuse)?;
-        let annotations = group_by_photo(file.annotations, &file.images, &categories).map_err(refuse)?;
-        let stated: usize = annotations.iter().map(Vec::len).sum();
-        let read: Vec<_> =
-            file.images.par_iter().zip(annotations).map(|(image, own)| Entry::read(path, image, own)).collect();
-        let (entries, problems): (Vec<_>, Vec<_>) = read.into_iter().collect::<Result<_>>()?;
-        check_distinct(&entries, &file.images).map_err(refuse)?;
-
-        let mut dataset = Self { entries, classes: Vec::new(), problems: problems.concat() };
-        let mut counts = vec![0; categories.len()];
-        let objects = || dataset.entries.iter().flat_map(|entry| &entry.objects);
-        objects().filter(|object| !object.crowd).for_each(|object| counts[object.class as usize] += 1);
-        if counts.iter().all(|&count| count == 0) {
-            return Err(refuse(match (objects().next(), dataset.problems.last()) {
-                (Some(_), _) => "every object is a crowd region (iscrowd is 1), and those are not trained on".into(),
-                (None, Some(last)) if stated > 0 => format!("no annotation has a mask; for one, {last}"),
-                (None, _) => "it has no annotations".into(),
-            }));
-        }
-        dataset.label(&categories, &counts, classes).map_err(refuse)?;
-        Ok(dataset)
-    }
-
-    /// Settles the classes, and turns each object's category into its label. `counts` holds each category's objects.
-    fn label(&mut self, categories: &[(Id, String)], counts: &[usize], given: Option<&[String]>) -> Result<(), String> {
-        let mut first_ids = HashMap::new();
-        let used = || categories.iter().zip(counts).filter(|(_, count)| **count > 0);
-        for ((id, name), _) in used() {
-            match *first_ids.entry(name).or_insert(id) {
-                first if first == id => self.classes.push(name.clone()),
-                first => self.problems.push(format!("categories {first} and {id} are both named {name:?}; merged")),
+    /// How much there is of each class.
+    pub fn counts(&self) -> Vec<ClassCount> {
+        let blank = |name: &String| ClassCount { name: name.clone(), ..ClassCount::default() };
+        let mut counts: Vec<_> = self.classes.iter().map(blank).collect();
+        for entry in &self.entries {
+            classes_in(entry).into_iter().for_each(|class| counts[class].images += 1);
+            for object in &entry.objects {
+                let count = &mut counts[object.class as usize - 1];
+                if object.crowd {
+                    count.crowds += 1;
+                } else {
+                    count.objects += 1;
+                    count.mask_pixels += u64::from(object.pixels);
+                }
             }
         }
-        if let Some(given) = given {
-            let own = std::mem::replace(&mut self.classes, given.to_vec());
-            if !given.iter().any(|name| first_ids.contains_key(name)) {
-                return Err(format!("its classes {own:?} hold none of the expected {given:?}"));
+        counts
+    }
+
+    /// Takes out `count` photos, chosen by `seed`, as a validation set. Every class keeps a photo to train on, so
+    /// there may be fewer. At least one of them has objects, or else there are none.
+    pub fn hold_out(&mut self, count: usize, seed: u64) -> Self {
+        let mut order: Vec<_> = (0..self.len()).collect();
+        order.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
+        let mut photos_left: Vec<_> = self.counts().iter().map(|count| count.images).collect();
+        let can_spare = |classes: &BTreeSet<usize>, left: &[usize]| classes.iter().all(|&class| left[class] > 1);
+        let first = order.iter().position(|&index| {
+            let classes = classes_in(&self.entries[index]);
+            !classes.is_empty() && can_spare(&classes, &photos_left)
+        });
+        let (mut held, mut wanted) = (vec![false; self.len()], first.map_or(0, |_| count));
+        order.rotate_left(first.unwrap_or(0));
+        for index in order {
+            let classes = classes_in(&self.entries[index]);
+            if wanted > 0 && can_spare(&classes, &photos_left) {
+                classes.into_iter().for_each(|class| photos_left[class] -= 1);
+                (held[index], wanted) = (true, wanted - 1);
             }
         }
-        let labels: HashMap<&String, u32> = self.classes.iter().zip(1..).collect();
-        for ((_, name), count) in used().filter(|((_, name), _)| !labels.contains_key(name)) {
-            self.problems
-                .push(format!("{name:?} is not one of the expected classes; its {count} objects are left out"));
-        }
-        for entry in &mut self.entries {
-            entry.objects.retain_mut(|object| {
-                labels.get(&categories[object.class as usize].1).map(|&label| object.class = label).is_some()
-            });
-        }
-        Ok(())
+        let mut held = held.into_iter();
+        let entries = self.entries.extract_if(.., |_| held.next() == Some(true)).collect();
+        Self { entries, classes: self.classes.clone(), problems: Vec::new() }
     }
+
+    fn read(path: &Path, options: &CheckOptions) -> Result<Self> {
+        Layout::find(path, None)?.train.check(options, |_| ()).into_dataset()
+    }
+}
+
+/// The indices of the classes of a photo's objects.
+fn classes_in(entry: &Entry) -> BTreeSet<usize> {
+    entry.objects.iter().filter(|object| !object.crowd).map(|object| object.class as usize - 1).collect()
 }
 
 impl Dataset for CocoDataset {
@@ -135,62 +138,4 @@ impl fmt::Debug for CocoDataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CocoDataset").field("len", &self.len()).field("classes", &self.classes).finish_non_exhaustive()
     }
-}
-
-fn annotation_file(path: &Path) -> Result<PathBuf> {
-    if !path.is_dir() {
-        return Ok(path.into());
-    }
-    FILE_NAMES.iter().map(|name| path.join(name)).find(|file| file.exists()).ok_or_else(|| Error::Annotations {
-        path: path.into(),
-        cause: format!("it holds no {}; name the annotation file or its folder", FILE_NAMES.join(" or ")),
-    })
-}
-
-fn sorted_categories(categories: Vec<json::Category>) -> Result<Vec<(Id, String)>, String> {
-    let mut names = BTreeMap::new();
-    for json::Category { id, name } in categories {
-        let name = name.to_string().trim().to_owned();
-        if let Some(other) = names.insert(id.clone(), name.clone()).filter(|other| *other != name) {
-            return Err(format!("the categories {other:?} and {name:?} share the id {id}"));
-        }
-    }
-    Ok(names.into_iter().collect())
-}
-
-fn group_by_photo(
-    annotations: Vec<json::Annotation>,
-    images: &[json::Image],
-    categories: &[(Id, String)],
-) -> Result<Vec<Vec<Placed>>, String> {
-    let mut indices = HashMap::new();
-    for (index, image) in images.iter().enumerate() {
-        if let Some(other) = indices.insert(&image.id, index) {
-            let (first, second) = (&images[other].file_name, &image.file_name);
-            return Err(format!("the photos {first} and {second} share the id {}", image.id));
-        }
-    }
-    let mut groups: Vec<Vec<Placed>> = images.iter().map(|_| Vec::new()).collect();
-    for (place, annotation) in (1..).zip(annotations) {
-        let unlisted = |key: &str, id: &Id, list: &str| {
-            format!("{} has the {key} {id}, which is not among the {list}", entry::title(&annotation, place))
-        };
-        let (image, category) = (&annotation.image_id, &annotation.category_id);
-        let index = *indices.get(image).ok_or_else(|| unlisted("image_id", image, "images"))?;
-        let found = categories.binary_search_by(|(id, _)| id.cmp(category));
-        let category = found.map_err(|_| unlisted("category_id", category, "categories"))?;
-        groups[index].push((place, category as u32, annotation));
-    }
-    Ok(groups)
-}
-
-/// Dropping the folders from two names can lead both to one file, which would give one of them the wrong labels.
-fn check_distinct(entries: &[Entry], images: &[json::Image]) -> Result<(), String> {
-    let mut names = HashMap::new();
-    for (entry, json::Image { file_name, .. }) in entries.iter().zip(images) {
-        if let Some(other) = names.insert(&entry.path, file_name).filter(|other| *other != file_name) {
-            return Err(format!("the photos {other} and {file_name} both lead to {}", entry.path.display()));
-        }
-    }
-    Ok(())
 }

@@ -11,12 +11,17 @@ use crate::{Error, Result};
 
 const FINE: i64 = 5;
 const MAX_COORDINATE: f64 = 1e6;
+/// Drawing takes a step for each column that an edge crosses, and for each 32 pixels of each polygon's window.
+const MAX_STEPS: usize = 1 << 26;
 
 impl Mask {
     /// The union of polygons given as `x, y, x, y, ...`, rasterised as pycocotools does.
     pub fn from_polygons(image_size: [usize; 2], polygons: &[impl AsRef<[f64]>]) -> Result<Self> {
         check_size(image_size).map_err(Error::Mask)?;
         let outlines = polygons.iter().map(|polygon| snap(polygon.as_ref())).collect::<Result<Vec<_>>>()?;
+        if outlines.iter().map(|outline| steps(outline, image_size)).sum::<usize>() > MAX_STEPS {
+            return Err(Error::Mask(format!("drawing the polygons is past the limit of {MAX_STEPS} steps")));
+        }
         if let [outline] = &outlines[..] {
             return Ok(fill(outline, image_size));
         }
@@ -51,6 +56,12 @@ fn window(outline: &[[i64; 2]], image_size: [usize; 2]) -> [usize; 4] {
     let [columns, rows] =
         [0, 1].map(|axis| pixels_between(outline.iter().map(|corner| corner[axis]), image_size[axis]));
     [columns.start, rows.start, columns.len(), rows.len()]
+}
+
+fn steps(outline: &[[i64; 2]], image_size: [usize; 2]) -> usize {
+    let [_, _, width, height] = window(outline, image_size);
+    let columns = outline.windows(2).map(|edge| ((edge[1][0] - edge[0][0]).abs() / FINE) as usize);
+    columns.map(|columns| columns.min(width)).sum::<usize>() + width.div_ceil(32) * height
 }
 
 fn fill(outline: &[[i64; 2]], image_size: [usize; 2]) -> Mask {

@@ -1,88 +1,145 @@
-//! COCO's greedy matching of one photo's detections of one class.
+//! COCO's greedy matching of one photo's detections to its objects.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
 
-use crate::{Detection, Mask, Truth};
+use crate::{Mask, Result};
 
 /// The IoU thresholds 0.5, 0.55, ... 0.95.
 pub(super) const THRESHOLDS: usize = 10;
+/// The areas of all, small, medium and large objects. An area on a border is in both.
+pub(super) const SIZES: [RangeInclusive<f64>; 4] = [0.0..=1e10, 0.0..=1024.0, 1024.0..=9216.0, 9216.0..=1e10];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Verdict {
     Right,
     Wrong,
-    InCrowd,
+    /// In a crowd, or of another size.
+    Ignored,
 }
 
-/// A detection's score, and its verdict at each threshold: for its box, then for its mask.
 pub(super) struct Judged {
-    pub(super) score: f32,
-    pub(super) verdicts: [[Verdict; THRESHOLDS]; 2],
+    pub(super) score: f64,
+    /// Among its photo's detections of its class, from 0.
+    pub(super) rank: usize,
+    /// By kind (box, then mask), size and threshold.
+    pub(super) verdicts: [[[Verdict; THRESHOLDS]; SIZES.len()]; 2],
 }
 
-struct Region<'a> {
-    bbox: [f32; 4],
-    mask: &'a Mask,
-    mask_area: f64,
-    crowd: bool,
+pub(crate) struct Shape {
+    /// Left, top, width and height.
+    bbox: [f64; 4],
+    /// With the number of its pixels.
+    mask: Option<(Mask, f64)>,
+    /// What sorts it by size: as a box, then as a mask.
+    areas: [f64; 2],
 }
 
-/// `detections` all have `label`, and come best first.
-pub(super) fn judge(detections: &[&Detection], label: u32, truth: &Truth) -> Vec<Judged> {
-    let mut regions = Vec::new();
-    for (target, crowd) in [(&truth.objects, false), (&truth.crowds, true)] {
-        for at in (0..target.labels.len()).filter(|&at| target.labels[at] == label) {
-            let mask = &target.masks[at];
-            regions.push(Region { bbox: target.boxes[at], mask, mask_area: mask.area() as f64, crowd });
-        }
+impl Shape {
+    pub(crate) fn new(bbox: [f64; 4], mask: Option<Mask>, areas: [f64; 2]) -> Self {
+        Self { bbox, mask: mask.map(|mask| (mask.clone(), mask.area() as f64)), areas }
     }
-    let ious: Vec<_> = detections.par_iter().map(|detection| ious(detection, &regions)).collect();
-    let mut taken = [(); 2].map(|()| [(); THRESHOLDS].map(|()| vec![false; regions.len()]));
-    let judge = |(detection, ious): (&&Detection, Vec<[f64; 2]>)| Judged {
-        score: detection.score,
-        verdicts: [0, 1].map(|kind| {
-            std::array::from_fn(|step| {
-                // Rounded as numpy's linspace rounds it, for IoUs that sit on a threshold.
-                let threshold = step as f64 * ((0.95 - 0.5) / 9.0) + 0.5;
-                let taken = &mut taken[kind][step];
-                let near = (0..regions.len()).filter(|&at| !taken[at] && ious[at][kind] >= threshold);
-                // Any object comes before any crowd, and the last of equals wins.
-                let best = near.max_by(|&a, &b| {
-                    regions[b].crowd.cmp(&regions[a].crowd).then(ious[a][kind].total_cmp(&ious[b][kind]))
-                });
-                match best {
-                    None => Verdict::Wrong,
-                    Some(at) if regions[at].crowd => Verdict::InCrowd,
-                    Some(at) => {
-                        taken[at] = true;
-                        Verdict::Right
-                    }
-                }
-            })
-        }),
-    };
-    detections.iter().zip(ious).map(judge).collect()
-}
 
-/// The box's and the mask's IoU with each region. Against a crowd, it is the share of the detection that lies inside.
-fn ious(detection: &Detection, regions: &[Region]) -> Vec<[f64; 2]> {
-    if regions.is_empty() {
-        return Vec::new();
-    }
-    let (bbox, mask) = (detection.bbox, detection.mask());
-    let mask_area = mask.area() as f64;
-    let with = |region: &Region| {
+    /// The box's and the mask's. Against a crowd, it is the share of this shape that lies inside.
+    fn ious(&self, Region { shape: other, crowd, .. }: &Region) -> [f64; 2] {
         let iou = |shared: f64, own: f64, other: f64| {
-            if shared > 0.0 { shared / if region.crowd { own } else { own + other - shared } } else { 0.0 }
+            if shared > 0.0 { shared / if *crowd { own } else { own + other - shared } } else { 0.0 }
         };
-        let other = region.bbox;
-        let shared = [bbox[0].max(other[0]), bbox[1].max(other[1]), bbox[2].min(other[2]), bbox[3].min(other[3])];
-        [iou(area(shared), area(bbox), area(other)), iou(mask.overlap(region.mask) as f64, mask_area, region.mask_area)]
-    };
-    regions.iter().map(with).collect()
+        let (a, b) = (self.bbox, other.bbox);
+        let shared = |axis: usize| ((a[axis] + a[axis + 2]).min(b[axis] + b[axis + 2]) - a[axis].max(b[axis])).max(0.0);
+        let masks = self.mask.as_ref().zip(other.mask.as_ref());
+        [
+            iou(shared(0) * shared(1), a[2] * a[3], b[2] * b[3]),
+            masks.map_or(0.0, |((a, own), (b, other))| iou(a.overlap(b) as f64, *own, *other)),
+        ]
+    }
 }
 
-fn area(bbox: [f32; 4]) -> f64 {
-    let [x1, y1, x2, y2] = bbox.map(f64::from);
-    (x2 - x1).max(0.0) * (y2 - y1).max(0.0)
+/// A true object or crowd.
+pub(crate) struct Region {
+    pub(crate) shape: Shape,
+    /// Counted from 0.
+    pub(crate) class: usize,
+    pub(crate) crowd: bool,
+}
+
+impl Region {
+    fn counts_in(&self, size: usize) -> bool {
+        !self.crowd && SIZES[size].contains(&self.shape.areas[0])
+    }
+}
+
+/// What one photo adds to the scores: for each class in it, the objects of each size and the detections.
+pub(crate) struct Judgement(pub(super) Vec<(usize, [usize; SIZES.len()], Vec<Judged>)>);
+
+impl Judgement {
+    /// `key` gives a detection's class and score. Only the best `most` of a class are asked for their `shape`.
+    pub(crate) fn new<D: Sync>(
+        regions: &[Region],
+        detections: &[D],
+        key: impl Fn(&D) -> (usize, f64) + Sync,
+        shape: impl Fn(&D) -> Result<Shape> + Sync,
+        most: usize,
+    ) -> Result<Self> {
+        let mut classes = BTreeMap::<usize, (Vec<&Region>, Vec<&D>)>::new();
+        regions.iter().for_each(|region| classes.entry(region.class).or_default().0.push(region));
+        detections.iter().for_each(|detection| classes.entry(key(detection).0).or_default().1.push(detection));
+        let judge = |(class, (regions, mut found)): (usize, (Vec<&Region>, Vec<&D>))| {
+            found.sort_by(|a, b| key(b).1.total_cmp(&key(a).1));
+            found.truncate(most);
+            let compared: Vec<_> =
+                found.par_iter().map(|one| Ok(compare(key(one).1, &shape(one)?, &regions))).collect();
+            let objects = std::array::from_fn(|size| regions.iter().filter(|region| region.counts_in(size)).count());
+            Ok((class, objects, pair_off(compared.into_iter().collect::<Result<_>>()?, &regions)))
+        };
+        classes.into_iter().map(judge).collect::<Result<_>>().map(Self)
+    }
+}
+
+/// A detection without its mask.
+struct Compared {
+    score: f64,
+    areas: [f64; 2],
+    /// The regions that pass the lowest threshold, by index and with their IoUs.
+    near: Vec<(usize, [f64; 2])>,
+}
+
+/// Rounded as numpy's linspace rounds it, for IoUs that sit on a threshold.
+fn threshold(step: usize) -> f64 {
+    step as f64 * ((0.95 - 0.5) / 9.0) + 0.5
+}
+
+fn compare(score: f64, shape: &Shape, regions: &[&Region]) -> Compared {
+    let ious = regions.iter().map(|region| shape.ious(region)).enumerate();
+    Compared {
+        score,
+        areas: shape.areas,
+        near: ious.filter(|(_, ious)| ious[0].max(ious[1]) >= threshold(0)).collect(),
+    }
+}
+
+/// `found` comes best first.
+fn pair_off(found: Vec<Compared>, regions: &[&Region]) -> Vec<Judged> {
+    let mut taken = vec![[[[false; THRESHOLDS]; SIZES.len()]; 2]; regions.len()];
+    let mut verdict = |one: &Compared, kind: usize, size: usize, step: usize| {
+        let free = one.near.iter().filter(|(at, ious)| !taken[*at][kind][size][step] && ious[kind] >= threshold(step));
+        // Any object that counts comes before any that does not, and the last of equals wins.
+        let counts = |at: usize| regions[at].counts_in(size);
+        match free.max_by(|a, b| counts(a.0).cmp(&counts(b.0)).then(a.1[kind].total_cmp(&b.1[kind]))) {
+            Some(&(at, _)) => {
+                taken[at][kind][size][step] = !regions[at].crowd;
+                if counts(at) { Verdict::Right } else { Verdict::Ignored }
+            }
+            None if SIZES[size].contains(&one.areas[kind]) => Verdict::Wrong,
+            None => Verdict::Ignored,
+        }
+    };
+    let judge = |(rank, one): (usize, &Compared)| {
+        use std::array::from_fn;
+        let verdicts = from_fn(|kind| from_fn(|size| from_fn(|step| verdict(one, kind, size, step))));
+        Judged { score: one.score, rank, verdicts }
+    };
+    found.iter().enumerate().map(judge).collect()
 }

@@ -1,0 +1,199 @@
+//! Reads a set of labelled photos, and finds all that is wrong with it in one pass.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::entry::Entry;
+use super::listing::Listing;
+use super::scalar::Id;
+use super::{CocoDataset, Problem, Source};
+use crate::{Error, Result};
+
+const MAX_CLASSES: usize = 10_000;
+
+/// How [`Source::check`] reads.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CheckOptions {
+    classes: Option<Vec<String>>,
+    decode_up_to: usize,
+    crowds_as_objects: bool,
+}
+
+impl CheckOptions {
+    /// Matches categories by name to these classes, and leaves out the objects of any other. By default the classes
+    /// are the categories that have objects, in the order of their ids.
+    pub fn classes(self, classes: &[String]) -> Self {
+        Self { classes: Some(classes.to_vec()), ..self }
+    }
+
+    /// Decodes every photo if there are no more than this. Otherwise, and by default, only a file's header and its
+    /// end are read, which misses damage in the middle.
+    pub fn decode_up_to(self, photos: usize) -> Self {
+        Self { decode_up_to: photos, ..self }
+    }
+
+    /// Takes crowd regions for single objects. CVAT marks every painted mask as a crowd.
+    pub fn crowds_as_objects(self, crowds_as_objects: bool) -> Self {
+        Self { crowds_as_objects, ..self }
+    }
+}
+
+/// How much of one class a data set holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ClassCount {
+    /// The class.
+    pub name: String,
+    /// Its objects, without crowds.
+    pub objects: usize,
+    /// The photos that hold any of them.
+    pub images: usize,
+    /// The sum of their masks' areas.
+    pub mask_pixels: u64,
+    /// Its crowd regions.
+    pub crowds: usize,
+}
+
+/// What a check found.
+#[derive(Debug)]
+pub struct Checked {
+    path: PathBuf,
+    dataset: CocoDataset,
+}
+
+impl Checked {
+    /// Every problem: first those of the file as a whole, then by photo.
+    pub fn problems(&self) -> &[Problem] {
+        &self.dataset.problems
+    }
+
+    /// Whether a problem keeps the data from being used.
+    pub fn is_refused(&self) -> bool {
+        self.problems().iter().any(|problem| problem.refused)
+    }
+
+    /// The photos that can be used, with the objects that can. Unless the data is refused, that is all of them.
+    pub fn usable(&self) -> &CocoDataset {
+        &self.dataset
+    }
+
+    /// The data set, or an error that tells of the first refusal.
+    pub fn into_dataset(self) -> Result<CocoDataset> {
+        let mut refusals = self.problems().iter().filter(|problem| problem.refused);
+        let Some(first) = refusals.next() else { return Ok(self.dataset) };
+        let is_own = first.annotation.is_none() && first.file == self.path.display().to_string();
+        let first = if is_own { first.cause.clone() } else { first.to_string() };
+        let cause = match refusals.count() {
+            0 => first,
+            more => format!("{first} (and {more} more)"),
+        };
+        Err(Error::Annotations { path: self.path, cause })
+    }
+}
+
+impl Source {
+    /// Checks every annotation and every photo, in parallel. After each photo it calls `progress` with their number.
+    pub fn check(&self, options: &CheckOptions, progress: impl Fn(usize) + Sync) -> Checked {
+        let listing = match self.holds_id_masks {
+            true => Listing::from_id_masks(&self.photo_folders[0], &self.labels),
+            false => Listing::from_coco(&self.labels),
+        };
+        let dataset = match listing {
+            Ok(listing) => self.read(listing, options, progress),
+            Err(error) => CocoDataset { entries: Vec::new(), classes: Vec::new(), problems: vec![error.into()] },
+        };
+        Checked { path: self.labels.clone(), dataset }
+    }
+
+    fn read(&self, listing: Listing, options: &CheckOptions, progress: impl Fn(usize) + Sync) -> CocoDataset {
+        let Listing { photos, categories, mut problems } = listing;
+        let (total, has_annotations) = (photos.len(), photos.iter().any(|photo| !photo.annotations.is_empty()));
+        let read = |listed| Entry::read(listed, &self.photo_folders, total <= options.decode_up_to);
+        let (mut entries, by_photo): (Vec<_>, Vec<_>) =
+            photos.into_par_iter().map(read).inspect(|_| progress(total)).unzip();
+        if options.crowds_as_objects {
+            entries.iter_mut().flat_map(|entry| &mut entry.objects).for_each(|object| object.crowd = false);
+        }
+        let is_refused = problems.iter().chain(by_photo.iter().flatten()).any(|problem| problem.refused);
+        let file = self.labels.display().to_string();
+        let mut objects = entries.iter().flat_map(|entry| &entry.objects).peekable();
+        let lack = match (objects.peek().is_some(), objects.any(|object| !object.crowd)) {
+            (_, true) => None,
+            (true, false) => Some("every object is a crowd region (iscrowd is 1), and those are not trained on"),
+            (false, _) if is_refused => None,
+            (false, _) if has_annotations => Some("no annotation has a mask; export polygons or masks, not boxes"),
+            (false, _) => Some("it has no annotations"),
+        };
+        problems.extend(lack.map(|cause| Problem::refusal(&file, cause)));
+        let classes = label(&mut entries, &categories, options.classes.as_deref(), &file, &mut problems);
+        entries.retain(|entry| !entry.path.as_os_str().is_empty());
+        check_distinct(&entries, &mut problems);
+        problems.extend(by_photo.into_iter().flatten());
+        CocoDataset { entries, classes, problems }
+    }
+}
+
+/// Settles the classes, and turns each object's category into its label.
+fn label(
+    entries: &mut [Entry],
+    categories: &[(Id, String)],
+    given: Option<&[String]>,
+    file: &str,
+    problems: &mut Vec<Problem>,
+) -> Vec<String> {
+    let mut counts = vec![0; categories.len()];
+    let objects = entries.iter().flat_map(|entry| &entry.objects);
+    objects.filter(|object| !object.crowd).for_each(|object| counts[object.class as usize] += 1);
+    let used = || categories.iter().zip(&counts).filter(|(_, count)| **count > 0);
+    let (mut first_ids, mut classes) = (HashMap::new(), Vec::new());
+    for ((id, name), _) in used() {
+        match *first_ids.entry(name).or_insert(id) {
+            first if first == id => classes.push(name.clone()),
+            first => {
+                let cause = format!("categories {first} and {id} are both named {name:?}");
+                problems.push(Problem::warning(file, cause, "they are one class"));
+            }
+        }
+    }
+    if classes.len() > MAX_CLASSES {
+        let cause = format!("its {} classes are past the limit of {MAX_CLASSES}", classes.len());
+        problems.push(Problem::refusal(file, cause));
+    }
+    if let Some(given) = given {
+        if !classes.is_empty() && !given.iter().any(|name| first_ids.contains_key(name)) {
+            let [own, given] = [&classes[..], given].map(|names| &names[..names.len().min(10)]);
+            problems.push(Problem::refusal(file, format!("its classes {own:?} hold none of the expected {given:?}")));
+        }
+        classes = given.to_vec();
+    }
+    let labels: HashMap<&String, u32> = classes.iter().zip(1..).collect();
+    for ((_, name), count) in used().filter(|((_, name), _)| !labels.contains_key(name)) {
+        let cause = format!("{name:?} is not one of the expected classes");
+        problems.push(Problem::warning(file, cause, &format!("its {count} objects are left out")));
+    }
+    let labels: Vec<_> = categories.iter().map(|(_, name)| labels.get(name).copied()).collect();
+    for entry in entries {
+        entry.objects.retain_mut(|object| labels[object.class as usize].map(|label| object.class = label).is_some());
+    }
+    classes
+}
+
+/// Dropping the folders from two names can lead both to one file, which would give one of them the wrong labels.
+fn check_distinct(entries: &[Entry], problems: &mut Vec<Problem>) {
+    let (mut names, mut repeated) = (HashMap::new(), HashSet::new());
+    for Entry { name, path, .. } in entries {
+        match names.insert(path.as_os_str(), name) {
+            Some(other) if other != name => {
+                problems.push(Problem::refusal(name, format!("it and {other} both lead to {}", path.display())));
+            }
+            Some(_) if repeated.insert(name) => {
+                problems.push(Problem::warning(name, "it is listed more than once", "each listing is a photo"));
+            }
+            _ => {}
+        }
+    }
+}

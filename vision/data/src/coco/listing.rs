@@ -1,0 +1,100 @@
+//! Labels grouped by photo, before any photo is opened.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use super::Problem;
+use super::json::{Annotation, Category, File, Image};
+use super::scalar::Id;
+use crate::Result;
+
+/// The class of labels that name none.
+pub(super) const ONLY_CLASS: &str = "object";
+
+pub(super) struct Listing {
+    pub(super) photos: Vec<Listed>,
+    /// In the order of their ids.
+    pub(super) categories: Vec<(Id, String)>,
+    pub(super) problems: Vec<Problem>,
+}
+
+pub(super) struct Listed {
+    pub(super) image: Image,
+    pub(super) annotations: Vec<Placed>,
+    /// PNG files of instance ids, each with the index of its category.
+    pub(super) id_masks: Vec<(u32, PathBuf)>,
+}
+
+pub(super) struct Placed {
+    /// In the file, counted from 1.
+    pub(super) place: usize,
+    /// The index of its category.
+    pub(super) category: u32,
+    pub(super) annotation: Annotation,
+}
+
+impl Placed {
+    /// How messages name it.
+    pub(super) fn title(&self) -> String {
+        self.annotation.id.as_ref().map_or_else(|| format!("number {}", self.place), Id::to_string)
+    }
+}
+
+impl Listing {
+    pub(super) fn from_coco(path: &Path) -> Result<Self> {
+        let File { images, annotations, categories } = File::read(path)?;
+        let (file, mut problems) = (path.display(), Vec::new());
+        let mut categories = sorted_categories(categories, |cause| problems.push(Problem::refusal(&file, cause)));
+        let classless = !annotations.is_empty() && annotations.iter().all(|one| one.category_id.is_none());
+        let one_class = classless && categories.len() <= 1;
+        if one_class {
+            problems.push(Problem::warning(&file, "no annotation has a category_id", "all are of one class"));
+            categories.resize(1, (Id::Number(1), ONLY_CLASS.into()));
+        }
+        let mut indices = HashMap::new();
+        for (index, Image { id, file_name, .. }) in images.iter().enumerate() {
+            if let Some(other) = indices.insert(id.clone(), index) {
+                let cause = format!("the photos {} and {file_name} share the id {id}", images[other].file_name);
+                problems.push(Problem::refusal(&file, cause));
+            }
+        }
+        let mut photos: Vec<_> =
+            images.into_iter().map(|image| Listed { image, annotations: Vec::new(), id_masks: Vec::new() }).collect();
+        for (place, annotation) in (1..).zip(annotations) {
+            let photo = look_up(&annotation.image_id, "image_id", "images", |id| indices.get(id).copied());
+            let category = match one_class {
+                true => Ok(0),
+                false => look_up(&annotation.category_id, "category_id", "categories", |id| find(&categories, id)),
+            };
+            let placed = Placed { place, category: *category.as_ref().unwrap_or(&0) as u32, annotation };
+            match (photo, category) {
+                (Ok(photo), Ok(_)) => photos[photo].annotations.push(placed),
+                (Ok(photo), Err(cause)) => {
+                    problems.push(Problem::refusal(&photos[photo].image.file_name, cause).of(placed.title()));
+                }
+                (Err(cause), _) => problems.push(Problem::refusal(&file, cause).of(placed.title())),
+            }
+        }
+        Ok(Self { photos, categories, problems })
+    }
+}
+
+pub(super) fn find(categories: &[(Id, String)], id: &Id) -> Option<usize> {
+    categories.binary_search_by(|(other, _)| other.cmp(id)).ok()
+}
+
+fn look_up(id: &Option<Id>, key: &str, list: &str, find: impl Fn(&Id) -> Option<usize>) -> Result<usize, String> {
+    let id = id.as_ref().ok_or_else(|| format!("it has no {key}"))?;
+    find(id).ok_or_else(|| format!("its {key} {id} is not among the {list}"))
+}
+
+fn sorted_categories(categories: Vec<Category>, mut refuse: impl FnMut(String)) -> Vec<(Id, String)> {
+    let mut names = BTreeMap::new();
+    for Category { id, name } in categories {
+        let name = name.to_string();
+        if let Some(other) = names.insert(id.clone(), name.clone()).filter(|other| *other != name) {
+            refuse(format!("the categories {other:?} and {name:?} share the id {id}"));
+        }
+    }
+    names.into_iter().collect()
+}
