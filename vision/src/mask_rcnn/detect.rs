@@ -24,7 +24,7 @@ impl MaskRcnn {
     /// COCO's average precision on a data set. It detects in one photo at a time, so no photo's result depends on its
     /// neighbours' sizes, and calls `after_each` as it goes.
     pub fn score(&self, dataset: &dyn Dataset, mut after_each: impl FnMut()) -> Result<Scores> {
-        let mut scorer = Scorer::new(dataset);
+        let mut scorer = Scorer::new(dataset).most_detections(self.options.most_detections);
         for index in 0..dataset.len() {
             let image = Image::from_photo(&dataset.get(index)?.photo, &self.device);
             scorer.add(index, &self.detect(&[image])?[0])?;
