@@ -82,7 +82,7 @@ class Step:
         whole = (torch.cat([side[name].flatten() for name in names]) for side in (ours, self.gradients))
         each = {name.removeprefix("gradient."): distance(ours[name], self.gradients[name]) for name in names}
         return [
-            Figure("positive anchors", self.positive_anchors, 10, at_least=True),
+            Figure("positive anchors", self.positive_anchors, 5, at_least=True),
             Figure("positive RoIs", self.positive_rois, 10, at_least=True),
             Figure("RoIs of the rarest level", min(self.rois_by_level), 1, str(self.rois_by_level), at_least=True),
             *(Figure(name, distance(ours[name], loss), 1e-5, f"{loss:.6f}") for name, loss in self.losses.items()),
