@@ -1,12 +1,15 @@
 //! A training framework whose autograd is built around GPU memory.
 
 mod open_device;
+pub mod plan;
 
 pub use ebbtide_autograd::{ConvOptions, Generator, Gradients, Pair, Param, PoolOptions, Tensor};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
+pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_device::{
     Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16,
 };
+pub use ebbtide_device::{Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope};
 #[doc(inline)]
 pub use ebbtide_nn as nn;
 #[doc(inline)]

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ebbtide_device::{DType, Device, Kernel, Layout, Shape};
+use ebbtide_device::{DType, Device, Kernel, Layout, Place, Shape};
 
 use crate::{
     Tensor, recompute,
@@ -15,6 +15,7 @@ use crate::{
 #[must_use]
 pub struct Call {
     device: Device,
+    place: Place,
     kernel: Box<dyn Kernel>,
     inputs: Vec<(Arc<Storage>, View)>,
     outputs: Vec<(Target<Arc<Storage>>, View)>,
@@ -24,9 +25,10 @@ pub struct Call {
 
 impl Call {
     /// A call without operands so far.
+    #[track_caller]
     pub fn new(device: &Device, kernel: impl Kernel) -> Self {
         let (inputs, outputs, results) = Default::default();
-        Self { device: device.clone(), kernel: Box::new(kernel), inputs, outputs, results }
+        Self { device: device.clone(), place: Place::here(), kernel: Box::new(kernel), inputs, outputs, results }
     }
 
     /// Adds an input.
@@ -112,15 +114,16 @@ impl Call {
 
     /// Runs a call with any number of outputs.
     pub fn run_vec(self) -> Vec<Tensor> {
-        let Self { device, kernel, inputs, outputs, results } = self;
-        let storages: Vec<_> = match recompute::record(&device, kernel, &inputs, &outputs) {
+        let Self { device, place, kernel, inputs, outputs, results } = self;
+        let storages: Vec<_> = place.enter(|| match recompute::record(&device, kernel, &inputs, &outputs) {
             Ok(recipe) => recipe.run(inputs, outputs),
             Err(kernel) => {
                 let buffers = execute(&device, &*kernel, inputs, outputs);
                 buffers.into_iter().map(|buffer| Storage::new(&device, buffer, None)).collect()
             }
-        };
-        storages.into_iter().zip(results).map(|(storage, view)| Tensor { storage, view, edge: None }).collect()
+        });
+        let tensor = |(storage, view): (Arc<Storage>, View)| Tensor { storage: storage.publish(), view, edge: None };
+        storages.into_iter().zip(results).map(tensor).collect()
     }
 
     #[track_caller]

@@ -6,6 +6,7 @@ use std::{
     },
 };
 
+use ebbtide_device::{Category, Layout};
 use parking_lot::Mutex;
 
 use crate::{
@@ -42,7 +43,7 @@ impl Param {
 
     fn with_role(value: Tensor, is_state: bool) -> Self {
         let layout = value.layout().packed();
-        let value = Mutex::new(Some(value.detach().to_layout(layout)));
+        let value = Mutex::new(Some(own_storage(value, layout).booked_as(Category::Weights)));
         Self(Arc::new(Shared { leaf: Leaf::new(true), value, trainable: AtomicBool::new(!is_state), is_state }))
     }
 
@@ -64,9 +65,9 @@ impl Param {
         let old = self.tensor();
         let fits = value.shape() == old.shape() && value.dtype() == old.dtype() && value.device() == old.device();
         assert!(fits, "Param::set: {value:?} cannot replace {old:?}");
-        let value = value.detach().to_layout(old.layout().packed());
+        let value = own_storage(value, old.layout().packed());
         value.check()?;
-        *self.0.value.lock() = Some(value);
+        *self.0.value.lock() = Some(value.booked_as(Category::Weights));
         Ok(())
     }
 
@@ -74,7 +75,7 @@ impl Param {
     #[doc(hidden)]
     pub fn update(&self, change: impl FnOnce(Tensor) -> Tensor) {
         let mut value = self.0.value.lock();
-        *value = value.take().map(|value| change(value).detach());
+        *value = value.take().map(|value| change(value).detach().booked_as(Category::Weights));
     }
 
     /// Whether it gets a gradient.
@@ -95,6 +96,12 @@ impl Param {
     pub(crate) fn leaf(&self) -> Leaf {
         self.0.leaf
     }
+}
+
+/// A slice is copied, so that a parameter does not keep its source alive.
+fn own_storage(value: Tensor, layout: Layout) -> Tensor {
+    let dtype = value.dtype();
+    if value.fills_storage() { value.detach().to_layout(layout) } else { value.copy_as(dtype, layout) }
 }
 
 impl fmt::Debug for Param {

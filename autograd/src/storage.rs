@@ -14,7 +14,7 @@ pub(crate) struct Storage {
     pub device: Device,
     /// The error, if the op that should have made it failed.
     pub buffer: Result<Buffer>,
-    /// How to make it again, if it was made in a checkpoint.
+    /// How to make it again, if it was made in a checkpoint or by a tracked op.
     pub origin: Option<Origin>,
 }
 
@@ -42,10 +42,19 @@ impl<S> Target<S> {
 
 impl Storage {
     pub fn new(device: &Device, buffer: Result<Buffer>, origin: Option<Origin>) -> Arc<Self> {
-        if let Err(error) = &buffer {
-            device.defer_error(error);
-        }
         Arc::new(Self { device: device.clone(), buffer, origin })
+    }
+
+    /// Hands it to the program. Until someone reads its error, if it has one, the device's `sync` reports that.
+    pub fn publish(self: Arc<Self>) -> Arc<Self> {
+        if let Err(error) = &self.buffer {
+            self.device.defer_error(error);
+        }
+        self
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffer.as_ref().map_or(0, Buffer::bytes)
     }
 
     pub fn buffer(&self) -> Result<&Buffer> {
@@ -55,7 +64,7 @@ impl Storage {
     /// Its own buffer if this is the last handle, or else a copy.
     pub fn into_buffer(self: Arc<Self>, dtype: DType, op: &'static str) -> Result<Buffer> {
         let shared = match Arc::try_unwrap(self) {
-            Ok(storage) => return storage.buffer,
+            Ok(storage) => return storage.buffer.map(Buffer::reuse),
             Err(shared) => shared,
         };
         let source = shared.buffer()?;

@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use ebbtide_device::{DType, Device, Layout, Result, Shape};
+use ebbtide_device::{Category, DType, Device, Layout, Result, Shape};
 
 use crate::{
     recompute,
@@ -95,6 +95,13 @@ impl Tensor {
     /// The result of an op that has nothing to do. Like any other result, it is off the tape under `no_grad`.
     pub(crate) fn unchanged(self) -> Self {
         if is_grad_enabled() { self } else { self.detach() }
+    }
+
+    /// Says what its storage is for, in memory reports.
+    #[doc(hidden)]
+    pub fn booked_as(self, category: Category) -> Self {
+        self.storage.buffer.iter().for_each(|buffer| buffer.assign(category));
+        self
     }
 
     /// Another view of the same storage, off the tape.

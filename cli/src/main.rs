@@ -12,9 +12,12 @@ mod figures;
 mod predict;
 mod predict_folder;
 mod predict_photos;
+mod memory;
+mod plan;
 mod progress;
 mod run_folder;
 mod train;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -25,6 +28,7 @@ use clap::Parser;
 #[command(name = "ebbtide", version)]
 enum Command {
     Bench(bench::Bench),
+    Plan(plan::Plan),
     Check(check::Check),
     Eval(eval::Eval),
     Train(train::Train),
@@ -35,6 +39,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(bench) => bench.run(),
+        Command::Plan(plan) => plan.run(),
         Command::Check(check) => check.run(),
         Command::Eval(eval) => eval.run(),
         Command::Train(train) => train.run(),

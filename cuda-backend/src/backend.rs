@@ -1,6 +1,6 @@
 //! One device on a card: it routes each request to the part that serves it.
 
-use std::any::Any;
+use std::{any::Any, time::Duration};
 
 use cudarc::driver::result;
 use ebbtide_device::{
@@ -10,6 +10,7 @@ use ebbtide_device::{
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::{
+    clock::Clock,
     conv::Convolutions,
     kernels,
     launcher::Launcher,
@@ -28,6 +29,7 @@ pub(crate) struct Cuda {
     products: Mutex<Option<Products>>,
     launcher: Launcher,
     staging: Mutex<Staging>,
+    clock: Mutex<Clock>,
     range: AddressRange,
     // Last, so that the context outlives everything that was made in it.
     stream: Stream,
@@ -43,6 +45,7 @@ impl Cuda {
             products: Mutex::default(),
             launcher: Launcher::new(&stream)?,
             staging: Mutex::default(),
+            clock: Mutex::default(),
             range: AddressRange::reserve(&stream)?,
             stream,
         })
@@ -152,6 +155,16 @@ unsafe impl Backend for Cuda {
     fn sync(&self) -> Result<()> {
         self.stream.make_current()?;
         self.stream.wait()
+    }
+
+    fn mark(&self) -> Result<()> {
+        self.stream.make_current()?;
+        self.clock.lock().mark(&self.stream)
+    }
+
+    fn take_marks(&self) -> Result<Vec<Duration>> {
+        self.stream.make_current()?;
+        self.clock.lock().take_marks(&self.stream)
     }
 
     fn used_by_driver(&self) -> Option<usize> {

@@ -5,6 +5,7 @@
 //! folder (`$XDG_CACHE_HOME`, or `~/.cache`), which may be deleted at any time.
 
 mod backend;
+mod clock;
 mod compiler;
 mod conv;
 mod epilogue;
@@ -17,6 +18,7 @@ mod stream;
 
 pub use compiler::compile;
 use ebbtide_device::{Device, Error, Result};
+pub use libraries::{CudaCard, CudaLibrary, CudaSetup};
 
 /// A new device on the card with this number, with its own allocator and stream.
 ///
@@ -27,9 +29,7 @@ pub fn device(ordinal: usize) -> Result<Device> {
     if ordinal >= count {
         return Err(Error::Unavailable(format!("there is no CUDA card {ordinal}: the driver sees {count}")));
     }
-    libraries::nvrtc()?;
-    libraries::cublaslt()?;
-    libraries::cudnn()?;
+    libraries::for_a_device()?;
     Ok(Device::with_backend(backend::Cuda::new(ordinal as i32)?))
 }
 

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use crate::{Array, DeviceKind, Kernel, Result};
 
 /// The resolved operands of one kernel. Each array lies in mapped memory, and no output overlaps anything else.
@@ -64,6 +66,16 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Waits for all work.
     fn sync(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Notes when the device gets this far, if it runs apart from the host.
+    fn mark(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Each mark's time from the first. It waits for them, and forgets them.
+    fn take_marks(&self) -> Result<Vec<Duration>> {
+        Ok(Vec::new())
     }
 
     /// Bytes in use on the whole device by the driver's count, if there is a driver.

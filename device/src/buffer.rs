@@ -1,10 +1,6 @@
 //! Owned device memory, and the only paths by which its addresses reach a back end.
 
-use std::sync::Arc;
-
-use crate::{
-    Array, Bytes, DType, Device, DeviceKind, Error, Kernel, Launch, Layout, OutOfMemory, Result, arena::BlockId,
-};
+use crate::{Array, Category, DType, Device, DeviceKind, Kernel, Launch, Layout, Result, Work, arena::BlockId};
 
 /// Bytes on a device, freed on drop.
 pub struct Buffer {
@@ -53,6 +49,26 @@ impl Drop for Pins<'_> {
 }
 
 impl Buffer {
+    pub(crate) fn new(device: &Device, block: Option<BlockId>, bytes: usize) -> Self {
+        Self { device: device.clone(), block, bytes }
+    }
+
+    /// Says what it is for, in reports.
+    pub fn assign(&self, category: Category) {
+        self.block.inspect(|block| self.device.0.arena.lock().ledger.assign(block.0, category));
+    }
+
+    /// Counts one more or one fewer claim of the tape's, in reports.
+    pub fn claim(&self, category: Category, change: isize) {
+        self.block.inspect(|block| self.device.0.arena.lock().ledger.claim(block.0, category, change));
+    }
+
+    /// Books it to the op that is about to overwrite it, in reports.
+    pub fn reuse(self) -> Self {
+        self.block.inspect(|block| self.device.0.arena.lock().ledger.reuse(block.0));
+        self
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -65,7 +81,8 @@ impl Buffer {
         }
         let (_pins, addresses) = Pins::new(&self.device, [&*self]);
         // SAFETY: the block is pinned, as long as `data`, and borrowed exclusively.
-        unsafe { self.device.0.backend.upload(addresses[0], data) }
+        let upload = || unsafe { self.device.0.backend.upload(addresses[0], data) };
+        self.device.observe("a copy from the host", || Work { bytes: data.len(), operations: 0 }, upload)
     }
 
     /// Copies to the host, from `offset` bytes in.
@@ -76,7 +93,7 @@ impl Buffer {
         assert!(offset <= self.bytes && data.len() <= self.bytes - offset);
         let (_pins, addresses) = Pins::new(&self.device, [self]);
         // SAFETY: the range lies in the pinned block, and a writer would need it exclusively.
-        unsafe { self.device.0.backend.download(addresses[0] + offset as u64, data) }
+        self.device.observe_wait(|| unsafe { self.device.0.backend.download(addresses[0] + offset as u64, data) })
     }
 }
 
@@ -89,26 +106,6 @@ impl Drop for Buffer {
 }
 
 impl Device {
-    /// Memory with arbitrary contents. `op` is named if it does not fit.
-    #[doc(hidden)]
-    pub fn allocate(&self, bytes: usize, op: &'static str) -> Result<Buffer> {
-        if bytes == 0 {
-            return Ok(Buffer { device: self.clone(), block: None, bytes });
-        }
-        let mut arena = self.0.arena.lock();
-        loop {
-            if let Some(block) = arena.allocate(bytes, &*self.0.backend)? {
-                return Ok(Buffer { device: self.clone(), block: Some(block), bytes });
-            }
-            if !arena.has_pins() {
-                let report = OutOfMemory { device: self.name(), op, requested: Bytes(bytes), stats: arena.stats() };
-                return Err(Error::OutOfMemory(Arc::new(report)));
-            }
-            // The pins are other threads': a thread never allocates while it holds one.
-            self.0.unpinned.wait(&mut arena);
-        }
-    }
-
     /// Runs or enqueues a kernel.
     #[doc(hidden)]
     pub fn launch(
@@ -134,6 +131,7 @@ impl Device {
 
         let workspace_bytes = if self.kind() == DeviceKind::Cpu { 0 } else { kernel.workspace_bytes() };
         let workspace = self.allocate(workspace_bytes, name)?;
+        workspace.assign(Category::Workspace);
         let (_pins, addresses) = Pins::new(self, operands().map(|(buffer, ..)| buffer).chain([&workspace]));
         let arrays = operands().zip(&addresses).map(|((_, dtype, layout), address)| Array {
             address: address + (layout.offset * dtype.size()) as u64,
@@ -143,7 +141,9 @@ impl Device {
         });
         let arrays: Vec<_> = arrays.collect();
         let (inputs, outputs) = arrays.split_at(inputs.len());
+        let launch = Launch { inputs, outputs, workspace: addresses[arrays.len()] };
+        let work = || Work::of(kernel, arrays.iter().map(|array| (array.dtype, array.layout())), inputs.len());
         // SAFETY: each array was checked to lie in its buffer, all are pinned, and outputs are borrowed exclusively.
-        unsafe { self.0.backend.launch(kernel, Launch { inputs, outputs, workspace: addresses[arrays.len()] }) }
+        self.observe(name, work, || unsafe { self.0.backend.launch(kernel, launch) })
     }
 }

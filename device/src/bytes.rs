@@ -7,7 +7,7 @@ const DECIMAL_UNITS: [(&str, usize); 5] =
     [("TB", 1_000_000_000_000), ("GB", 1_000_000_000), ("MB", 1_000_000), ("KB", 1_000), ("B", 1)];
 
 /// An amount of memory. It parses from text such as `"4GiB"` or `"1.5 GB"`, and prints in binary units.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 pub struct Bytes(pub usize);
 
 impl Bytes {

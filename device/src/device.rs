@@ -1,14 +1,16 @@
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
 };
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::{Backend, Bytes, Error, MemoryStats, Result, arena::Arena, dry::Dry};
+use crate::{
+    Backend, Bytes, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, dry::Dry, observe::Recorder,
+};
 
 /// What runs a device's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +32,8 @@ pub(crate) struct Shared {
     pub backend: Box<dyn Backend>,
     pub arena: Mutex<Arena>,
     pub unpinned: Condvar,
+    pub reclaimer: OnceLock<Box<dyn Reclaim>>,
+    pub recorder: Recorder,
     unread_error: Mutex<Option<Error>>,
     tf32: AtomicBool,
 }
@@ -41,6 +45,8 @@ impl Device {
             backend: Box::new(backend),
             arena: Mutex::default(),
             unpinned: Condvar::new(),
+            reclaimer: OnceLock::new(),
+            recorder: Recorder::default(),
             unread_error: Mutex::default(),
             tf32: AtomicBool::new(true),
         }))
@@ -64,7 +70,7 @@ impl Device {
 
     /// Waits for all its work, and reports an error that an op met and nobody has read.
     pub fn sync(&self) -> Result<()> {
-        self.0.backend.sync()?;
+        self.observe_wait(|| self.0.backend.sync())?;
         self.0.unread_error.lock().take().map_or(Ok(()), Err)
     }
 
@@ -90,6 +96,13 @@ impl Device {
         Some(Bytes(self.0.backend.used_by_driver()?.saturating_sub(arena.stats().reserved.0)))
     }
 
+    /// What every byte is for, and which module or source line holds it. For the same at a step's peak, see
+    /// [`timeline`](Self::timeline).
+    pub fn memory_report(&self) -> MemoryReport {
+        let (stats, ledger) = self.0.arena.lock().snapshot();
+        MemoryReport::new(stats, &ledger, self.memory_outside_allocator())
+    }
+
     /// The counters as a few lines for people.
     pub fn memory_summary(&self) -> String {
         let outside = self.memory_outside_allocator().map(|bytes| format!("; {bytes} outside the allocator"));
@@ -106,7 +119,10 @@ impl Device {
         self.lock_unpinned().empty_cache(&*self.0.backend)
     }
 
-    /// Caps the reserved bytes: an allocation that would pass the cap gives [`Error::OutOfMemory`].
+    /// Caps the reserved bytes, workspaces included. To stay within the cap, the tape drops saved values and makes them
+    /// again in backward. Only a step that does not fit even so gives [`Error::OutOfMemory`]. Without a budget, the
+    /// device's free memory acts as one.
+    ///
     /// It fails, and keeps the old cap, if the live tensors already need more.
     pub fn set_budget(&self, budget: Bytes) -> Result<()> {
         let mut arena = self.lock_unpinned();
@@ -119,6 +135,12 @@ impl Device {
         }
         arena.set_budget(Some(budget));
         Ok(())
+    }
+
+    /// The most that the allocator may reserve: the budget, or the device's memory less what others have taken.
+    pub fn memory_limit(&self) -> Bytes {
+        let left = self.0.backend.capacity().saturating_sub(self.memory_outside_allocator().unwrap_or_default().0);
+        Bytes(self.0.arena.lock().limit(&*self.0.backend).min(left))
     }
 
     /// Removes the cap of [`set_budget`](Self::set_budget).

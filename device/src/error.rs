@@ -1,6 +1,6 @@
 use std::{fmt, path::PathBuf, sync::Arc};
 
-use crate::{Bytes, MemoryStats};
+use crate::{Bytes, MemoryReport};
 
 /// The result of anything in ebbtide that can fail without a bug in the program.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -68,19 +68,25 @@ pub struct OutOfMemory {
     pub device: String,
     /// The op that asked.
     pub op: &'static str,
+    /// The op's module or source line.
+    pub place: String,
     /// What it asked for.
     pub requested: Bytes,
-    /// The allocator at that moment.
-    pub stats: MemoryStats,
+    /// Every byte at that moment, after the tape had dropped all that it could make again.
+    pub report: MemoryReport,
 }
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, op, requested, stats } = self;
-        write!(f, "out of memory on {device}: {op} needs {requested}, and {} is in use", stats.allocated)?;
-        if let Some(budget) = stats.budget {
+        let Self { device, op, place, requested, report } = self;
+        write!(
+            f,
+            "out of memory on {device}: {op} in {place} needs {requested}, and {} is in use",
+            report.stats.allocated
+        )?;
+        if let Some(budget) = report.stats.budget {
             write!(f, " of a budget of {budget}")?;
         }
-        write!(f, ". Try checkpoints, bf16 or a smaller batch, and no_grad where no gradient is needed")
+        write!(f, "\n{report}\nTry {}.", report.advice())
     }
 }

@@ -16,6 +16,12 @@ pub trait Kernel: Any + Send + Sync {
         0
     }
 
+    /// Its multiplications and additions on operands of these shapes, if they outweigh its reads and writes.
+    /// A budget weighs this in choosing what to recompute, and profiles show it.
+    fn operations(&self, _inputs: &[Shape], _outputs: &[Shape]) -> u64 {
+        0
+    }
+
     /// Runs it on the CPU.
     fn cpu(&self, _inputs: &[HostInput<'_>], _outputs: &mut [HostOutput<'_>]) -> Result<()> {
         Err(Error::Unavailable(format!("{} has no CPU kernel", self.name())))

@@ -1,6 +1,7 @@
 //! Devices and their memory: shapes, dtypes, errors, the caching allocator, and the interface between kernels and
 //! back ends. One allocator serves every device, so the CPU and the dry device test the code that runs on the card.
 
+mod allocate;
 mod arena;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod backend;
@@ -18,9 +19,14 @@ mod kernel;
 pub mod kernels;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod layout;
+mod observe;
 mod shape;
 mod stats;
+#[allow(missing_docs, reason = "hidden from the manual")]
+mod work;
 
+#[doc(hidden)]
+pub use allocate::Reclaim;
 #[doc(hidden)]
 pub use backend::{Backend, Launch};
 #[doc(hidden)]
@@ -35,5 +41,12 @@ pub use host::{HostInput, HostOutput};
 pub use kernel::{Array, Kernel};
 #[doc(hidden)]
 pub use layout::Layout;
+#[doc(hidden)]
+pub use observe::Place;
+pub use observe::{
+    Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope,
+};
 pub use shape::Shape;
 pub use stats::MemoryStats;
+#[doc(hidden)]
+pub use work::Work;

@@ -3,7 +3,7 @@ use std::fmt;
 use crate::Bytes;
 
 /// A snapshot of a device's allocator. It prints as a small table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct MemoryStats {
     /// Held by live tensors and workspaces, each rounded up to 256 bytes.
@@ -24,6 +24,8 @@ pub struct MemoryStats {
     pub driver_calls: u64,
     /// Copied so far in sliding blocks together.
     pub moved: Bytes,
+    /// Saved values that the tape has dropped so far to stay within the budget or the device, to make them again later.
+    pub evicted: Bytes,
 }
 
 impl fmt::Display for MemoryStats {
@@ -33,6 +35,9 @@ impl fmt::Display for MemoryStats {
         writeln!(f, "{:<10}{:>12}{:>12}", "reserved", self.reserved, self.peak_reserved)?;
         if let Some(budget) = self.budget {
             writeln!(f, "{:<10}{budget:>12}", "budget")?;
+        }
+        if self.evicted.0 > 0 {
+            writeln!(f, "{} of saved values dropped so far to fit, and recomputed", self.evicted)?;
         }
         write!(f, "{} blocks; {} moved so far to close gaps", self.blocks, self.moved)
     }

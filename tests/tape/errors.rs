@@ -55,7 +55,7 @@ fn out_of_memory_is_typed_and_passed_on(device: &Device) {
     let (backward, read) = (backward_from_ones(y.clone()).map(drop), y.to_vec::<f32>().map(drop));
     for result in [y.check(), read, backward, elsewhere.check(), y.sum_all().item::<f32>().map(drop)] {
         let Err(Error::OutOfMemory(report)) = result else { panic!("{result:?}") };
-        assert_eq!((report.requested, report.stats.allocated), (Bytes(4 * MIB), Bytes(UNIT)));
+        assert_eq!((report.requested, report.report.stats.allocated), (Bytes(4 * MIB), Bytes(UNIT)));
         let message = report.to_string();
         assert!([&device.name(), report.op, "4.00 MiB", "budget of 2.00 MiB"].iter().all(|s| message.contains(s)));
     }

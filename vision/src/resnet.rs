@@ -1,4 +1,5 @@
 use ebbtide_autograd::{Param, PoolOptions, Tensor, checkpoint};
+use ebbtide_device::scope;
 use ebbtide_nn::{BatchNorm2d, Conv2d, Epilogue, Init, Linear, Module};
 
 use crate::init::Start;
@@ -191,16 +192,18 @@ impl ResNet {
 
     #[track_caller]
     fn stem(&self, images: Tensor) -> Tensor {
-        let x = self.conv1.forward_with(images, Epilogue::new().norm(&self.bn1).relu());
-        x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))
+        scope("stem", || {
+            let x = self.conv1.forward_with(images, Epilogue::new().norm(&self.bn1).relu());
+            x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))
+        })
     }
 
-    fn stages(&self) -> [&[Block]; 4] {
-        [&self.layer1, &self.layer2, &self.layer3, &self.layer4].map(Vec::as_slice)
+    fn stages(&self) -> [(&'static str, &[Block]); 4] {
+        [("layer1", &self.layer1), ("layer2", &self.layer2), ("layer3", &self.layer3), ("layer4", &self.layer4)]
     }
 
-    fn stage(&self, blocks: &[Block], x: Tensor) -> Tensor {
-        let run = || blocks.iter().fold(x, |x, block| block.forward(x));
+    fn stage(&self, (name, blocks): (&str, &[Block]), x: Tensor) -> Tensor {
+        let run = || scope(name, || blocks.iter().fold(x, |x, block| block.forward(x)));
         if self.checkpointed { checkpoint(run) } else { run() }
     }
 }

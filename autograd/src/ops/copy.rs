@@ -12,6 +12,7 @@ const ALIGNMENT: usize = 16;
 
 impl Tensor {
     /// Converts the elements. A float becomes an integer by truncation, and leaves the tape.
+    #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         if self.dtype() == dtype {
             return self.unchanged();
@@ -22,6 +23,7 @@ impl Tensor {
     }
 
     /// The same values, row-major in memory and 16-byte aligned. It copies only if they are not.
+    #[track_caller]
     pub fn contiguous(self) -> Self {
         let layout = Layout::contiguous(self.shape());
         self.to_layout(layout)
@@ -35,18 +37,20 @@ impl Tensor {
         self.to_layout(layout)
     }
 
-    /// The same values, aligned and in a dense layout. A layout is nothing to the tape, so this needs no entry.
+    /// The same values, aligned and in a dense layout.
     #[doc(hidden)]
-    pub fn to_layout(mut self, layout: Layout) -> Self {
-        self = self.unchanged();
-        let (edge, dtype, offset) = (self.edge.take(), self.dtype(), self.layout().offset);
-        let is_in_place = self.layout().matches(&layout) && (offset * dtype.size()).is_multiple_of(ALIGNMENT);
-        Self {
-            edge,
-            ..if is_in_place { self.with_layout(Layout { offset, ..layout }) } else { self.copy_as(dtype, layout) }
+    #[track_caller]
+    pub fn to_layout(self, layout: Layout) -> Self {
+        let (dtype, offset) = (self.dtype(), self.layout().offset);
+        if self.layout().matches(&layout) && (offset * dtype.size()).is_multiple_of(ALIGNMENT) {
+            let mut same = self.unchanged();
+            same.view.layout = Layout { offset, ..layout };
+            return same;
         }
+        TapeEntry::new([&self]).record(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
     }
 
+    #[track_caller]
     pub(crate) fn copy_as(self, dtype: DType, layout: Layout) -> Self {
         let copy = Map { op: MapOp::Copy, in_place: None };
         Call::new(self.device(), copy).input(&self).output_with_layout(layout, dtype).run()

@@ -62,6 +62,12 @@ impl Tensor {
         self.linear_fused(weight, bias, false)
     }
 
+    /// [`linear`](Self::linear) and a ReLU in one kernel call. It also saves its output.
+    #[track_caller]
+    pub fn linear_relu(self, weight: Tensor, bias: Option<Tensor>) -> Self {
+        self.linear_fused(weight, bias, true)
+    }
+
     /// With a ReLU, it also saves its output.
     #[doc(hidden)]
     #[track_caller]

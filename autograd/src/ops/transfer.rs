@@ -1,6 +1,6 @@
 //! Between the host and devices.
 
-use ebbtide_device::{DType, Device, Element, Layout, Result, Shape};
+use ebbtide_device::{DType, Device, Element, Layout, Place, Result, Shape};
 
 use crate::{
     TapeEntry, Tensor,
@@ -43,13 +43,15 @@ impl Tensor {
         entry.record(moved, move |dy, slots| slots.add(0, dy.to_device(&home)))
     }
 
+    #[track_caller]
     fn from_bytes(bytes: Result<&[u8]>, shape: Shape, dtype: DType, device: &Device) -> Self {
-        let buffer = bytes.and_then(|bytes| {
+        let buffer = Place::here().enter(|| {
+            let bytes = bytes?;
             let mut buffer = device.allocate(bytes.len(), "a copy from the host")?;
             buffer.write(bytes).map(|()| buffer)
         });
         let view = View { dtype, layout: Layout::contiguous(shape) };
-        Self { storage: Storage::new(device, buffer, None), view, edge: None }
+        Self { storage: Storage::new(device, buffer, None).publish(), view, edge: None }
     }
 
     fn read_into(&self, bytes: &mut [u8], dtype: DType) -> Result<()> {

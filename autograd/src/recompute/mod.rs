@@ -1,16 +1,22 @@
-//! Checkpoints. Within a region, each kernel call leaves a *recipe*: the kernel, and where its operands came from.
-//! A value that is saved there keeps its recipe in place of its bytes, and backward makes it again by replaying calls.
+//! Checkpoints and budgets. A kernel call can leave a *recipe*: the kernel, and where its operands came from.
+//! A saved value with a recipe can give up its bytes, and backward makes it again by replaying calls.
+//! Within a checkpoint's region it does so at once. Elsewhere it does so only when the device runs short.
 //!
-//! Note [Recipes own upwards only]: a saved value owns its recipe, and a recipe owns those of its operands, or the
-//! bytes of operands from outside the region. A storage knows its recipe only weakly. So a recipe lives while its
-//! region is open or an unrun tape entry needs it, and a tensor that is merely kept pins nothing but itself.
+//! Note [Who owns a recipe]: a storage knows its recipe only weakly, so a tensor that is merely kept pins nothing but
+//! itself. A recipe lives while an unrun tape entry needs it:
+//! - In a region, a saved value owns its recipe, which owns those of its operands, and saves the operands that come
+//!   from outside. The region owns them all while it is open.
+//! - Elsewhere, the op's tape entry owns its recipes, and they own next to nothing, so they cost no memory until
+//!   something is evicted. An evicted value then takes a hold on all that its replay will need.
 
+mod evict;
+mod keeper;
 mod recipe;
 mod region;
 mod replay;
 mod saved;
 
-pub(crate) use recipe::{Origin, record};
+pub(crate) use recipe::{Origin, Recipe, record};
 pub use region::checkpoint;
-pub(crate) use region::{outside_regions, would_keep};
+pub(crate) use region::{EntrySpan, unrecorded, would_keep};
 pub use saved::Saved;

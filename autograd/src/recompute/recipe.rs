@@ -6,25 +6,32 @@ use std::{
     },
 };
 
-use ebbtide_device::{Device, Kernel};
+use ebbtide_device::{Category, Device, Kernel, Phase, Place, Work};
 use parking_lot::Mutex;
 
 use super::{
+    evict::{Evictor, Holds},
+    keeper::Keeper,
     region::{self, Path},
-    saved::Keeper,
 };
 use crate::{
     deferred_drop::drop_iteratively,
     storage::{Storage, Target, View, execute},
 };
 
-/// A kernel call that can run again.
+/// A recipe keeps an operand that is this many times smaller than its outputs. Otherwise the loss of a bias or a list of
+/// indices would stop a large value from being evicted.
+const SMALL_OPERAND_RATIO: usize = 16;
+
+/// A kernel call that can run again. See Note [Who owns a recipe].
 pub(crate) struct Recipe {
     /// Later calls have higher numbers, so operands come before their readers.
     pub(super) sequence: u64,
     pub(super) path: Path,
-    device: Device,
+    pub(super) device: Device,
+    place: Place,
     kernel: Box<dyn Kernel>,
+    pub(super) cost: f64,
     pub(super) inputs: Vec<(Source, View)>,
     pub(super) outputs: Vec<(Target<Source>, View)>,
     pub(super) products: Vec<Mutex<Product>>,
@@ -34,29 +41,39 @@ pub(crate) struct Recipe {
 #[derive(Default)]
 pub(super) struct Product {
     pub live: Weak<Storage>,
-    /// Those who saved it without its bytes.
-    pub waiting: Vec<Weak<Keeper>>,
+    /// Those who saved it, with or without its bytes.
+    pub keepers: Vec<Weak<Keeper>>,
+    /// Those of the evicted values whose replay starts from it.
+    pub dependants: Vec<Weak<Holds>>,
 }
 
 /// Where a recipe gets an operand.
 pub(super) enum Source {
     /// From within its own region: made again when needed, and never kept for this recipe's sake.
     Inside(Arc<Recipe>, usize),
-    /// From outside: saved, as an op would save it.
-    Outside(Arc<Keeper>),
+    /// Saved, as an op would save it.
+    Kept(Arc<Keeper>),
+    /// Not held in any way: it may live on, be made again, or be gone for good.
+    Loose(Weak<Storage>, Option<Origin>),
 }
 
-/// The call and the output that a storage came from. See Note [Recipes own upwards only].
+/// The call and the output that a storage came from.
+#[derive(Clone)]
 pub(crate) struct Origin(Weak<Recipe>, usize);
 
-impl Storage {
-    pub(super) fn maker(&self) -> Option<(Arc<Recipe>, usize)> {
-        let Origin(recipe, output) = self.origin.as_ref()?;
-        Some((recipe.upgrade()?, *output))
+impl Origin {
+    pub(super) fn upgrade(&self) -> Option<(Arc<Recipe>, usize)> {
+        Some((self.0.upgrade()?, self.1))
     }
 }
 
-/// Makes a recipe of a call that is about to run in a region. Outside one, it gives the kernel back.
+impl Storage {
+    pub(super) fn maker(&self) -> Option<(Arc<Recipe>, usize)> {
+        self.origin.as_ref()?.upgrade()
+    }
+}
+
+/// Makes a recipe of a call that is about to run in a region or a tracked op. Elsewhere it gives the kernel back.
 pub(crate) fn record(
     device: &Device,
     kernel: Box<dyn Kernel>,
@@ -65,26 +82,34 @@ pub(crate) fn record(
 ) -> Result<Arc<Recipe>, Box<dyn Kernel>> {
     static NEXT_SEQUENCE: AtomicU64 = AtomicU64::new(0);
 
-    let Some(path) = region::current() else { return Err(kernel) };
-    let source = |storage: &Arc<Storage>| match storage.maker() {
-        Some((recipe, output)) if recipe.path.starts_with(&path) => Source::Inside(recipe, output),
-        _ => Source::Outside(Keeper::new(storage)),
+    if !region::is_recording() {
+        return Err(kernel);
+    }
+    let path = region::path();
+    let source = |storage: &Arc<Storage>, small: usize| match storage.maker() {
+        Some((recipe, output)) if !path.is_empty() && recipe.path.starts_with(&path) => Source::Inside(recipe, output),
+        _ if !path.is_empty() || storage.bytes() <= small => Source::Kept(Keeper::new(storage, Category::KeptInputs)),
+        _ => Source::Loose(Arc::downgrade(storage), storage.origin.clone()),
     };
+    let small = outputs.iter().map(|(_, view)| view.bytes()).sum::<usize>() / SMALL_OPERAND_RATIO;
+    let views = inputs.iter().map(|(_, view)| view).chain(outputs.iter().map(|(_, view)| view));
     let recipe = Arc::new(Recipe {
         sequence: NEXT_SEQUENCE.fetch_add(1, Ordering::Relaxed),
         device: device.clone(),
+        place: Place::current(),
+        cost: Work::of(&*kernel, views.map(|view| (view.dtype, view.layout)), inputs.len()).cost(),
         kernel,
-        inputs: inputs.iter().map(|(storage, view)| (source(storage), *view)).collect(),
-        outputs: outputs.iter().map(|(target, view)| (target.map(source), *view)).collect(),
+        inputs: inputs.iter().map(|(storage, view)| (source(storage, small), *view)).collect(),
+        outputs: outputs.iter().map(|(target, view)| (target.map(|storage| source(storage, 0)), *view)).collect(),
         products: outputs.iter().map(|_| Mutex::default()).collect(),
         path,
     });
-    region::keep_while_open(recipe.clone());
+    region::hand_to_owner(recipe.clone());
     Ok(recipe)
 }
 
 impl Recipe {
-    /// Runs the kernel on its operands, for the first time or again.
+    /// Runs the kernel on its operands.
     pub fn run(
         self: &Arc<Self>,
         inputs: Vec<(Arc<Storage>, View)>,
@@ -93,19 +118,46 @@ impl Recipe {
         let buffers = execute(&self.device, &*self.kernel, inputs, outputs);
         let store = |(output, buffer): (usize, Result<_, _>)| {
             // A failed value has no origin: whoever saves it keeps the error, and does not try again.
-            let origin = buffer.is_ok().then(|| Origin(Arc::downgrade(self), output));
-            let storage = Storage::new(&self.device, buffer, origin);
-            if storage.origin.is_some() {
-                self.products[output].lock().live = Arc::downgrade(&storage);
+            if buffer.is_err() {
+                return Storage::new(&self.device, buffer, None);
             }
-            storage
+            // When it runs again for the sake of another output, one that is still alive stays the only copy.
+            let mut product = self.products[output].lock();
+            product.live.upgrade().unwrap_or_else(|| {
+                let storage = Storage::new(&self.device, buffer, Some(Origin(Arc::downgrade(self), output)));
+                product.live = Arc::downgrade(&storage);
+                storage
+            })
         };
         buffers.into_iter().enumerate().map(store).collect()
+    }
+
+    /// Where reports put its replay.
+    pub(super) fn place_of_replay(&self) -> Place {
+        Place { phase: Phase::Recompute, ..self.place.clone() }
+    }
+
+    pub(super) fn sources(&self) -> impl Iterator<Item = &Source> {
+        let updated = self.outputs.iter().filter_map(|(target, _)| match target {
+            Target::Update(source) => Some(source),
+            Target::New { .. } => None,
+        });
+        self.inputs.iter().map(|(source, _)| source).chain(updated)
+    }
+
+    /// Those who still want an output.
+    pub(super) fn keepers(&self, output: usize) -> Vec<Arc<Keeper>> {
+        self.products[output].lock().keepers.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
 impl Drop for Recipe {
     fn drop(&mut self) {
+        for (output, product) in self.products.iter_mut().enumerate() {
+            if !product.get_mut().keepers.is_empty() {
+                self.device.reclaimer::<Evictor>().forget((self.sequence, output));
+            }
+        }
         drop_iteratively((mem::take(&mut self.inputs), mem::take(&mut self.outputs)));
     }
 }

@@ -1,25 +1,32 @@
+//! When a thread records recipes, and who gets them.
+
 use std::{
     cell::RefCell,
+    marker::PhantomData,
+    mem,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
 
-use super::recipe::Recipe;
+use super::Recipe;
 use crate::{is_grad_enabled, storage::Storage};
 
 /// The ids of the regions around a point in the program, outermost first.
 pub(super) type Path = Arc<[u64]>;
 
-struct Open {
+#[derive(Default)]
+struct Recording {
     path: Path,
     /// A later op of the outermost region may still save what any of these made.
-    recipes: Vec<Arc<Recipe>>,
+    of_regions: Vec<Arc<Recipe>>,
+    open_entries: usize,
+    of_entries: Vec<Arc<Recipe>>,
 }
 
 thread_local! {
-    static OPEN: RefCell<Option<Open>> = const { RefCell::new(None) };
+    static RECORDING: RefCell<Recording> = RefCell::default();
 }
 
 /// Runs `region` once, and keeps for backward only what it read from outside. Backward makes the rest again.
@@ -30,47 +37,82 @@ thread_local! {
 pub fn checkpoint<R>(region: impl FnOnce() -> R) -> R {
     static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
-    struct Leave(Option<Path>);
+    struct Leave(Path);
     impl Drop for Leave {
         fn drop(&mut self) {
-            let open = OPEN.take();
-            OPEN.set(self.0.take().zip(open).map(|(path, open)| Open { path, recipes: open.recipes }));
+            let _recipes = RECORDING.with_borrow_mut(|recording| {
+                recording.path = self.0.clone();
+                self.0.is_empty().then(|| mem::take(&mut recording.of_regions))
+            });
         }
     }
 
     if !is_grad_enabled() {
         return region();
     }
-    let outer = current();
-    let path = outer.iter().flat_map(|path| path.iter().copied()).chain([NEXT_ID.fetch_add(1, Ordering::Relaxed)]);
-    OPEN.set(Some(Open { path: path.collect(), recipes: OPEN.take().map(|open| open.recipes).unwrap_or_default() }));
-    let _leave = Leave(outer);
+    let _leave = RECORDING.with_borrow_mut(|recording| {
+        let path = recording.path.iter().copied().chain([NEXT_ID.fetch_add(1, Ordering::Relaxed)]).collect();
+        Leave(mem::replace(&mut recording.path, path))
+    });
     region()
 }
 
-/// Runs `work` as if no region were open.
-pub(crate) fn outside_regions<R>(work: impl FnOnce() -> R) -> R {
-    struct Reopen(Option<Open>);
-    impl Drop for Reopen {
+/// Runs `work` as if no region and no entry were open.
+pub(crate) fn unrecorded<R>(work: impl FnOnce() -> R) -> R {
+    struct Resume(Recording);
+    impl Drop for Resume {
         fn drop(&mut self) {
-            OPEN.set(self.0.take());
+            RECORDING.set(mem::take(&mut self.0));
         }
     }
-    let _reopen = Reopen(OPEN.take());
+    let _resume = Resume(RECORDING.take());
     work()
 }
 
-/// Whether a call that reads this storage now would keep its bytes, as an input of the open region.
+/// The time from making a tape entry to recording it. The entry owns the recipes of the calls in between.
+pub(crate) struct EntrySpan {
+    first: usize,
+    on_one_thread: PhantomData<*const ()>,
+}
+
+impl EntrySpan {
+    pub fn open() -> Self {
+        RECORDING.with_borrow_mut(|recording| {
+            recording.open_entries += 1;
+            Self { first: recording.of_entries.len(), on_one_thread: PhantomData }
+        })
+    }
+
+    pub fn take_recipes(&self) -> Vec<Arc<Recipe>> {
+        RECORDING.with_borrow_mut(|Recording { of_entries, .. }| of_entries.split_off(self.first.min(of_entries.len())))
+    }
+}
+
+impl Drop for EntrySpan {
+    fn drop(&mut self) {
+        drop(self.take_recipes());
+        RECORDING.with_borrow_mut(|recording| recording.open_entries = recording.open_entries.saturating_sub(1));
+    }
+}
+
+/// Whether a call that overwrote this storage now would have to keep its bytes, as an input of the open region.
 pub(crate) fn would_keep(storage: &Storage) -> bool {
-    current().is_some_and(|path| storage.maker().is_none_or(|(recipe, _)| shared_depth(&path, &recipe.path) == 0))
+    let path = path();
+    !path.is_empty() && storage.maker().is_none_or(|(recipe, _)| shared_depth(&path, &recipe.path) == 0)
 }
 
-pub(super) fn current() -> Option<Path> {
-    OPEN.with_borrow(|open| Some(open.as_ref()?.path.clone()))
+pub(super) fn path() -> Path {
+    RECORDING.with_borrow(|recording| recording.path.clone())
 }
 
-pub(super) fn keep_while_open(recipe: Arc<Recipe>) {
-    OPEN.with_borrow_mut(|open| open.as_mut().expect("a region is open").recipes.push(recipe));
+pub(super) fn is_recording() -> bool {
+    RECORDING.with_borrow(|recording| !recording.path.is_empty() || recording.open_entries > 0)
+}
+
+pub(super) fn hand_to_owner(recipe: Arc<Recipe>) {
+    RECORDING.with_borrow_mut(|Recording { of_regions, of_entries, .. }| {
+        if recipe.path.is_empty() { of_entries } else { of_regions }.push(recipe);
+    });
 }
 
 /// The number of regions that enclose both.

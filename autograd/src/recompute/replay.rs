@@ -3,15 +3,18 @@ use std::{
     sync::Arc,
 };
 
+use ebbtide_device::Error;
+
 use super::{
+    Origin,
+    keeper::{Dropped, Keeper, State, hand_out},
     recipe::{Recipe, Source},
     region::shared_depth,
-    saved::{State, hand_out},
 };
 use crate::storage::{Storage, Target, View};
 
 /// A recipe's sequence number and one of its outputs.
-type ValueId = (u64, usize);
+pub(super) type ValueId = (u64, usize);
 
 enum Operand {
     Present(Arc<Storage>),
@@ -32,16 +35,32 @@ struct Plan {
     readers: HashMap<ValueId, usize>,
 }
 
-/// Makes a value again, from the nearest values that still have their bytes. Each call runs at most once.
+/// Makes a saved value again.
+pub(super) fn replay(keeper: &Keeper) -> Arc<Storage> {
+    let storage = try_replay(keeper);
+    // A plan holds the values that it starts from. Planning anew from the fewest makes the outcome the same whatever
+    // was evicted before, so a larger budget cannot fail where a smaller one passes.
+    if matches!(storage.buffer, Err(Error::OutOfMemory(_))) {
+        storage.device.reclaim(usize::MAX);
+        return try_replay(keeper);
+    }
+    storage
+}
+
+/// Replays from the nearest values that still have their bytes. Each call runs at most once.
 ///
-/// What comes up on the way is freed after its last reader, unless it was saved in the region at `depth` that backward
-/// has now reached, or in one around it.
-pub(super) fn replay(recipe: Arc<Recipe>, output: usize, depth: usize) -> Arc<Storage> {
+/// What comes up on the way is freed after its last reader, unless it was evicted, or saved in the region that backward
+/// has now reached or in one around it.
+fn try_replay(keeper: &Keeper) -> Arc<Storage> {
+    let Dropped { recipe, output, depth, holds } = match keeper.state() {
+        State::Held(storage) => return storage,
+        State::Dropped(dropped) => dropped,
+    };
     let reached = recipe.path[..depth].to_vec();
     let mut plan = Plan::default();
     let wanted = plan.need(&recipe, output);
-    drop(recipe);
     plan.visit_all();
+    drop((recipe, holds));
 
     let mut remade = HashMap::new();
     for Step { recipe, inputs, outputs } in plan.steps.into_values() {
@@ -51,7 +70,8 @@ pub(super) fn replay(recipe: Arc<Recipe>, output: usize, depth: usize) -> Arc<St
             Target::New { bytes } => (Target::New { bytes }, view),
             Target::Update(operand) => (Target::Update(fetch(operand)), view),
         });
-        for (output, storage) in recipe.run(inputs, outputs.collect()).into_iter().enumerate() {
+        let storages = recipe.place_of_replay().enter(|| recipe.run(inputs, outputs.collect()));
+        for (output, storage) in storages.into_iter().enumerate() {
             if storage.buffer.is_err() {
                 return storage;
             }
@@ -94,9 +114,13 @@ impl Plan {
     fn resolve(&mut self, source: &Source) -> Operand {
         match source {
             Source::Inside(recipe, output) => self.need(recipe, *output),
-            Source::Outside(keeper) => match keeper.state() {
+            Source::Kept(keeper) => match keeper.state() {
                 State::Held(storage) => Operand::Present(storage),
-                State::Dropped { recipe, output, .. } => self.need(&recipe, output),
+                State::Dropped(Dropped { recipe, output, .. }) => self.need(&recipe, output),
+            },
+            Source::Loose(storage, origin) => match origin.as_ref().and_then(Origin::upgrade) {
+                Some((recipe, output)) => self.need(&recipe, output),
+                None => Operand::Present(storage.upgrade().expect("an evicted value holds what its replay needs")),
             },
         }
     }

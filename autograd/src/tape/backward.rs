@@ -8,7 +8,7 @@ use super::{
     no_grad,
     slots::Frontier,
 };
-use crate::{Tensor, recompute::outside_regions};
+use crate::{Tensor, recompute::unrecorded};
 
 impl Tensor {
     /// The gradients of this loss, which has one element.
@@ -17,25 +17,39 @@ impl Tensor {
     /// afterwards, and on an error too.
     #[track_caller]
     pub fn backward(self) -> Result<Gradients> {
+        self.backward_onto(Gradients::default())
+    }
+
+    /// Like [`backward`](Self::backward), adding to the gradients of earlier passes. This trains on a batch in parts,
+    /// with only one set of gradients in memory.
+    #[track_caller]
+    pub fn backward_onto(self, earlier: Gradients) -> Result<Gradients> {
         assert!(
             self.count() == 1,
             "backward needs a loss of one element, got {self:?}: reduce it, or use backward_from"
         );
-        let one = outside_regions(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device()));
-        self.backward_from(one)
+        let one = unrecorded(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device()));
+        self.backward_with(one, earlier)
     }
 
     /// Like [`backward`](Self::backward), from a given gradient of this tensor.
     #[track_caller]
-    pub fn backward_from(mut self, gradient: Tensor) -> Result<Gradients> {
+    pub fn backward_from(self, gradient: Tensor) -> Result<Gradients> {
         let fits = gradient.shape() == self.shape() && gradient.device() == self.device();
         assert!(fits, "backward_from: {gradient:?} is no gradient of {self:?}");
+        self.backward_with(gradient, Gradients::default())
+    }
+
+    fn backward_with(mut self, gradient: Tensor, earlier: Gradients) -> Result<Gradients> {
         let Some(edge) = self.edge.take() else { return self.check().and(Err(Error::NotTracked)) };
-        outside_regions(|| {
+        unrecorded(|| {
             no_grad(|| {
                 let gradient = gradient.detach().cast(self.dtype());
-                let mut frontier = Frontier { error: self.check().and(gradient.check()).err(), ..Frontier::default() };
-                *frontier.slot(&edge) = Some(gradient);
+                let error = self.check().and(gradient.check()).and(earlier.check()).err();
+                let leaves = earlier.0.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
+                let mut frontier = Frontier { error, leaves, ..Frontier::default() };
+                let slot = frontier.slot(&edge);
+                *slot = Some(slot.take().into_iter().fold(gradient, |sum, earlier| sum + earlier));
                 drop((self, edge));
                 run(frontier)
             })
@@ -52,7 +66,10 @@ fn run(mut frontier: Frontier) -> Result<Gradients> {
         }
         let pending = entry.pending.lock().take();
         match pending {
-            Some(Pending { inputs, rule }) => rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }),
+            Some(Pending { inputs, rule, place, recipes }) => {
+                place.enter(|| rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }));
+                drop(recipes);
+            }
             None => frontier.error = Some(Error::GraphConsumed),
         }
     }

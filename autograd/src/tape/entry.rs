@@ -3,11 +3,15 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use ebbtide_device::{DType, Shape};
+use ebbtide_device::{DType, Phase, Place, Shape};
 use parking_lot::Mutex;
 
 use super::{Slots, is_grad_enabled};
-use crate::{Tensor, deferred_drop::drop_iteratively};
+use crate::{
+    Tensor,
+    deferred_drop::drop_iteratively,
+    recompute::{EntrySpan, Recipe},
+};
 
 fn next_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
@@ -48,6 +52,9 @@ type Rule = Box<dyn FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send>;
 pub(super) struct Pending {
     pub inputs: Vec<Option<Input>>,
     pub rule: Rule,
+    pub place: Place,
+    /// How its outputs were made, so that they can be evicted.
+    pub recipes: Vec<Arc<Recipe>>,
 }
 
 /// An input whose gradient is wanted.
@@ -87,23 +94,25 @@ impl Drop for Entry {
 pub struct TapeEntry {
     /// Empty if no gradient is wanted.
     inputs: Vec<Option<Input>>,
+    opened: Option<(EntrySpan, Place)>,
 }
 
 impl TapeEntry {
     /// An entry for an op of these inputs, which are numbered from 0. An optional input may be `None`.
+    #[track_caller]
     pub fn new<'a>(inputs: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Self {
         if !is_grad_enabled() {
-            return Self { inputs: Vec::new() };
+            return Self { inputs: Vec::new(), opened: None };
         }
         let input = |tensor: Option<&Tensor>| {
             let tensor = tensor?;
             Some(Input { edge: tensor.edge.clone()?, shape: tensor.shape(), dtype: tensor.dtype() })
         };
-        let mut inputs: Vec<_> = inputs.into_iter().map(|tensor| input(tensor.into())).collect();
+        let inputs: Vec<_> = inputs.into_iter().map(|tensor| input(tensor.into())).collect();
         if inputs.iter().all(Option::is_none) {
-            inputs.clear();
+            return Self { inputs: Vec::new(), opened: None };
         }
-        Self { inputs }
+        Self { inputs, opened: Some((EntrySpan::open(), Place { phase: Phase::Backward, ..Place::here() })) }
     }
 
     /// Whether backward will want this input's gradient.
@@ -148,7 +157,8 @@ impl TapeEntry {
     }
 
     fn into_entry(self, outputs: usize, rule: Rule) -> Arc<Entry> {
-        let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule }));
+        let (span, place) = self.opened.expect("a gradient is wanted");
+        let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes: span.take_recipes() }));
         Arc::new(Entry { sequence: next_id(), outputs, pending })
     }
 }

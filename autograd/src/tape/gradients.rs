@@ -44,7 +44,7 @@ impl Gradients {
         self.0.values().try_for_each(Tensor::check)
     }
 
-    /// Adds the gradients of another pass, to train on a batch in parts. Start from `Gradients::default()`.
+    /// Adds the gradients of another pass. [`Tensor::backward_onto`] does the same in less memory.
     pub fn accumulate(&mut self, other: Self) {
         for (leaf, gradient) in other.0 {
             let total = match self.0.remove(&leaf) {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use gaps::Gaps;
 
-use crate::{Backend, Bytes, MemoryStats, Result};
+use crate::{Backend, Bytes, MemoryStats, Result, observe::Ledger};
 
 const ALIGNMENT: usize = 256;
 /// Small chunks keep a small program small. Large ones map sixteen times faster.
@@ -21,7 +21,7 @@ const SLACK_DIVISOR: usize = 25;
 
 /// Names a block wherever it moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BlockId(usize);
+pub(crate) struct BlockId(pub usize);
 
 #[derive(Clone, Copy)]
 struct Block {
@@ -41,6 +41,7 @@ pub(crate) struct Arena {
     /// The most allocated since the cache was last emptied.
     high_water: usize,
     stats: MemoryStats,
+    pub ledger: Ledger,
 }
 
 fn chunk_at(offset: usize) -> usize {
@@ -58,6 +59,32 @@ fn chunk_floor(offset: usize) -> usize {
 impl Arena {
     pub fn stats(&self) -> MemoryStats {
         self.stats
+    }
+
+    pub fn snapshot(&self) -> (MemoryStats, Ledger) {
+        (self.stats, self.ledger.clone())
+    }
+
+    pub fn note_eviction(&mut self, bytes: usize) {
+        self.stats.evicted.0 += bytes;
+    }
+
+    /// What must be freed before an allocation that has just failed can fit. Zero if only pins stood in its way.
+    pub fn shortfall(&self, bytes: usize, backend: &dyn Backend) -> usize {
+        let needed = self.stats.allocated.0 + bytes.next_multiple_of(ALIGNMENT);
+        // Within the limit, it has already taken all that the device would give.
+        needed.saturating_sub(if needed > self.limit(backend) { self.limit(backend) } else { self.stats.reserved.0 })
+    }
+
+    /// The most that it may reserve.
+    pub fn limit(&self, backend: &dyn Backend) -> usize {
+        chunk_floor(backend.capacity().min(self.stats.budget.map_or(usize::MAX, |budget| budget.0)))
+    }
+
+    /// Gives back what a failed allocation mapped, as far as it is still free.
+    pub fn trim_to(&mut self, reserved: Bytes, backend: &dyn Backend) -> Result<()> {
+        let top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0);
+        self.shrink_to(reserved.0.max(chunk_ceiling(top)), backend)
     }
 
     pub fn reset_peak(&mut self) {
@@ -89,6 +116,7 @@ impl Arena {
         });
         self.blocks[id.0] = block;
         self.by_offset.insert(offset, id);
+        self.ledger.open(id.0, size);
         self.stats.blocks += 1;
         self.stats.allocations += 1;
         self.stats.allocated.0 += size;
@@ -103,6 +131,7 @@ impl Arena {
         self.by_offset.remove(&offset);
         self.gaps.release(offset, size);
         self.spare_ids.push(id);
+        self.ledger.close(id.0);
         self.stats.blocks -= 1;
         self.stats.allocated.0 -= size;
     }
@@ -128,21 +157,16 @@ impl Arena {
 
     /// Tries to open a gap of `size`, by growing as far as the slack and the budget allow, and then by moving blocks.
     fn make_room(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
-        let limit = chunk_floor(backend.capacity().min(self.stats.budget.map_or(usize::MAX, |budget| budget.0)));
+        let limit = self.limit(backend);
         let needed = self.stats.allocated.0 + size;
         if needed > limit {
             return Ok(false);
         }
-        let before = self.stats.reserved.0;
         let high_water = self.high_water.max(needed);
         let allowed = chunk_floor(high_water + high_water / SLACK_DIVISOR).max(chunk_ceiling(high_water));
-        let end_on_top = self.gaps.start_of_gap_ending_at(before) + size;
+        let end_on_top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0) + size;
         self.grow_to(chunk_ceiling(end_on_top).min(allowed).min(limit), backend)?;
-        if self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)? {
-            return Ok(true);
-        }
-        self.shrink_to(before, backend)?;
-        Ok(false)
+        Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)?)
     }
 
     /// Stops early when the device has no more.

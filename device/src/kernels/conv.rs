@@ -32,6 +32,21 @@ pub struct ConvWeightGrad {
     pub settings: ConvSettings,
 }
 
-super::built_in!(ConvForward, "a convolution", workspace = CONV_WORKSPACE);
-super::built_in!(ConvDataGrad, "a convolution's input gradient", workspace = CONV_WORKSPACE);
-super::built_in!(ConvWeightGrad, "a convolution's weight gradient", workspace = CONV_WORKSPACE);
+/// Each element of `y` takes a multiplication and an addition for each element of its channel's weights.
+fn operations(y: crate::Shape, w: crate::Shape) -> u64 {
+    2 * y.count() as u64 * w[1..].iter().product::<usize>() as u64
+}
+
+super::built_in!(ConvForward, "a convolution", workspace = CONV_WORKSPACE, operations = |i, o| operations(o[0], i[1]));
+super::built_in!(
+    ConvDataGrad,
+    "a convolution's input gradient",
+    workspace = CONV_WORKSPACE,
+    operations = |i, _| operations(i[0], i[1])
+);
+super::built_in!(
+    ConvWeightGrad,
+    "a convolution's weight gradient",
+    workspace = CONV_WORKSPACE,
+    operations = |i, o| operations(i[0], o[0])
+);

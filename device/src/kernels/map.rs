@@ -90,4 +90,13 @@ impl MapOp {
     }
 }
 
-super::built_in!(Map, "an elementwise op");
+impl crate::Kernel for Map {
+    fn name(&self) -> &'static str {
+        match self.op {
+            MapOp::Fill(_) => "a fill",
+            MapOp::Copy => "a copy or cast",
+            MapOp::ReluBackward => "ReLU's gradient",
+            _ => "an elementwise op",
+        }
+    }
+}

@@ -14,4 +14,9 @@ pub struct MatMul {
     pub tf32: bool,
 }
 
-super::built_in!(MatMul, "a matrix product", workspace = MATMUL_WORKSPACE);
+super::built_in!(
+    MatMul,
+    "a matrix product",
+    workspace = MATMUL_WORKSPACE,
+    operations = |i, o| 2 * o[0].count() as u64 * i[0][2] as u64
+);

@@ -31,13 +31,17 @@ pub use rows::*;
 pub const REDUCTION_WORKSPACE: usize = 2 << 20;
 
 macro_rules! built_in {
-    ($kernel:ty, $name:literal $(, workspace = $bytes:expr)?) => {
+    ($kernel:ty, $name:literal $(, workspace = $bytes:expr)? $(, operations = $count:expr)?) => {
         impl $crate::Kernel for $kernel {
             fn name(&self) -> &'static str {
                 $name
             }
             $(fn workspace_bytes(&self) -> usize {
                 $bytes
+            })?
+            $(fn operations(&self, inputs: &[$crate::Shape], outputs: &[$crate::Shape]) -> u64 {
+                let count: fn(&[$crate::Shape], &[$crate::Shape]) -> u64 = $count;
+                count(inputs, outputs)
             })?
         }
     };

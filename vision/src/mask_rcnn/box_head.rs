@@ -105,7 +105,7 @@ impl Pass<'_> {
         let images: Vec<_> = rows.clone().map(|row| (row / self.per_image) as i32).collect();
         let pooled = self.pyramid.pool(&self.boxes.clone().narrow(0, rows.start, rows.len()), &images, POOLED);
         let features = pooled.permute([0, 2, 3, 1]).flatten(1);
-        let hidden = features.linear(self.fc6_weight.clone(), fc6.bias.as_ref().map(|bias| bias.tensor())).relu();
+        let hidden = features.linear_relu(self.fc6_weight.clone(), fc6.bias.as_ref().map(|bias| bias.tensor()));
         let hidden = fc7.forward_with(hidden, Epilogue::new().relu());
         [cls_score.forward(hidden.clone()), bbox_pred.forward(hidden)]
     }

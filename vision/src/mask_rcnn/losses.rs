@@ -1,11 +1,12 @@
 //! The training pass.
 
 use ebbtide_autograd::{Generator, Tensor};
-use ebbtide_device::{Error, Result};
+use ebbtide_data::Target;
+use ebbtide_device::{Error, Result, scope};
 
 use super::{Framing, GivenSamples, MaskRcnn, framing::object_slots, rpn, samples::Samples};
 use crate::{
-    Batch,
+    Batch, Image,
     ops::boxes::{sample_anchors, sample_rois},
 };
 
@@ -63,32 +64,55 @@ impl MaskRcnn {
 
     fn losses_on(&self, batch: &Batch, seeds: [u64; 2], given: Option<&GivenSamples>) -> Result<Losses> {
         self.check(batch)?;
-        let (Batch { images, targets }, Self { options, device, .. }) = (batch, self);
-        let framing = Framing::new(images, options.resize);
-        let pyramid = self.pyramid(images, &framing);
+        let framing = Framing::new(&batch.images, self.options.resize);
+        self.losses_of_part(&batch.images, &batch.targets, &framing, seeds, given, 1.0)
+    }
 
-        let (objects, anchors) = (framing.objects(targets, device), rpn::anchors(&pyramid, &framing));
-        let proposals = match given {
-            Some(given) => given.proposals(options.rois_per_image, device),
-            None => self.rpn.propose(&pyramid, &anchors, &framing.sizes(device), PROPOSALS),
-        };
-        let indices = given.map(|given| given.anchor_indices(ANCHORS_PER_IMAGE, device));
-        let anchors =
-            sample_anchors(&anchors, &objects, ANCHORS_PER_IMAGE, ANCHORS_PER_IMAGE / 2, seeds[0], indices.as_ref());
-        let most_positive = options.most_mask_rois_per_image();
-        let rois = sample_rois(&proposals, &objects, options.rois_per_image, most_positive, seeds[1], given.is_some());
-        let masks = framing.masks(targets, device);
-        let samples = Samples::read(&anchors, &rois, options)?;
+    /// `share` is the part of the batch that these images are.
+    pub(super) fn losses_of_part(
+        &self,
+        images: &[Image],
+        targets: &[Target],
+        framing: &Framing,
+        seeds: [u64; 2],
+        given: Option<&GivenSamples>,
+        share: f32,
+    ) -> Result<Losses> {
+        let Self { options, device, .. } = self;
+        let pyramid = self.pyramid(images, framing);
+        let (anchors, rois, masks) = scope("proposals", || {
+            let (objects, anchors) = (framing.objects(targets, device), rpn::anchors(&pyramid, framing));
+            let proposals = match given {
+                Some(given) => given.proposals(options.rois_per_image, device),
+                None => self.rpn.propose(&pyramid, &anchors, &framing.sizes(device), PROPOSALS),
+            };
+            let indices = given.map(|given| given.anchor_indices(ANCHORS_PER_IMAGE, device));
+            let (rois, most_positive) = (options.rois_per_image, options.most_mask_rois_per_image());
+            (
+                sample_anchors(
+                    &anchors,
+                    &objects,
+                    ANCHORS_PER_IMAGE,
+                    ANCHORS_PER_IMAGE / 2,
+                    seeds[0],
+                    indices.as_ref(),
+                ),
+                sample_rois(&proposals, &objects, rois, most_positive, seeds[1], given.is_some()),
+                framing.masks(targets, device),
+            )
+        });
+        let samples = Samples::read(&anchors, &rois, options, share)?;
 
         // The box head goes first: its long kernels let the host get ahead of the device again.
-        let [class, roi_box] = self.box_head.losses(&pyramid, &rois, &samples, options);
-        let [objectness, rpn_box] = self.rpn.losses(&pyramid, &anchors, &samples.anchors);
+        let [class, roi_box] = scope("box_head", || self.box_head.losses(&pyramid, &rois, &samples, options));
+        let [objectness, rpn_box] = scope("rpn", || self.rpn.losses(&pyramid, &anchors, &samples.anchors));
         let boxes = rois.boxes.reshape([images.len() * options.rois_per_image, 4]);
-        let mask = self.mask_head.loss(&pyramid, &boxes, &samples.positives, (&masks, object_slots(targets)), options);
+        let masks = (&masks, object_slots(targets));
+        let mask = scope("mask_head", || self.mask_head.loss(&pyramid, &boxes, &samples.positives, masks, options));
         Ok(Losses { objectness, rpn_box, class, roi_box, mask, mask_rois: samples.positives.len() })
     }
 
-    fn check(&self, Batch { images, targets }: &Batch) -> Result<()> {
+    pub(super) fn check(&self, Batch { images, targets }: &Batch) -> Result<()> {
         if images.is_empty() || images.len() != targets.len() {
             let (images, targets) = (images.len(), targets.len());
             return Err(Error::invalid(format!(

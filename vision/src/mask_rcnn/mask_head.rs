@@ -1,6 +1,6 @@
 //! Draws a mask in each RoI. Only the channel of the RoI's own class is ever read, so only that one is computed.
 
-use ebbtide_autograd::Tensor;
+use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::DType;
 use ebbtide_nn::{Conv2d, ConvTranspose2d, Epilogue, Init, Module};
 
@@ -70,13 +70,20 @@ impl MaskHead {
         let boxes = boxes.clone().select_rows(upload(&column(|roi| roi.row), device));
         let pooled = pyramid.pool(&boxes, &column(|roi| roi.image), POOLED);
         let hidden = self.convs.iter().fold(pooled, |x, [conv]| conv.forward_with(x, Epilogue::new().relu()));
-        let hidden = self.enlarge.forward(hidden).relu();
 
+        // The transposed convolution's 2×2 windows do not overlap, so it is a linear layer that gives four pixels for
+        // each, with its ReLU in the same kernel. Only the one-channel logits are then put in order.
         let ([_, channels, _, _], labels) = (hidden.dims(), upload(&column(|roi| roi.label), device));
-        let weights = self.logits.weight.tensor().select_rows(labels.clone()).cast(hidden.dtype());
-        let biases = self.logits.bias.as_ref().expect("it was made with a bias").tensor().select_rows(labels);
-        let pixels = hidden.permute([0, 2, 3, 1]).reshape([padded, MASK_SIDE * MASK_SIDE, channels]);
+        let bias_of = |bias: &Option<Param>| bias.as_ref().expect("it was made with a bias").tensor();
+        let weight = self.enlarge.weight.tensor().permute([2, 3, 1, 0]).reshape([4 * channels, channels]);
+        let bias = bias_of(&self.enlarge.bias).broadcast_to([4, channels]).flatten(0);
+        let pixels = hidden.permute([0, 2, 3, 1]).linear_relu(weight, Some(bias));
+        let pixels = pixels.reshape([padded, MASK_SIDE * MASK_SIDE, channels]);
+
+        let weights = self.logits.weight.tensor().select_rows(labels.clone()).cast(pixels.dtype());
         let logits = pixels.matmul(weights.reshape([padded, channels, 1])).cast(DType::F32);
-        (logits.reshape([padded, MASK_SIDE, MASK_SIDE]) + biases.reshape([padded, 1, 1])).narrow(0, 0, rois.len())
+        let logits =
+            logits.reshape([padded, POOLED, POOLED, 2, 2]).transpose(2, 3).reshape([padded, MASK_SIDE, MASK_SIDE]);
+        (logits + bias_of(&self.logits.bias).select_rows(labels).reshape([padded, 1, 1])).narrow(0, 0, rois.len())
     }
 }

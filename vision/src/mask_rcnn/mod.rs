@@ -6,6 +6,7 @@ mod file;
 mod framing;
 mod losses;
 mod mask_head;
+mod micro_batch;
 mod options;
 mod rpn;
 mod samples;
@@ -14,7 +15,7 @@ use std::path::Path;
 
 use box_head::BoxHead;
 use ebbtide_autograd::Tensor;
-use ebbtide_device::{Device, Result};
+use ebbtide_device::{Device, Result, scope};
 use ebbtide_nn::{Init, Module, Weights};
 pub use file::OpenedMaskRcnn;
 use framing::Framing;
@@ -80,10 +81,12 @@ impl MaskRcnn {
     }
 
     fn pyramid(&self, images: &[Image], framing: &Framing) -> Pyramid {
-        let maps = self.body.features(framing.stack(images, self.options.dtype));
-        let mut levels = self.options.region(|| self.fpn.forward(maps));
-        levels.push(levels[3].clone().step_by(2, 2).step_by(3, 2).channels_last());
-        Pyramid(levels)
+        let maps = scope("backbone", || self.body.features(framing.stack(images, self.options.dtype)));
+        scope("fpn", || {
+            let mut levels = self.options.region(|| self.fpn.forward(maps));
+            levels.push(levels[3].clone().step_by(2, 2).step_by(3, 2).channels_last());
+            Pyramid(levels)
+        })
     }
 }
 

@@ -65,8 +65,7 @@ impl Rpn {
         let as_matrix = |weight: Tensor| weight.permute([0, 2, 3, 1]).flatten(1);
         let (weight, bias) = self.predictor();
         let outputs = anchor_patches(&pyramid.0, &sampled.indices)
-            .linear(as_matrix(self.conv.weight.tensor()), self.conv.bias.as_ref().map(|bias| bias.tensor()))
-            .relu()
+            .linear_relu(as_matrix(self.conv.weight.tensor()), self.conv.bias.as_ref().map(|bias| bias.tensor()))
             .linear(as_matrix(weight), Some(bias))
             .cast(DType::F32);
         let place = |anchor: &SampledAnchor| anchor.row * RATIOS + anchor.ratio;

@@ -35,10 +35,11 @@ pub(super) struct Samples {
 }
 
 impl Samples {
-    pub fn read(anchors: &AnchorSamples, rois: &RoiSamples, options: &MaskRcnnOptions) -> Result<Self> {
+    /// `share` is the part of the batch that they come from.
+    pub fn read(anchors: &AnchorSamples, rois: &RoiSamples, options: &MaskRcnnOptions, share: f32) -> Result<Self> {
         if rois.labels.device().kind() == DeviceKind::Dry {
             anchors.labels.check().and(rois.labels.check())?;
-            return Ok(Self::assume(anchors.labels.count(), rois.labels.dims(), options));
+            return Ok(Self::assume(anchors.labels.count(), rois.labels.dims(), options, share));
         }
         let (indices, anchor_labels) = (anchors.indices.to_vec::<i32>()?, anchors.labels.to_vec::<i32>()?);
         let (labels, objects) = (rois.labels.to_vec::<i32>()?, rois.objects.to_vec::<i32>()?);
@@ -61,9 +62,9 @@ impl Samples {
     }
 
     /// Full samples, with the positive RoIs spread evenly over the images.
-    fn assume(anchors: usize, [images, rois_per_image]: [usize; 2], options: &MaskRcnnOptions) -> Self {
+    fn assume(anchors: usize, [images, rois_per_image]: [usize; 2], options: &MaskRcnnOptions, share: f32) -> Self {
         let most = images * options.most_mask_rois_per_image();
-        let count = options.dry_mask_rois.map_or(most, |count| count.min(most));
+        let count = options.dry_mask_rois.map_or(most, |count| most.min((count as f32 * share).round() as usize));
         let in_image = |image: usize| {
             let positive = move |slot| PositiveRoi { row: image * rois_per_image + slot, image, object: 0, label: 1 };
             (0..(count + image) / images).map(positive)

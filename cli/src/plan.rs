@@ -1,0 +1,97 @@
+use clap::Args;
+use ebbtide::{
+    Result,
+    plan::{self, Recompute},
+    prelude::*,
+};
+use serde::Serialize;
+
+use crate::{
+    figures::{gib, print_json},
+    workload::Workload,
+};
+
+const MOST_IMAGES: usize = 1024;
+
+/// Predicts the GPU memory of a Mask R-CNN training step, without a GPU
+///
+/// It gives the peak reserved memory of each way to run the step of `ebbtide bench`, and the largest batch, up to 1,024,
+/// that each way fits on a card.
+#[derive(Args, Serialize)]
+pub struct Plan {
+    #[command(flatten)]
+    #[serde(flatten)]
+    workload: Workload,
+    /// The card's memory
+    #[arg(long, value_name = "SIZE", default_value = "24GiB")]
+    card: Bytes,
+    /// Print the result as one line of JSON
+    #[arg(long)]
+    #[serde(skip)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    config: &'a Plan,
+    usable_gib: f64,
+    modes: [Mode; 4],
+    /// What `--micro-batch auto` would choose on the card, or `None` if not even one image fits.
+    micro_batch: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Mode {
+    mode: &'static str,
+    peak_reserved_gib: f64,
+    largest_batch: usize,
+}
+
+impl Plan {
+    pub fn run(&self) -> Result<()> {
+        self.workload.check()?;
+        let (workload, usable) = (self.workload, plan::usable(self.card));
+        let training = |checkpointed: bool| {
+            move |device: &Device, batch: usize| workload.with_batch(batch).rehearse(checkpointed, batch, device)
+        };
+        let forward = |device: &Device, batch: usize| workload.with_batch(batch).trainer(false, device).forward_only();
+        let mode = |mode, recompute, step: &dyn Fn(&Device, usize) -> Result<()>| {
+            let whole = |device: &Device| step(device, workload.batch);
+            let peak = if recompute == Recompute::Never { plan::peak(whole) } else { plan::least_budget(whole) }?;
+            let largest_batch = plan::largest_batch(usable, recompute, MOST_IMAGES, step)?;
+            Result::<_>::Ok(Mode { mode, peak_reserved_gib: gib(peak), largest_batch })
+        };
+        let modes = [
+            mode("no_grad", Recompute::Never, &forward)?,
+            mode("plain", Recompute::Never, &training(false))?,
+            mode("checkpoint", Recompute::Never, &training(true))?,
+            mode("least_budget", Recompute::AsNeeded, &training(false))?,
+        ];
+        let micro_batch =
+            plan::micro_batch(usable, workload.batch, |device, part| workload.rehearse(false, part, device))?;
+        let fits = plan::fits(usable, Recompute::AsNeeded, |device| workload.rehearse(false, micro_batch, device))?;
+        let report = Report { config: self, usable_gib: gib(usable), modes, micro_batch: fits.then_some(micro_batch) };
+        if self.json {
+            print_json(&report);
+        } else {
+            report.print();
+        }
+        Ok(())
+    }
+}
+
+impl Report<'_> {
+    fn print(&self) {
+        let (Workload { batch, size, dtype, .. }, card) = (self.config.workload, self.config.card);
+        println!("Mask R-CNN, {batch} images of {size} px in {}, predicted", DType::from(dtype));
+        println!("{:<14}{:>15}   largest batch on a card of {card}", "", "peak reserved");
+        for Mode { mode, peak_reserved_gib, largest_batch } in &self.modes {
+            println!("{mode:<14}{peak_reserved_gib:>11.2} GiB   {largest_batch}");
+        }
+        match self.micro_batch {
+            Some(images) if images == batch => println!("The whole batch fits that card."),
+            Some(images) => println!("The whole batch does not fit that card: use --micro-batch {images}."),
+            None => println!("Not even one image at a time fits that card."),
+        }
+    }
+}

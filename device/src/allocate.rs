@@ -1,0 +1,70 @@
+//! Finding room: in the cache, by growing, by moving blocks, and last by asking the tape to let go.
+
+use std::{any::Any, sync::Arc};
+
+use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result};
+
+/// Frees memory that can be made again. The tape gives each device one.
+pub trait Reclaim: Any + Send + Sync {
+    /// Tries to free this many bytes, and says how many it did. It is called without the device's lock.
+    fn reclaim(&self, bytes: usize) -> usize;
+}
+
+impl Device {
+    /// Memory with arbitrary contents. `op` is named if it does not fit.
+    #[doc(hidden)]
+    pub fn allocate(&self, bytes: usize, op: &'static str) -> Result<Buffer> {
+        if bytes == 0 {
+            return Ok(Buffer::new(self, None, 0));
+        }
+        let (backend, mut arena) = (&*self.0.backend, self.0.arena.lock());
+        let reserved_before = arena.stats().reserved;
+        let mut can_reclaim = bytes <= arena.limit(backend);
+        loop {
+            if let Some(block) = arena.allocate(bytes, backend)? {
+                return Ok(Buffer::new(self, Some(block), bytes));
+            }
+            let shortfall = arena.shortfall(bytes, backend);
+            if can_reclaim && shortfall > 0 {
+                drop(arena);
+                can_reclaim = self.reclaim(shortfall) > 0;
+                arena = self.0.arena.lock();
+            } else if arena.has_pins() && shortfall == 0 {
+                // The pins are other threads': a thread never allocates while it holds one.
+                self.0.unpinned.wait(&mut arena);
+            } else {
+                arena.trim_to(reserved_before, backend)?;
+                drop(arena);
+                let (device, place, report) = (self.name(), Place::current().name(), self.memory_report());
+                return Err(Error::OutOfMemory(Arc::new(OutOfMemory {
+                    device,
+                    op,
+                    place,
+                    requested: Bytes(bytes),
+                    report,
+                })));
+            }
+        }
+    }
+
+    /// The device's one reclaimer, made on first use.
+    #[doc(hidden)]
+    pub fn reclaimer<R: Reclaim + Default>(&self) -> &R {
+        let reclaimer: &dyn Any = &**self.0.reclaimer.get_or_init(|| Box::new(R::default()));
+        reclaimer.downcast_ref().expect("there is one kind of reclaimer")
+    }
+
+    /// Asks the tape for bytes, and says how many came.
+    #[doc(hidden)]
+    pub fn reclaim(&self, bytes: usize) -> usize {
+        let freed = self.0.reclaimer.get().map_or(0, |reclaimer| reclaimer.reclaim(bytes));
+        let mut arena = self.0.arena.lock();
+        let is_news = freed > 0 && arena.stats().evicted.0 == 0 && arena.stats().budget.is_none();
+        arena.note_eviction(freed);
+        drop(arena);
+        if is_news {
+            eprintln!("ebbtide: {} is full, so backward will recompute some activations, which is slower", self.name());
+        }
+        freed
+    }
+}

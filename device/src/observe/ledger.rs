@@ -1,0 +1,94 @@
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use super::{Category, Holder, Phase, Place};
+use crate::Bytes;
+
+/// What each block is for. Blocks go by their ids, and a freed one has no size.
+#[derive(Clone, Default)]
+pub(crate) struct Ledger {
+    lines: Vec<Line>,
+    totals: [usize; Category::ALL.len()],
+}
+
+#[derive(Clone)]
+struct Line {
+    size: usize,
+    place: Place,
+    own: Category,
+    saves: usize,
+    keeps: usize,
+}
+
+impl Line {
+    fn new(size: usize) -> Self {
+        let place = Place::current();
+        let own = if place.phase == Phase::Backward { Category::Gradients } else { Category::OtherTensors };
+        Self { size, place, own, saves: 0, keeps: 0 }
+    }
+
+    /// A weight that an op saved is still a weight: the save costs nothing.
+    fn category(&self) -> Category {
+        match self.own {
+            Category::OtherTensors | Category::Gradients if self.saves > 0 => Category::SavedActivations,
+            Category::OtherTensors | Category::Gradients if self.keeps > 0 => Category::KeptInputs,
+            own => own,
+        }
+    }
+}
+
+impl Ledger {
+    pub fn open(&mut self, block: usize, size: usize) {
+        if block == self.lines.len() {
+            self.lines.push(Line::new(0));
+        }
+        self.edit(block, |line| *line = Line::new(size));
+    }
+
+    pub fn close(&mut self, block: usize) {
+        self.edit(block, |line| line.size = 0);
+    }
+
+    /// Books a block that is being overwritten to the op that overwrites it.
+    pub fn reuse(&mut self, block: usize) {
+        self.edit(block, |line| *line = Line::new(line.size));
+    }
+
+    pub fn assign(&mut self, block: usize, category: Category) {
+        self.edit(block, |line| line.own = category);
+    }
+
+    /// Counts one more or one fewer claim by the tape: a save, or an input that is kept for recomputation.
+    pub fn claim(&mut self, block: usize, category: Category, change: isize) {
+        self.edit(block, |line| {
+            let claims = if category == Category::SavedActivations { &mut line.saves } else { &mut line.keeps };
+            *claims = claims.strict_add_signed(change);
+        });
+    }
+
+    pub fn totals(&self) -> BTreeMap<Category, Bytes> {
+        Category::ALL.into_iter().map(|category| (category, Bytes(self.totals[category as usize]))).collect()
+    }
+
+    /// The largest first.
+    pub fn holders(&self) -> Vec<Holder> {
+        let mut sums = BTreeMap::<_, (usize, usize)>::new();
+        for line in self.lines.iter().filter(|line| line.size > 0) {
+            let is_lasting = matches!(line.category(), Category::Weights | Category::OptimizerState);
+            let name = if is_lasting { "all".into() } else { line.place.name() };
+            let (bytes, tensors) = sums.entry((line.category(), name)).or_default();
+            *bytes += line.size;
+            *tensors += 1;
+        }
+        let holder = |((category, name), (bytes, tensors))| Holder { name, category, bytes: Bytes(bytes), tensors };
+        let mut holders: Vec<_> = sums.into_iter().map(holder).collect();
+        holders.sort_by_key(|holder| Reverse(holder.bytes));
+        holders
+    }
+
+    fn edit(&mut self, block: usize, change: impl FnOnce(&mut Line)) {
+        let line = &mut self.lines[block];
+        self.totals[line.category() as usize] -= line.size;
+        change(line);
+        self.totals[line.category() as usize] += line.size;
+    }
+}

@@ -1,0 +1,127 @@
+//! Watching the kernels of a piece of work, for profiles and timelines.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicBool, Ordering},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Category, Ledger, MemoryReport, Place};
+use crate::{Bytes, Device, DeviceKind, Error, MemoryStats, Result, Work};
+
+/// One kernel call or upload.
+pub(super) struct Event {
+    pub op: &'static str,
+    pub place: Place,
+    pub work: Work,
+    /// From the start of the recording, by the device's clock. On the dry device, estimated from the work.
+    pub start: Duration,
+    pub end: Duration,
+    pub categories: BTreeMap<Category, Bytes>,
+    pub reserved: Bytes,
+}
+
+pub(super) struct Recording {
+    pub events: Vec<Event>,
+    pub wall: Duration,
+    pub waits: usize,
+    pub waited: Duration,
+    started: Instant,
+    peak: (MemoryStats, Ledger),
+}
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    is_on: AtomicBool,
+    recording: Mutex<Option<Recording>>,
+}
+
+impl Recording {
+    pub fn at_peak(&self, device: &Device) -> MemoryReport {
+        MemoryReport::new(self.peak.0, &self.peak.1, device.memory_outside_allocator())
+    }
+}
+
+impl Device {
+    /// Records all that the device does until `work` ends, on any thread.
+    pub(super) fn record<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<(R, Recording)> {
+        struct Stop<'a>(&'a Device);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                self.0.0.recorder.recording.lock().take();
+                let _ = self.0.0.backend.take_marks();
+                self.0.0.recorder.is_on.store(false, Ordering::Release);
+            }
+        }
+
+        let (recorder, backend) = (&self.0.recorder, &self.0.backend);
+        if recorder.is_on.swap(true, Ordering::AcqRel) {
+            return Err(Error::invalid("this device is already recording a profile or a timeline"));
+        }
+        let _stop = Stop(self);
+        backend.sync()?;
+        backend.mark()?;
+        let (peak, started, zero) = (self.0.arena.lock().snapshot(), Instant::now(), Duration::ZERO);
+        *recorder.recording.lock() =
+            Some(Recording { events: Vec::new(), wall: zero, waits: 0, waited: zero, started, peak });
+        let result = work()?;
+        backend.sync()?;
+
+        let mut recording = recorder.recording.lock().take().expect("only this call ends the recording");
+        recording.wall = started.elapsed();
+        if let [_start, marks @ ..] = &backend.take_marks()?[..] {
+            for (event, &[start, end]) in recording.events.iter_mut().zip(marks.as_chunks().0) {
+                (event.start, event.end) = (start, end);
+            }
+        }
+        Ok((result, recording))
+    }
+
+    /// Runs `enqueue`, and notes it if a recording is on. The caller must not hold the arena's lock.
+    pub(crate) fn observe(
+        &self,
+        op: &'static str,
+        work: impl FnOnce() -> Work,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some(mut guard) = self.0.recorder.is_on.load(Ordering::Acquire).then(|| self.0.recorder.recording.lock())
+        else {
+            return enqueue();
+        };
+        let Some(recording) = guard.as_mut() else { return enqueue() };
+        let arena = self.0.arena.lock();
+        let (stats, categories) = (arena.stats(), arena.ledger.totals());
+        if stats.allocated > recording.peak.0.allocated {
+            recording.peak = arena.snapshot();
+        }
+        drop(arena);
+
+        let (work, mut start) = (work(), recording.started.elapsed());
+        self.0.backend.mark()?;
+        let result = enqueue();
+        self.0.backend.mark()?;
+        let mut end = recording.started.elapsed();
+        if self.kind() == DeviceKind::Dry {
+            start = recording.events.last().map_or(Duration::ZERO, |last| last.end);
+            end = start + Duration::from_secs_f64(work.cost());
+        }
+        let place = Place::current();
+        recording.events.push(Event { op, place, work, start, end, categories, reserved: stats.reserved });
+        result
+    }
+
+    /// Runs `wait`, which blocks until the device is idle, and counts it if a recording is on.
+    pub(crate) fn observe_wait(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let started = Instant::now();
+        let result = wait();
+        if self.0.recorder.is_on.load(Ordering::Acquire)
+            && let Some(recording) = self.0.recorder.recording.lock().as_mut()
+        {
+            recording.waits += 1;
+            recording.waited += started.elapsed();
+        }
+        result
+    }
+}

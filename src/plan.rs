@@ -1,0 +1,102 @@
+//! Predicting a step's GPU memory, with no GPU.
+//!
+//! Each function takes the step as a closure, and runs it on new [dry devices](Device::dry). The closure builds the
+//! model, the optimiser and a batch on the device that it is given, and trains for two steps, so that the optimiser's
+//! state exists during one of them. It must read no values.
+//!
+//! ```
+//! use ebbtide::{plan, prelude::*};
+//!
+//! let step = |device: &Device, batch: usize| {
+//!     let mut model = Conv2d::new(3, 64, 3, &mut Init::new(device, 0));
+//!     let mut optimizer = Sgd::new(0.1).momentum(0.9);
+//!     for _ in 0..2 {
+//!         let images = Tensor::zeros([batch, 3, 224, 224], DType::F32, device);
+//!         let gradients = model.forward(images).relu().mean_all().backward()?;
+//!         optimizer.step(&mut model, gradients)?;
+//!     }
+//!     Ok(())
+//! };
+//! assert!(plan::peak(|device| step(device, 32))? < "1GiB".parse()?);
+//! assert!(plan::largest_batch(plan::usable("8GiB".parse()?), plan::Recompute::Never, 4096, step)? > 200);
+//! # Ok::<(), ebbtide::Error>(())
+//! ```
+
+use crate::{Bytes, Device, Error, Result};
+
+/// The CUDA context and the libraries' kernels, and the room that the allocator leaves the driver.
+const OUTSIDE_ALLOCATOR: usize = 640 << 20;
+const BUDGET_STEP: usize = 2 << 20;
+
+/// Whether a step counts as fitting when the tape has to evict and recompute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recompute {
+    /// Only the step's own checkpoints recompute, so it runs at full speed.
+    Never,
+    /// Slower is fine.
+    AsNeeded,
+}
+
+/// The budget that a card of this size leaves for tensors, if nothing else runs on it.
+pub fn usable(card: Bytes) -> Bytes {
+    Bytes(card.0.saturating_sub(OUTSIDE_ALLOCATOR))
+}
+
+/// The step's peak reserved bytes, with no budget.
+pub fn peak(step: impl Fn(&Device) -> Result<()>) -> Result<Bytes> {
+    let device = Device::dry();
+    step(&device).and(device.sync())?;
+    Ok(device.memory_stats().peak_reserved)
+}
+
+/// Whether the step runs within a budget.
+pub fn fits(budget: Bytes, recompute: Recompute, step: impl Fn(&Device) -> Result<()>) -> Result<bool> {
+    let device = Device::dry();
+    device.set_budget(budget)?;
+    match step(&device).and(device.sync()) {
+        Ok(()) => Ok(recompute == Recompute::AsNeeded || device.memory_stats().evicted == Bytes(0)),
+        Err(Error::OutOfMemory(_)) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The smallest budget that the step runs within, by recomputing.
+pub fn least_budget(step: impl Fn(&Device) -> Result<()>) -> Result<Bytes> {
+    let fails = |steps: usize| fits(Bytes(steps * BUDGET_STEP), Recompute::AsNeeded, &step).map(|fits| !fits);
+    let enough = peak(&step)?.0 / BUDGET_STEP;
+    Ok(Bytes(enough.min(last_where(enough, fails)? + 1) * BUDGET_STEP))
+}
+
+/// The largest batch, up to `most`, that runs within a budget, or 0 if none does. The closure gets the batch's size.
+pub fn largest_batch(
+    budget: Bytes,
+    recompute: Recompute,
+    most: usize,
+    step: impl Fn(&Device, usize) -> Result<()>,
+) -> Result<usize> {
+    last_where(most, |batch| fits(budget, recompute, |device| step(device, batch)))
+}
+
+/// How many of a batch's samples to run at a time within a budget. The closure gets that number.
+///
+/// It is the whole batch if that fits at all. Otherwise it is the most that fit without recomputing, evened out over
+/// the parts, and at least 1.
+pub fn micro_batch(budget: Bytes, batch: usize, step: impl Fn(&Device, usize) -> Result<()>) -> Result<usize> {
+    if batch <= 1 || fits(budget, Recompute::AsNeeded, |device| step(device, batch))? {
+        return Ok(batch.max(1));
+    }
+    let most = largest_batch(budget, Recompute::Never, batch - 1, step)?.max(1);
+    Ok(batch.div_ceil(batch.div_ceil(most)))
+}
+
+/// The last of `1..=most` for which `holds`, or 0, given that it holds up to some point and not after.
+/// It works up from small numbers, which are the quick ones to try.
+fn last_where(most: usize, holds: impl Fn(usize) -> Result<bool>) -> Result<usize> {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let probe = (low + (high - low).div_ceil(2)).min(4 * low + 4);
+        if holds(probe)? { low = probe } else { high = probe - 1 }
+    }
+    Ok(low)
+}
