@@ -4,7 +4,9 @@ mod batch_norm;
 mod epilogue;
 mod layers;
 mod modules;
+mod optimizer_files;
 mod optimizers;
+mod pytorch_files;
 mod step_memory;
 mod support;
 mod weights;
@@ -15,7 +17,9 @@ fn main() {
         epilogue::cases(),
         layers::cases(),
         modules::cases(),
+        optimizer_files::cases(),
         optimizers::cases(),
+        pytorch_files::cases(),
         step_memory::cases(),
         weights::cases(),
     ];

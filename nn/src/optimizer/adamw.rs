@@ -1,8 +1,12 @@
+use std::path::Path;
+
 use ebbtide_autograd::Gradients;
 use ebbtide_device::{Result, kernels::AdamWStep};
 
-use super::{Optimizer, non_negative, states::States};
-use crate::Module;
+use super::{Optimizer, file::Names, non_negative, states::States};
+use crate::{Module, Weights};
+
+const NAMES: Names = Names { kind: "AdamW", buffers: &["mean", "mean_square"] };
 
 /// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two tensors for each weight.
 #[derive(Debug)]
@@ -50,7 +54,7 @@ impl Optimizer for AdamW {
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
         let Self { lr, betas, eps, weight_decay, .. } = *self;
         let rates = betas.map(|beta| (1.0 - beta) as f32);
-        self.states.step(model, gradients, 2, |step| {
+        self.states.step(model, gradients, NAMES.buffers.len(), |step| {
             let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
             AdamWStep { lr, rates, corrections, eps, weight_decay }
         })
@@ -63,5 +67,13 @@ impl Optimizer for AdamW {
     #[track_caller]
     fn set_lr(&mut self, lr: f32) {
         self.lr = non_negative("a learning rate", lr);
+    }
+
+    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+        self.states.save(&NAMES, model, path, metadata)
+    }
+
+    fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
+        States::load(&NAMES, model, file).map(|states| self.states = states)
     }
 }

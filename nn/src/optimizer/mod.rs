@@ -1,7 +1,10 @@
 mod adamw;
+mod file;
 mod schedule;
 mod sgd;
 mod states;
+
+use std::path::Path;
 
 pub use adamw::AdamW;
 use ebbtide_autograd::Gradients;
@@ -9,7 +12,7 @@ use ebbtide_device::Result;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 
-use crate::Module;
+use crate::{Module, Weights};
 
 /// Moves a model's weights along their gradients.
 pub trait Optimizer {
@@ -24,6 +27,15 @@ pub trait Optimizer {
 
     /// Sets the learning rate from the next step on, such as to [`Schedule::at`].
     fn set_lr(&mut self, lr: f32);
+
+    /// Writes `model`'s parameters and their state in this optimiser as one safetensors file, which appears whole or
+    /// not at all. Settings such as the learning rate are not in it. Keys that start with `optimizer` are reserved.
+    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()>;
+
+    /// Sets `model`'s parameters and replaces this optimiser's state, by parameter name, from a file that
+    /// [`save`](Self::save) wrote. Later steps are those that the saved pair would have taken. After an error neither
+    /// has changed.
+    fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()>;
 }
 
 #[track_caller]

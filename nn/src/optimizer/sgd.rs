@@ -1,8 +1,10 @@
+use std::path::Path;
+
 use ebbtide_autograd::Gradients;
 use ebbtide_device::{Result, kernels::SgdStep};
 
-use super::{Optimizer, non_negative, states::States};
-use crate::Module;
+use super::{Optimizer, file::Names, non_negative, states::States};
+use crate::{Module, Weights};
 
 /// Stochastic gradient descent, with PyTorch's arithmetic:
 /// `velocity = momentum * velocity + gradient + weight_decay * weight`, then `weight -= lr * velocity`.
@@ -36,12 +38,16 @@ impl Sgd {
         self.kernel.weight_decay = non_negative("weight decay", weight_decay);
         self
     }
+
+    fn names(&self) -> Names {
+        Names { kind: "SGD", buffers: if self.kernel.momentum == 0.0 { &[] } else { &["velocity"] } }
+    }
 }
 
 impl Optimizer for Sgd {
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-        self.states.step(model, gradients, usize::from(self.kernel.momentum != 0.0), |_| self.kernel)
+        self.states.step(model, gradients, self.names().buffers.len(), |_| self.kernel)
     }
 
     fn lr(&self) -> f32 {
@@ -51,5 +57,13 @@ impl Optimizer for Sgd {
     #[track_caller]
     fn set_lr(&mut self, lr: f32) {
         self.kernel.lr = non_negative("a learning rate", lr);
+    }
+
+    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+        self.states.save(&self.names(), model, path, metadata)
+    }
+
+    fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
+        States::load(&self.names(), model, file).map(|states| self.states = states)
     }
 }

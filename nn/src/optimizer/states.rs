@@ -3,19 +3,19 @@
 use std::{collections::HashMap, mem};
 
 use ebbtide_autograd::{Call, Gradients, Param, Tensor};
-use ebbtide_device::{DType, Kernel, Result};
+use ebbtide_device::{Category, DType, Kernel, Result};
 
 use crate::Module;
 
 /// By `Param::id`.
 #[derive(Debug, Default)]
-pub(super) struct States(HashMap<u64, State>);
+pub(super) struct States(pub(super) HashMap<u64, State>);
 
 #[derive(Debug, Default)]
-struct State {
+pub(super) struct State {
     /// Laid out like the weight. They never leave the optimiser, so a kernel can always overwrite them.
-    buffers: Vec<Tensor>,
-    steps: u64,
+    pub buffers: Vec<Tensor>,
+    pub steps: u64,
 }
 
 /// One weight's update, with all the memory that it needs.
@@ -41,8 +41,10 @@ impl States {
             state.steps += 1;
             param.update(|weight| {
                 let call = Call::new(gradient.device(), kernel(state.steps)).input(&gradient).update(weight);
-                state.buffers = buffers.into_iter().fold(call, Call::update).run_vec();
-                state.buffers.remove(0)
+                let mut updated = buffers.into_iter().fold(call, Call::update).run_vec().into_iter();
+                let weight = updated.next().expect("it is the first output");
+                state.buffers = updated.map(|buffer| buffer.booked_as(Category::OptimizerState)).collect();
+                weight
             });
             // Only the driver can fail here.
             param.tensor().check()?;

@@ -1,0 +1,85 @@
+//! A model and its optimiser's state in one file, so that a crash cannot leave them at different steps.
+
+use std::{collections::HashSet, path::Path};
+
+use ebbtide_autograd::Param;
+use ebbtide_device::{Error, Result};
+
+use super::states::{State, States};
+use crate::{Module, Visitor, Weights, save_weights};
+
+const KIND_KEY: &str = "optimizer";
+const VERSION_KEY: &str = "optimizer_format_version";
+const VERSION: u32 = 1;
+
+/// What a file calls an optimiser, and the tensors that it keeps for each weight.
+pub(super) struct Names {
+    pub kind: &'static str,
+    pub buffers: &'static [&'static str],
+}
+
+impl States {
+    pub(super) fn save(&self, names: &Names, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+        let mut contents = Contents(model.parameters());
+        let mut own = vec![(KIND_KEY.to_owned(), names.kind.to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
+        for (name, param) in distinct_parameters(model) {
+            let Some(state) = self.0.get(&param.id()) else { continue };
+            own.push((key("steps", &name), state.steps.to_string()));
+            for (buffer, tensor) in names.buffers.iter().zip(&state.buffers) {
+                contents.0.push((key(buffer, &name), Param::state(tensor.clone())));
+            }
+        }
+        let own = own.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        save_weights(&contents, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
+    }
+
+    pub(super) fn load(names: &Names, model: &dyn Module, file: &Weights) -> Result<Self> {
+        let refuse = |cause: String| Error::file(&file.path, cause);
+        let (Some(kind), Some(version)) = (file.metadata(KIND_KEY), file.metadata(VERSION_KEY)) else {
+            return Err(refuse("it holds no optimiser state".into()));
+        };
+        if !version.parse().is_ok_and(|version: u32| version <= VERSION) {
+            let cause = format!("its optimiser format version is {version}, and this ebbtide reads up to {VERSION}");
+            return Err(refuse(format!("{cause}: upgrade it")));
+        }
+        if kind != names.kind {
+            return Err(refuse(format!("it holds the state of {kind}, not of {}", names.kind)));
+        }
+        let (mut contents, mut found) = (Contents(model.parameters()), Vec::new());
+        for (name, param) in distinct_parameters(model) {
+            let Some(steps) = file.metadata(&key("steps", &name)) else { continue };
+            let count = steps.parse().ok().filter(|&count: &u64| count < u64::MAX);
+            let count = count.ok_or_else(|| refuse(format!("{name} has taken {steps:?} steps, which is no count")))?;
+            // The weight stands in for each buffer until it is loaded: it has the right shape and layout.
+            let buffers: Vec<_> = names.buffers.iter().map(|_| Param::state(param.tensor())).collect();
+            contents.0.extend(names.buffers.iter().map(|buffer| key(buffer, &name)).zip(buffers.iter().cloned()));
+            found.push((param.id(), buffers, count));
+        }
+        file.load_into(&contents)?;
+        let state = |(id, buffers, steps): (u64, Vec<Param>, u64)| {
+            (id, State { buffers: buffers.iter().map(Param::tensor).collect(), steps })
+        };
+        Ok(Self(found.into_iter().map(state).collect()))
+    }
+}
+
+fn key(what: &str, parameter: &str) -> String {
+    format!("optimizer.{what}.{parameter}")
+}
+
+/// A tied weight has one state, under its first name.
+fn distinct_parameters(model: &dyn Module) -> impl Iterator<Item = (String, Param)> {
+    let mut seen = HashSet::new();
+    model.parameters().into_iter().filter(move |(_, param)| seen.insert(param.id()))
+}
+
+/// The tensors of a file.
+struct Contents(Vec<(String, Param)>);
+
+impl Module for Contents {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.0.iter().for_each(|(name, param)| visitor.child(name, param));
+    }
+
+    fn set_training(&mut self, _: bool) {}
+}
