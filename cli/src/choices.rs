@@ -2,7 +2,7 @@
 
 use clap::{ValueEnum, builder::RangedU64ValueParser};
 use ebbtide::{Result, prelude::*};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -28,7 +28,7 @@ impl DeviceChoice {
     }
 }
 
-#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     F32,

@@ -1,6 +1,6 @@
 //! A bar on a terminal, and an occasional plain line in a log.
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 const LINES_IN_A_LOG: u64 = 20;
 
@@ -12,12 +12,25 @@ impl Progress {
         Self(ProgressBar::new(total as u64).with_prefix(what).with_style(style.expect("the template is valid")))
     }
 
+    /// For work that was begun earlier.
+    pub fn starting_at(self, done: usize) -> Self {
+        self.0.set_position(done as u64);
+        self.0.reset_eta();
+        self
+    }
+
+    /// Takes the bar out of the way of work that prints.
+    pub fn aside<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.suspend(work)
+    }
+
     pub fn advance(&self, message: String) {
         let Self(bar) = self;
         bar.inc(1);
         let (done, total) = (bar.position(), bar.length().unwrap_or(1));
         if bar.is_hidden() && (done == total || done.is_multiple_of(total.div_ceil(LINES_IN_A_LOG))) {
-            eprintln!("{}", format!("{} {done}/{total}  {message}", bar.prefix()).trim_end());
+            let left = HumanDuration(bar.eta());
+            eprintln!("{}", format!("{} {done}/{total}, {left:#} left  {message}", bar.prefix()).trim_end());
         }
         bar.set_message(message);
     }

@@ -1,0 +1,169 @@
+//! How a run trains, and the model, optimiser and batches that follow from it.
+
+use std::path::Path;
+
+use clap::ValueEnum;
+use ebbtide::{
+    Result,
+    prelude::*,
+    vision::{
+        Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions,
+        data::{LoaderOptions, Resize},
+    },
+};
+use serde::{Deserialize, Serialize};
+
+use crate::choices::Precision;
+
+/// Each field has its flag's name.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Recipe {
+    /// `None` follows the device.
+    pub dtype: Option<Precision>,
+    pub checkpoint: bool,
+    pub batch: usize,
+    pub size: usize,
+    pub steps: usize,
+    pub optimizer: OptimizerChoice,
+    pub lr: f32,
+    pub seed: u64,
+    pub scale_jitter: Option<[f32; 2]>,
+    pub group_by_aspect: bool,
+    pub backbone: Option<Backbone>,
+    pub backbone_weights: Option<String>,
+    pub channels: Option<usize>,
+    pub weights: Option<String>,
+    pub save_every: usize,
+    pub eval_every: usize,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Backbone {
+    Resnet18,
+    Resnet34,
+    Resnet50,
+}
+
+impl Backbone {
+    fn depth(self) -> Depth {
+        match self {
+            Self::Resnet18 => Depth::ResNet18,
+            Self::Resnet34 => Depth::ResNet34,
+            Self::Resnet50 => Depth::ResNet50,
+        }
+    }
+
+    pub fn imagenet_weights(self) -> &'static str {
+        match self {
+            Self::Resnet18 => "timm/resnet18.a1_in1k",
+            Self::Resnet34 => "timm/resnet34.a1_in1k",
+            Self::Resnet50 => IMAGENET_RESNET50,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerChoice {
+    /// With a weight decay of 0.05
+    Adamw,
+    /// With a momentum of 0.9 and a weight decay of 0.0001
+    Sgd,
+}
+
+impl OptimizerChoice {
+    pub fn usual_lr(self, batch: usize) -> f32 {
+        match self {
+            Self::Adamw => 4e-4,
+            // The paper's 0.02 for 16 images, scaled in line with the batch.
+            Self::Sgd => 0.02 * batch as f32 / 16.0,
+        }
+    }
+}
+
+impl Recipe {
+    /// A recipe can come from a file, past the flags' own checks.
+    pub fn check(&self) -> Result<(), String> {
+        const MOST_STEPS: usize = 100_000_000;
+        let channels = self.channels.unwrap_or(8);
+        for (flag, value, least, most) in [
+            ("batch", self.batch, 1, 1024),
+            ("size", self.size, 32, 8192),
+            ("steps", self.steps, 1, MOST_STEPS),
+            ("channels", channels, 8, 1024),
+            ("save-every", self.save_every, 1, MOST_STEPS),
+            ("eval-every", self.eval_every, 1, MOST_STEPS),
+        ] {
+            if !(least..=most).contains(&value) {
+                return Err(format!("--{flag} is from {least} to {most}, not {value}"));
+            }
+        }
+        if !channels.is_multiple_of(8) {
+            return Err(format!("--channels is a multiple of 8, not {channels}"));
+        }
+        if !(self.lr.is_finite() && self.lr > 0.0) {
+            return Err(format!("--lr is a positive number, not {}", self.lr));
+        }
+        Ok(())
+    }
+
+    /// The model at step 0.
+    pub fn first_model(&self, classes: &[String], init: &mut Init) -> Result<MaskRcnn> {
+        let Some(weights) = &self.weights else {
+            let mut model = self.random_model(classes.len(), init);
+            self.pretrained_backbone().map(|name| model.load_backbone(name)).transpose()?;
+            return Ok(model);
+        };
+        let device = init.device().clone();
+        let opened = MaskRcnn::open_to_fine_tune(weights, classes, init, |options| self.adjust(options, &device))?;
+        if !opened.skipped.is_empty() {
+            eprintln!("{weights} has other classes, so these start anew: {}", opened.skipped.join(", "));
+        }
+        Ok(opened.model)
+    }
+
+    /// A model of the right shapes to load a saved state into. The run's last model, if it is still there, spares it
+    /// the file that the run began from.
+    pub fn model_to_resume(&self, last: &Path, classes: &[String], init: &mut Init) -> Result<MaskRcnn> {
+        let Some(weights) = &self.weights else { return Ok(self.random_model(classes.len(), init)) };
+        let (path, device) = (if last.exists() { last } else { Path::new(weights) }, init.device().clone());
+        Ok(MaskRcnn::open_to_fine_tune(path, classes, init, |options| self.adjust(options, &device))?.model)
+    }
+
+    pub fn optimizer(&self) -> Box<dyn Optimizer> {
+        match self.optimizer {
+            OptimizerChoice::Adamw => Box::new(AdamW::new(self.lr).weight_decay(0.05)),
+            OptimizerChoice::Sgd => Box::new(Sgd::new(self.lr).momentum(0.9).weight_decay(1e-4)),
+        }
+    }
+
+    pub fn schedule(&self) -> Schedule {
+        Schedule::cosine(self.lr, self.steps).warm_up(self.steps.div_ceil(10))
+    }
+
+    pub fn loader_options(&self) -> LoaderOptions {
+        let options = LoaderOptions::new(self.batch).seed(self.seed).shrink_to(Resize::new(self.size));
+        let options = options.group_by_aspect(self.group_by_aspect);
+        match self.scale_jitter {
+            Some([least, most]) => options.scale_jitter(least, most),
+            None => options,
+        }
+    }
+
+    fn pretrained_backbone(&self) -> Option<&str> {
+        self.backbone_weights.as_deref().filter(|&name| name != "none")
+    }
+
+    fn random_model(&self, classes: usize, init: &mut Init) -> MaskRcnn {
+        let options = self.adjust(MaskRcnnOptions::new(classes), init.device());
+        let options = self.backbone.map_or(options, |backbone| options.backbone(backbone.depth()));
+        let options = self.channels.map_or(options, |channels| options.channels(channels));
+        MaskRcnn::new(if self.pretrained_backbone().is_some() { options } else { options.frozen_parts(0) }, init)
+    }
+
+    fn adjust(&self, options: MaskRcnnOptions, device: &Device) -> MaskRcnnOptions {
+        let usual = if device.kind() == DeviceKind::Cuda { Precision::Bf16 } else { Precision::F32 };
+        options.size(self.size).dtype(self.dtype.unwrap_or(usual).into()).checkpointed(self.checkpoint)
+    }
+}

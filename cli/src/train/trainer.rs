@@ -1,0 +1,139 @@
+//! One training step, and the state that leads from one to the next.
+
+use std::{
+    iter::Take,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use ebbtide::{
+    Error, Result,
+    nn::Weights,
+    prelude::*,
+    vision::{
+        Batch, Losses, MaskRcnn,
+        data::{Dataset, Loader},
+    },
+};
+use serde::{Deserialize, Serialize};
+
+use super::recipe::Recipe;
+use crate::run_folder::RunFolder;
+
+const POSITION_KEY: &str = "run_position";
+
+pub struct Trainer {
+    pub model: MaskRcnn,
+    pub device: Device,
+    /// The batches that have been used, with an update or without.
+    pub step: usize,
+    pub photos: usize,
+    optimizer: Box<dyn Optimizer>,
+    schedule: Schedule,
+    generator: Generator,
+    loader: Take<Loader>,
+    staged: Option<Result<Batch>>,
+}
+
+/// The schedule and the loader are functions of the step.
+#[derive(Serialize, Deserialize)]
+struct Position {
+    step: usize,
+    generator: [u64; 2],
+}
+
+pub struct Outcome {
+    pub losses: Vec<(&'static str, f32)>,
+    pub lr: f32,
+    pub mask_rois: usize,
+    pub data_wait: Duration,
+    /// The batch's images, if a loss was not finite and the weights were left as they were.
+    pub skipped: Option<Vec<String>>,
+}
+
+impl Trainer {
+    /// At the folder's saved state, or at step 0 if it has none.
+    pub fn new(recipe: &Recipe, photos: Arc<dyn Dataset>, folder: &RunFolder, device: &Device) -> Result<Self> {
+        let path = folder.state_path();
+        let state = path.exists().then(|| Weights::open(&path)).transpose()?;
+        let position = state.as_ref().map(|state| Position::read(state, &path)).transpose()?;
+        let step = position.as_ref().map_or(0, |position| position.step);
+        let steps_left = recipe.steps.checked_sub(step).ok_or_else(|| {
+            Error::invalid(format!("cannot resume: the run is at step {step}, past --steps {}", recipe.steps))
+        })?;
+        let loader = Loader::new(photos.clone(), recipe.loader_options().first_batch(step as u64))?;
+
+        let (mut init, mut optimizer) = (Init::new(device, recipe.seed), recipe.optimizer());
+        let model = if let Some(state) = &state {
+            let model = recipe.model_to_resume(&folder.model_path(), photos.classes(), &mut init)?;
+            optimizer.load(&model, state)?;
+            model
+        } else {
+            recipe.first_model(photos.classes(), &mut init)?
+        };
+        Ok(Self {
+            model,
+            device: device.clone(),
+            step,
+            photos: photos.len(),
+            optimizer,
+            schedule: recipe.schedule(),
+            generator: position.map_or(init.generator().clone(), |position| Generator::from_state(position.generator)),
+            loader: loader.take(steps_left),
+            staged: None,
+        })
+    }
+
+    /// Trains on the next batch. After an error of data or memory, the state is still that of the step before.
+    pub fn advance(&mut self) -> Result<Outcome> {
+        let mut data_wait = Duration::ZERO;
+        let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch")?;
+        let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
+        let mut generator = self.generator.clone();
+        let (losses, gradients) = losses_and_gradients(&self.model, batch, &mut generator)?;
+        // The host stages the next photos while the device is busy with backward.
+        self.staged = self.stage(&mut data_wait);
+        let (values, lr) = (read(&losses)?, self.schedule.at(self.step));
+        let is_finite = values.iter().map(|(_, value)| value).sum::<f32>().is_finite();
+        if is_finite {
+            self.optimizer.set_lr(lr);
+            self.optimizer.step(&mut self.model, gradients)?;
+        }
+        (self.step, self.generator) = (self.step + 1, generator);
+        let skipped = (!is_finite).then_some(names);
+        Ok(Outcome { losses: values, lr, mask_rois: losses.mask_rois, data_wait, skipped })
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let position = serde_json::json!(Position { step: self.step, generator: self.generator.state() });
+        self.optimizer.save(&self.model, path, &[(POSITION_KEY, &position.to_string())])
+    }
+
+    fn stage(&mut self, wait: &mut Duration) -> Option<Result<Batch>> {
+        let started = Instant::now();
+        let samples = self.loader.next()?;
+        *wait += started.elapsed();
+        Some(samples.map(|samples| Batch::from_samples(samples, &self.device)).map_err(Error::from))
+    }
+}
+
+fn losses_and_gradients(model: &MaskRcnn, batch: Batch, generator: &mut Generator) -> Result<(Losses, Gradients)> {
+    let losses = model.losses(&batch, generator)?;
+    drop(batch);
+    let gradients = losses.total().backward()?;
+    Ok((losses, gradients))
+}
+
+/// All five in one wait for the device.
+fn read(losses: &Losses) -> Result<Vec<(&'static str, f32)>> {
+    let values = Tensor::cat(losses.named().map(|(_, loss)| loss.clone().detach().reshape([1])), 0).to_vec::<f32>()?;
+    Ok(losses.named().map(|(name, _)| name).zip(values).collect())
+}
+
+impl Position {
+    fn read(state: &Weights, path: &Path) -> Result<Self> {
+        let text = state.metadata(POSITION_KEY).ok_or_else(|| Error::file(path, "it is no saved state of a run"))?;
+        serde_json::from_str(text).map_err(|cause| Error::file(path, format!("its {POSITION_KEY} is damaged: {cause}")))
+    }
+}

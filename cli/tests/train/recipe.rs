@@ -1,0 +1,93 @@
+use std::sync::Arc;
+
+use ebbtide::{
+    prelude::*,
+    vision::{
+        Batch, Depth, MaskRcnn, MaskRcnnOptions,
+        data::{CocoDataset, Dataset, Loader, LoaderOptions, Resize},
+    },
+};
+
+use crate::{Project, SMALL};
+
+#[test]
+fn the_default_recipe_is_this_loop() {
+    let project = Project::new();
+    project.train("run", &format!("{SMALL} --steps 20 --stop-at 3"));
+
+    let (device, photos) = (Device::cpu().unwrap(), Arc::new(CocoDataset::open(project.path("data/train")).unwrap()));
+    let options = MaskRcnnOptions::new(2).backbone(Depth::ResNet18).channels(8).size(32).frozen_parts(0);
+    let mut init = Init::new(&device, 0);
+    let mut model = MaskRcnn::new(options, &mut init);
+    let (mut optimizer, schedule) = (AdamW::new(4e-4).weight_decay(0.05), Schedule::cosine(4e-4, 20).warm_up(2));
+    let loader = Loader::new(photos.clone(), LoaderOptions::new(2).shrink_to(Resize::new(32))).unwrap();
+    for (step, samples) in loader.take(3).enumerate() {
+        let losses = model.losses(&Batch::from_samples(samples.unwrap(), &device), init.generator()).unwrap();
+        optimizer.set_lr(schedule.at(step));
+        optimizer.step(&mut model, losses.total().backward().unwrap()).unwrap();
+    }
+    model.save_model(project.path("model.safetensors"), photos.classes()).unwrap();
+    assert!(project.have_same(["run", "."], "model.safetensors"));
+}
+
+#[test]
+fn a_loss_that_is_not_finite_applies_no_update_and_is_named_with_its_images() {
+    let project = Project::new();
+    project.train("run", &format!("{SMALL} --lr 1e30 --steps 6 --stop-at 1"));
+    std::fs::copy(project.path("run/model.safetensors"), project.path("model.safetensors")).unwrap();
+    let (report, messages) = project.train("run", "--resume --stop-at 2");
+    assert!(report["skipped_steps"] == 1 && project.have_same(["run", "."], "model.safetensors"));
+    let skip = project.log("run", "skip").remove(0);
+    let [first, second] = [0, 1].map(|at| skip["images"][at].as_str().unwrap());
+    assert!(first.ends_with(".png") && first != second, "{skip}");
+    assert!(
+        messages.contains("loss is NaN at step 2") && messages.contains(&format!("{first}, {second}")),
+        "{messages}"
+    );
+
+    // It gives up, and saves nothing on the way there.
+    project.assert_refused("run", "--resume --save-every 1", "in a row: 3. Try a lower --lr");
+    assert!(project.train("run", "--resume --stop-at 1").1.contains("resuming at step 2"));
+}
+
+#[test]
+fn an_image_with_1000_objects_trains() {
+    let project = Project::new();
+    let objects: Vec<_> = (0..1000).map(|at| (at % 2, [at % 40 * 4, at / 40 * 5, 3, 4])).collect();
+    project.write_split("train", &["left", "right"], &[[160, 128]], &objects);
+    let flags = "--backbone resnet18 --backbone-weights none --channels 8 --size 128 --batch 1 --steps 2 --stop-at 1";
+    project.train("run", flags);
+    let step = project.log("run", "step").remove(0);
+    assert!(step["mask_rois"] == 128 && step["loss"].as_f64().unwrap() > 0.0, "{step}");
+}
+
+#[test]
+fn fine_tuning_names_what_it_skips_and_resumes_without_the_first_file() {
+    let (project, device) = (Project::new(), Device::cpu().unwrap());
+    let options = MaskRcnnOptions::new(1).backbone(Depth::ResNet18).channels(16);
+    let first = project.path("first.safetensors");
+    MaskRcnn::new(options, &mut Init::new(&device, 1)).save_model(&first, &["other".into()]).unwrap();
+    let flags = "--weights first.safetensors --size 32 --batch 2 --steps 3";
+    let (_, messages) = project.train("straight", &format!("{flags} --stop-at 2"));
+    assert!(messages.contains("roi_heads.box_predictor.cls_score.weight"), "{messages}");
+    project.train("halves", &format!("{flags} --stop-at 1"));
+    std::fs::remove_file(first).unwrap();
+    project.train("halves", "--resume --stop-at 2");
+    project.assert_same_runs(["straight", "halves"]);
+}
+
+#[test]
+fn flags_that_make_no_run_are_refused() {
+    let project = Project::new();
+    for (flags, cause) in [
+        ("--steps 2 --epochs 2", "cannot be used with"),
+        ("--weights a --backbone resnet18", "cannot be used with"),
+        ("--weights absent.pth", "absent.pth"),
+        ("--channels 12", "a multiple of 8"),
+        ("--scale-jitter 2", "two numbers"),
+        ("--scale-jitter 2,1", "within 0.1 to 10"),
+        ("--lr nan", "not a positive number"),
+    ] {
+        project.assert_refused("run", flags, cause);
+    }
+}

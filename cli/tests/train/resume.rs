@@ -1,0 +1,67 @@
+use std::fs;
+
+use crate::{Project, SMALL};
+
+#[test]
+fn four_steps_equal_two_a_resume_and_two_more() {
+    for more in ["", "--optimizer sgd --lr 1e-5 --scale-jitter 0.5,2 --group-by-aspect --checkpoint --seed 3"] {
+        let (project, flags) = (Project::new(), format!("{SMALL} --steps 4 {more}"));
+        let (straight, _) = project.train("straight", &flags);
+        let (half, _) = project.train("halves", &format!("{flags} --stop-at 2"));
+        assert!(half["step"] == 2 && half["finished"] == false && half["box_ap"].is_null(), "{half}");
+        assert!(!project.have_same(["straight", "halves"], "model.safetensors"));
+
+        // What a kill leaves: a step past the save, half a line, and half a file.
+        let third = project.log("straight", "step").remove(2);
+        fs::write(project.path("halves/log.jsonl"), project.text("halves/log.jsonl") + &format!("{third}\n{{\"ev"))
+            .unwrap();
+        fs::write(project.path("halves/.tmpAb3dE9"), "half").unwrap();
+        let (whole, _) = project.train("halves", "--resume");
+        project.assert_same_runs(["straight", "halves"]);
+        assert!(whole["finished"] == true && whole["loss_by_tenth"] == straight["loss_by_tenth"], "{whole}");
+    }
+}
+
+#[test]
+fn a_resume_may_lengthen_a_run_but_not_make_another_of_it() {
+    let project = Project::new();
+    project.assert_refused("run", "--resume", "no run to resume");
+    let (first, _) = project.train("run", &format!("{SMALL} --steps 2"));
+    assert_eq!(project.train("run", &format!("{SMALL} --steps 2 --resume")).0, first);
+
+    let settings = project.text("run/settings.json");
+    project.assert_refused("run", "--resume --batch 3", "the run's --batch is 2, not 3");
+    project.assert_refused("run", "--resume --scale-jitter 0.8,1.2", "--scale-jitter is unset, not 0.8,1.2");
+    project.assert_refused("run", "--resume --steps 1", "at step 2, past --steps 1");
+    assert_eq!(project.text("run/settings.json"), settings);
+    assert!(project.train("run", "--resume --steps 3").1.contains("--steps changes from 2 to 3"));
+    assert_eq!(project.column("run", "score", "step"), [2, 3]);
+
+    let annotations = "data/train/_annotations.coco.json";
+    fs::write(project.path(annotations), project.text(annotations).replace("right", "wrong")).unwrap();
+    project.assert_refused("run", "--resume", r#"the run has the classes ["left", "right"]"#);
+    project.write_split("train", &["left", "right"], &[[48, 40]], &[(0, [1, 1, 9, 9]), (1, [9, 9, 9, 9])]);
+    project.assert_refused("run", "--resume", "the run has 5 training");
+}
+
+#[test]
+fn a_damaged_run_is_refused_by_name() {
+    let project = Project::new();
+    project.train("run", &format!("{SMALL} --optimizer sgd --lr 1e-5 --steps 2 --stop-at 1"));
+    for (file, from, to, cause) in [
+        ("settings.json", r#"format_version": 1"#, r#"format_version": 2"#, "settings.json: its format version is 2"),
+        ("settings.json", "{", "", "settings.json: these are not the settings of a run"),
+        ("settings.json", r#""batch": 2"#, r#""batch": 0"#, "--batch is from 1 to 1024, not 0"),
+        ("log.jsonl", "{", "", "log.jsonl: line 1 is damaged"),
+    ] {
+        let (name, sound) = (format!("run/{file}"), project.text(&format!("run/{file}")));
+        fs::write(project.path(&name), sound.replacen(from, to, 1)).unwrap();
+        project.assert_refused("run", "--resume --epochs 1", cause);
+        fs::write(project.path(&name), sound).unwrap();
+    }
+    let state = project.path("run/state.safetensors");
+    fs::File::options().write(true).open(&state).unwrap().set_len(1 << 20).unwrap();
+    project.assert_refused("run", "--resume", "state.safetensors: it is truncated");
+    fs::remove_file(state).unwrap();
+    project.assert_refused("run", "--resume", "state.safetensors: it is gone");
+}
