@@ -1,0 +1,149 @@
+use std::{
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use clap::Args;
+use ebbtide::{
+    Error, Result,
+    prelude::*,
+    vision::{
+        Image, MaskRcnn, OpenedMaskRcnn,
+        data::{Detection, Photo},
+    },
+};
+use serde::Serialize;
+
+use crate::{
+    choices::{DeviceChoice, Precision, image_size, within},
+    figures::{print_json, rounded},
+    predict_folder::{self, Drawings, PredictionFolder},
+    predict_photos::{self, Listed},
+    progress::Progress,
+};
+
+/// Finds the objects in photos, and writes overlays, masks and COCO results
+///
+/// DIR gets overlays/NAME.png, masks/NAME.png, results.json in COCO's results format, and photos.json, which gives each
+/// photo's id and files. All are in the photo's own pixels, upright as its EXIF data says.
+///
+/// A photo that cannot be read does not stop the rest: it is reported at the end, and the exit status is 1.
+#[derive(Args)]
+pub struct Predict {
+    /// JPEG, PNG, TIFF, BMP or WebP files, or folders to search for them
+    #[arg(required = true)]
+    photos: Vec<PathBuf>,
+    /// A model from `ebbtide train`, or a Mask R-CNN state dict of torchvision's (safetensors or .pth)
+    #[arg(long, value_name = "FILE")]
+    weights: PathBuf,
+    /// The folder for the results. Earlier predictions there are written over, and nothing else is
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Keep the objects that score above this. A low one suits scoring the results
+    #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = predict_folder::score)]
+    min_score: f32,
+    /// The most objects in a photo
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = within(1, 4096))]
+    max_detections: usize,
+    #[command(flatten)]
+    drawings: Drawings,
+    /// Resize each photo's shorter side to this for the model [default: the model's own, or 800]
+    #[arg(long, value_parser = image_size())]
+    size: Option<usize>,
+    /// Where to run
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// The precision of the activations [default: bf16 on a GPU, f32 on the CPU]
+    #[arg(long)]
+    dtype: Option<Precision>,
+    /// End with the result as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    /// Those that were predicted in.
+    photos: usize,
+    detections: usize,
+    drawn: usize,
+    failed: Vec<Failure>,
+    seconds: f64,
+    device: String,
+    results: String,
+}
+
+#[derive(Serialize)]
+struct Failure {
+    file: String,
+    error: String,
+}
+
+impl Predict {
+    pub fn run(&self) -> Result<()> {
+        if self.device == DeviceChoice::Dry {
+            return Err(Error::invalid("the dry device computes nothing, so it cannot predict"));
+        }
+        let photos = predict_photos::list(&self.photos, &PredictionFolder::picture_folders(&self.out))?;
+        let device = self.device.open()?;
+        let dtype =
+            self.dtype.unwrap_or(if device.kind() == DeviceKind::Cuda { Precision::Bf16 } else { Precision::F32 });
+        let OpenedMaskRcnn { model, classes, .. } = MaskRcnn::open(&self.weights, &device, |options| {
+            let options = self.size.map_or(options, |size| options.size(size));
+            options.dtype(dtype.into()).min_score(self.min_score).most_detections(self.max_detections)
+        })?;
+        let mut folder = PredictionFolder::create(&self.out, classes, self.drawings)?;
+
+        let (mut report, started) = (Report { device: device.name(), ..Report::default() }, Instant::now());
+        let progress = Progress::new("photo", photos.len());
+        for Listed { path, name } in &photos {
+            match detect(&model, &device, path) {
+                Ok((photo, detections)) => {
+                    report.drawn += folder.add(name, photo, &detections)?;
+                    report.detections += detections.len();
+                    report.photos += 1;
+                }
+                // The next photo would fare no better.
+                Err(error @ (Error::Driver(_) | Error::Unavailable(_))) => return Err(error),
+                Err(error) => {
+                    report.failed.push(Failure { file: path.display().to_string(), error: error.to_string() })
+                }
+            }
+            progress.advance(format!("{} objects, {} photos failed", report.detections, report.failed.len()));
+        }
+        drop(progress);
+        report.results = folder.finish()?.display().to_string();
+        report.seconds = rounded(started.elapsed().as_secs_f64(), 2);
+        self.conclude(&report)
+    }
+
+    fn conclude(&self, report: &Report) -> Result<()> {
+        report.failed.iter().for_each(|failure| eprintln!("error: {}", failure.error));
+        let (Report { photos, detections, drawn, seconds, device, .. }, score) = (report, self.drawings.draw_score);
+        if self.json {
+            print_json(report);
+        } else {
+            println!(
+                "{photos} photos in {seconds:.1} s on {device}: {detections} objects, {drawn} of them above {score}"
+            );
+            if *drawn == 0 && *detections > 0 {
+                println!("none was drawn: a lower --draw-score shows the less certain ones");
+            }
+            println!("wrote {}", self.out.display());
+        }
+        match report.failed.len() {
+            0 => Ok(()),
+            failed => Err(Error::invalid(format!("{failed} of {} photos failed", failed + photos))),
+        }
+    }
+}
+
+/// One photo at a time, so that no photo's result depends on its neighbours' sizes.
+fn detect(model: &MaskRcnn, device: &Device, path: &Path) -> Result<(Photo, Vec<Detection>)> {
+    let photo = Photo::open(path)?;
+    match model.detect(&[Image::from_photo(&photo, device)]) {
+        Ok(mut found) => Ok((photo, found.remove(0))),
+        Err(error @ Error::OutOfMemory(_)) => Err(Error::file(path, error)),
+        Err(error) => Err(error),
+    }
+}

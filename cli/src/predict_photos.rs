@@ -1,0 +1,60 @@
+//! The photos that `predict` was pointed at.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use ebbtide::{Error, Result};
+
+const EXTENSIONS: [&str; 8] = ["jpg", "jpeg", "jfif", "png", "tif", "tiff", "bmp", "webp"];
+
+pub struct Listed {
+    pub path: PathBuf,
+    /// Its path from the folder that was given, as an annotation file would name it.
+    pub name: String,
+}
+
+/// Files are taken as they are. Folders are searched in the order of their names, less what is hidden or `left_out`.
+pub fn list(arguments: &[PathBuf], left_out: &[PathBuf]) -> Result<Vec<Listed>> {
+    let left_out: Vec<_> = left_out.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
+    let mut photos = Vec::new();
+    for argument in arguments {
+        let (mut paths, mut base) = (Vec::new(), argument.as_path());
+        if argument.is_dir() {
+            search(argument, &left_out, &mut paths).map_err(|cause| Error::file(argument, cause))?;
+        } else {
+            base = argument.parent().unwrap_or(Path::new(""));
+            paths.push(argument.clone());
+        }
+        let name = |path: &Path| path.strip_prefix(base).unwrap_or(path).to_string_lossy().into_owned();
+        photos.extend(paths.into_iter().map(|path| Listed { name: name(&path), path }));
+    }
+    if photos.is_empty() {
+        return Err(Error::file(&arguments[0], "there is no JPEG, PNG, TIFF, BMP or WebP photo in this folder"));
+    }
+    if let [only] = &photos[..] {
+        fs::metadata(&only.path).map_err(|cause| Error::file(&only.path, cause))?;
+    }
+    Ok(photos)
+}
+
+fn search(folder: &Path, left_out: &[PathBuf], found: &mut Vec<PathBuf>) -> io::Result<()> {
+    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        let path = entry.path();
+        // A link to a folder is not followed: it could lead round in a circle.
+        if !entry.file_type()?.is_dir() {
+            let extension = path.extension().unwrap_or_default();
+            found.extend(EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)).then_some(path));
+        } else if !path.canonicalize().is_ok_and(|real| left_out.contains(&real))
+            && search(&path, left_out, found).is_err()
+        {
+            // It fails again when it is opened as a photo, and is reported with those.
+            found.push(path);
+        }
+    }
+    Ok(())
+}

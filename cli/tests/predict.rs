@@ -1,0 +1,193 @@
+//! `ebbtide predict`, with a small model of random weights.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Output, Stdio},
+    thread,
+    time::Duration,
+};
+
+use ebbtide::{
+    prelude::*,
+    vision::{
+        Depth, Image, MaskRcnn, MaskRcnnOptions,
+        data::{Dataset, Detection, Photo, Shapes, draw::Overlay},
+    },
+};
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+const CLASSES: [&str; 2] = ["../../up", "/root"];
+
+/// A folder with `model.safetensors` in it.
+struct Place {
+    folder: TempDir,
+    model: MaskRcnn,
+}
+
+impl Place {
+    fn new() -> Self {
+        let options = MaskRcnnOptions::new(2).backbone(Depth::ResNet18).channels(8).size(64);
+        let model = MaskRcnn::new(options, &mut Init::new(&Device::cpu().unwrap(), 1));
+        let place = Self { folder: tempdir().unwrap(), model };
+        place.model.save_model(place.path("model.safetensors"), &CLASSES.map(String::from)).unwrap();
+        place
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// A PNG, whatever its name says.
+    fn photo(&self, name: &str, size: [usize; 2]) -> Photo {
+        let photo = Shapes::new(1, 96, 0).get(0).unwrap().photo.resize(size);
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        Overlay::new(photo.clone()).save(self.path(name)).unwrap();
+        photo
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ebbtide"));
+        command.args("predict --device cpu --weights model.safetensors --json".split(' ')).args(arguments.split(' '));
+        command.current_dir(&self.folder);
+        command
+    }
+
+    #[track_caller]
+    fn predict(&self, arguments: &str, status: i32) -> (Value, String) {
+        let Output { status: actual, stdout, stderr } = self.command(arguments).output().unwrap();
+        let errors = String::from_utf8(stderr).unwrap();
+        assert_eq!(actual.code(), Some(status), "{errors}");
+        (serde_json::from_slice(&stdout).unwrap_or_default(), errors)
+    }
+
+    fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    fn detect(&self, photo: &Photo) -> Vec<Detection> {
+        self.model.detect(&[Image::from_photo(photo, &Device::cpu().unwrap())]).unwrap().remove(0)
+    }
+
+    /// The paths of all files under a folder, from there.
+    fn files(&self, name: &str) -> Vec<String> {
+        fn walk(path: &Path) -> Vec<PathBuf> {
+            let Ok(entries) = fs::read_dir(path) else { return vec![path.into()] };
+            entries.flat_map(|entry| walk(&entry.unwrap().path())).collect()
+        }
+        let root = self.path(name);
+        let mut files: Vec<_> =
+            walk(&root).iter().map(|it| it.strip_prefix(&root).unwrap().display().to_string()).collect();
+        files.sort();
+        files
+    }
+}
+
+#[test]
+fn results_and_masks_are_the_models_own_in_the_photos_pixels() {
+    let place = Place::new();
+    let photo = place.photo("photos/wide.png", [150, 90]);
+    let found = place.detect(&photo);
+    let (report, _) = place.predict(&format!("photos --out out --draw-score {}", found[20].score), 0);
+    assert_eq!([&report["photos"], &report["detections"], &report["drawn"]], [1, 100, 20]);
+
+    let results = place.json("out/results.json");
+    assert_eq!(results.as_array().unwrap().len(), found.len());
+    for (entry, detection) in results.as_array().unwrap().iter().zip(&found) {
+        let [x1, y1, x2, y2] = detection.bbox.map(f64::from);
+        let bbox = entry["bbox"].as_array().unwrap().iter().map(|value| value.as_f64().unwrap());
+        assert!(bbox.zip([x1, y1, x2 - x1, y2 - y1]).all(|(written, own)| (written - own).abs() < 1e-4));
+        assert_eq!(entry["category_name"], CLASSES[detection.label as usize - 1]);
+        assert_eq!(entry["segmentation"], json!({"size": [90, 150], "counts": detection.mask().to_compressed_rle()}));
+    }
+    let listed = &place.json("out/photos.json")["images"][0];
+    assert_eq!((&listed["id"], &listed["file_name"]), (&results[0]["image_id"], &json!("wide.png")));
+    let open = |key: &str| Photo::open(place.path("out").join(listed[key].as_str().unwrap())).unwrap();
+    let (overlay, ids) = (open("overlay"), open("masks"));
+    assert!(overlay.size() == photo.size() && overlay.rgb() != photo.rgb());
+    let masks: Vec<_> = found[..20].iter().map(Detection::mask).collect();
+    let id_at =
+        |at: usize| masks.iter().position(|mask| mask.get(at % 150, at / 150)).map_or(0, |index| index as u8 + 1);
+    assert!(ids.rgb().iter().step_by(3).copied().eq((0..150 * 90).map(id_at)));
+    assert!(ids.rgb().iter().any(|&id| id > 0));
+}
+
+#[test]
+fn a_bad_photo_does_not_stop_the_rest() {
+    let place = Place::new();
+    place.photo("photos/z.png", [64, 64]);
+    let whole = fs::read(place.path("photos/z.png")).unwrap();
+    for (name, bytes) in [("cut.png", &whole[..whole.len() / 2]), ("empty.jpg", b""), ("words.JPG", b"words")] {
+        fs::write(place.path("photos").join(name), bytes).unwrap();
+    }
+    // These are no photos, and are passed over.
+    ["photos/._z.png", "photos/notes.txt"].iter().for_each(|name| fs::write(place.path(name), "x").unwrap());
+    let (report, errors) = place.predict("photos absent.png --out out", 1);
+    let failed = report["failed"].as_array().unwrap().iter().map(|failure| failure["file"].as_str().unwrap());
+    let expected = ["photos/cut.png", "photos/empty.jpg", "photos/words.JPG", "absent.png"];
+    assert_eq!(Vec::from_iter(failed), expected);
+    assert!(expected.iter().all(|file| errors.contains(&format!("error: {file}: "))), "{errors}");
+    assert_eq!(place.files("out"), ["masks/z.png", "overlays/z.png", "photos.json", "results.json"]);
+}
+
+#[test]
+fn every_file_stays_inside_the_folder_under_a_name_of_its_own() {
+    let place = Place::new();
+    let photos = ["in/a.jpg", "in/a.png", "in/sub/A.png", r"in/x\..\..\..\b.png"];
+    photos.iter().for_each(|name| drop(place.photo(name, [40, 30])));
+    let arguments = "in --out in/out --masks each --draw-score 0 --max-detections";
+    // The second run neither takes the first one's pictures for photos, nor leaves its second masks behind.
+    for most in [2, 1] {
+        assert_eq!(place.predict(&format!("{arguments} {most}"), 0).0["photos"], 4);
+    }
+    let stems = ["a", "a-2", "A-3", "b"];
+    let written = stems.map(|stem| [format!("in/out/masks/{stem}/1.png"), format!("in/out/overlays/{stem}.png")]);
+    let others = ["in/out/photos.json", "in/out/results.json", "model.safetensors"].into_iter().chain(photos);
+    let mut expected: Vec<_> = written.concat().into_iter().chain(others.map(String::from)).collect();
+    expected.sort();
+    assert_eq!(place.files(""), expected);
+}
+
+#[test]
+fn mistakes_are_refused_before_anything_is_written() {
+    let place = Place::new();
+    place.photo("data/masks/a.png", [40, 30]);
+    place.photo("a.png", [40, 30]);
+    fs::create_dir(place.path("none")).unwrap();
+    let before = place.files("");
+    let assert_refused = |arguments: &str, status, cause: &str| {
+        let (_, errors) = place.predict(arguments, status);
+        assert!(errors.contains(cause), "{errors}");
+        assert!(place.files("") == before && !place.path("out").exists());
+    };
+    assert_refused("a.png --out data", 1, "data/masks: this is not from `ebbtide predict`");
+    assert_refused("none --out out", 1, "none: there is no JPEG");
+    assert_refused("absent --out out", 1, "absent: No such file");
+    assert_refused("a.png --out out --min-score NaN", 2, "from 0 to 1");
+    fs::File::options().write(true).open(place.path("model.safetensors")).unwrap().set_len(1 << 20).unwrap();
+    assert_refused("a.png --out out", 1, "model.safetensors: it is truncated");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_48_megapixel_photo_takes_under_a_gib_more() {
+    let place = Place::new();
+    let peak_kib = |size| {
+        place.photo("photo.png", size);
+        let mut command = place.command("photo.png --out out --draw-score 0");
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let mut peak = 0;
+        while child.try_wait().unwrap().is_none() {
+            let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+            let high = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+            peak = high.map_or(peak, |kib| kib.trim().parse::<usize>().unwrap());
+            thread::sleep(Duration::from_millis(2));
+        }
+        assert!(child.wait().unwrap().success());
+        assert_eq!(place.json("out/results.json").as_array().unwrap().len(), 100);
+        peak
+    };
+    let (ordinary, large) = (peak_kib([800, 600]), peak_kib([8000, 6000]));
+    assert!(ordinary < large && large < ordinary + (1 << 20), "{large} KiB against {ordinary}");
+}
