@@ -1,11 +1,14 @@
 //! Mask R-CNN as a whole, on every device.
 
 mod chunks;
+mod files;
 mod support;
 mod targets;
 mod torchvision;
 mod training;
 
 fn main() {
-    ebbtide_testing::run([torchvision::cases(), training::cases(), chunks::cases(), targets::cases()].concat());
+    ebbtide_testing::run(
+        [torchvision::cases(), training::cases(), chunks::cases(), targets::cases(), files::cases()].concat(),
+    );
 }

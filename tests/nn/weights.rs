@@ -88,6 +88,8 @@ fn a_file_round_trips(device: &Device) {
     assert_eq!(stored.shape(), [2, 3, 2, 3]);
     assert_eq!(stored.data(), floats("", &read(&net.conv.weight.tensor())).2);
 
+    save_weights(&other, &path, &[("classes", "7")]).unwrap();
+    assert_eq!(fs::read(&path).unwrap(), bytes, "the same values give the same bytes");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     let plain = fs::File::create(folder.path().join("plain")).unwrap();
     assert_eq!(fs::metadata(&path).unwrap().permissions(), plain.metadata().unwrap().permissions());
