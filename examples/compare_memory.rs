@@ -1,34 +1,39 @@
-//! Runs one Mask R-CNN step under `no_grad`, plain and checkpointed, and compares memory, time and gradients.
+//! Runs one Mask R-CNN step under `no_grad`, plain, checkpointed and within a budget, and compares memory, time and
+//! gradients. It also draws the three training steps in `compare_memory.svg`.
 //!
 //!     cargo run --release --example compare_memory
 
-use std::time::Instant;
+use std::{fs, time::Instant};
 
 use ebbtide::{
-    Result,
+    Error, Result, Timeline,
     prelude::*,
     vision::{Batch, MaskRcnn, MaskRcnnOptions},
 };
 
 const CLASSES: usize = 90;
 const OBJECTS: usize = 10;
+const CHART: &str = "compare_memory.svg";
 
 fn main() -> Result<()> {
-    let device = Device::best()?;
-    if device.kind() == DeviceKind::Cuda {
-        return compare(&device, 36, 800, DType::BF16);
+    let mut device = Device::best()?;
+    if device.kind() != DeviceKind::Cuda {
+        println!("There is no GPU, so this measures a small batch on the CPU, and then predicts a large one.\n");
+        compare(&device, 1, 320, DType::F32, "576MiB".parse()?)?;
+        device = Device::dry();
     }
-    println!("There is no GPU, so this measures a small batch on the CPU, and then predicts a large one.\n");
-    compare(&device, 2, 320, DType::F32)?;
-    println!();
-    compare(&Device::dry(), 36, 800, DType::BF16)
+    let chart = compare(&device, 36, 800, DType::BF16, "5GiB".parse()?)?;
+    fs::write(CHART, chart).map_err(|cause| Error::file(CHART, cause))?;
+    println!("wrote {CHART}");
+    Ok(())
 }
 
-fn compare(device: &Device, images: usize, size: usize, dtype: DType) -> Result<()> {
+/// Prints a table, and gives a chart.
+fn compare(device: &Device, images: usize, size: usize, dtype: DType, budget: Bytes) -> Result<String> {
     let is_real = device.kind() != DeviceKind::Dry;
     let source = if is_real { format!("measured on {}", device.name()) } else { "predicted by the dry device".into() };
     println!("{images} images of {size} px in {dtype}, {source}");
-    println!("{:<14}{:>16}{:>16}{:>12}", "", "peak allocated", "peak reserved", "time");
+    println!("{:<20}{:>16}{:>15}{:>10}{:>24}", "", "peak allocated", "peak reserved", "time", "gradient's difference");
 
     let mut init = Init::new(device, 0);
     // The dry device cannot count mask RoIs. With random weights a real batch of 36 has about this many.
@@ -38,39 +43,40 @@ fn compare(device: &Device, images: usize, size: usize, dtype: DType) -> Result<
     // The same seed each time, so that every mode samples the same anchors and RoIs.
     let loss = |model: &MaskRcnn| model.losses(&batch, &mut Generator::new(1)).map(|losses| losses.total());
 
-    measure("no_grad", device, || no_grad(|| loss(&model)?.check()))?;
-    let plain = measure("plain", device, || loss(&model)?.backward())?;
-    // To the host, so that they do not count towards the next peak.
-    let plain = is_real.then(move || plain).map(|plain| flatten(&model, &plain)).transpose()?;
-    model.set_checkpointed(true);
-    let checkpointed = measure("checkpointed", device, || loss(&model)?.backward())?;
-
-    if let Some(plain) = plain {
-        let checkpointed = flatten(&model, &checkpointed)?;
-        let difference: f64 = plain.iter().zip(checkpointed).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-        let norm: f64 = plain.iter().map(|&a| f64::from(a).powi(2)).sum();
-        println!(
-            "the checkpointed gradient differs from the plain one by {:.1e} of its norm",
-            (difference / norm).sqrt()
-        );
+    println!("{:<20}{}", "no_grad", measure(device, || no_grad(|| loss(&model)?.check()))?.0);
+    let budgeted = format!("budget {budget}");
+    let (mut timelines, mut plain) = (Vec::new(), None);
+    for mode in ["plain", "checkpointed", &budgeted] {
+        model.set_checkpointed(mode == "checkpointed");
+        if mode == budgeted {
+            device.set_budget(budget)?;
+        }
+        let (row, gradients, timeline) = measure(device, || loss(&model)?.backward())?;
+        let mut difference = "-".to_string();
+        if is_real {
+            // On the host, so that they do not count towards the next peak.
+            let values = flatten(&model, &gradients)?;
+            difference = format!("{:.1e}", relative_distance(&values, plain.get_or_insert_with(|| values.clone())));
+        }
+        println!("{mode:<20}{row}{difference:>24}");
+        timelines.push((mode, timeline));
     }
-    Ok(())
+    println!();
+    Ok(Timeline::chart(&timelines.iter().map(|(mode, timeline)| (*mode, timeline)).collect::<Vec<_>>()))
 }
 
-/// Prints a row of the table. It times the second run, since the first builds plans and grows the cache.
-fn measure<T>(mode: &str, device: &Device, step: impl Fn() -> Result<T>) -> Result<T> {
+/// Times the second run, since the first builds plans and grows the cache. A third gives the timeline.
+fn measure<T>(device: &Device, step: impl Fn() -> Result<T>) -> Result<(String, T, Timeline)> {
     device.empty_cache()?;
     device.reset_peak();
-    step()?;
-    device.sync()?;
+    step().and(device.sync())?;
     let started = Instant::now();
-    let result = step()?;
-    device.sync()?;
-    let time =
-        if device.kind() == DeviceKind::Dry { "-".into() } else { format!("{} ms", started.elapsed().as_millis()) };
+    step().and(device.sync())?;
+    let elapsed = started.elapsed();
+    let (result, timeline) = device.timeline(&step)?;
+    let time = if timeline.predicted { "-".into() } else { format!("{} ms", elapsed.as_millis()) };
     let stats = device.memory_stats();
-    println!("{mode:<14}{:>16}{:>16}{time:>12}", stats.peak_allocated, stats.peak_reserved);
-    Ok(result)
+    Ok((format!("{:>16}{:>15}{time:>10}", stats.peak_allocated, stats.peak_reserved), result, timeline))
 }
 
 fn flatten(model: &MaskRcnn, gradients: &Gradients) -> Result<Vec<f32>> {
@@ -79,4 +85,9 @@ fn flatten(model: &MaskRcnn, gradients: &Gradients) -> Result<Vec<f32>> {
         values.extend(gradient.to_vec::<f32>()?);
     }
     Ok(values)
+}
+
+fn relative_distance(values: &[f32], plain: &[f32]) -> f64 {
+    let difference: f64 = values.iter().zip(plain).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    (difference / plain.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()).sqrt()
 }
