@@ -119,6 +119,51 @@ def coco_scores(dataset: Any, found: list[Json]) -> Json:
     return scores
 
 
+def results(random: np.random.Generator) -> Json:
+    """Objects of every size, with stated areas on the borders between sizes, and a photo past the cap of 12."""
+    width, height = 260, 200
+    images = [{"id": id_, "file_name": f"{id_}.png", "width": width, "height": height} for id_ in [9, 2, 5, 7]]
+    annotations: list[Json] = []
+    found: list[Json] = []
+    for image, count in zip([9, 2, 5], [16, 6, 6], strict=True):
+        for place in range(count):
+            x, y = random.uniform(0, [110, 60]).round(1).tolist()
+            w, h = (random.uniform(0.7, 1, 2) * random.choice([25, 70, 140])).round(1).tolist()
+            category = 3 if image == 9 else int(random.choice([0, 3, 8]))
+            area = {1: 32**2, 2: 96**2}.get(place, round(w * h * 0.8))
+            annotations.append({"id": len(annotations) + 1, "image_id": image, "category_id": category})
+            annotations[-1] |= {"bbox": [x, y, w, h], "area": area, "iscrowd": int(place == 5)}
+            annotations[-1]["segmentation"] = [np.round([x, y, x + w, y, x + w, y + h, x, y + h / 2], 1).tolist()]
+            for _ in range(random.integers(0, 3)):
+                a, b, c, d = (np.array([x, y, w, h]) + random.normal(0, w / 20, 4)).round(1).tolist()
+                runs = rle.frPyObjects([[a, b, a + c, b, a + c, b + d, a, b + d / 2]], height, width)[0]
+                found.append({"image_id": image if random.random() < 0.9 else 7, "category_id": category})
+                found[-1] |= {"score": int(random.integers(1, 10)) / 10, "bbox": [a, b, c, d]}
+                found[-1]["segmentation"] = {"size": [height, width], "counts": runs["counts"].decode()}
+    categories = [{"id": id_, "name": f"class {id_}"} for id_ in [8, 0, 3, 4]]
+    dataset = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    cases = []
+    for without, cap in [("", 100), ("", 12), ("bbox", 100), ("segmentation", 100)]:
+        own = [{key: value for key, value in one.items() if key != without} for one in found]
+        kinds = ["bbox"] if without == "segmentation" else ["bbox", "segm"]
+        cases.append({"without": without, "cap": cap} | {kind: coco_stats(dataset, own, kind, cap) for kind in kinds})
+    return {"dataset": dataset, "results": found, "cases": cases}
+
+
+def coco_stats(dataset: Json, found: list[Json], kind: Any, cap: int) -> list[float]:
+    truth = COCO()
+    truth.dataset = json.loads(json.dumps(dataset))
+    truth.createIndex()
+    scorer = COCOeval(truth, truth.loadRes(json.loads(json.dumps(found))), kind)
+    scorer.params.maxDets = [1, 10, cap]
+    scorer.evaluate()
+    scorer.accumulate()
+    scorer.summarize()
+    # Its first figure looks for a cap of 100, whatever the cap is.
+    precision = scorer.eval["precision"][:, :, :, 0, -1]
+    return [precision[precision >= 0].mean(), *scorer.stats[1:]]
+
+
 def photos() -> Json:
     """Saves photos of four flat quarters. Gives each one's upright size, and the colour in each quarter's middle."""
     quarters = np.array([[[220, 30, 30], [30, 220, 30]], [[30, 30, 220], [200, 200, 200]]], np.uint8)
@@ -146,9 +191,8 @@ def photos() -> Json:
 
 def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
-    fixtures = {
-        make.__name__: make(np.random.default_rng(0)) for make in [masks, pastes, sizes, resized_photos, scoring]
-    }
+    makers = [masks, pastes, sizes, resized_photos, scoring, results]
+    fixtures = {make.__name__: make(np.random.default_rng(0)) for make in makers}
     for name, fixture in (fixtures | {"photos": photos()}).items():
         (FOLDER / f"{name}.json").write_text(json.dumps(fixture, separators=(",", ":")) + "\n")
 

@@ -2,7 +2,8 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
 };
 
 use clap::{Args, ValueEnum};
@@ -16,7 +17,7 @@ use crate::progress::Progress;
 const WARNINGS_SHOWN: usize = 10;
 const REFUSALS_SHOWN: usize = 100;
 const PHOTOS_DECODED_UNASKED: usize = 10_000;
-const PHOTOS_WORTH_A_BAR: usize = 200;
+const WORTH_A_BAR: Duration = Duration::from_secs(1);
 const MOST_HELD_OUT: usize = 5000;
 
 #[derive(Args)]
@@ -122,14 +123,15 @@ fn tell(kind: &str, problems: &[&Problem], most: usize) {
     }
 }
 
-/// For library calls that report each photo with their number.
+/// For library calls that report each photo with their number. Quick work shows nothing.
 pub fn progress_by_photo(what: &'static str) -> impl Fn(usize) + Sync {
-    // One thread at a time, so that a log gets each of its lines once.
-    let progress = OnceLock::new();
+    let (started, state) = (Instant::now(), Mutex::new((None, 0)));
     move |total| {
-        if total >= PHOTOS_WORTH_A_BAR {
-            let progress = progress.get_or_init(|| Mutex::new(Progress::new(what, total)));
-            progress.lock().unwrap_or_else(PoisonError::into_inner).advance(String::new());
+        let (progress, unshown) = &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
+        *unshown += 1;
+        if started.elapsed() >= WORTH_A_BAR {
+            let progress = progress.get_or_insert_with(|| Progress::new(what, total));
+            (0..std::mem::take(unshown)).for_each(|_| progress.advance(String::new()));
         }
     }
 }

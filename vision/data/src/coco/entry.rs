@@ -9,7 +9,7 @@ use super::Problem;
 use super::json::Image;
 use super::listing::{Listed, Placed};
 use super::object::Object;
-use crate::photo::{PhotoFile, check_size};
+use crate::photo::{Header, PhotoFile, check_size};
 use crate::{Error, Photo, Result, Truth};
 
 pub(super) const MAX_OBJECTS: usize = 100_000;
@@ -51,8 +51,8 @@ impl Entry {
             let (outline, name) = (placed.annotation.segmentation.take(), &self.name);
             let note = |cause, action: &str| problems.push(Problem::warning(name, cause, action).of(placed.title()));
             match Object::read(&placed, outline, self.size, note) {
-                Ok(Some((object, mask))) => {
-                    budget.spend(&mask)?;
+                Ok(Some((object, window))) => {
+                    budget.spend(window)?;
                     self.objects.push(object);
                 }
                 Ok(None) => {}
@@ -93,9 +93,9 @@ impl MaskBudget {
         Ok(Self(MAX_MASK_BYTES))
     }
 
-    pub(super) fn spend(&mut self, mask: &crate::Mask) -> Result<(), String> {
+    pub(super) fn spend(&mut self, [_, _, width, height]: [usize; 4]) -> Result<(), String> {
         let past = || format!("its masks are past the limit of {} GiB in a photo", MAX_MASK_BYTES >> 30);
-        self.0.checked_sub(size_of_val(mask.bits())).map(|left| self.0 = left).ok_or_else(past)
+        self.0.checked_sub(width * height / 8).map(|left| self.0 = left).ok_or_else(past)
     }
 }
 
@@ -113,9 +113,10 @@ fn open(
         let shown = |folder: &PathBuf| if folder == Path::new("") { ".".into() } else { folder.display().to_string() };
         refuse(format!("the photo is missing from {}", Vec::from_iter(folders.iter().map(shown)).join(" and ")))
     })?;
-    let photo = if decode { PhotoFile::open(&path) } else { PhotoFile::header(&path) }?;
-    let (size, orientation) = orient(&photo, image, problems).map_err(refuse)?;
-    if decode {
+    let photo = decode.then(|| PhotoFile::open(&path)).transpose()?;
+    let header = photo.as_ref().map_or_else(|| Header::read(&path), |photo| Ok(photo.header))?;
+    let (size, orientation) = orient(header, image, problems).map_err(refuse)?;
+    if let Some(photo) = photo {
         photo.decode(Orientation::NoTransforms)?;
     }
     Ok((path, size, orientation))
@@ -142,7 +143,7 @@ fn locate(folders: &[PathBuf], file_name: &str) -> Option<PathBuf> {
 }
 
 /// Some tools label a photo upright and others as it is stored. The stated size tells which, where it can.
-fn orient(photo: &PhotoFile, image: &Image, problems: &mut Vec<Problem>) -> Result<([usize; 2], Orientation), String> {
+fn orient(photo: Header, image: &Image, problems: &mut Vec<Problem>) -> Result<([usize; 2], Orientation), String> {
     let (upright, stated) = (photo.upright_size(), image.stated_sides());
     let fits = |size: [usize; 2]| (0..2).all(|axis| stated[axis].is_none_or(|side| side == size[axis] as f64));
     let mut warn = |cause: &str, action| problems.push(Problem::warning(&image.file_name, cause, action));

@@ -2,20 +2,25 @@
 
 use std::path::Path;
 
+use rayon::prelude::*;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use super::outline::Outline;
 use super::scalar::{Flag, Id, Number, Scalar};
 use crate::{Error, Result, file};
 
 const MAX_FILE_BYTES: u64 = 4 << 30;
+const MAX_ANNOTATIONS: usize = 20_000_000;
 
-/// Reads a JSON file that should hold `what`, which is a list or an object.
-pub(super) fn read<T: DeserializeOwned>(path: &Path, what: &str, is_list: bool) -> Result<T> {
+pub(super) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    file::read(path, MAX_FILE_BYTES)
+}
+
+/// Parses the bytes of a JSON file that should hold `what`, which is a list or an object.
+pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, bytes: &'a [u8], what: &str, is_list: bool) -> Result<T> {
     let refuse = |cause: String| Error::Annotations { path: path.into(), cause };
-    let bytes = file::read(path, MAX_FILE_BYTES)?;
-    let text = str::from_utf8(&bytes).map_err(|cause| refuse(format!("not UTF-8 text ({cause}); save it as UTF-8")))?;
+    let text = str::from_utf8(bytes).map_err(|cause| refuse(format!("not UTF-8 text ({cause}); save it as UTF-8")))?;
     let text = text.trim_start_matches('\u{feff}');
     // Serde would take a list for an object's fields in order, and blame its first entry.
     match (text.trim_start().chars().next(), is_list) {
@@ -28,7 +33,6 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path, what: &str, is_list: bool) 
     .map_err(refuse)
 }
 
-#[derive(Deserialize)]
 pub(super) struct File {
     pub(super) images: Vec<Image>,
     pub(super) annotations: Vec<Annotation>,
@@ -36,8 +40,27 @@ pub(super) struct File {
 }
 
 impl File {
+    /// Each annotation is parsed apart: in parallel, and so that one fault does not hide the next.
     pub(super) fn read(path: &Path) -> Result<Self> {
-        read(path, "a COCO object with images, annotations and categories", false)
+        #[derive(Deserialize)]
+        struct Lists<'a> {
+            images: Vec<Image>,
+            #[serde(borrow)]
+            annotations: Vec<&'a RawValue>,
+            categories: Vec<Category>,
+        }
+        let bytes = read_bytes(path)?;
+        let Lists { images, annotations, categories } =
+            parse(path, &bytes, "a COCO object with images, annotations and categories", false)?;
+        if annotations.len() > MAX_ANNOTATIONS {
+            let cause = format!("its {} annotations are past the limit of {MAX_ANNOTATIONS}", annotations.len());
+            return Err(Error::Annotations { path: path.into(), cause });
+        }
+        Ok(Self {
+            images,
+            annotations: annotations.par_iter().map(|text| Annotation::parse(text.get())).collect(),
+            categories,
+        })
     }
 }
 
@@ -81,9 +104,25 @@ pub(super) struct Annotation {
     pub(super) area: Option<Number>,
     pub(super) segmentation: Option<Outline>,
     pub(super) iscrowd: Option<Flag>,
+    /// Why it could not be parsed.
+    #[serde(skip)]
+    pub(super) fault: Option<Box<str>>,
 }
 
 impl Annotation {
+    fn parse(text: &str) -> Self {
+        #[derive(Deserialize)]
+        struct Named {
+            id: Id,
+        }
+        serde_json::from_str(text).unwrap_or_else(|cause| {
+            // The place is one within this annotation, and would mislead.
+            let fault = cause.to_string().replace(&format!(" at line {} column {}", cause.line(), cause.column()), "");
+            let id = serde_json::from_str(text).ok().map(|Named { id }| id);
+            Self { id, fault: Some(fault.into()), ..Self::default() }
+        })
+    }
+
     pub(super) fn is_crowd(&self) -> bool {
         self.iscrowd.is_some_and(|flag| flag.0)
     }

@@ -45,7 +45,8 @@ impl Listing {
         let File { images, annotations, categories } = File::read(path)?;
         let (file, mut problems) = (path.display(), Vec::new());
         let mut categories = sorted_categories(categories, |cause| problems.push(Problem::refusal(&file, cause)));
-        let classless = !annotations.is_empty() && annotations.iter().all(|one| one.category_id.is_none());
+        let classless =
+            !annotations.is_empty() && annotations.iter().all(|one| one.category_id.is_none() && one.fault.is_none());
         let one_class = classless && categories.len() <= 1;
         if one_class {
             problems.push(Problem::warning(&file, "no annotation has a category_id", "all are of one class"));
@@ -61,7 +62,10 @@ impl Listing {
         let mut photos: Vec<_> =
             images.into_iter().map(|image| Listed { image, annotations: Vec::new(), id_masks: Vec::new() }).collect();
         for (place, annotation) in (1..).zip(annotations) {
-            let photo = look_up(&annotation.image_id, "image_id", "images", |id| indices.get(id).copied());
+            let photo = match &annotation.fault {
+                Some(fault) => Err(fault.to_string()),
+                None => look_up(&annotation.image_id, "image_id", "images", |id| indices.get(id).copied()),
+            };
             let category = match one_class {
                 true => Ok(0),
                 false => look_up(&annotation.category_id, "category_id", "categories", |id| find(&categories, id)),

@@ -3,7 +3,7 @@
 use super::json::numbers;
 use super::listing::Placed;
 use super::outline::Outline;
-use crate::Mask;
+use crate::mask::Footprint;
 use crate::sample::lies_within;
 
 /// A stated box may miss each edge of its mask by this many pixels, or by this share of the side if that is more.
@@ -23,33 +23,34 @@ pub(super) struct Object {
 }
 
 impl Object {
-    /// The object and its mask, or nothing if it has no pixels. Tells `note` the cause and the action where it mends
+    /// The object and its window, or nothing if it has no pixels. Tells `note` the cause and the action where it mends
     /// something or leaves it out.
     pub(super) fn read(
         Placed { annotation, category, .. }: &Placed,
         outline: Option<Outline>,
         image_size: [usize; 2],
         mut note: impl FnMut(String, &str),
-    ) -> Result<Option<(Self, Mask)>, String> {
+    ) -> Result<Option<(Self, [usize; 4])>, String> {
         let Some(outline) = without_lines(outline, &mut note) else { return Ok(None) };
-        if outline.extent().is_some_and(is_fractions) {
+        let extent = outline.extent();
+        if extent.is_some_and(is_fractions) {
             return Err("its polygon lies within 0 to 1; coordinates must be pixels, not fractions of the photo".into());
         }
-        let mask = outline.mask(image_size)?;
-        if mask.bits().is_empty() {
+        let mask = outline.footprint(image_size)?;
+        if mask.area == 0 {
             note("its mask covers no pixel of the photo".into(), LEFT_OUT);
             return Ok(None);
         }
         let stated = numbers(&annotation.bbox);
-        let bbox = agreeing_box(&stated, &outline, &mask).unwrap_or_else(|| {
+        let bbox = agreeing_box(&stated, extent, mask, image_size).unwrap_or_else(|| {
             if !stated.is_empty() {
                 note(format!("its bbox {stated:?} disagrees with its mask"), "the mask's box is used");
             }
             mask.bbox()
         });
-        let pixels = mask.area() as u32;
+        let pixels = mask.area as u32;
         let area = annotation.area.map(|area| area.0).filter(|&area| area > 0.0).unwrap_or(pixels.into());
-        Ok(Some((Self { class: *category, bbox, crowd: annotation.is_crowd(), area, pixels, outline }, mask)))
+        Ok(Some((Self { class: *category, bbox, crowd: annotation.is_crowd(), area, pixels, outline }, mask.window)))
     }
 }
 
@@ -73,16 +74,16 @@ fn without_lines(outline: Option<Outline>, note: &mut impl FnMut(String, &str)) 
 }
 
 /// The stated `x, y, width, height` as corners, if each edge lies near the mask's or the outline's, or between them.
-fn agreeing_box(stated: &[f64], outline: &Outline, mask: &Mask) -> Option<[f32; 4]> {
+fn agreeing_box(stated: &[f64], extent: Option<[f32; 4]>, mask: Footprint, size: [usize; 2]) -> Option<[f32; 4]> {
     let [x, y, width, height] = <[f64; 4]>::try_from(stated).ok()?.map(|value| value as f32);
-    let (mut bbox, size) = ([x, y, x + width, y + height], mask.image_size());
+    let mut bbox = [x, y, x + width, y + height];
     if !lies_within(bbox, size) {
         bbox = [0, 1, 2, 3].map(|edge| bbox[edge].clamp(0.0, size[edge % 2] as f32));
     }
     let tight = mask.bbox();
-    let loose = outline.extent().unwrap_or(tight);
+    let loose = extent.unwrap_or(tight);
     let agrees = (0..4).all(|edge| {
-        let slack = EDGE_PIXELS.max(EDGE_SHARE * mask.window()[edge % 2 + 2] as f32);
+        let slack = EDGE_PIXELS.max(EDGE_SHARE * mask.window[edge % 2 + 2] as f32);
         (tight[edge].min(loose[edge]) - slack..=tight[edge].max(loose[edge]) + slack).contains(&bbox[edge])
     });
     (agrees && bbox[0] < bbox[2] && bbox[1] < bbox[3]).then_some(bbox)

@@ -7,7 +7,7 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use super::scalar::Number;
-use crate::Mask;
+use crate::mask::{Footprint, Mask};
 
 pub(super) enum Outline {
     /// None of them is empty, but there may be none.
@@ -64,6 +64,13 @@ impl Outline {
             }
         };
         mask.map_err(|cause| cause.to_string())
+    }
+
+    pub(super) fn footprint(&self, image_size: [usize; 2]) -> Result<Footprint, String> {
+        match self {
+            Self::Polygons(polygons) => Footprint::of_polygons(image_size, polygons).map_err(|cause| cause.to_string()),
+            Self::Runs(_) => self.mask(image_size).map(|mask| Footprint { window: mask.window(), area: mask.area() }),
+        }
     }
 
     /// The box around the corners, which a sharp one carries well past the last pixel.

@@ -59,7 +59,7 @@ pub fn score_results(
     }
     // Equal scores rank in the order of their photos' ids.
     photos.sort_by(|a, b| a.image.id.cmp(&b.image.id));
-    let found: Vec<Found> = json::read(results, "a list of COCO results", true)?;
+    let found: Vec<Found> = json::parse(results, &json::read_bytes(results)?, "a list of COCO results", true)?;
     let classes = Classes::new(&categories, found.iter().any(|one| one.category_name.is_some()));
     let groups = group_by_photo(&found, &photos, &classes).map_err(|cause| refuse(results, cause))?;
     let unknown = found.len() - groups.iter().map(Vec::len).sum::<usize>();
@@ -198,7 +198,7 @@ fn regions(photo: &Listed, size: [usize; 2], classes: &Classes, with_masks: bool
             let (bbox, area) = (stated_box(&annotation.bbox)?, annotation.area.map(|area| area.0));
             let needed = outline(&annotation.segmentation).filter(|_| with_masks || bbox.is_none() || area.is_none());
             let mask = needed.map(|outline| outline.mask(size)).transpose()?;
-            mask.iter().try_for_each(|mask| budget.spend(mask))?;
+            mask.iter().try_for_each(|mask| budget.spend(mask.window()))?;
             shape(bbox, area, mask)
         };
         let shape = read().map_err(|cause| format!("annotation {}: {cause}", placed.title()))?;

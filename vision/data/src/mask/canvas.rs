@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Mask, add_bits, read_bits};
+use super::{Footprint, Mask, add_bits, read_bits};
 
 pub(super) struct Canvas {
     left: usize,
@@ -42,11 +42,13 @@ impl Canvas {
         // One more row holds the crossings that end the last one.
         let mut canvas = Self::around([[window[0], window[1], window[2], window[3] + 1]].into_iter());
         let Self { left, top, stride, ref mut words } = canvas;
-        for [x, y] in crossings {
-            words[(y - top) * stride + (x - left) / 32] ^= 1 << ((x - left) % 32);
-        }
-        for at in stride..words.len() {
-            words[at] ^= words[at - stride];
+        crossings.for_each(|[x, y]| words[(y - top) * stride + (x - left) / 32] ^= 1 << ((x - left) % 32));
+        for column in 0..stride {
+            let mut inside = 0;
+            for word in words[column..].iter_mut().step_by(stride) {
+                inside ^= *word;
+                *word = inside;
+            }
         }
         canvas
     }
@@ -61,21 +63,29 @@ impl Canvas {
         }
     }
 
+    /// The tightest window around the pixels, in the canvas's own coordinates.
+    fn tight(&self) -> Option<[usize; 4]> {
+        let used = |word: &u32| *word != 0;
+        let (first, last) = self.words.iter().position(used).zip(self.words.iter().rposition(used))?;
+        let any_row = |column| (column, self.words[column..].iter().step_by(self.stride).fold(0, |a, b| a | b));
+        let (leftmost, left_word) = (0..self.stride).map(any_row).find(|(_, word)| used(word))?;
+        let (rightmost, right_word) = (0..self.stride).map(any_row).rfind(|(_, word)| used(word))?;
+        let (left, top) = (leftmost * 32 + left_word.trailing_zeros() as usize, first / self.stride);
+        let right = (rightmost + 1) * 32 - right_word.leading_zeros() as usize;
+        Some([left, top, right - left, last / self.stride + 1 - top])
+    }
+
+    pub(super) fn footprint(&self) -> Footprint {
+        let placed = |[left, top, width, height]: [usize; 4]| [self.left + left, self.top + top, width, height];
+        let area = self.words.iter().map(|word| word.count_ones()).sum::<u32>() as usize;
+        Footprint { window: self.tight().map(placed).unwrap_or_default(), area }
+    }
+
     /// Tightens the window and packs its rows end to end.
     pub(super) fn finish(self, image_size: [usize; 2]) -> Mask {
-        let used = |word: &u32| *word != 0;
-        let span = |words: &[u32]| words.iter().position(used).zip(words.iter().rposition(used));
-        let mut any_row = vec![0; self.stride];
-        for row in self.words.chunks_exact(self.stride.max(1)) {
-            any_row.iter_mut().zip(row).for_each(|(any, word)| *any |= word);
-        }
-        let Some(((first, last), (leftmost, rightmost))) = span(&self.words).zip(span(&any_row)) else {
+        let Some([left, top, width, height]) = self.tight() else {
             return Mask { image_size, window: [0; 4], bits: [].into() };
         };
-        let left = leftmost * 32 + any_row[leftmost].trailing_zeros() as usize;
-        let width = (rightmost + 1) * 32 - any_row[rightmost].leading_zeros() as usize - left;
-        let top = first / self.stride;
-        let height = last / self.stride + 1 - top;
         let mut bits = vec![0; (width * height).div_ceil(32)];
         for (y, row) in self.words.chunks_exact(self.stride).skip(top).take(height).enumerate() {
             for x in (0..width).step_by(32) {

@@ -58,8 +58,7 @@ impl Mask {
 
     /// The window as a box, `[x1, y1, x2, y2]`.
     pub fn bbox(&self) -> [f32; 4] {
-        let [left, top, width, height] = self.window;
-        [left, top, left + width, top + height].map(|edge| edge as f32)
+        corners(self.window)
     }
 
     /// Mirrors left and right within the image.
@@ -114,6 +113,23 @@ impl Mask {
         let (x, y) = (x.wrapping_sub(left), y.wrapping_sub(top));
         if x < width && y < height { read_bits(&self.bits, y * width + x, width - x) } else { 0 }
     }
+}
+
+/// A mask's window and area, which take less work than its bits.
+#[derive(Clone, Copy)]
+pub(crate) struct Footprint {
+    pub(crate) window: [usize; 4],
+    pub(crate) area: usize,
+}
+
+impl Footprint {
+    pub(crate) fn bbox(&self) -> [f32; 4] {
+        corners(self.window)
+    }
+}
+
+fn corners([left, top, width, height]: [usize; 4]) -> [f32; 4] {
+    [left, top, left + width, top + height].map(|edge| edge as f32)
 }
 
 impl fmt::Debug for Mask {

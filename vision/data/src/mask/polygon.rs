@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Canvas, Mask, first_where};
+use super::{Canvas, Footprint, Mask};
 use crate::photo::check_size;
 use crate::{Error, Result};
 
@@ -17,20 +17,31 @@ const MAX_STEPS: usize = 1 << 26;
 impl Mask {
     /// The union of polygons given as `x, y, x, y, ...`, rasterised as pycocotools does.
     pub fn from_polygons(image_size: [usize; 2], polygons: &[impl AsRef<[f64]>]) -> Result<Self> {
-        check_size(image_size).map_err(Error::Mask)?;
-        let outlines = polygons.iter().map(|polygon| snap(polygon.as_ref())).collect::<Result<Vec<_>>>()?;
-        if outlines.iter().map(|outline| steps(outline, image_size)).sum::<usize>() > MAX_STEPS {
-            return Err(Error::Mask(format!("drawing the polygons is past the limit of {MAX_STEPS} steps")));
-        }
-        if let [outline] = &outlines[..] {
-            return Ok(fill(outline, image_size));
-        }
-        let mut union = Canvas::around(outlines.iter().map(|outline| window(outline, image_size)));
-        for outline in &outlines {
-            union.paint(&fill(outline, image_size));
-        }
-        Ok(union.finish(image_size))
+        Ok(draw(image_size, polygons)?.finish(image_size))
     }
+}
+
+impl Footprint {
+    pub(crate) fn of_polygons(image_size: [usize; 2], polygons: &[Vec<f64>]) -> Result<Self> {
+        Ok(draw(image_size, polygons)?.footprint())
+    }
+}
+
+fn draw(image_size: [usize; 2], polygons: &[impl AsRef<[f64]>]) -> Result<Canvas> {
+    check_size(image_size).map_err(Error::Mask)?;
+    let placed = |corners: Vec<[i64; 2]>| (window(&corners, image_size), corners);
+    let outlines = polygons.iter().map(|polygon| snap(polygon.as_ref()).map(placed)).collect::<Result<Vec<_>>>()?;
+    if outlines.iter().map(|(window, corners)| steps(corners, *window)).sum::<usize>() > MAX_STEPS {
+        return Err(Error::Mask(format!("drawing the polygons is past the limit of {MAX_STEPS} steps")));
+    }
+    if let [(window, corners)] = &outlines[..] {
+        return Ok(fill(corners, *window, image_size));
+    }
+    let mut union = Canvas::around(outlines.iter().map(|(window, _)| *window));
+    for (window, corners) in &outlines {
+        union.paint(&fill(corners, *window, image_size).finish(image_size));
+    }
+    Ok(union)
 }
 
 fn snap(polygon: &[f64]) -> Result<Vec<[i64; 2]>> {
@@ -58,32 +69,57 @@ fn window(outline: &[[i64; 2]], image_size: [usize; 2]) -> [usize; 4] {
     [columns.start, rows.start, columns.len(), rows.len()]
 }
 
-fn steps(outline: &[[i64; 2]], image_size: [usize; 2]) -> usize {
-    let [_, _, width, height] = window(outline, image_size);
+fn steps(outline: &[[i64; 2]], [_, _, width, height]: [usize; 4]) -> usize {
     let columns = outline.windows(2).map(|edge| ((edge[1][0] - edge[0][0]).abs() / FINE) as usize);
     columns.map(|columns| columns.min(width)).sum::<usize>() + width.div_ceil(32) * height
 }
 
-fn fill(outline: &[[i64; 2]], image_size: [usize; 2]) -> Mask {
+fn fill(outline: &[[i64; 2]], window: [usize; 4], [width, height]: [usize; 2]) -> Canvas {
     let edges = outline.iter().zip(outline.iter().cycle().skip(1));
     let crossings = edges.flat_map(|(&from, &to)| {
-        pixels_between([from[0], to[0]].into_iter(), image_size[0])
-            .map(move |x| [x, pixel_after(crossing(from, to, x as i64 * FINE + FINE / 2), image_size[1])])
+        let edge = Edge::new(from, to);
+        let columns = pixel_after(from[0].min(to[0]), width)..pixel_after(from[0].max(to[0]), width);
+        columns.map(move |x| [x, pixel_after(edge.crossing(x as i64 * FINE + FINE / 2), height)])
     });
-    Canvas::from_crossings(crossings, window(outline, image_size)).finish(image_size)
+    Canvas::from_crossings(crossings, window)
 }
 
-/// The upper fine row of the step in which an edge passes between the fine columns `x` and `x + 1`.
-fn crossing(from: [i64; 2], to: [i64; 2], x: i64) -> i64 {
-    let along = usize::from((to[0] - from[0]).abs() < (to[1] - from[1]).abs());
-    let (start, end) = if from[along] <= to[along] { (from, to) } else { (to, from) };
-    let steps = end[along] - start[along];
-    let slope = (end[1 - along] - start[1 - along]) as f64 / steps as f64;
-    let across = |step: i64| (start[1 - along] as f64 + slope * step as f64 + 0.5) as i64;
-    if along == 0 {
-        across(x - start[0]).min(across(x + 1 - start[0]))
-    } else {
-        let passed = first_where(1..steps as usize, |step| (across(step as i64) > x) == (slope > 0.0));
-        start[1] + passed as i64 - 1
+/// The walk along an edge: one fine step at a time on its longer axis, from the lower end.
+struct Edge {
+    is_steep: bool,
+    start: [i64; 2],
+    steps: i64,
+    slope: f64,
+    steps_per_column: f64,
+}
+
+impl Edge {
+    fn new(from: [i64; 2], to: [i64; 2]) -> Self {
+        let is_steep = (to[0] - from[0]).abs() < (to[1] - from[1]).abs();
+        let along = usize::from(is_steep);
+        let (start, end) = if from[along] <= to[along] { (from, to) } else { (to, from) };
+        let steps = end[along] - start[along];
+        let slope = (end[1 - along] - start[1 - along]) as f64 / steps as f64;
+        Self { is_steep, start, steps, slope, steps_per_column: slope.recip() }
+    }
+
+    /// The upper fine row of the step that passes between the fine columns `x` and `x + 1`.
+    #[inline]
+    fn crossing(&self, x: i64) -> i64 {
+        let Self { is_steep, start, steps, slope, steps_per_column } = *self;
+        let across = |step: i64| (start[usize::from(!is_steep)] as f64 + slope * step as f64 + 0.5) as i64;
+        if !is_steep {
+            return across(x - start[0] + i64::from(slope < 0.0));
+        }
+        // Rounding can put the walk a step off the line, so the line only gives the first guess.
+        let has_passed = |step: i64| (across(step) > x) == (slope > 0.0);
+        let mut step = ((((x - start[0]) as f64 + 0.5) * steps_per_column) as i64 + 1).clamp(1, steps);
+        while step > 1 && has_passed(step - 1) {
+            step -= 1;
+        }
+        while step < steps && !has_passed(step) {
+            step += 1;
+        }
+        start[1] + step - 1
     }
 }

@@ -1,9 +1,13 @@
 //! Tests of the public API. `scripts/data_fixtures.py` writes the fixtures.
 
 mod coco;
+mod drawing;
+mod id_masks;
+mod layouts;
 mod loader;
 mod masks;
 mod photos;
+mod results;
 mod samples;
 mod scoring;
 

@@ -1,10 +1,11 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use ebbtide_data::{Photo, Resize};
-use serde_json::Value;
+use ebbtide_data::{CocoDataset, Dataset, Photo, Resize};
+use image::{DynamicImage, Rgb, RgbImage};
+use serde_json::{Value, json};
 
-use crate::{assert_refused, fixture, fixture_path, parse};
+use crate::{assert_refused, fixture, fixture_path, folder_with, parse};
 
 type Quarters = [[[u8; 3]; 2]; 2];
 
@@ -23,6 +24,34 @@ fn formats_colour_spaces_and_orientations_match_pillow() {
             // JPEG decoders round differently.
             assert!(pixel.iter().zip(quarters[row][column]).all(|(a, b)| a.abs_diff(b) <= 2), "{name}: {pixel:?}");
         }
+    }
+}
+
+#[test]
+fn training_sees_a_photo_as_prediction_does() {
+    for name in photos().keys() {
+        let object = json!({"image_id": 1, "category_id": 1, "segmentation": [[2, 3, 10, 3, 10, 8]]});
+        let images = json!([{"id": 1, "file_name": fixture_path(name)}]);
+        let file = json!({"images": images, "annotations": [object], "categories": [{"id": 1, "name": "a"}]});
+        let dataset = CocoDataset::open(folder_with(&file, 0).path()).unwrap();
+        assert_eq!(dataset.get(0).unwrap().photo, Photo::open(fixture_path(name)).unwrap());
+    }
+}
+
+#[test]
+fn alpha_is_dropped_and_sixteen_bits_become_eight() {
+    let folder = tempfile::tempdir().unwrap();
+    let grey = DynamicImage::from(RgbImage::from_pixel(3, 2, Rgb([90; 3])));
+    for (name, image) in [
+        ("rgba.png", grey.to_rgba8().into()),
+        ("rgba16.png", grey.to_rgba16().into()),
+        ("grey16.png", grey.to_luma16().into()),
+        ("grey16.tiff", grey.to_luma16().into()),
+        ("rgb16.tiff", grey.to_rgb16().into()),
+        ("rgb.bmp", grey.clone()),
+    ] {
+        DynamicImage::save(&image, folder.path().join(name)).unwrap();
+        assert_eq!(Photo::open(folder.path().join(name)).unwrap().rgb(), [90; 18], "{name}");
     }
 }
 

@@ -1,0 +1,81 @@
+use std::fs;
+
+use ebbtide::{
+    nn::save_weights,
+    prelude::*,
+    vision::{
+        Depth, Image, MaskRcnn, MaskRcnnOptions,
+        data::{Dataset, Detection},
+    },
+};
+use serde_json::{Value, json};
+
+use crate::{PHOTOS, Place, SIDE, assert_says, shapes};
+
+#[test]
+fn perfect_results_score_one_without_any_photo() {
+    let place = Place::new();
+    fs::remove_dir_all(place.path("export/images")).unwrap();
+    let mut results = place.labels["annotations"].clone();
+    results.as_array_mut().unwrap().iter_mut().for_each(|one| one["score"] = json!(0.9));
+    place.write("results.json", &results);
+    let report = place.run("eval export/annotations.json --results results.json --json", 0).json();
+    for stats in ["box_stats", "mask_stats"].map(|key| report[key].as_array().unwrap()) {
+        assert!(stats.len() == 12 && stats[0] == 1.0 && stats[8] == 1.0 && stats[5] == -1.0, "{stats:?}");
+    }
+    assert!(report["by_class"][2]["name"] == "triangle" && report["by_class"][2]["mask_ap"] == 1.0);
+    let capped = place.run("eval export --results results.json --max-detections 1 --json", 0).json();
+    assert!(capped["box_stats"][8] == report["box_stats"][6] && capped["box_stats"][8] != 1.0);
+    assert_says(&place.run("eval export --results results.json", 0).out, "AP75");
+}
+
+/// Saves a model of random weights, and makes what it finds the labels, so that it has something to get right.
+fn model_and_its_labels(place: &mut Place) -> MaskRcnn {
+    let (device, shapes) = (Device::cpu().unwrap(), shapes());
+    let options = MaskRcnnOptions::new(3).backbone(Depth::ResNet18).channels(8).size(SIDE).most_detections(8);
+    let model = MaskRcnn::new(options, &mut Init::new(&device, 1));
+    model.save_model(place.path("model.safetensors"), shapes.classes()).unwrap();
+    let labels = |id: usize| -> Vec<Value> {
+        let found = model.detect(&[Image::from_photo(&shapes.get(id).unwrap().photo, &device)]).unwrap().remove(0);
+        let label = |one: &Detection| {
+            let [x1, y1, x2, y2] = one.bbox;
+            let outline = [x1, y1, x2, y1, x2, y2, x1, y2];
+            json!({"image_id": id, "category_id": one.label, "bbox": [x1, y1, x2 - x1, y2 - y1], "segmentation": [outline]})
+        };
+        found.iter().take(4).map(label).collect()
+    };
+    place.labels["annotations"].as_array_mut().unwrap().extend((0..PHOTOS).flat_map(labels));
+    place.write("export/annotations.json", &place.labels);
+    model
+}
+
+#[test]
+fn a_model_scores_as_its_predictions_do_with_or_without_class_names() {
+    let mut place = Place::new();
+    let model = model_and_its_labels(&mut place);
+    let running = "--device cpu --max-detections 8 --json";
+    let report = place.run(&format!("eval export --weights model.safetensors {running}"), 0).json();
+    assert!(report["images"] == PHOTOS && report["box_ap"].as_f64().unwrap() > 0.05, "{report}");
+
+    place.run(&format!("predict export/images --weights model.safetensors --out found --min-score 0.05 {running}"), 0);
+    let of_file = place.run("eval export --results found/results.json --json", 0).json();
+    for key in ["box_ap", "mask_ap"] {
+        assert!((report[key].as_f64().unwrap() - of_file[key].as_f64().unwrap()).abs() < 1e-9, "{report} {of_file}");
+    }
+
+    save_weights(&model, place.path("bare.safetensors"), &[]).unwrap();
+    let bare = format!("eval export --weights bare.safetensors --size {SIDE} {running}");
+    assert_eq!(place.run(&bare, 0).json(), report);
+    assert_says(&place.run(&format!("{bare} --classes a,b"), 1).errors, "it predicts 3 classes");
+    assert_says(&place.run(&format!("{bare} --classes a,b,c"), 1).errors, "none of the expected");
+    assert_eq!(place.run(&format!("{bare} --held-out 0"), 0).json()["images"], 1);
+}
+
+#[test]
+fn bad_files_are_named() {
+    let place = Place::new();
+    fs::write(place.path("cut.json"), r#"[{"image_id": 1, "#).unwrap();
+    assert_says(&place.run("eval export --results cut.json", 1).errors, "cut.json: the JSON is cut short");
+    assert_says(&place.run("eval export --weights cut.json --device cpu", 1).errors, "cut.json");
+    assert_says(&place.run("eval export", 2).errors, "--weights");
+}

@@ -1,0 +1,116 @@
+//! Photos in memory, and reading them from files.
+
+mod file;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::bilinear::Tap;
+use crate::{Error, Result};
+pub(crate) use file::{Header, MAX_FILE_BYTES, PhotoFile};
+
+const MAX_SIDE: usize = 65_535;
+const MAX_PIXELS: usize = 1 << 28;
+
+/// Says why an image of this size is refused, if it is.
+pub(crate) fn check_size([width, height]: [usize; 2]) -> Result<(), String> {
+    if width == 0 || height == 0 {
+        Err(format!("an image of {width}x{height} has no pixels"))
+    } else if width.max(height) > MAX_SIDE || width * height > MAX_PIXELS {
+        Err(format!("{width}x{height} is past the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS} in all"))
+    } else {
+        Ok(())
+    }
+}
+
+/// An 8-bit RGB image with a name for error messages. Clones share the pixels.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Photo {
+    name: Arc<str>,
+    size: [usize; 2],
+    rgb: Arc<Vec<u8>>,
+}
+
+impl Photo {
+    /// Takes `rgb` as rows from the top, three bytes a pixel.
+    pub fn new(name: impl Into<String>, width: usize, height: usize, rgb: Vec<u8>) -> Result<Self> {
+        let name = name.into();
+        check_size([width, height]).map_err(|cause| Error::Photo { name: name.clone(), cause })?;
+        if rgb.len() != width * height * 3 {
+            let cause = format!("{width}x{height} RGB pixels take {} bytes, not {}", width * height * 3, rgb.len());
+            return Err(Error::Photo { name, cause });
+        }
+        Ok(Self { name: name.into(), size: [width, height], rgb: Arc::new(rgb) })
+    }
+
+    /// Decodes a JPEG, PNG, TIFF, BMP or WebP file and turns it upright as its EXIF data says.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let file = PhotoFile::open(path.as_ref())?;
+        let orientation = file.header.orientation;
+        file.decode(orientation)
+    }
+
+    /// The name given to [`Photo::new`], or the path given to [`Photo::open`].
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The width in pixels.
+    pub fn width(&self) -> usize {
+        self.size[0]
+    }
+
+    /// The height in pixels.
+    pub fn height(&self) -> usize {
+        self.size[1]
+    }
+
+    /// `[width, height]`.
+    pub fn size(&self) -> [usize; 2] {
+        self.size
+    }
+
+    /// The pixels: rows from the top, three bytes a pixel.
+    pub fn rgb(&self) -> &[u8] {
+        &self.rgb
+    }
+
+    pub(crate) fn into_rgb(self) -> Vec<u8> {
+        Arc::unwrap_or_clone(self.rgb)
+    }
+
+    /// Mirrors left and right.
+    pub fn flip(mut self) -> Self {
+        for row in Arc::make_mut(&mut self.rgb).chunks_exact_mut(self.size[0] * 3) {
+            row.as_chunks_mut::<3>().0.reverse();
+        }
+        self
+    }
+
+    /// Resamples bilinearly, with half-pixel centres and no antialiasing. Panics on a size that no photo may have.
+    #[track_caller]
+    pub fn resize(&self, size: [usize; 2]) -> Self {
+        if let Err(cause) = check_size(size) {
+            panic!("Photo::resize: {cause}");
+        }
+        let columns: Vec<Tap> = (0..size[0]).map(|x| Tap::new(x, self.width(), size[0])).collect();
+        let (source, stride) = (self.rgb(), self.width() * 3);
+        let mut rgb = vec![0; size[0] * size[1] * 3];
+        for (y, line) in rgb.chunks_exact_mut(size[0] * 3).enumerate() {
+            let row = Tap::new(y, self.height(), size[1]);
+            for (pixel, column) in line.as_chunks_mut::<3>().0.iter_mut().zip(&columns) {
+                for (channel, value) in pixel.iter_mut().enumerate() {
+                    *value = (row.blend(|y| column.blend(|x| source[y * stride + x * 3 + channel].into())) + 0.5) as u8;
+                }
+            }
+        }
+        Self { name: self.name.clone(), size, rgb: Arc::new(rgb) }
+    }
+}
+
+impl fmt::Debug for Photo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Photo").field("name", &self.name).field("size", &self.size).finish_non_exhaustive()
+    }
+}
