@@ -1,5 +1,7 @@
 //! A bar on a terminal, and an occasional plain line in a log.
 
+use std::io::{self, Write};
+
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 const LINES_IN_A_LOG: u64 = 20;
@@ -8,7 +10,7 @@ pub struct Progress(ProgressBar);
 
 impl Progress {
     pub fn new(what: &'static str, total: usize) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {bar:20} {pos}/{len}, {eta} left  {wide_msg}");
+        let style = ProgressStyle::with_template("{prefix} {bar:20} {pos}/{len}, {eta} left  {msg}");
         Self(ProgressBar::new(total as u64).with_prefix(what).with_style(style.expect("the template is valid")))
     }
 
@@ -30,7 +32,9 @@ impl Progress {
         let (done, total) = (bar.position(), bar.length().unwrap_or(1));
         if bar.is_hidden() && (done == total || done.is_multiple_of(total.div_ceil(LINES_IN_A_LOG))) {
             let left = HumanDuration(bar.eta());
-            eprintln!("{}", format!("{} {done}/{total}, {left:#} left  {message}", bar.prefix()).trim_end());
+            let line = format!("{} {done}/{total}, {left:#} left  {message}", bar.prefix());
+            // Ctrl-C also ends a `tee` that reads this, and the work must still get to save.
+            writeln!(io::stderr(), "{}", line.trim_end()).ok();
         }
         bar.set_message(message);
     }
