@@ -27,6 +27,9 @@ use crate::{Bytes, Device, Error, Result};
 /// The CUDA context and the libraries' kernels, and the room that the allocator leaves the driver.
 const OUTSIDE_ALLOCATOR: usize = 640 << 20;
 const BUDGET_STEP: usize = 2 << 20;
+/// As on an H100, where small kernels leave the card partly idle.
+const MS_BETWEEN_KERNELS: f64 = 0.005;
+const MS_TO_MOVE_A_GIB: f64 = 0.72;
 
 /// Whether a step counts as fitting when the tape has to evict and recompute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,14 +83,27 @@ pub fn largest_batch(
 
 /// How many of a batch's samples to run at a time within a budget. The closure gets that number.
 ///
-/// It is the whole batch if that fits at all. Otherwise it is the most that fit without recomputing, evened out over
-/// the parts, and at least 1.
+/// It is the whole batch if that fits at all. Otherwise it is the even split with the shortest estimated time: fewer
+/// parts launch fewer kernels, and recompute more. If none fits, it is 1.
 pub fn micro_batch(budget: Bytes, batch: usize, step: impl Fn(&Device, usize) -> Result<()>) -> Result<usize> {
     if batch <= 1 || fits(budget, Recompute::AsNeeded, |device| step(device, batch))? {
         return Ok(batch.max(1));
     }
-    let most = largest_batch(budget, Recompute::Never, batch - 1, step)?.max(1);
-    Ok(batch.div_ceil(batch.div_ceil(most)))
+    let evened = |size: usize| batch.div_ceil(batch.div_ceil(size));
+    let (mut size, mut best) = (largest_batch(budget, Recompute::AsNeeded, batch - 1, &step)?, (f64::INFINITY, 1));
+    while size > 0 {
+        let device = Device::dry();
+        device.set_budget(budget)?;
+        let ((), timeline) = device.timeline(|| step(&device, evened(size)))?;
+        let (stats, in_kernels) = (device.memory_stats(), timeline.points.last().map_or(0.0, |point| point.ms));
+        let ms = in_kernels + timeline.points.len() as f64 * MS_BETWEEN_KERNELS + stats.moved.gib() * MS_TO_MOVE_A_GIB;
+        if ms < best.0 {
+            best = (ms, evened(size));
+        }
+        // Once nothing is recomputed, smaller parts can only be slower.
+        size = if stats.evicted == Bytes(0) { 0 } else { evened(size) - 1 };
+    }
+    Ok(best.1)
 }
 
 /// The last of `1..=most` for which `holds`, or 0, given that it holds up to some point and not after.

@@ -38,7 +38,7 @@ fn every_kernel_in_the_workspace_compiles() {
     assert!(files.iter().any(|file| file.ends_with("move_down.cu")));
     let mut failures = Vec::new();
     for file in files {
-        for arch in [75, 90] {
+        for arch in [75, 80, 86, 89, 90, 120] {
             match compile(&file.to_string_lossy(), &with_headers(&file), arch) {
                 Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF")),
                 Err(error) => failures.push(error.to_string()),

@@ -1,6 +1,8 @@
 //! Finding room: in the cache, by growing, by moving blocks, and last by asking the tape to let go.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, ops::Range, sync::Arc};
+
+use parking_lot::MutexGuard;
 
 use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result};
 
@@ -19,32 +21,36 @@ impl Device {
         }
         let (backend, mut arena) = (&*self.0.backend, self.0.arena.lock());
         let reserved_before = arena.stats().reserved;
-        let mut can_reclaim = bytes <= arena.limit(backend);
-        loop {
-            if let Some(block) = arena.allocate(bytes, backend)? {
-                return Ok(Buffer::new(self, Some(block), bytes));
-            }
-            let shortfall = arena.shortfall(bytes, backend);
-            if can_reclaim && shortfall > 0 {
-                drop(arena);
-                can_reclaim = self.reclaim(shortfall) > 0;
-                arena = self.0.arena.lock();
-            } else if arena.has_pins() && shortfall == 0 {
-                // The pins are other threads': a thread never allocates while it holds one.
-                self.0.unpinned.wait(&mut arena);
-            } else {
-                arena.trim_to(reserved_before, backend)?;
-                drop(arena);
-                let (device, place, report) = (self.name(), Place::current().name(), self.memory_report());
-                return Err(Error::OutOfMemory(Arc::new(OutOfMemory {
-                    device,
-                    op,
-                    place,
-                    requested: Bytes(bytes),
-                    report,
-                })));
+        let could_fit = bytes <= arena.limit(backend);
+        let mut can_reclaim = could_fit;
+        if !arena.take_injected_failure() {
+            loop {
+                if let Some(block) = arena.allocate(bytes, backend)? {
+                    return Ok(Buffer::new(self, Some(block), bytes));
+                }
+                let shortfall = arena.shortfall(bytes, backend);
+                if can_reclaim && shortfall > 0 {
+                    can_reclaim = MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall)) > 0;
+                } else if arena.has_pins() && shortfall == 0 {
+                    // The pins are other threads': a thread never allocates while it holds one.
+                    self.0.unpinned.wait(&mut arena);
+                    // Those threads may have saved more in the meantime.
+                    can_reclaim = could_fit;
+                } else {
+                    break;
+                }
             }
         }
+        arena.trim_to(reserved_before, backend)?;
+        drop(arena);
+        let (device, place, report) = (self.name(), Place::current().name(), self.memory_report());
+        Err(Error::OutOfMemory(Arc::new(OutOfMemory { device, op, place, requested: Bytes(bytes), report })))
+    }
+
+    /// For tests: makes these allocations run out of memory, counting the next one as 0.
+    #[doc(hidden)]
+    pub fn fail_allocations(&self, failing: Range<usize>) {
+        self.0.arena.lock().failing = failing;
     }
 
     /// The device's one reclaimer, made on first use.

@@ -5,6 +5,7 @@ mod recipe;
 mod report;
 mod settings;
 mod signals;
+mod splitter;
 mod trainer;
 mod training_loop;
 
@@ -16,6 +17,7 @@ use flags::RecipeFlags;
 use report::Report;
 use settings::Settings;
 use signals::StopRequest;
+use splitter::Splitter;
 use trainer::Trainer;
 use training_loop::TrainingLoop;
 
@@ -23,6 +25,7 @@ use crate::{
     choices::{DeviceChoice, step_count},
     data::DataArgs,
     figures::print_json,
+    memory::MemoryArgs,
     run_folder::RunFolder,
 };
 
@@ -52,6 +55,8 @@ pub struct Train {
     json: bool,
     #[command(flatten)]
     recipe: RecipeFlags,
+    #[command(flatten)]
+    memory: MemoryArgs,
 }
 
 impl Train {
@@ -75,13 +80,13 @@ impl Train {
         let (folder, device) = (existing.map_or_else(|| self.open_folder(), Ok)?, self.device.open()?);
         eprintln!("training on {}: {} photos, {} classes", device.name(), train.len(), classes.len());
 
-        let trainer = Trainer::new(recipe, train, &folder, &device)?;
+        let trainer = Trainer::new(recipe, train, &folder, Splitter::new(self.memory, recipe, &device)?, &device)?;
         folder.write_settings(&settings)?;
         let stop = StopRequest::listen()?;
         let mut training = TrainingLoop::new(trainer, recipe, &*valid, &folder, &stop)?;
         training.run(self.stop_at)?;
 
-        let report = Report::new(training.history(), training.step(), recipe.steps, &device);
+        let report = Report::new(training.history(), training.step(), recipe.steps, training.micro_batch(), &device);
         if self.json {
             print_json(&report);
         } else {

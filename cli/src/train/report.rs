@@ -19,6 +19,8 @@ pub struct Report {
     loss_by_tenth: Vec<f64>,
     peak_reserved_gib: f64,
     outside_allocator_gib: Option<f64>,
+    evicted_gib: f64,
+    micro_batch: Option<usize>,
     device: String,
     step: usize,
     pub finished: bool,
@@ -28,7 +30,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(history: &History, step: usize, steps: usize, device: &Device) -> Self {
+    pub fn new(history: &History, step: usize, steps: usize, micro_batch: Option<usize>, device: &Device) -> Self {
         let (score, best, last) = (history.score_at(step), history.best(), history.steps().next_back());
         let ap = |pick: fn(&Score) -> Option<f64>| score.and_then(pick).map(|ap| rounded(ap, 4));
         let curve: Vec<f64> = history.steps().map(|step| step.loss.into()).collect();
@@ -44,6 +46,8 @@ impl Report {
             loss_by_tenth: curve.chunks(steps.div_ceil(10)).map(mean).collect(),
             peak_reserved_gib: peaks.fold(gib(device.memory_stats().peak_reserved), f64::max),
             outside_allocator_gib: device.memory_outside_allocator().map(gib),
+            evicted_gib: gib(device.memory_stats().evicted),
+            micro_batch,
             device: device.name(),
             step,
             finished: step == steps && score.is_some(),
@@ -58,6 +62,9 @@ impl Report {
             println!("box AP {boxes:.3}, mask AP {masks:.3}, mask AP50 {masks50:.3}");
         }
         println!("trained in {} s, with a peak of {:.2} GiB reserved", self.train_s, self.peak_reserved_gib);
+        if self.evicted_gib > 0.0 {
+            println!("to fit, it dropped and recomputed {:.2} GiB of activations in all", self.evicted_gib);
+        }
         if self.skipped_steps > 0 {
             println!("steps without an update, for a loss that was not finite: {}", self.skipped_steps);
         }

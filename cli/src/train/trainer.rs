@@ -18,7 +18,7 @@ use ebbtide::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::recipe::Recipe;
+use super::{recipe::Recipe, splitter::Splitter};
 use crate::run_folder::RunFolder;
 
 const POSITION_KEY: &str = "run_position";
@@ -29,6 +29,7 @@ pub struct Trainer {
     /// The batches that have been used, with an update or without.
     pub step: usize,
     pub photos: usize,
+    pub splitter: Splitter,
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
     generator: Generator,
@@ -54,7 +55,13 @@ pub struct Outcome {
 
 impl Trainer {
     /// At the folder's saved state, or at step 0 if it has none.
-    pub fn new(recipe: &Recipe, photos: Arc<dyn Dataset>, folder: &RunFolder, device: &Device) -> Result<Self> {
+    pub fn new(
+        recipe: &Recipe,
+        photos: Arc<dyn Dataset>,
+        folder: &RunFolder,
+        splitter: Splitter,
+        device: &Device,
+    ) -> Result<Self> {
         let path = folder.state_path();
         let state = path.exists().then(|| Weights::open(&path)).transpose()?;
         let position = state.as_ref().map(|state| Position::read(state, &path)).transpose()?;
@@ -77,6 +84,7 @@ impl Trainer {
             device: device.clone(),
             step,
             photos: photos.len(),
+            splitter,
             optimizer,
             schedule: recipe.schedule(),
             generator: position.map_or(init.generator().clone(), |position| Generator::from_state(position.generator)),
@@ -91,7 +99,8 @@ impl Trainer {
         let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch")?;
         let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
         let mut generator = self.generator.clone();
-        let (losses, gradients) = losses_and_gradients(&self.model, batch, &mut generator)?;
+        let (losses, gradients) = self.splitter.gradients(&self.model, &batch, &mut generator)?;
+        drop(batch);
         // The host stages the next photos while the device is busy with backward.
         self.staged = self.stage(&mut data_wait);
         let (values, lr) = (read(&losses)?, self.schedule.at(self.step));
@@ -116,13 +125,6 @@ impl Trainer {
         *wait += started.elapsed();
         Some(samples.map(|samples| Batch::from_samples(samples, &self.device)).map_err(Error::from))
     }
-}
-
-fn losses_and_gradients(model: &MaskRcnn, batch: Batch, generator: &mut Generator) -> Result<(Losses, Gradients)> {
-    let losses = model.losses(&batch, generator)?;
-    drop(batch);
-    let gradients = losses.total().backward()?;
-    Ok((losses, gradients))
 }
 
 /// All five in one wait for the device.

@@ -67,6 +67,10 @@ impl<'a> TrainingLoop<'a> {
         self.trainer.step
     }
 
+    pub fn micro_batch(&self) -> Option<usize> {
+        self.trainer.splitter.micro_batch()
+    }
+
     /// Trains to the end, to `stop_at` or to a signal, and leaves everything saved.
     pub fn run(&mut self, stop_at: Option<usize>) -> Result<()> {
         let Recipe { steps, save_every, eval_every, .. } = *self.recipe;

@@ -7,6 +7,20 @@ impl Arena {
     /// Joins the run of gaps that gives `size` for the fewest bytes moved. False if there is no such run.
     pub(super) fn open_gap(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
         let gaps = self.gaps.to_vec();
+        let Some((_, first, last)) = self.cheapest_run(&gaps, size) else { return Ok(false) };
+        self.slide_together(&gaps[first..=last], backend)?;
+        Ok(true)
+    }
+
+    /// What `open_gap` would move if the arena had grown to `reserved`.
+    pub(super) fn bytes_to_move(&self, size: usize, reserved: usize) -> usize {
+        let (mut gaps, top) = (self.gaps.to_vec(), self.stats.reserved.0);
+        gaps.extend((reserved > top).then(|| (top, reserved - top)));
+        self.cheapest_run(&gaps, size).map_or(usize::MAX, |(moved, ..)| moved)
+    }
+
+    /// The bytes between the gaps of the best run, and its first and last gap.
+    fn cheapest_run(&self, gaps: &[(usize, usize)], size: usize) -> Option<(usize, usize, usize)> {
         let mut cheapest = None;
         let (mut first, mut free) = (0, 0);
         for (last, &(offset, gap)) in gaps.iter().enumerate() {
@@ -23,9 +37,7 @@ impl Arena {
                 cheapest = Some((moved, first, last));
             }
         }
-        let Some((_, first, last)) = cheapest else { return Ok(false) };
-        self.slide_together(&gaps[first..=last], backend)?;
-        Ok(true)
+        cheapest
     }
 
     /// Makes one gap of consecutive `gaps`. Blocks that touch move in one copy.

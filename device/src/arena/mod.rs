@@ -5,7 +5,7 @@ mod gaps;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use gaps::Gaps;
 
@@ -42,6 +42,8 @@ pub(crate) struct Arena {
     high_water: usize,
     stats: MemoryStats,
     pub ledger: Ledger,
+    /// The requests that a test wants refused, counted from the next.
+    pub failing: Range<usize>,
 }
 
 fn chunk_at(offset: usize) -> usize {
@@ -67,6 +69,13 @@ impl Arena {
 
     pub fn note_eviction(&mut self, bytes: usize) {
         self.stats.evicted.0 += bytes;
+    }
+
+    /// Counts a request, and says whether it is one of `failing`.
+    pub fn take_injected_failure(&mut self) -> bool {
+        let fails = self.failing.contains(&0);
+        self.failing = self.failing.start.saturating_sub(1)..self.failing.end.saturating_sub(1);
+        fails
     }
 
     /// What must be freed before an allocation that has just failed can fit. Zero if only pins stood in its way.
@@ -165,7 +174,10 @@ impl Arena {
         let high_water = self.high_water.max(needed);
         let allowed = chunk_floor(high_water + high_water / SLACK_DIVISOR).max(chunk_ceiling(high_water));
         let end_on_top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0) + size;
-        self.grow_to(chunk_ceiling(end_on_top).min(allowed).min(limit), backend)?;
+        let (least, most) = (chunk_ceiling(needed), chunk_ceiling(end_on_top).min(allowed).min(limit));
+        // The slack is there to spare moves. Where it would spare none, it is not taken.
+        let helps = most >= end_on_top || self.bytes_to_move(size, most) < self.bytes_to_move(size, least);
+        self.grow_to(if helps { most } else { least }, backend)?;
         Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)?)
     }
 

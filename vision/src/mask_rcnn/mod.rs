@@ -74,6 +74,11 @@ impl MaskRcnn {
         Weights::open(ebbtide_data::hub::fetch(name_or_path)?)?.load_part_into(&self.body)
     }
 
+    /// What it was built with, such as to build its twin on a dry device.
+    pub fn options(&self) -> MaskRcnnOptions {
+        self.options
+    }
+
     /// Switches the checkpoints of [`MaskRcnnOptions::checkpointed`].
     pub fn set_checkpointed(&mut self, checkpointed: bool) {
         self.options.checkpointed = checkpointed;
