@@ -26,11 +26,20 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, bytes: &'a [u8], what: 
     match (text.trim_start().chars().next(), is_list) {
         (Some('['), false) => Err(format!("it holds a list, not {what}")),
         (Some('{'), true) => Err(format!("it holds an object, not {what}")),
-        _ => serde_json::from_str(text).map_err(|cause| {
-            if cause.is_eof() { format!("the JSON is cut short ({cause})") } else { format!("not {what}: {cause}") }
-        }),
+        _ => serde_json::from_str(text).map_err(|cause| explain(&cause, text, what)),
     }
     .map_err(refuse)
+}
+
+fn explain(cause: &serde_json::Error, text: &str, what: &str) -> String {
+    let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
+    let found = line.get(cause.column().saturating_sub(1)..).unwrap_or_default();
+    // Python writes these, though JSON has no such numbers.
+    match ["NaN", "Infinity"].iter().find(|word| found.starts_with(**word)) {
+        _ if cause.is_eof() => format!("the JSON is cut short ({cause})"),
+        Some(word) if cause.is_syntax() => format!("it holds {word} in place of a number ({cause})"),
+        _ => format!("not {what}: {cause}"),
+    }
 }
 
 pub(super) struct File {

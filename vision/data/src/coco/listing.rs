@@ -95,7 +95,7 @@ fn look_up(id: &Option<Id>, key: &str, list: &str, find: impl Fn(&Id) -> Option<
 fn sorted_categories(categories: Vec<Category>, mut refuse: impl FnMut(String)) -> Vec<(Id, String)> {
     let mut names = BTreeMap::new();
     for Category { id, name } in categories {
-        let name = name.to_string();
+        let name = Some(name.to_string()).filter(|name| !name.is_empty()).unwrap_or_else(|| format!("category {id}"));
         if let Some(other) = names.insert(id.clone(), name.clone()).filter(|other| *other != name) {
             refuse(format!("the categories {other:?} and {name:?} share the id {id}"));
         }

@@ -65,9 +65,12 @@ impl Header {
         let (mut start, mut marker, mut body) = ([0; 2], [0; 4], Vec::new());
         let (mut stored_size, mut orientation) = (None, None);
         reader.read_exact(&mut start)?;
-        while start == JPEG_START {
+        if start != JPEG_START {
+            return Ok(None);
+        }
+        loop {
             reader.read_exact(&mut marker)?;
-            let [0xFF, kind @ 0xC0..=0xFE, high, low] = marker else { break };
+            let [0xFF, kind @ 0xC0..=0xFE, high, low] = marker else { return Ok(None) };
             body.resize(usize::from(u16::from_be_bytes([high, low])).saturating_sub(2), 0);
             reader.read_exact(&mut body)?;
             match (kind, &body[..]) {
@@ -81,7 +84,6 @@ impl Header {
                 _ => {}
             }
         }
-        Ok(None)
     }
 }
 

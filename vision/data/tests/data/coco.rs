@@ -146,6 +146,11 @@ fn a_second_data_set_takes_the_labels_of_the_first_by_name() {
 }
 
 #[test]
+fn a_category_without_a_name_goes_by_its_id() {
+    assert_eq!(open(&changed("/categories/0/name", json!(" "))).unwrap().classes(), ["bee", "category 10"]);
+}
+
+#[test]
 fn categories_of_one_name_are_one_class() {
     let dataset = open(&changed("/categories/0/name", json!("bee"))).unwrap();
     assert_eq!(dataset.truth(0).unwrap().objects.labels, [1, 1]);
@@ -189,6 +194,8 @@ fn the_file_must_be_whole_utf8_json() {
     assert_clean(&open(format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes()).unwrap());
     assert_refused(open(&text.as_bytes()[..200]), "annotations.json: the JSON is cut short");
     assert_refused(open(b"\xFF\xFE{\0"), "save it as UTF-8");
+    assert_refused(open(text.replace("70", "NaN").as_bytes()), "it holds NaN in place of a number");
+    assert_refused(open(text.replace("70", "-Infinity").as_bytes()), "it holds Infinity");
     assert_refused(open(b"[{}]"), "holds a list");
     assert_refused(open(b"{}"), "missing field `images`");
     fs::File::create(&path).unwrap().set_len(5 << 30).unwrap();
