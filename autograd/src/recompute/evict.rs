@@ -23,12 +23,20 @@ use crate::{deferred_drop::drop_iteratively, storage::Storage};
 
 /// Only the oldest candidates compete at a time, so that a choice takes no longer on a long tape.
 const WINDOW: usize = 1024;
+/// Ranking more candidates than this takes far longer than an op, so one ranking then frees at least 1/32 of their bytes.
+const MANY_CANDIDATES: usize = 256;
+const BATCH_DIVISOR: usize = 32;
 /// A value that lies this many unsaved calls from the last saved one is not worth making again.
 const MOST_CALLS: usize = 4096;
 
 /// A device's saved values that hold bytes and have a recipe.
 #[derive(Default)]
-pub(super) struct Evictor(Mutex<BTreeMap<ValueId, Weak<Recipe>>>);
+pub(super) struct Evictor {
+    values: Mutex<BTreeMap<ValueId, Weak<Recipe>>>,
+    /// One thread chooses at a time. Two would both evict the same value, and each take the other's look at a value
+    /// for a tensor that holds it.
+    choosing: Mutex<()>,
+}
 
 /// Keeps alive all that an evicted value's replay needs: the calls back to the nearest saved values, and those.
 #[derive(Default)]
@@ -66,17 +74,19 @@ struct Ancestry {
 impl Evictor {
     /// Says whether it was a candidate already.
     pub fn offer(&self, recipe: &Arc<Recipe>, output: usize) -> bool {
-        self.0.lock().insert((recipe.sequence, output), Arc::downgrade(recipe)).is_some()
+        self.values.lock().insert((recipe.sequence, output), Arc::downgrade(recipe)).is_some()
     }
 
     pub fn forget(&self, value: ValueId) {
-        self.0.lock().remove(&value);
+        self.values.lock().remove(&value);
     }
 
     /// Evicts among `window`, the best first, until `bytes` are free. Says how many were freed.
     fn evict_among(&self, window: &[(ValueId, Weak<Recipe>)], bytes: usize) -> usize {
         let candidate = |((_, output), recipe): &(ValueId, Weak<Recipe>)| Candidate::new(recipe.upgrade()?, *output);
         let candidates: Vec<_> = window.iter().filter_map(candidate).collect();
+        let evictable: usize = candidates.iter().map(|candidate| candidate.bytes).sum();
+        let bytes = if candidates.len() > MANY_CANDIDATES { bytes.max(evictable / BATCH_DIVISOR) } else { bytes };
         let soonest = candidates.iter().map(|candidate| candidate.needed).max().unwrap_or(0);
         // Positive floats order as their bits do.
         let key = |index: usize, cost: f64| {
@@ -107,10 +117,11 @@ impl Evictor {
 
 impl Reclaim for Evictor {
     fn reclaim(&self, bytes: usize) -> usize {
+        let _choosing = self.choosing.lock();
         let (mut freed, mut from) = (0, (0, 0));
         while freed < bytes {
             let window: Vec<_> =
-                self.0.lock().range(from..).take(WINDOW).map(|(id, recipe)| (*id, recipe.clone())).collect();
+                self.values.lock().range(from..).take(WINDOW).map(|(id, recipe)| (*id, recipe.clone())).collect();
             let Some(&((sequence, output), _)) = window.last() else { break };
             freed += self.evict_among(&window, bytes - freed);
             from = (sequence, output + 1);
