@@ -71,9 +71,10 @@ pub(super) fn draw(titled: &[(&str, &Timeline)]) -> String {
     chart.to_string()
 }
 
-/// `Text` escapes markup. XML has no way to hold most control characters.
+/// `Text` escapes markup. XML has no way to hold most control characters, or U+FFFE and U+FFFF.
 fn label(text: String, x: f64, y: f64, anchor: &str) -> Text {
-    Text::new(text.replace(char::is_control, " ")).set("x", x).set("y", y).set("text-anchor", anchor)
+    let is_unwritable = |letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}');
+    Text::new(text.replace(is_unwritable, " ")).set("x", x).set("y", y).set("text-anchor", anchor)
 }
 
 /// The fullest point of each stretch of `ms`, with the stretch's end, so that the peak survives.

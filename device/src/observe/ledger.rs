@@ -48,9 +48,14 @@ impl Ledger {
         self.edit(block, |line| line.size = 0);
     }
 
-    /// Books a block that is being overwritten to the op that overwrites it.
+    /// Books a block that is being overwritten to the op that overwrites it. A gradient that is scaled, clipped or
+    /// added to outside backward is still a gradient.
     pub fn reuse(&mut self, block: usize) {
-        self.edit(block, |line| *line = Line::new(line.size));
+        self.edit(block, |line| {
+            let new = Line::new(line.size);
+            let stays_gradient = line.own == Category::Gradients && new.place.phase == Phase::Forward;
+            *line = if stays_gradient { Line { own: line.own, ..new } } else { new };
+        });
     }
 
     pub fn assign(&mut self, block: usize, category: Category) {
