@@ -47,6 +47,9 @@ pub struct Predict {
     max_detections: usize,
     #[command(flatten)]
     drawings: Drawings,
+    /// The model's classes in the order of its labels [default: its own names]
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
+    classes: Option<Vec<String>>,
     /// Resize each photo's shorter side to this for the model [default: the model's own, or 800]
     #[arg(long, value_parser = image_size())]
     size: Option<usize>,
@@ -88,16 +91,16 @@ impl Predict {
         let device = self.device.open()?;
         let dtype =
             self.dtype.unwrap_or(if device.kind() == DeviceKind::Cuda { Precision::Bf16 } else { Precision::F32 });
-        let OpenedMaskRcnn { model, classes, .. } = MaskRcnn::open(&self.weights, &device, |options| {
+        let opened = MaskRcnn::open(&self.weights, &device, |options| {
             let options = self.size.map_or(options, |size| options.size(size));
             options.dtype(dtype.into()).min_score(self.min_score).most_detections(self.max_detections)
         })?;
-        let mut folder = PredictionFolder::create(&self.out, classes, self.drawings)?;
+        let mut folder = PredictionFolder::create(&self.out, self.classes(&opened)?, self.drawings)?;
 
         let (mut report, started) = (Report { device: device.name(), ..Report::default() }, Instant::now());
         let progress = Progress::new("photo", photos.len());
         for Listed { path, name } in &photos {
-            match detect(&model, &device, path) {
+            match detect(&opened.model, &device, path) {
                 Ok((photo, detections)) => {
                     report.drawn += folder.add(name, photo, &detections)?;
                     report.detections += detections.len();
@@ -115,6 +118,22 @@ impl Predict {
         report.results = folder.finish()?.display().to_string();
         report.seconds = rounded(started.elapsed().as_secs_f64(), 2);
         self.conclude(&report)
+    }
+
+    fn classes(&self, opened: &OpenedMaskRcnn) -> Result<Vec<String>> {
+        let own = opened.classes.len();
+        match &self.classes {
+            Some(names) if names.len() == own => Ok(names.clone()),
+            Some(names) => {
+                Err(Error::file(&self.weights, format!("it predicts {own} classes, and --classes has {}", names.len())))
+            }
+            None => {
+                if !opened.has_class_names {
+                    eprintln!("{} does not name its {own} classes: --classes names them", self.weights.display());
+                }
+                Ok(opened.classes.clone())
+            }
+        }
     }
 
     fn conclude(&self, report: &Report) -> Result<()> {

@@ -123,7 +123,8 @@ fn a_bad_photo_does_not_stop_the_rest() {
     }
     // These are no photos, and are passed over.
     ["photos/._z.png", "photos/notes.txt"].iter().for_each(|name| fs::write(place.path(name), "x").unwrap());
-    let (report, errors) = place.predict("photos absent.png --out out", 1);
+    let (report, errors) = place.predict("photos absent.png --out out --classes cat,dog", 1);
+    assert_eq!(place.json("out/photos.json")["categories"][1], json!({"id": 2, "name": "dog"}));
     let failed = report["failed"].as_array().unwrap().iter().map(|failure| failure["file"].as_str().unwrap());
     let expected = ["photos/cut.png", "photos/empty.jpg", "photos/words.JPG", "absent.png"];
     assert_eq!(Vec::from_iter(failed), expected);
@@ -164,6 +165,7 @@ fn mistakes_are_refused_before_anything_is_written() {
     assert_refused("a.png --out data", 1, "data/masks: this is not from `ebbtide predict`");
     assert_refused("none --out out", 1, "none: there is no JPEG");
     assert_refused("absent --out out", 1, "absent: No such file");
+    assert_refused("a.png --out out --classes a,b,c", 1, "it predicts 2 classes, and --classes has 3");
     assert_refused("a.png --out out --min-score NaN", 2, "from 0 to 1");
     fs::File::options().write(true).open(place.path("model.safetensors")).unwrap().set_len(1 << 20).unwrap();
     assert_refused("a.png --out out", 1, "model.safetensors: it is truncated");

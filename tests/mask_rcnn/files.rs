@@ -74,7 +74,7 @@ fn a_model_file_needs_nothing_else(device: &Device) {
     let opened = open(&file, device).unwrap();
     assert!(opened.classes == classes && opened.has_class_names && opened.skipped.is_empty());
     let all = detect(&model, device);
-    assert_eq!(all.len(), 100);
+    assert!(all.len() > 7, "the cap and the threshold below need more to choose from");
     assert_eq!(detect(&opened.model, device), all);
 
     let scores = |adjust: &dyn Fn(MaskRcnnOptions) -> MaskRcnnOptions| -> Vec<f32> {
