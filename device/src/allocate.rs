@@ -6,6 +6,9 @@ use parking_lot::MutexGuard;
 
 use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result};
 
+/// Moving this much takes about as long as a small kernel.
+const NEGLIGIBLE_MOVE: usize = 32 << 20;
+
 /// Frees memory that can be made again. The tape gives each device one.
 pub trait Reclaim: Any + Send + Sync {
     /// Tries to free this many bytes, and says how many it did. It is called without the device's lock.
@@ -31,6 +34,12 @@ impl Device {
                 let shortfall = arena.shortfall(bytes, backend);
                 if can_reclaim && shortfall > 0 {
                     can_reclaim = MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall)) > 0;
+                    // With no byte to spare every gap has to be joined, which can move the whole arena. Evicting a
+                    // little more is cheaper, and a growing tape would soon need that room anyway.
+                    let moves = arena.bytes_to_move(bytes, 0).unwrap_or(0);
+                    if can_reclaim && moves > (2 * bytes).max(NEGLIGIBLE_MOVE) {
+                        MutexGuard::unlocked(&mut arena, || self.reclaim(bytes + moves / 12));
+                    }
                 } else if arena.has_pins() && shortfall == 0 {
                     // The pins are other threads': a thread never allocates while it holds one.
                     self.0.unpinned.wait(&mut arena);

@@ -12,11 +12,11 @@ impl Arena {
         Ok(true)
     }
 
-    /// What `open_gap` would move if the arena had grown to `reserved`.
-    pub(super) fn bytes_to_move(&self, size: usize, reserved: usize) -> usize {
+    /// What `open_gap` would move if the arena had grown to at least `reserved`. `None` if it would fail.
+    pub fn bytes_to_move(&self, size: usize, reserved: usize) -> Option<usize> {
         let (mut gaps, top) = (self.gaps.to_vec(), self.stats.reserved.0);
         gaps.extend((reserved > top).then(|| (top, reserved - top)));
-        self.cheapest_run(&gaps, size).map_or(usize::MAX, |(moved, ..)| moved)
+        self.cheapest_run(&gaps, size).map(|(moved, ..)| moved)
     }
 
     /// The bytes between the gaps of the best run, and its first and last gap.

@@ -176,7 +176,8 @@ impl Arena {
         let end_on_top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0) + size;
         let (least, most) = (chunk_ceiling(needed), chunk_ceiling(end_on_top).min(allowed).min(limit));
         // The slack is there to spare moves. Where it would spare none, it is not taken.
-        let helps = most >= end_on_top || self.bytes_to_move(size, most) < self.bytes_to_move(size, least);
+        let moves = |reserved| self.bytes_to_move(size, reserved).unwrap_or(usize::MAX);
+        let helps = most >= end_on_top || moves(most) < moves(least);
         self.grow_to(if helps { most } else { least }, backend)?;
         Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)?)
     }
