@@ -9,7 +9,9 @@ pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_device::{
     Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16,
 };
-pub use ebbtide_device::{Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope};
+pub use ebbtide_device::{
+    Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope,
+};
 #[doc(inline)]
 pub use ebbtide_nn as nn;
 #[doc(inline)]

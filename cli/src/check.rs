@@ -16,8 +16,9 @@ use serde::Serialize;
 use crate::{
     choices::within,
     data::{CheckedSets, DataArgs},
-    data_table::{show, table},
+    data_table::table,
     figures::print_json,
+    output::show,
     progress::Progress,
 };
 

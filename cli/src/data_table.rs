@@ -1,7 +1,5 @@
 //! Tables by class, for a terminal.
 
-use std::io::Write;
-
 /// The first column is aligned left and the others right. Control characters are escaped, since names come from data.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
@@ -13,9 +11,4 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
         _ => format!("  {cell:>width$}"),
     };
     rows.iter().map(|row| row.iter().zip(widths).enumerate().map(cell).collect::<String>() + "\n").collect()
-}
-
-/// Writes to standard output, whose reader may have left early, as `head` does.
-pub fn show(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
 }

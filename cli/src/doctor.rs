@@ -5,6 +5,7 @@ use ebbtide::{CudaSetup, Error, Result, prelude::*};
 use serde_json::{Value, json};
 
 use crate::figures::{gib, print_json};
+use crate::output::say;
 
 /// Shows the card, the driver and NVIDIA's libraries, and how to install what is missing
 ///
@@ -29,8 +30,8 @@ impl Doctor {
         } else {
             print(&setup);
             match &trial {
-                Ok(_) if setup.cards.is_empty() => println!("\nebbtide runs on the CPU here, since it sees no card"),
-                Ok(device) => println!("\nebbtide is ready to run on {device}"),
+                Ok(_) if setup.cards.is_empty() => say!("\nebbtide runs on the CPU here, since it sees no card"),
+                Ok(device) => say!("\nebbtide is ready to run on {device}"),
                 Err(_) => {}
             }
         }
@@ -57,7 +58,7 @@ fn try_out(device: &Device) -> Result<()> {
 }
 
 fn print(setup: &CudaSetup) {
-    let line = |what: &str, text: String| println!("{what:9} {text}");
+    let line = |what: &str, text: String| say!("{what:9} {text}");
     line("ebbtide", env!("CARGO_PKG_VERSION").into());
     line("driver", setup.driver.as_ref().map_or_else(Error::to_string, |cuda| format!("supports CUDA {cuda}")));
     for (number, card) in setup.cards.iter().enumerate() {
@@ -71,10 +72,10 @@ fn print(setup: &CudaSetup) {
         line(library.name, library.version.as_ref().map_or_else(String::clone, |number| format!("{number}  {path}")));
     }
     if let (Some(pip), Some(conda)) = (&setup.pip_command, &setup.conda_command) {
-        println!("\nlooked in LD_LIBRARY_PATH, the system's folders, and those of pip and conda");
-        setup.folders.iter().for_each(|folder| println!("  {}", folder.display()));
+        say!("\nlooked in LD_LIBRARY_PATH, the system's folders, and those of pip and conda");
+        setup.folders.iter().for_each(|folder| say!("  {}", folder.display()));
         let need = if setup.cards.is_empty() { ", which only a card needs" } else { "" };
-        println!("\nto install what is missing{need}, run one of\n  {pip}\n  {conda}");
+        say!("\nto install what is missing{need}, run one of\n  {pip}\n  {conda}");
     }
 }
 

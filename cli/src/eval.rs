@@ -13,9 +13,9 @@ use ebbtide::{
 use crate::{
     choices::{DeviceChoice, Precision, image_size, within},
     data::{DataArgs, accept, hold_out, progress_by_photo},
-    data_table::show,
     eval_report::Report,
     figures::print_json,
+    output::show,
     progress::Progress,
 };
 

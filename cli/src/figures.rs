@@ -2,6 +2,8 @@
 
 use ebbtide::Bytes;
 
+use crate::output::say;
+
 pub fn rounded(value: f64, decimals: i32) -> f64 {
     let scale = 10_f64.powi(decimals);
     (value * scale).round() / scale
@@ -17,5 +19,5 @@ pub fn median(sorted: &[f64]) -> f64 {
 }
 
 pub fn print_json(report: &impl serde::Serialize) {
-    println!("{}", serde_json::to_string(report).expect("a report is plain data"));
+    say!("{}", serde_json::to_string(report).expect("a report is plain data"));
 }

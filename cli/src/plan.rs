@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::{
     figures::{gib, print_json},
+    output::say,
     workload::Workload,
 };
 
@@ -83,15 +84,16 @@ impl Plan {
 impl Report<'_> {
     fn print(&self) {
         let (Workload { batch, size, dtype, .. }, card) = (self.config.workload, self.config.card);
-        println!("Mask R-CNN, {batch} images of {size} px in {}, predicted", DType::from(dtype));
-        println!("{:<14}{:>15}   largest batch on a card of {card}", "", "peak reserved");
+        say!("Mask R-CNN, {batch} images of {size} px in {}, predicted", DType::from(dtype));
+        say!("It assumes {} mask RoIs: --mask-rois states another count.", self.config.workload.assumed_mask_rois());
+        say!("{:<14}{:>15}   largest batch on a card of {card}", "", "peak reserved");
         for Mode { mode, peak_reserved_gib, largest_batch } in &self.modes {
-            println!("{mode:<14}{peak_reserved_gib:>11.2} GiB   {largest_batch}");
+            say!("{mode:<14}{peak_reserved_gib:>11.2} GiB   {largest_batch}");
         }
         match self.micro_batch {
-            Some(images) if images == batch => println!("The whole batch fits that card."),
-            Some(images) => println!("The whole batch does not fit that card: use --micro-batch {images}."),
-            None => println!("Not even one image at a time fits that card."),
+            Some(images) if images == batch => say!("The whole batch fits that card."),
+            Some(images) => say!("The whole batch does not fit that card: use --micro-batch {images}."),
+            None => say!("Not even one image at a time fits that card."),
         }
     }
 }

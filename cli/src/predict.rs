@@ -17,6 +17,7 @@ use serde::Serialize;
 use crate::{
     choices::{DeviceChoice, Precision, image_size, within},
     figures::{print_json, rounded},
+    output::say,
     predict_folder::{self, Drawings, PredictionFolder},
     predict_photos::{self, Listed},
     progress::Progress,
@@ -142,13 +143,11 @@ impl Predict {
         if self.json {
             print_json(report);
         } else {
-            println!(
-                "{photos} photos in {seconds:.1} s on {device}: {detections} objects, {drawn} of them above {score}"
-            );
+            say!("{photos} photos in {seconds:.1} s on {device}: {detections} objects, {drawn} of them above {score}");
             if *drawn == 0 && *detections > 0 {
-                println!("none was drawn: a lower --draw-score shows the less certain ones");
+                say!("none was drawn: a lower --draw-score shows the less certain ones");
             }
-            println!("wrote {}", self.out.display());
+            say!("wrote {}", self.out.display());
         }
         match report.failed.len() {
             0 => Ok(()),

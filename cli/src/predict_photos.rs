@@ -1,6 +1,7 @@
 //! The photos that `predict` was pointed at.
 
 use std::{
+    collections::HashMap,
     fs, io,
     path::{Path, PathBuf},
 };
@@ -18,7 +19,7 @@ pub struct Listed {
 /// Files are taken as they are. Folders are searched in the order of their names, less what is hidden or `left_out`.
 pub fn list(arguments: &[PathBuf], left_out: &[PathBuf]) -> Result<Vec<Listed>> {
     let left_out: Vec<_> = left_out.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
-    let mut photos = Vec::new();
+    let mut photos = Vec::<Listed>::new();
     for argument in arguments {
         let (mut paths, mut base) = (Vec::new(), argument.as_path());
         if argument.is_dir() {
@@ -29,6 +30,12 @@ pub fn list(arguments: &[PathBuf], left_out: &[PathBuf]) -> Result<Vec<Listed>> 
         }
         let name = |path: &Path| path.strip_prefix(base).unwrap_or(path).to_string_lossy().into_owned();
         photos.extend(paths.into_iter().map(|path| Listed { name: name(&path), path }));
+    }
+    // Results are matched to photos by name, so photos that would share one go by their whole paths.
+    let mut counts = HashMap::<_, usize>::new();
+    photos.iter().for_each(|photo| *counts.entry(photo.name.clone()).or_default() += 1);
+    for photo in photos.iter_mut().filter(|photo| counts[&photo.name] > 1) {
+        photo.name = photo.path.to_string_lossy().into_owned();
     }
     if photos.is_empty() {
         return Err(Error::file(&arguments[0], "there is no JPEG, PNG, TIFF, BMP or WebP photo in this folder"));

@@ -61,7 +61,12 @@ impl Workload {
 
     pub fn options(&self) -> MaskRcnnOptions {
         let options = MaskRcnnOptions::new(CLASSES).size(self.size).dtype(self.dtype.into());
-        self.mask_rois.map_or(options, |count| options.dry_mask_rois(count))
+        options.dry_mask_rois(self.assumed_mask_rois())
+    }
+
+    /// On the dry device. A trained model reaches the most possible with even one object an image.
+    pub fn assumed_mask_rois(&self) -> usize {
+        self.mask_rois.unwrap_or(MOST_MASK_ROIS_AN_IMAGE * self.batch * self.objects.min(1))
     }
 
     pub fn trainer(&self, checkpointed: bool, device: &Device) -> Trainer {

@@ -24,6 +24,7 @@ const FIRST_BF16_ARCH: u32 = 80;
 pub(crate) struct Cuda {
     name: String,
     arch: u32,
+    pub operands_apart: bool,
     // The libraries start on first use, since each takes time and memory outside the allocator.
     convolutions: Mutex<Option<Convolutions>>,
     products: Mutex<Option<Products>>,
@@ -41,6 +42,7 @@ impl Cuda {
         Ok(Self {
             name: result::device::get_name(stream.card()).during("cuDeviceGetName")?,
             arch: stream.arch()?,
+            operands_apart: false,
             convolutions: Mutex::default(),
             products: Mutex::default(),
             launcher: Launcher::new(&stream)?,
@@ -143,7 +145,14 @@ unsafe impl Backend for Cuda {
 
     unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
         self.stream.make_current()?;
-        self.dispatch(kernel, &CudaCall::new(launch, &self.launcher)).map_err(|error| match error {
+        let run = |launch: Launch<'_>| self.dispatch(kernel, &CudaCall::new(launch, &self.launcher));
+        let result = if self.operands_apart {
+            // SAFETY: the caller gives the same guarantees.
+            unsafe { memory::launch_apart(kernel, launch, &self.stream, run) }
+        } else {
+            run(launch)
+        };
+        result.map_err(|error| match error {
             Error::Driver(cause) => {
                 let (inputs, outputs) = (describe(launch.inputs), describe(launch.outputs));
                 Error::Driver(format!("{} from ({inputs}) to ({outputs}) on {}: {cause}", kernel.name(), self.name))

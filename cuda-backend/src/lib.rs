@@ -24,13 +24,25 @@ pub use libraries::{CudaCard, CudaLibrary, CudaSetup};
 ///
 /// A missing card, driver or library gives [`Error::Unavailable`], which says how to get it.
 pub fn device(ordinal: usize) -> Result<Device> {
+    open(ordinal).map(Device::with_backend)
+}
+
+/// A slow device that runs each kernel on copies of its operands, so that compute-sanitizer knows their bounds.
+#[doc(hidden)]
+pub fn device_for_memcheck(ordinal: usize) -> Result<Device> {
+    let mut backend = open(ordinal)?;
+    backend.operands_apart = true;
+    Ok(Device::with_backend(backend))
+}
+
+fn open(ordinal: usize) -> Result<backend::Cuda> {
     libraries::driver()?;
     let count = device_count();
     if ordinal >= count {
         return Err(Error::Unavailable(format!("there is no CUDA card {ordinal}: the driver sees {count}")));
     }
     libraries::for_a_device()?;
-    Ok(Device::with_backend(backend::Cuda::new(ordinal as i32)?))
+    backend::Cuda::new(ordinal as i32)
 }
 
 /// The number of cards, which is 0 without a working driver.

@@ -69,6 +69,7 @@ impl Device {
     }
 
     /// Waits for all its work, and reports an error that an op met and nobody has read.
+    /// The device keeps one such error for all threads: where several share it, check tensors instead.
     pub fn sync(&self) -> Result<()> {
         self.observe_wait(|| self.0.backend.sync())?;
         self.0.unread_error.lock().take().map_or(Ok(()), Err)

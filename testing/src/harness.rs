@@ -13,7 +13,7 @@ macro_rules! cases {
 }
 
 /// Runs each case on the CPU and on the GPU, each time on a device of its own with TF32 off. Without a GPU those runs
-/// are reported as ignored.
+/// are reported as ignored. Set `EBBTIDE_TEST_APART` under compute-sanitizer, so that it sees each operand's bounds.
 pub fn run(cases: impl IntoIterator<Item = Case>) {
     let has_gpu = ebbtide_cuda::device_count() > 0;
     let mut trials = Vec::new();
@@ -37,7 +37,11 @@ pub fn new_device_like(device: &Device) -> Device {
 }
 
 fn new_device(kind: DeviceKind) -> Device {
-    let device = if kind == DeviceKind::Cuda { ebbtide_cuda::device(0) } else { ebbtide_cpu::device() };
+    let device = match kind {
+        DeviceKind::Cuda if std::env::var_os("EBBTIDE_TEST_APART").is_some() => ebbtide_cuda::device_for_memcheck(0),
+        DeviceKind::Cuda => ebbtide_cuda::device(0),
+        _ => ebbtide_cpu::device(),
+    };
     let device = device.expect("the device opens");
     device.set_tf32(false);
     device

@@ -3,6 +3,7 @@ use serde::Serialize;
 
 use super::Bench;
 use crate::figures::{gib, median, rounded};
+use crate::output::say;
 
 #[derive(Serialize)]
 pub struct Report<'a> {
@@ -79,26 +80,26 @@ impl<'a> Report<'a> {
     pub fn print(&self) {
         let (workload, Times { step_ms, step_ms_range, images_per_s, .. }) = (&self.config.workload, &self.times);
         let (batch, dtype) = (if self.config.inference { 1 } else { workload.batch }, DType::from(workload.dtype));
-        println!("Mask R-CNN on {}: batch {batch}, {} px, {dtype}, {}", self.device, workload.size, self.config.mode());
+        say!("Mask R-CNN on {}: batch {batch}, {} px, {dtype}, {}", self.device, workload.size, self.config.mode());
         if let (Some(step), Some([least, most]), Some(rate)) = (step_ms, step_ms_range, images_per_s) {
-            println!("step            {step} ms ({least} to {most}), {rate} images/s");
+            say!("step            {step} ms ({least} to {most}), {rate} images/s");
         }
         match self.outcome {
-            Outcome::Detected { detections } => println!("detections      {detections}"),
+            Outcome::Detected { detections } => say!("detections      {detections}"),
             Outcome::Trained { mask_rois, loss, micro_batch } => {
-                loss.inspect(|loss| println!("loss            {loss}"));
-                println!("mask RoIs       {mask_rois}");
-                micro_batch.inspect(|images| println!("micro-batch     {images} images at a time"));
+                loss.inspect(|loss| say!("loss            {loss}"));
+                say!("mask RoIs       {mask_rois}");
+                micro_batch.inspect(|images| say!("micro-batch     {images} images at a time"));
             }
         }
         let note = if step_ms.is_none() { " (predicted)" } else { "" };
-        println!("peak allocated  {:.2} GiB{note}", self.peak_allocated_gib);
-        println!("peak reserved   {:.2} GiB{note}", self.peak_reserved_gib);
-        self.outside_allocator_gib.inspect(|outside| println!("outside it      {outside:.2} GiB"));
+        say!("peak allocated  {:.2} GiB{note}", self.peak_allocated_gib);
+        say!("peak reserved   {:.2} GiB{note}", self.peak_reserved_gib);
+        self.outside_allocator_gib.inspect(|outside| say!("outside it      {outside:.2} GiB"));
         if self.evicted_gib > 0.0 {
-            println!("recomputed      {:.2} GiB a step, to fit", self.evicted_gib);
+            say!("recomputed      {:.2} GiB a step, to fit", self.evicted_gib);
         }
-        self.at_peak.as_ref().inspect(|report| println!("\nat the peak:\n{report}"));
-        self.profile.as_ref().inspect(|profile| println!("\n{profile}"));
+        self.at_peak.as_ref().inspect(|report| say!("\nat the peak:\n{report}"));
+        self.profile.as_ref().inspect(|profile| say!("\n{profile}"));
     }
 }

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::{
     figures::{gib, rounded},
+    output::say,
     run_folder::{History, RunFolder, Score},
 };
 
@@ -59,20 +60,20 @@ impl Report {
 
     pub fn print(&self, folder: &RunFolder) {
         if let [Some(boxes), Some(masks), Some(masks50)] = [self.box_ap, self.mask_ap, self.mask_ap50] {
-            println!("box AP {boxes:.3}, mask AP {masks:.3}, mask AP50 {masks50:.3}");
+            say!("box AP {boxes:.3}, mask AP {masks:.3}, mask AP50 {masks50:.3}");
         }
-        println!("trained in {} s, with a peak of {:.2} GiB reserved", self.train_s, self.peak_reserved_gib);
+        say!("trained in {} s, with a peak of {:.2} GiB reserved", self.train_s, self.peak_reserved_gib);
         if self.evicted_gib > 0.0 {
-            println!("to fit, it dropped and recomputed {:.2} GiB of activations in all", self.evicted_gib);
+            say!("to fit, it dropped and recomputed {:.2} GiB of activations in all", self.evicted_gib);
         }
         if self.skipped_steps > 0 {
-            println!("steps without an update, for a loss that was not finite: {}", self.skipped_steps);
+            say!("steps without an update, for a loss that was not finite: {}", self.skipped_steps);
         }
         if self.step > 0 {
-            println!("wrote {}", folder.model_path().display());
+            say!("wrote {}", folder.model_path().display());
         }
         if let (Some(step), Some(ap)) = (self.best_step.filter(|&step| step != self.step), self.best_mask_ap) {
-            println!("the best mask AP was {ap:.3}, at step {step}: {}", folder.best_path().display());
+            say!("the best mask AP was {ap:.3}, at step {step}: {}", folder.best_path().display());
         }
     }
 }

@@ -81,6 +81,9 @@ impl<'a> TrainingLoop<'a> {
             let is_due = |every| step > 0 && step.is_multiple_of(every) && self.history().skips_in_a_row() == 0;
             let (saves, scores) = (is_due(save_every), is_due(eval_every) || step == steps);
             let stops = step >= stop_at.unwrap_or(steps).min(steps);
+            if (stops || self.stop.is_asked()) && self.history().skips_in_a_row() > 0 && step > self.saved_step {
+                return Err(self.set_aside()?);
+            }
             if saves || scores || stops {
                 self.save()?;
             }
@@ -145,9 +148,21 @@ impl<'a> TrainingLoop<'a> {
         Ok(())
     }
 
+    /// Ends a run whose last loss was not finite. Its weights may be ruined or sound, so both they and the last save stay.
+    fn set_aside(&self) -> Result<Error> {
+        let path = self.folder.model_path().with_file_name("unconfirmed.safetensors");
+        self.trainer.model.save_model(&path, self.valid.classes())?;
+        Ok(Error::invalid(format!(
+            "the last loss was not finite, so the run stays saved at step {}. The present weights are in {}",
+            self.saved_step,
+            path.display()
+        )))
+    }
+
     /// Keeps the steps so far when the next one fails, unless the device itself is in doubt.
     fn rescue(&mut self, error: &Error) {
-        if self.step() > self.saved_step && !matches!(error, Error::Driver(_)) {
+        let is_sound = self.history().skips_in_a_row() == 0;
+        if is_sound && self.step() > self.saved_step && !matches!(error, Error::Driver(_)) {
             match self.save() {
                 Ok(()) => eprintln!("saved at step {}: mend what follows, and add --resume to go on", self.step()),
                 Err(error) => eprintln!("warning: the run could not be saved: {error}"),

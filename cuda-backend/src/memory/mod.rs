@@ -1,9 +1,11 @@
 //! The card's memory, and copies to and within it. Everything here needs the context to be current.
 
+mod apart;
 mod move_down;
 mod range;
 mod staging;
 
+pub(crate) use apart::launch_apart;
 pub(crate) use move_down::move_down;
 pub(crate) use range::AddressRange;
 pub(crate) use staging::Staging;

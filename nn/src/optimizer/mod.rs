@@ -8,13 +8,16 @@ use std::path::Path;
 
 pub use adamw::AdamW;
 use ebbtide_autograd::Gradients;
-use ebbtide_device::Result;
+use ebbtide_device::{Error, Result};
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 
 use crate::{Module, Weights};
 
 /// Moves a model's weights along their gradients.
+///
+/// What the methods promise holds for [`Sgd`] and [`AdamW`]. One of your own can compute new values under `no_grad` and
+/// store them with `Param::set`, and need not implement `save` and `load`.
 pub trait Optimizer {
     /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`.
     ///
@@ -30,12 +33,18 @@ pub trait Optimizer {
 
     /// Writes `model`'s parameters and their state in this optimiser as one safetensors file, which appears whole or
     /// not at all. Settings such as the learning rate are not in it. Keys that start with `optimizer` are reserved.
-    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()>;
+    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+        let _ = (model, metadata);
+        Err(Error::file(path, "this optimiser cannot save its state"))
+    }
 
     /// Sets `model`'s parameters and replaces this optimiser's state, by parameter name, from a file that
     /// [`save`](Self::save) wrote. Later steps are those that the saved pair would have taken. After an error neither
     /// has changed.
-    fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()>;
+    fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
+        let _ = model;
+        Err(Error::file(&file.path, "this optimiser cannot load its state"))
+    }
 }
 
 #[track_caller]

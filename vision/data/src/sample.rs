@@ -65,6 +65,7 @@ pub(crate) fn lies_within([x1, y1, x2, y2]: [f32; 4], [width, height]: [usize; 2
 
 /// A photo and its true objects.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Sample {
     /// The photo.
     pub photo: Photo,
@@ -73,6 +74,11 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// A photo with its objects.
+    pub fn new(photo: Photo, target: Target) -> Self {
+        Self { photo, target }
+    }
+
     /// Mirrors left and right in the photo, the boxes and the masks.
     pub fn flip(self) -> Self {
         let Self { photo, mut target } = self;

@@ -161,7 +161,7 @@ fn squares(options: LoaderOptions, batches: usize) -> Vec<Sample> {
         let mask = Mask::from_fn([96, 64], [8, 20, 16, 16], |_, _| true);
         let rgb = (0..96 * 64).flat_map(|at| [255 * u8::from(mask.get(at % 96, at / 96)); 3]).collect();
         let (photo, target) = (Photo::new("square", 96, 64, rgb), Target::new(vec![mask.bbox()], vec![1], vec![mask]));
-        *sample = Sample { photo: photo.unwrap(), target };
+        *sample = Sample::new(photo.unwrap(), target);
     });
     loader.take(batches).flat_map(Result::unwrap).collect()
 }
@@ -170,7 +170,7 @@ fn squares(options: LoaderOptions, batches: usize) -> Vec<Sample> {
 fn jitter_zooms_the_pixels_the_boxes_and_the_masks_alike_within_the_same_frame() {
     let all = squares(LoaderOptions::new(10).scale_jitter(0.5, 2.0), 20);
     let (mut heights, mut cut) = (Vec::new(), 0);
-    for Sample { photo, target } in &all {
+    for Sample { photo, target, .. } in &all {
         assert_eq!(photo.size(), [96, 64]);
         target.check("square", [96, 64], 2).unwrap();
         let white = Mask::from_fn([96, 64], [0, 0, 96, 64], |x, y| photo.rgb()[(y * 96 + x) * 3] > 127);

@@ -5,7 +5,7 @@ use crate::{assert_refused, rectangle};
 fn sample(size: [usize; 2], window: [usize; 4]) -> Sample {
     let photo = Photo::new("black", size[0], size[1], vec![0; size[0] * size[1] * 3]).unwrap();
     let mask = rectangle(size, window);
-    Sample { photo, target: Target::new(vec![mask.bbox()], vec![1], vec![mask]) }
+    Sample::new(photo, Target::new(vec![mask.bbox()], vec![1], vec![mask]))
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn the_masks_of_shapes_are_exactly_their_bright_pixels() {
     for size in [16, 67] {
         let (shapes, mut seen) = (Shapes::new(40, size, 0), [false; 3]);
         for index in 0..shapes.len() {
-            let Sample { photo, target } = shapes.get(index).unwrap();
+            let Sample { photo, target, .. } = shapes.get(index).unwrap();
             target.check(photo.name(), photo.size(), 4).unwrap();
             assert!((1..=4).contains(&target.boxes.len()));
             assert!(target.masks.iter().zip(&target.boxes).all(|(mask, bbox)| mask.bbox() == *bbox));

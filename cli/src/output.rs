@@ -1,0 +1,21 @@
+//! Standard output, whose reader may have left early, as `head` does.
+
+use std::io::{ErrorKind, Write, stdout};
+
+/// Any other failure means that the result is lost, so it ends the process.
+pub fn show(text: &str) {
+    if let Err(error) = stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush())
+        && error.kind() != ErrorKind::BrokenPipe
+    {
+        eprintln!("error: cannot write to standard output: {error}");
+        std::process::exit(1);
+    }
+}
+
+/// `println!` through [`show`].
+macro_rules! say {
+    ($($text:tt)*) => {
+        $crate::output::show(&(format!($($text)*) + "\n"))
+    };
+}
+pub(crate) use say;
