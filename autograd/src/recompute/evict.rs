@@ -82,7 +82,7 @@ impl Evictor {
     }
 
     /// Evicts among `window`, the best first, until `bytes` are free. Says how many were freed.
-    fn evict_among(&self, window: &[(ValueId, Weak<Recipe>)], bytes: usize) -> usize {
+    fn evict_among(&self, window: &[(ValueId, Weak<Recipe>)], bytes: usize, most_cost: f64) -> usize {
         let candidate = |((_, output), recipe): &(ValueId, Weak<Recipe>)| Candidate::new(recipe.upgrade()?, *output);
         let candidates: Vec<_> = window.iter().filter_map(candidate).collect();
         let evictable: usize = candidates.iter().map(|candidate| candidate.bytes).sum();
@@ -101,7 +101,9 @@ impl Evictor {
             && let Some((_, index)) = queue.pop_first()
         {
             let candidate = &candidates[index];
-            let Some(ancestry) = Ancestry::of(&candidate.recipe) else { continue };
+            let Some(ancestry) = Ancestry::of(&candidate.recipe).filter(|it| it.holds.cost <= most_cost) else {
+                continue;
+            };
             let true_key = key(index, ancestry.holds.cost + candidate.cost_to_dependants());
             if queue.first().is_some_and(|next| *next < true_key) {
                 queue.insert(true_key);
@@ -116,14 +118,14 @@ impl Evictor {
 }
 
 impl Reclaim for Evictor {
-    fn reclaim(&self, bytes: usize) -> usize {
+    fn reclaim(&self, bytes: usize, most_cost: f64) -> usize {
         let _choosing = self.choosing.lock();
         let (mut freed, mut from) = (0, (0, 0));
         while freed < bytes {
             let window: Vec<_> =
                 self.values.lock().range(from..).take(WINDOW).map(|(id, recipe)| (*id, recipe.clone())).collect();
             let Some(&((sequence, output), _)) = window.last() else { break };
-            freed += self.evict_among(&window, bytes - freed);
+            freed += self.evict_among(&window, bytes - freed, most_cost);
             from = (sequence, output + 1);
         }
         freed
