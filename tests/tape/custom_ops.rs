@@ -1,17 +1,15 @@
 //! Ops written with the public API alone. One counts its launches, which shows how much a replay does.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
-};
-
 use ebbtide::{
-    DType, Device, Error, Result, Tensor, checkpoint,
-    op::{Call, CudaCall, CudaGrid, CudaSource, HostInput, HostOutput, Kernel, TapeEntry},
+    DType, Device, Error, Tensor, checkpoint,
+    op::{Call, Kernel, TapeEntry},
 };
 use ebbtide_testing::{Case, assert_close, cases, check_gradients};
 
-use crate::support::{backward_from_ones, chain, input, random, read};
+use crate::{
+    kernels::{Halve, launches, square_and_cube},
+    support::{chain, random, read},
+};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -23,56 +21,6 @@ pub fn cases() -> Vec<Case> {
         forks_and_joins_replay_once,
         a_replay_makes_only_what_is_needed,
     ]
-}
-
-static SOURCE: CudaSource = CudaSource::new(
-    "halve.cu",
-    r#"extern "C" __global__ void halve(Array x, Array y, long long count) {
-        long long i = thread_index();
-        if (i < count) store(y, i, 0.5f * load(x, i));
-    }"#,
-);
-
-#[derive(Clone, Default)]
-struct Halve {
-    launches: Arc<AtomicUsize>,
-}
-
-impl Kernel for Halve {
-    fn name(&self) -> &'static str {
-        "halve"
-    }
-
-    fn cpu(&self, inputs: &[HostInput<'_>], outputs: &mut [HostOutput<'_>]) -> Result<()> {
-        self.launches.fetch_add(1, Ordering::Relaxed);
-        outputs[0].with_f32(|y| y.iter_mut().zip(inputs[0].to_f32().iter()).for_each(|(y, x)| *y = 0.5 * x));
-        Ok(())
-    }
-
-    fn cuda(&self, call: &CudaCall<'_>) -> Result<()> {
-        self.launches.fetch_add(1, Ordering::Relaxed);
-        let (x, y) = (&call.inputs[0], &call.outputs[0]);
-        // SAFETY: `apply` makes both arrays dense and of one shape.
-        unsafe { call.launch(&SOURCE, "halve", CudaGrid::covering(x.count()), &[x.into(), y.into(), x.count().into()]) }
-    }
-}
-
-impl Halve {
-    /// Saves nothing.
-    fn apply(&self, x: Tensor) -> Tensor {
-        let (entry, x) = (TapeEntry::new([&x]), x.contiguous());
-        let y = Call::new(x.device(), self.clone()).input(&x).output(x.shape(), x.dtype()).run();
-        entry.record(y, |dy, slots| slots.add(0, dy * 0.5))
-    }
-}
-
-/// The launches of the forward pass, and those of backward.
-fn launches(device: &Device, model: impl Fn(Tensor, &Halve) -> Tensor) -> [usize; 2] {
-    let halve = Halve::default();
-    let y = model(input(device).tracked(), &halve);
-    let forward = halve.launches.swap(0, Ordering::Relaxed);
-    backward_from_ones(y).unwrap();
-    [forward, halve.launches.load(Ordering::Relaxed)]
 }
 
 fn a_custom_kernel_runs_and_differentiates(device: &Device) {
@@ -98,6 +46,7 @@ fn powers(x: Tensor) -> Vec<Tensor> {
 fn a_custom_op_with_two_outputs(device: &Device) {
     let inputs = [random([9], 1, device)];
     check_gradients(&inputs, |x| Tensor::cat(checkpoint(|| powers(x[0].clone().tanh())), 0));
+    check_gradients(&inputs, |x| Tensor::cat(checkpoint(|| square_and_cube(x[0].clone().tanh())), 0));
     for used in 0..2 {
         check_gradients(&inputs, |x| checkpoint(|| powers(x[0].clone().tanh())).remove(used));
     }

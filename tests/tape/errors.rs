@@ -12,7 +12,8 @@ use ebbtide::{
 use ebbtide_testing::{Case, cases, new_device_like};
 
 use crate::support::{
-    BLOCK, KIB, MIB, Net, UNIT, allocated, assert_same, backward_from_ones, chain, input, peak_of, read,
+    BLOCK, KIB, MIB, Net, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, peak_of,
+    read,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -29,15 +30,6 @@ pub fn cases() -> Vec<Case> {
         a_panic_in_a_backward_rule_frees_the_step,
         scopes_cover_one_thread,
     ]
-}
-
-/// Sets a budget, and gives a tensor that fills all of it but `room`.
-fn leave_room(room: usize, device: &Device) -> Tensor {
-    // Memory is mapped in chunks, which are larger past 64 MiB.
-    let needed = allocated(device) + room;
-    let budget = needed.next_multiple_of(if needed <= 64 * MIB { 2 * MIB } else { 32 * MIB });
-    device.set_budget(Bytes(budget)).unwrap();
-    Tensor::zeros([budget - needed], DType::U8, device)
 }
 
 fn too_large(device: &Device) -> Tensor {
@@ -77,7 +69,8 @@ fn a_failed_step_is_freed_and_the_loop_goes_on(device: &Device) {
     let before = allocated(device);
     for _ in 0..3 {
         let hidden = chain(x.clone(), &[4], &Tensor::tanh);
-        let result = backward_from_ones(chain(hidden.clone(), &[20], &Tensor::tanh));
+        // Each sum's second operand is gone at once, so no output can be evicted and made again.
+        let result = backward_from_ones(chain(hidden.clone(), &[20], &|x| (x + input(device)).tanh()));
         assert!(matches!(result, Err(Error::OutOfMemory(_))));
         assert_eq!(allocated(device), before + UNIT, "a kept tensor holds more than itself");
         drop(hidden);
@@ -93,48 +86,60 @@ fn a_failed_value_never_becomes_a_weight(device: &Device) {
 }
 
 /// Runs a step with each amount of room near none and near its peak: between them lies only a GPU's workspace.
-/// Gives the ops that failed in backward.
+/// It must fail below some amount, evict from there up to the peak, and not evict at the peak.
+/// Gives that amount, and the ops that failed in backward.
 fn sweep(
     device: &Device,
     forward: impl Fn() -> Tensor,
     flatten: impl Fn(&Gradients) -> Vec<f32>,
-) -> BTreeSet<&'static str> {
+) -> (usize, BTreeSet<&'static str>) {
     let expected = flatten(&backward_from_ones(forward()).unwrap());
     let peak = peak_of(device, || backward_from_ones(forward()).unwrap());
-    let (before, mut failed_in_backward) = (allocated(device), BTreeSet::new());
+    let (before, mut least, mut failed_in_backward) = (allocated(device), None, BTreeSet::new());
     for room in (0..=peak).step_by(BLOCK).filter(|&room| room < 16 * KIB || peak - room < 64 * KIB) {
-        let ballast = leave_room(room, device);
+        let (ballast, evicted_before) = (leave_room(room, device), evicted(device));
         let y = forward();
         let (in_forward, result) = (y.has_failed(), backward_from_ones(y));
         device.clear_budget();
         drop(ballast);
-        assert_eq!(result.is_ok(), room == peak, "with {room} of {peak} bytes: {result:?}");
         match result {
-            Ok(gradients) => assert_same(&flatten(&gradients), &expected, DType::F32, device),
-            Err(Error::OutOfMemory(report)) => failed_in_backward.extend((!in_forward).then_some(report.op)),
+            Ok(gradients) => {
+                least.get_or_insert(room);
+                assert_eq!(evicted(device) > evicted_before, room < peak, "with {room} of {peak} bytes");
+                assert_same(&flatten(&gradients), &expected, DType::F32, device);
+            }
+            Err(Error::OutOfMemory(report)) => {
+                assert_eq!(least, None, "less passed, and {room} of {peak} bytes did not: {report}");
+                failed_in_backward.extend((!in_forward).then_some(report.op));
+            }
             Err(other) => panic!("with {room} bytes: {other}"),
         }
         assert_eq!(allocated(device), before, "a step with {room} bytes leaked");
         assert!(device.sync().is_ok(), "a step with {room} bytes left an error behind");
     }
-    failed_in_backward
+    (least.expect("it passes at its peak"), failed_in_backward)
 }
 
 fn a_failure_at_each_budget_of_a_chain(device: &Device) {
     let x = input(device).tracked();
-    for counts in [&[12][..], &[2, 6], &[2, 2, 3]] {
+    let least_units = [&[12][..], &[2, 6], &[2, 2, 3]].map(|counts| {
         let forward = || chain(x.clone(), counts, &|x| x.clone().tanh() + x * 0.5);
-        assert!(!sweep(device, forward, |gradients| read(gradients.of(&x).unwrap())).is_empty(), "{counts:?}");
-    }
+        let (least, failed) = sweep(device, forward, |gradients| read(gradients.of(&x).unwrap()));
+        assert!(!failed.is_empty(), "{counts:?}");
+        least as f64 / UNIT as f64
+    });
+    // Both sides of a fork in a replay, and the gradients of both sides of the fork that backward has reached.
+    // Regions need more: their borders, and some of what their replays bring back, have no recipe left.
+    assert_eq!(least_units, [4.0, 6.0, 7.0]);
 }
 
 fn a_failure_at_each_budget_of_a_network(device: &Device) {
     let net = Net::new(DType::F32, device);
     for depth in 0..3 {
-        let failed = sweep(device, || net.loss(depth), |gradients| net.flatten(gradients));
-        // Backward runs these only in a replay.
-        let in_a_replay = failed.contains("a convolution") || failed.contains("max pooling");
-        assert_eq!(in_a_replay, depth > 0, "{failed:?} at depth {depth}");
+        let (_, failed) = sweep(device, || net.loss(depth), |gradients| net.flatten(gradients));
+        // Backward runs these only in a replay, which a budget brings about without any checkpoint.
+        let replayed = ["a convolution", "max pooling", "batch norm's statistics"];
+        assert!(replayed.iter().any(|op| failed.contains(op)), "{failed:?} at depth {depth}");
     }
     for (_, norm) in &net.blocks {
         assert!(read(&(norm.running_mean.tensor() + norm.running_var.tensor())).iter().all(|value| value.is_finite()));

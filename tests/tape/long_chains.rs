@@ -1,17 +1,24 @@
-//! Nothing recurses along a chain. These run on a dry device, on a stack with a quarter of a byte for each op.
+//! Nothing recurses along a chain. These run on a dry device, on a stack with less room for each op than any call takes.
 
 use std::thread;
 
-use ebbtide::{Device, Tensor};
+use ebbtide::{Bytes, Device, Tensor};
 use ebbtide_testing::{Case, cases};
 
-use crate::support::{KIB, allocated, backward_from_ones, chain, checkpoint_if, input};
+use crate::support::{KIB, UNIT, allocated, backward_from_ones, chain, checkpoint_if, input};
 
 pub fn cases() -> Vec<Case> {
-    cases![plain, within_a_checkpoint, of_regions_within_a_region, through_a_failed_backward]
+    cases![
+        a_million_ops_drop,
+        plain,
+        evicted,
+        within_a_checkpoint,
+        of_regions_within_a_region,
+        through_a_failed_backward
+    ]
 }
 
-const OPS: usize = 1_000_000;
+const OPS: usize = 40_000;
 
 fn on_a_small_stack(work: impl FnOnce(Tensor) + Send) {
     let dry = Device::dry();
@@ -31,6 +38,25 @@ fn drop_and_differentiate(counts: &[usize], is_checkpointed: bool) {
     });
 }
 
+fn a_million_ops_drop(_: &Device) {
+    on_a_small_stack(|x| drop(chain(x, &[1_000_000], &|x| -x)));
+}
+
+/// Each evicted value holds on to the one before it.
+fn evicted(_: &Device) {
+    on_a_small_stack(|x| {
+        let forward = || {
+            let y = chain(x.clone(), &[OPS], &Tensor::tanh);
+            assert_eq!(x.device().reclaim(usize::MAX), (OPS - 1) * UNIT);
+            y
+        };
+        // A device without a budget would say that it is full.
+        x.device().set_budget(Bytes(1 << 40)).unwrap();
+        drop(forward());
+        assert!(backward_from_ones(forward()).unwrap().of(&x).is_some());
+    });
+}
+
 fn plain(_: &Device) {
     drop_and_differentiate(&[OPS], false);
 }
@@ -40,7 +66,7 @@ fn within_a_checkpoint(_: &Device) {
 }
 
 fn of_regions_within_a_region(_: &Device) {
-    drop_and_differentiate(&[OPS / 10, 1], true);
+    drop_and_differentiate(&[OPS, 1], true);
 }
 
 fn through_a_failed_backward(_: &Device) {

@@ -1,8 +1,10 @@
-//! The tape as its users see it: checkpoints, memory, errors and moving blocks.
+//! The tape as its users see it: checkpoints, budgets, memory, errors and moving blocks.
 
+mod budgets;
 mod checkpoints;
 mod custom_ops;
 mod errors;
+mod kernels;
 mod long_chains;
 mod memory;
 mod moving;
@@ -14,6 +16,7 @@ fn main() {
     let families = [
         checkpoints::cases(),
         random_graphs::cases(),
+        budgets::cases(),
         custom_ops::cases(),
         peaks::cases(),
         memory::cases(),

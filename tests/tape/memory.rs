@@ -48,7 +48,9 @@ fn ops_save_what_their_docs_say(device: &Device) {
     assert_eq!(saved(&|x| x + new().tracked() - new()), 0);
     assert_eq!(saved(&|x| x.cast(DType::BF16).contiguous().narrow(1, 1, 2)), 0);
     assert_eq!(saved(&|x| Tensor::cat([x.clone(), x], 1)), 0);
-    assert_eq!(saved(&|x| x.avg_pool2d(PoolOptions::new(2)).upsample_nearest(32)), 0);
+    assert_eq!(saved(&|x| x.avg_pool2d(PoolOptions::new(2)).upsample_nearest(16)), 0);
+    // An operand of at most 1/16 of the output is kept for the recipe's sake.
+    assert_eq!(saved(&|x| x.avg_pool2d(PoolOptions::new(2)).upsample_nearest(32)), UNIT / 4);
     assert_eq!(saved(&|x| x.max_pool2d(PoolOptions::new(2))), UNIT / 16);
     assert_eq!(saved(&|x| x.dropout(0.5, &mut Generator::new(0))), UNIT / 4);
     for op in

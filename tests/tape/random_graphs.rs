@@ -1,15 +1,21 @@
-//! Seeded programs of random ops in random nested regions, run with their checkpoints and without.
+//! Seeded programs of random ops in random nested regions, run with their checkpoints and without, and under budgets.
 
-use ebbtide::{DType, Device, Generator, Param, PoolOptions, Tensor, no_grad};
-use ebbtide_testing::{Case, cases};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::support::{MAP, allocated, assert_same, checkpoint_if, conv, conv_weight, random, read};
+use ebbtide::{DType, Device, Error, Generator, Param, PoolOptions, Result, Tensor, no_grad};
+use ebbtide_testing::{Case, assert_values_close, cases};
+
+use crate::{
+    kernels::square_and_cube,
+    support::{MAP, allocated, assert_same, checkpoint_if, conv, conv_weight, evicted, peak_of, random, within_room},
+};
 
 pub fn cases() -> Vec<Case> {
-    cases![in_f32, in_bf16]
+    cases![in_f32, in_bf16, under_budgets_in_f32, under_budgets_in_bf16]
 }
 
 const SEEDS: u64 = 200;
+const SEEDS_UNDER_BUDGETS: u64 = 40;
 const DEEPEST: usize = 4;
 
 struct Program<'a> {
@@ -19,6 +25,7 @@ struct Program<'a> {
     params: &'a [Param; 4],
     /// Whatever is here stays alive, across the borders of regions too.
     values: Vec<Tensor>,
+    most_values: usize,
 }
 
 impl Program<'_> {
@@ -35,7 +42,7 @@ impl Program<'_> {
 
     fn op(&mut self) -> Tensor {
         let ([first, second, scale, shift], x) = (self.params, self.operand());
-        match self.below(18) {
+        match self.below(19) {
             0 => x.relu(),
             1 => x.tanh(),
             2 => x.clamp(-0.5, 0.5).exp(),
@@ -53,6 +60,12 @@ impl Program<'_> {
             14 => x.normalize_batch(scale.tensor(), shift.tensor(), 0.1).into_iter().next().unwrap(),
             15 => x.mean([0, 1]).broadcast_to(MAP),
             16 => x.tanh().matmul(self.operand()) * 0.5,
+            17 => {
+                let mut outputs = square_and_cube(x.tanh());
+                let first = outputs.remove(self.below(2));
+                self.values.extend(outputs);
+                first
+            }
             _ => x * random(MAP, 5, first.tensor().device()).cast(self.values[0].dtype()),
         }
     }
@@ -70,52 +83,117 @@ impl Program<'_> {
                     self.values.push(value);
                 }
             }
+            self.thin_out();
+        }
+    }
+
+    /// Abandons the oldest values, or folds them into the newest.
+    fn thin_out(&mut self) {
+        while self.values.len() > self.most_values {
+            let oldest = self.values.remove(0);
+            if self.below(4) > 0 {
+                let newest = self.values.pop().unwrap();
+                self.values.push((newest + oldest).tanh());
+            }
         }
     }
 }
 
-/// The loss, and then each gradient.
-fn run(seed: u64, with_checkpoints: bool, dtype: DType, device: &Device) -> Vec<f32> {
-    let vector = |seed| Param::new(random([MAP[1]], seed, device));
-    let params = [conv_weight(1, device), conv_weight(2, device), vector(3), vector(4)];
-    params[1].set_trainable(seed.is_multiple_of(2));
-    let x = random(MAP, seed, device).cast(dtype).tracked();
-    let values = vec![x.clone(), x.clone().detach() * 0.5];
-    let before = allocated(device);
+struct Graph {
+    seed: u64,
+    /// A budget can evict only what the program has let go of.
+    most_values: usize,
+    params: [Param; 4],
+    x: Tensor,
+}
 
-    let mut program = Program { generator: Generator::new(seed), with_checkpoints, params: &params, values };
-    program.block(0);
-    checkpoint_if(with_checkpoints, || program.block(1));
-    program.block(0);
-    // Some values reach the loss, some are dropped before backward, and some outlive it.
-    let (mut total, mut kept) = (x.clone(), Vec::new());
-    for value in std::mem::take(&mut program.values) {
-        match program.below(6) {
-            0 => drop(value),
-            1 => kept.push((read(&value), value)),
-            _ => total = total + value,
-        }
+/// The loss, the gradients one after another, and likewise the tensors that outlived backward.
+type Outcome = [Vec<f32>; 3];
+
+impl Graph {
+    fn new(seed: u64, most_values: usize, dtype: DType, device: &Device) -> Self {
+        let vector = |seed| Param::new(random([MAP[1]], seed, device));
+        let params = [conv_weight(1, device), conv_weight(2, device), vector(3), vector(4)];
+        params[1].set_trainable(seed.is_multiple_of(2));
+        Self { seed, most_values, params, x: random(MAP, seed, device).cast(dtype).tracked() }
     }
-    let loss = total.mse(random(MAP, 6, device));
-    let (mut results, gradients) = (read(&loss), loss.backward().unwrap());
-    let leaves = params.iter().map(Param::tensor).chain([x.clone()]);
-    results.extend(leaves.flat_map(|leaf| gradients.of(&leaf).map_or(Vec::new(), read)));
 
-    assert!(kept.iter().all(|(values, tensor)| read(tensor) == *values), "seed {seed}: a kept value changed");
-    drop((gradients, kept));
-    assert_eq!(allocated(device), before - x.count() * dtype.size(), "seed {seed} leaks");
-    results
+    fn run(&self, with_checkpoints: bool) -> Result<Outcome> {
+        let &Self { seed, most_values, ref params, ref x } = self;
+        let values = vec![x.clone(), x.clone().detach() * 0.5];
+        let mut program = Program { generator: Generator::new(seed), with_checkpoints, params, values, most_values };
+        program.block(0);
+        checkpoint_if(with_checkpoints, || program.block(1));
+        program.block(0);
+        // Some values reach the loss, some are dropped before backward, and some outlive it.
+        let (mut total, mut kept) = (x.clone(), Vec::new());
+        for value in std::mem::take(&mut program.values) {
+            match program.below(6) {
+                0 => drop(value),
+                1 => kept.push(value),
+                _ => total = total + value,
+            }
+        }
+        let loss = total.mse(random(MAP, 6, x.device()));
+        let kept_before = read_all(&kept)?;
+        let (loss, gradients) = (loss.to_vec()?, loss.backward()?);
+        assert!(read_all(&kept)? == kept_before, "seed {seed}: a kept value changed");
+        let leaves = params.iter().map(Param::tensor).chain([x.clone()]);
+        Ok([loss, read_all(leaves.filter_map(|leaf| gradients.of(&leaf)))?, kept_before])
+    }
+
+    fn assert_agree(&self, actual: &Outcome, expected: &Outcome, how: &str) {
+        let (dtype, device) = (self.x.dtype(), self.x.device());
+        let compare = || {
+            assert_same(&actual[0], &expected[0], dtype, device);
+            assert_same(&actual[1], &expected[1], dtype, device);
+            assert_values_close(&actual[2], &expected[2], 0.0);
+        };
+        assert!(catch_unwind(AssertUnwindSafe(compare)).is_ok(), "seed {} in {dtype} differs {how}", self.seed);
+    }
+}
+
+fn read_all<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Vec<f32>> {
+    Ok(tensors.into_iter().map(Tensor::to_vec).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn compare(dtype: DType, device: &Device) {
     for seed in 0..SEEDS {
-        let [plain, checkpointed] = [false, true].map(|with_checkpoints| run(seed, with_checkpoints, dtype, device));
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            assert_same(&checkpointed[..1], &plain[..1], dtype, device);
-            assert_same(&checkpointed[1..], &plain[1..], dtype, device);
-        }));
-        assert!(outcome.is_ok(), "seed {seed} in {dtype} differs with checkpoints");
+        let graph = Graph::new(seed, usize::MAX, dtype, device);
+        let before = allocated(device);
+        let [plain, checkpointed] = [false, true].map(|with_checkpoints| graph.run(with_checkpoints).unwrap());
+        graph.assert_agree(&checkpointed, &plain, "with checkpoints");
+        assert_eq!(allocated(device), before, "seed {seed} leaks");
     }
+}
+
+/// Each graph goes down from its own peak, by ever larger strides, until it has failed three times.
+fn sweep(dtype: DType, device: &Device) {
+    let mut passed_by_evicting = [0; 2];
+    for seed in 0..SEEDS_UNDER_BUDGETS {
+        let graph = Graph::new(seed, 3 + seed as usize % 4, dtype, device);
+        let (plain, map_bytes) = (graph.run(false).unwrap(), graph.x.count() * dtype.size());
+        for with_checkpoints in [false, true] {
+            let (peak, mut failures) = (peak_of(device, || graph.run(with_checkpoints).unwrap()), 0);
+            for room in (0..).map_while(|index| peak.checked_sub(index * (index + 3) / 4 * map_bytes)) {
+                let evicted_before = evicted(device);
+                if let Some(outcome) = within_room(room, device, || graph.run(with_checkpoints)) {
+                    graph.assert_agree(&outcome, &plain, &format!("in {room} of {peak} bytes"));
+                    passed_by_evicting[usize::from(with_checkpoints)] += u64::from(evicted(device) > evicted_before);
+                } else {
+                    assert!(room < peak, "seed {seed} fails at its own peak");
+                    failures += 1;
+                }
+                // An abandoned branch may have failed by itself.
+                assert!(matches!(device.sync(), Ok(()) | Err(Error::OutOfMemory(_))));
+                if failures == 3 {
+                    break;
+                }
+            }
+            graph.assert_agree(&graph.run(with_checkpoints).unwrap(), &plain, "after failures");
+        }
+    }
+    assert!(passed_by_evicting.iter().all(|&runs| runs > 2 * SEEDS_UNDER_BUDGETS), "{passed_by_evicting:?}");
 }
 
 fn in_f32(device: &Device) {
@@ -124,4 +202,12 @@ fn in_f32(device: &Device) {
 
 fn in_bf16(device: &Device) {
     compare(DType::BF16, device);
+}
+
+fn under_budgets_in_f32(device: &Device) {
+    sweep(DType::F32, device);
+}
+
+fn under_budgets_in_bf16(device: &Device) {
+    sweep(DType::BF16, device);
 }

@@ -1,6 +1,6 @@
 use ebbtide::{
-    ConvOptions, DType, Device, DeviceKind, Generator, Gradients, Param, PoolOptions, Result, Shape, Tensor,
-    checkpoint,
+    Bytes, ConvOptions, DType, Device, DeviceKind, Error, Generator, Gradients, Param, PoolOptions, Result, Shape,
+    Tensor, checkpoint,
     nn::{BatchNorm2d, Init},
 };
 use ebbtide_testing::{assert_values_close, random_values, tolerance};
@@ -29,6 +29,36 @@ pub fn read(tensor: &Tensor) -> Vec<f32> {
 
 pub fn allocated(device: &Device) -> usize {
     device.memory_stats().allocated.0
+}
+
+pub fn evicted(device: &Device) -> usize {
+    device.memory_stats().evicted.0
+}
+
+/// Sets a budget, and gives a tensor that fills all of it but `room`.
+pub fn leave_room(room: usize, device: &Device) -> Tensor {
+    // Memory is mapped in chunks, which are larger past 64 MiB.
+    let needed = allocated(device) + room;
+    let budget = needed.next_multiple_of(if needed <= 64 * MIB { 2 * MIB } else { 32 * MIB });
+    device.set_budget(Bytes(budget)).unwrap();
+    Tensor::zeros([budget - needed], DType::U8, device)
+}
+
+/// Runs a step in `room` bytes more than are allocated now. `None` if it runs out of memory. Either way it must stay
+/// within the budget and leave nothing behind, so its result holds no tensor.
+#[track_caller]
+pub fn within_room<R>(room: usize, device: &Device, step: impl FnOnce() -> Result<R>) -> Option<R> {
+    let _ballast = leave_room(room, device);
+    device.reset_peak();
+    let (before, result, after) = (device.memory_stats(), step(), device.memory_stats());
+    device.clear_budget();
+    assert!(Some(after.peak_reserved) <= after.budget, "with {room} bytes:\n{after}");
+    assert_eq!((after.allocated, after.blocks), (before.allocated, before.blocks), "a step with {room} bytes leaked");
+    match result {
+        Ok(result) => Some(result),
+        Err(Error::OutOfMemory(_)) => None,
+        Err(other) => panic!("with {room} bytes: {other}"),
+    }
 }
 
 /// The most bytes that `work` holds at once.

@@ -1,0 +1,123 @@
+//! What a budget evicts, what it leaves alone, and how much it replays.
+
+use ebbtide::{DType, Device, Param, Tensor, checkpoint};
+use ebbtide_testing::{Case, cases};
+
+use crate::{
+    kernels::{Halve, launches},
+    support::{
+        BLOCK, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, random, within_room,
+    },
+};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_chain_needs_room_for_three_values,
+        a_held_value_is_never_evicted,
+        a_recipe_keeps_only_small_operands,
+        an_evicted_value_is_remade_from_the_old_weight,
+        an_abandoned_pass_frees_what_eviction_held,
+        room_for_the_square_root_replays_within_n_log_n,
+        the_least_room_replays_at_most_quadratically,
+        forks_and_joins_do_not_multiply_replays,
+    ]
+}
+
+fn gradient(x: &Tensor, model: impl FnOnce(Tensor) -> Tensor) -> ebbtide::Result<Vec<f32>> {
+    backward_from_ones(model(x.clone()))?.of(x).unwrap().to_vec()
+}
+
+/// The gradient, a value, and the one that it is made from.
+fn a_chain_needs_room_for_three_values(device: &Device) {
+    let x = input(device).tracked();
+    let step = || gradient(&x, |x| chain(x, &[30], &Tensor::tanh));
+    let expected = step().unwrap();
+    assert_same(&within_room(3 * UNIT, device, step).unwrap(), &expected, DType::F32, device);
+}
+
+fn a_held_value_is_never_evicted(device: &Device) {
+    let x = input(device).tracked();
+    let _ballast = leave_room(8 * UNIT, device);
+    let mut held = vec![x.clone()];
+    for _ in 0..8 {
+        held.push(held[held.len() - 1].clone().tanh());
+    }
+    assert!(held[8].clone().tanh().check().is_err());
+    assert_eq!(evicted(device), 0);
+    held.remove(3).check().unwrap();
+    held[7].clone().tanh().check().unwrap();
+    assert_eq!(evicted(device), UNIT);
+}
+
+fn a_recipe_keeps_only_small_operands(device: &Device) {
+    let x = input(device).tracked();
+    for (times_smaller, is_kept) in [(16, true), (8, false)] {
+        let columns = UNIT / 4 / times_smaller;
+        let model = |x: Tensor| {
+            chain(x.reshape([times_smaller, columns]), &[10], &|x| (x + random([columns], 2, device)).tanh())
+        };
+        let (before, y) = (allocated(device), model(x.clone()));
+        assert_eq!(allocated(device) - before, 10 * (UNIT + if is_kept { BLOCK } else { 0 }));
+        drop(y);
+        let expected = is_kept.then(|| gradient(&x, model).unwrap());
+        assert_eq!(within_room(5 * UNIT, device, || gradient(&x, model)), expected);
+    }
+}
+
+fn an_evicted_value_is_remade_from_the_old_weight(device: &Device) {
+    let (x, weight) = (input(device).tracked(), Param::new(random([UNIT / 4], 2, device)));
+    let model = |x| chain(x, &[12], &|x| (x + weight.tensor()).tanh());
+    let expected = gradient(&x, model).unwrap();
+    let _ballast = leave_room(7 * UNIT, device);
+    let changing_the_weight = |x| {
+        let y = model(x);
+        weight.update(|value| value * 0.5);
+        y
+    };
+    assert_same(&gradient(&x, changing_the_weight).unwrap(), &expected, DType::F32, device);
+    assert!(evicted(device) > 0);
+}
+
+fn an_abandoned_pass_frees_what_eviction_held(device: &Device) {
+    for counts in [&[2][..], &[2, 2], &[1, 2, 2]] {
+        let abandon = || {
+            let layer = |x: Tensor| (x * 0.5).tanh();
+            let y = chain(chain(input(device).tracked(), counts, &layer), &[20], &layer);
+            checkpoint(|| y.exp()).check()
+        };
+        within_room(6 * UNIT, device, abandon).unwrap();
+    }
+    assert!(evicted(device) > 0);
+}
+
+/// The calls that backward replays. The model's input takes one more unit.
+fn replays(units: usize, device: &Device, model: impl Fn(Tensor, &Halve) -> Tensor) -> usize {
+    within_room((units + 1) * UNIT, device, || Ok(launches(device, model)[1])).unwrap()
+}
+
+fn chain_replays(length: usize, units: usize, device: &Device) -> usize {
+    replays(units, device, |x, halve| chain(x, &[length], &|x| halve.apply(x).tanh()))
+}
+
+fn room_for_the_square_root_replays_within_n_log_n(device: &Device) {
+    for length in [64_usize, 256, 1024] {
+        let replays = chain_replays(length, 2 * length.isqrt() + 1, device);
+        assert!((1..=length * length.ilog2() as usize).contains(&replays), "{replays} replays of {length} calls");
+    }
+}
+
+fn the_least_room_replays_at_most_quadratically(device: &Device) {
+    for (length, units) in [(20, 3), (60, 3), (60, 4), (60, 6)] {
+        let replays = chain_replays(length, units, device);
+        assert!(replays <= length * length / 2, "{replays} replays of {length} calls in {units} units");
+    }
+}
+
+/// A replay that followed each path would take 2⁴⁰ calls.
+fn forks_and_joins_do_not_multiply_replays(device: &Device) {
+    let diamonds = |x, halve: &Halve| chain(x, &[40], &|x| (halve.apply(x.clone()) + halve.apply(x)).tanh());
+    for (units, most) in [(4, 40 * 40), (8, 4 * 80), (16, 80)] {
+        let replays = replays(units, device, diamonds);
+        assert!((1..=most).contains(&replays), "{replays} replays in {units} units");
+    }
+}
