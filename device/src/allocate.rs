@@ -11,9 +11,11 @@ const NEGLIGIBLE_MOVE: usize = 32 << 20;
 
 /// Frees memory that can be made again. The tape gives each device one.
 pub trait Reclaim: Any + Send + Sync {
-    /// Tries to free this many bytes, and says how many it did. It spares each value whose remaking has a
-    /// [`Work::cost`] above `most_cost`. It is called without the device's lock.
-    fn reclaim(&self, bytes: usize, most_cost: f64) -> usize;
+    /// Tries to free this many bytes, and says how many it did. It is called without the device's lock.
+    ///
+    /// With `most_cost`, the bytes are wanted but not needed: it spares each value whose remaking has a higher
+    /// [`Work::cost`], or takes much room.
+    fn reclaim(&self, bytes: usize, most_cost: Option<f64>) -> usize;
 }
 
 impl Device {
@@ -34,15 +36,13 @@ impl Device {
                 }
                 let shortfall = arena.shortfall(bytes, backend);
                 if can_reclaim && shortfall > 0 {
-                    can_reclaim = MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall)) > 0;
+                    can_reclaim = MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, None)) > 0;
                     // With no byte to spare every gap has to be joined, which can move the whole arena. Evicting a
                     // little more is cheaper, and a growing tape would soon need that room anyway.
                     let moves = arena.bytes_to_move(bytes, 0).unwrap_or(0);
                     if can_reclaim && moves > (2 * bytes).max(NEGLIGIBLE_MOVE) {
-                        // A value that is dearer than the move stays. Its replay tends to need much room too, which
-                        // could fail a budget where a smaller one passes.
                         let cost_of_moving = Work { bytes: 2 * moves, operations: 0 }.cost();
-                        MutexGuard::unlocked(&mut arena, || self.reclaim_cheap(bytes + moves / 12, cost_of_moving));
+                        MutexGuard::unlocked(&mut arena, || self.reclaim(bytes + moves / 12, Some(cost_of_moving)));
                     }
                 } else if arena.has_pins() && shortfall == 0 {
                     // The pins are other threads': a thread never allocates while it holds one.
@@ -73,13 +73,9 @@ impl Device {
         reclaimer.downcast_ref().expect("there is one kind of reclaimer")
     }
 
-    /// Asks the tape for bytes, and says how many came.
+    /// Asks the tape for bytes, and says how many came. See [`Reclaim::reclaim`].
     #[doc(hidden)]
-    pub fn reclaim(&self, bytes: usize) -> usize {
-        self.reclaim_cheap(bytes, f64::INFINITY)
-    }
-
-    fn reclaim_cheap(&self, bytes: usize, most_cost: f64) -> usize {
+    pub fn reclaim(&self, bytes: usize, most_cost: Option<f64>) -> usize {
         let freed = self.0.reclaimer.get().map_or(0, |reclaimer| reclaimer.reclaim(bytes, most_cost));
         let mut arena = self.0.arena.lock();
         let is_news = freed > 0 && arena.stats().evicted.0 == 0 && arena.stats().budget.is_none();

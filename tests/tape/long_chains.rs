@@ -47,7 +47,7 @@ fn evicted(_: &Device) {
     on_a_small_stack(|x| {
         let forward = || {
             let y = chain(x.clone(), &[OPS], &Tensor::tanh);
-            assert_eq!(x.device().reclaim(usize::MAX), (OPS - 1) * UNIT);
+            assert_eq!(x.device().reclaim(usize::MAX, None), (OPS - 1) * UNIT);
             y
         };
         // A device without a budget would say that it is full.

@@ -28,6 +28,9 @@ const MANY_CANDIDATES: usize = 256;
 const BATCH_DIVISOR: usize = 32;
 /// A value that lies this many unsaved calls from the last saved one is not worth making again.
 const MOST_CALLS: usize = 4096;
+/// A value is *bulky* if its replay passes through an unsaved one that is this many times larger. Evicting it can raise
+/// the peak, so it goes last. Otherwise a larger budget could evict what a smaller one keeps, and fail for it.
+const BULKY_RATIO: usize = 2;
 
 /// A device's saved values that hold bytes and have a recipe.
 #[derive(Default)]
@@ -69,6 +72,8 @@ struct Ancestry {
     starts: Vec<(Arc<Recipe>, usize)>,
     /// Those that it would start from and that have no recipe, such as weights.
     bases: Vec<Arc<Storage>>,
+    /// The largest unsaved value on the way.
+    largest_between: usize,
 }
 
 impl Evictor {
@@ -82,7 +87,7 @@ impl Evictor {
     }
 
     /// Evicts among `window`, the best first, until `bytes` are free. Says how many were freed.
-    fn evict_among(&self, window: &[(ValueId, Weak<Recipe>)], bytes: usize, most_cost: f64) -> usize {
+    fn evict_among(&self, window: &[(ValueId, Weak<Recipe>)], bytes: usize, most_cost: f64, bulky: bool) -> usize {
         let candidate = |((_, output), recipe): &(ValueId, Weak<Recipe>)| Candidate::new(recipe.upgrade()?, *output);
         let candidates: Vec<_> = window.iter().filter_map(candidate).collect();
         let evictable: usize = candidates.iter().map(|candidate| candidate.bytes).sum();
@@ -101,7 +106,10 @@ impl Evictor {
             && let Some((_, index)) = queue.pop_first()
         {
             let candidate = &candidates[index];
-            let Some(ancestry) = Ancestry::of(&candidate.recipe).filter(|it| it.holds.cost <= most_cost) else {
+            let is_allowed = |it: &Ancestry| {
+                it.holds.cost <= most_cost && (bulky || it.largest_between <= BULKY_RATIO * candidate.bytes)
+            };
+            let Some(ancestry) = Ancestry::of(&candidate.recipe).filter(is_allowed) else {
                 continue;
             };
             let true_key = key(index, ancestry.holds.cost + candidate.cost_to_dependants());
@@ -115,20 +123,27 @@ impl Evictor {
         }
         freed
     }
-}
 
-impl Reclaim for Evictor {
-    fn reclaim(&self, bytes: usize, most_cost: f64) -> usize {
-        let _choosing = self.choosing.lock();
+    fn evict(&self, bytes: usize, most_cost: f64, bulky: bool) -> usize {
         let (mut freed, mut from) = (0, (0, 0));
         while freed < bytes {
             let window: Vec<_> =
                 self.values.lock().range(from..).take(WINDOW).map(|(id, recipe)| (*id, recipe.clone())).collect();
             let Some(&((sequence, output), _)) = window.last() else { break };
-            freed += self.evict_among(&window, bytes - freed, most_cost);
+            freed += self.evict_among(&window, bytes - freed, most_cost, bulky);
             from = (sequence, output + 1);
         }
         freed
+    }
+}
+
+impl Reclaim for Evictor {
+    fn reclaim(&self, bytes: usize, most_cost: Option<f64>) -> usize {
+        let _choosing = self.choosing.lock();
+        match self.evict(bytes, most_cost.unwrap_or(f64::INFINITY), false) {
+            0 if most_cost.is_none() => self.evict(bytes, f64::INFINITY, true),
+            freed => freed,
+        }
     }
 }
 
@@ -150,7 +165,7 @@ impl Candidate {
         dependants.iter().map(|holds| holds.cost).fold(0.0, f64::max)
     }
 
-    fn evict(&self, Ancestry { mut holds, starts, bases }: Ancestry) {
+    fn evict(&self, Ancestry { mut holds, starts, bases, .. }: Ancestry) {
         holds.keepers.extend(bases.iter().map(|base| Keeper::new(base, Category::KeptInputs)));
         let holds = Arc::new(holds);
         for (recipe, output) in starts {
@@ -194,6 +209,7 @@ impl Ancestry {
                     ancestry.holds.recipes.push(maker.clone());
                     ancestry.starts.push((maker, output));
                 } else {
+                    ancestry.largest_between = ancestry.largest_between.max(maker.outputs[output].1.bytes());
                     unvisited.push(maker);
                 }
             }

@@ -41,7 +41,7 @@ pub(super) fn replay(keeper: &Keeper) -> Arc<Storage> {
     // A plan holds the values that it starts from. Planning anew from the fewest makes the outcome the same whatever
     // was evicted before, so a larger budget cannot fail where a smaller one passes.
     if matches!(storage.buffer, Err(Error::OutOfMemory(_))) {
-        storage.device.reclaim(usize::MAX);
+        storage.device.reclaim(usize::MAX, Some(f64::INFINITY));
         return try_replay(keeper);
     }
     storage

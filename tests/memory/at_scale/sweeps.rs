@@ -61,3 +61,8 @@ fn crowded() {
 fn crowded_and_checkpointed() {
     sweep(StandardStep { mask_rois: CROWDED, ..CHECKPOINTED }, 3 * GIB, 6 * GIB);
 }
+
+#[test]
+fn crowded_in_f32() {
+    sweep(StandardStep { mask_rois: CROWDED, dtype: DType::F32, ..PLAIN }, 6 * GIB, 9 * GIB);
+}
