@@ -49,7 +49,7 @@ pub struct Eval {
     /// Where to run
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
-    /// The precision of the activations [default: bf16 on a GPU, f32 on the CPU]
+    /// The precision of the activations. f32 runs without TF32, so that devices agree on the score [default: f32]
     #[arg(long)]
     dtype: Option<Precision>,
     /// Resize each photo's shorter side to this [default: the model's own size, or 800 for a state dict]
@@ -92,15 +92,15 @@ impl Eval {
             return Err(Error::invalid("the dry device computes nothing, so it cannot score"));
         }
         let device = self.device.open()?;
-        let opened = MaskRcnn::open(weights, &device, |options| self.adjust(options, &device))?;
+        device.set_tf32(false);
+        let opened = MaskRcnn::open(weights, &device, |options| self.adjust(options))?;
         let dataset = self.dataset(layout, &self.classes(&opened, layout, weights)?)?;
         let progress = Progress::new("score", dataset.len());
         opened.model.score(&dataset, || progress.advance(String::new()))
     }
 
-    fn adjust(&self, options: MaskRcnnOptions, device: &Device) -> MaskRcnnOptions {
-        let usual = if device.kind() == DeviceKind::Cuda { Precision::Bf16 } else { Precision::F32 };
-        let options = options.dtype(self.dtype.unwrap_or(usual).into()).most_detections(self.max_detections);
+    fn adjust(&self, options: MaskRcnnOptions) -> MaskRcnnOptions {
+        let options = options.dtype(self.dtype.unwrap_or(Precision::F32).into()).most_detections(self.max_detections);
         self.size.map_or(options, |size| options.size(size))
     }
 

@@ -46,7 +46,7 @@ pub struct Bench {
     /// Measure detection instead: one image, to 100 boxes and their masks on the host
     #[arg(long, conflicts_with_all = ["batch", "objects", "mask_rois", "checkpoint", "micro_batch"])]
     inference: bool,
-    /// Run one more step, and show where its time went, by op and by module
+    /// Run three more steps, and show where the quickest one's time went, by op and by module
     #[arg(long)]
     #[serde(skip)]
     profile: bool,
@@ -142,9 +142,9 @@ impl Bench {
             report.at_peak = self.report.then_some(timeline.at_peak);
         }
         if self.profile {
-            // The first recording also makes the driver's events.
-            device.profile(&mut step)?;
-            let (_, profile) = device.profile(&mut step)?;
+            // The quickest of three: a first recording makes the driver's events, and a new RoI count builds plans.
+            let profiles = (0..3).map(|_| Ok(device.profile(&mut step)?.1)).collect::<Result<Vec<_>>>()?;
+            let profile = profiles.into_iter().min_by(|a, b| a.wall_ms.total_cmp(&b.wall_ms)).expect("three ran");
             drop(step);
             device.clear_budget();
             report.profile = Some(profile.against(device.measure_ceilings(self.workload.dtype.into())?));
