@@ -17,7 +17,7 @@ PYTORCH = {
     "folded norms": (14.46, 369),
     "compiled": (13.82, 336),
     "checkpointed": (11.85, 414),
-    "compiled, memory budget": (8.61, 354),
+    "compiled, budget 0.2": (8.61, 354),
     "4 images at a time": (2.58, 468),
     "2 images at a time": (1.90, 921),
 }
@@ -31,7 +31,7 @@ def main() -> None:
 
     axes.plot(*zip(*PYTORCH.values()), "s", color=ORANGE, label="PyTorch")
     for name, point in PYTORCH.items():
-        below = name == "compiled"
+        below = name.startswith("compiled")
         axes.annotate(name, point, (0, -13 if below else 7), textcoords="offset points", ha="center", fontsize=8)
     for is_split, style, label in [(False, "o-", "ebbtide, whole batch"), (True, "^--", "ebbtide, micro-batches")]:
         points = [(run["peak_reserved_gib"], run["step_ms"]) for run in runs if bool(run["micro_batch"]) == is_split]

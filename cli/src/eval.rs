@@ -3,7 +3,6 @@ use std::path::{Path, PathBuf};
 use clap::{ArgGroup, Args};
 use ebbtide::{
     Error, Result,
-    prelude::*,
     vision::{
         MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
         data::{CocoDataset, Dataset, Layout, Scores, score_results},
