@@ -19,7 +19,7 @@ fn main() -> Result<()> {
     let mut device = Device::best()?;
     if device.kind() != DeviceKind::Cuda {
         println!("There is no GPU, so this measures a small batch on the CPU, and then predicts a large one.\n");
-        compare(&device, 1, 320, DType::F32, "576MiB".parse()?)?;
+        compare(&device, 1, 320, DType::F32, "416MiB".parse()?)?;
         device = Device::dry();
     }
     let chart = compare(&device, 36, 800, DType::BF16, "5GiB".parse()?)?;
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
 fn compare(device: &Device, images: usize, size: usize, dtype: DType, budget: Bytes) -> Result<String> {
     let is_real = device.kind() != DeviceKind::Dry;
     let source = if is_real { format!("measured on {}", device.name()) } else { "predicted by the dry device".into() };
-    println!("{images} images of {size} px in {dtype}, {source}");
+    println!("batch {images} at {size} px in {dtype}, {source}");
     println!("{:<20}{:>16}{:>15}{:>10}{:>24}", "", "peak allocated", "peak reserved", "time", "gradient's difference");
 
     let mut init = Init::new(device, 0);
