@@ -16,18 +16,19 @@ pub use ebbtide_device::{
 pub use ebbtide_nn as nn;
 #[doc(inline)]
 pub use ebbtide_vision as vision;
+pub use ebbtide_vision::data::{DataLoader, Epoch};
 pub use open_device::OpenDevice;
 
 /// What an op of your own is made of. The built-in ops use the same parts.
 pub mod op {
-    pub use ebbtide_autograd::{Call, Saved, Slots, TapeEntry};
+    pub use ebbtide_autograd::{Call, Saved, Slots, TapeEntry, grad_check};
     pub use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, HostInput, HostOutput, Kernel};
 }
 
 /// What a training loop needs, for `use ebbtide::prelude::*`.
 pub mod prelude {
-    pub use crate::nn::{AdamW, Epilogue, Init, Module, Optimizer, Schedule, Sgd};
+    pub use crate::nn::{AdamW, Epilogue, Init, Module, Optimizer, ParamGroup, Schedule, Sgd};
     pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
-    pub use crate::{Bytes, DType, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
+    pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
     pub use crate::{ConvOptions, PoolOptions, checkpoint, no_grad};
 }

@@ -8,6 +8,7 @@
 mod call;
 mod deferred_drop;
 mod generator;
+mod grad_check;
 mod ops;
 mod param;
 mod recompute;
@@ -17,6 +18,7 @@ mod tensor;
 
 pub use call::Call;
 pub use generator::Generator;
+pub use grad_check::grad_check;
 #[doc(hidden)]
 pub use ops::{ConvEpilogue, fold_norm};
 pub use ops::{ConvOptions, Pair, PoolOptions};

@@ -10,6 +10,7 @@ use crate::{
 
 pub fn cases() -> Vec<Case> {
     cases![
+        a_number_over_a_tensor,
         activations,
         functions_of_positive_numbers,
         operators_with_a_number,
@@ -171,4 +172,13 @@ fn gradients_at_kinks(device: &Device) {
         expect("relu", x.clone().relu(), [0.0, 0.0, 1.0, 1.0, 0.0]);
         expect("clamp", x.clone().clamp(0.0, 1.0), [0.0, 1.0, 1.0, 0.0, 0.0]);
     }
+}
+
+fn a_number_over_a_tensor(device: &Device) {
+    for (shape, number) in [(&[][..], 1.0), (&[2, 8, 3, 2], -0.3), (&[5], 0.0), (&[0, 3], 2.0)] {
+        let check = Check::new(format!("{number} / x"), [activation(shape).positive()]);
+        check.run(device, |x| number / only(x), |x| x[0].map(|x| Real::new(f64::from(number)) / x));
+    }
+    let edges = Tensor::from_slice(&[0.0, -0.0, f32::INFINITY, f32::NAN], [4], device);
+    assert_exactly("2 / x", &(2.0 / edges), &[f32::INFINITY, f32::NEG_INFINITY, 0.0, f32::NAN]);
 }

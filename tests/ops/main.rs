@@ -2,8 +2,10 @@
 
 mod check;
 mod conv;
+mod create;
 mod elementwise;
 mod failure;
+mod grad_check;
 mod gradients;
 mod index;
 mod input;
@@ -11,8 +13,11 @@ mod loss;
 mod matmul;
 mod norm;
 mod panics;
+mod parts;
 mod pool;
+mod print;
 mod random;
+mod rearrange;
 mod reduce;
 mod reference;
 mod transfer;
@@ -24,6 +29,10 @@ fn main() {
         elementwise::cases(),
         view::cases(),
         index::cases(),
+        parts::cases(),
+        rearrange::cases(),
+        create::cases(),
+        print::cases(),
         reduce::cases(),
         loss::cases(),
         random::cases(),
@@ -32,6 +41,7 @@ fn main() {
         matmul::cases(),
         conv::cases(),
         gradients::cases(),
+        grad_check::cases(),
         panics::cases(),
     ];
     ebbtide_testing::run(families.concat());

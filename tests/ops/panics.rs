@@ -1,6 +1,6 @@
 //! A mistake of shape or dtype panics at the caller's line, and names the op and the shapes.
 
-use ebbtide::{ConvOptions, DType, Device, Generator, Param, PoolOptions, Tensor};
+use ebbtide::{ConvOptions, DType, Device, Generator, Param, PoolOptions, Tensor, op::grad_check};
 use ebbtide_testing::{Case, cases};
 
 use crate::failure::{Failure, catch};
@@ -45,6 +45,19 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["4 axes", "[2, 3]"], || x(&[2, 3]).channels_last());
     expect_panic(&["cat", "[2, 3]", "[2, 4]"], || Tensor::cat([x(&[2, 3]), x(&[2, 4])], 0));
     expect_panic(&["cat", "[2, 3]", "[2]"], || Tensor::cat([x(&[2, 3]), x(&[2])], 1));
+    expect_panic(&["stack", "[2, 3]", "[2, 4]"], || Tensor::stack([x(&[2, 3]), x(&[2, 4])], 0));
+    expect_panic(&["stack", "[2, 3]"], || Tensor::stack([x(&[2, 3])], 3));
+    expect_panic(&["unsqueeze", "6 axes"], || x(&[1; 6]).unsqueeze(0));
+    expect_panic(&["squeeze", "[2, 3]"], || x(&[2, 3]).squeeze(1));
+    expect_panic(&["slice", "1..=3", "[2, 3]"], || x(&[2, 3]).slice(1, 1..=3));
+    expect_panic(&["slice", "4..", "[2, 3]"], || x(&[2, 3]).slice(1, 4..));
+    expect_panic(&["split", "[1, 1]", "[2, 3]"], || x(&[2, 3]).split(1, [1, 1]));
+    expect_panic(&["split", "[2, 3]"], || x(&[2, 3]).split(1, [usize::MAX, 4]));
+    expect_panic(&["chunk", "[2, 3]"], || x(&[2, 3]).chunk(1, 0));
+    expect_panic(&["pad", "[(1, 1)]", "[2, 3]"], || x(&[2, 3]).pad([(1, 1)], 0.0));
+    expect_panic(&["more elements"], || x(&[2]).pad([(usize::MAX, 1)], 0.0));
+    expect_panic(&["index_select", "[2, 3]"], || x(&[2, 3]).index_select(2, x(&[1]).cast(DType::I32)));
+    expect_panic(&["sum_keep_axes", "[2, 3]"], || x(&[2, 3]).sum_keep_axes([2]));
     expect_panic(&["sum", "[2, 3]"], || x(&[2, 3]).sum([2]));
     expect_panic(&["mean", "twice"], || x(&[2, 3]).mean([1, 1]));
     expect_panic(&["softmax", "[2, 3]"], || x(&[2, 3]).softmax(2));
@@ -69,6 +82,9 @@ fn wrong_dtypes(device: &Device) {
     expect_panic(&["matmul", "f32[2, 2]", "bf16[2, 2]"], || float.clone().matmul(half.clone()));
     expect_panic(&["cat", "f32[2, 2]", "bf16[2, 2]"], || Tensor::cat([float.clone(), half.clone()], 0));
     expect_panic(&["select_rows", "f32[4]"], || float.clone().select_rows(float.clone().flatten(0)));
+    expect_panic(&["index_select", "f32[4]"], || float.clone().index_select(1, float.clone().flatten(0)));
+    expect_panic(&["/", "i32[2, 2]"], || 1.0 / int.clone());
+    expect_panic(&["grad_check", "bf16[2, 2]"], || grad_check(&[float.clone(), half.clone()], |x| x[0].clone()));
     expect_panic(&["cross_entropy", "f32[2]"], || float.clone().cross_entropy(float.clone().sum([0])));
     expect_panic(&["tracked", "i32[2, 2]"], || int.clone().tracked());
     expect_panic(&["Param::new", "i32[2, 2]"], || Param::new(int.clone()));

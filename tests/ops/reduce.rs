@@ -11,6 +11,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         sums_and_means_over_every_set_of_axes,
         sums_and_means_of_everything,
+        sums_and_means_that_keep_their_axes,
         sums_of_nothing,
         long_sums,
         bf16_is_summed_in_f32,
@@ -48,6 +49,17 @@ fn sums_and_means_of_everything(device: &Device) {
         let input = activation(shape).positive();
         Check::new("sum_all", [input.clone()]).run(device, |x| only(x).sum_all(), |x| x[0].sum_to(&[]));
         Check::new("mean_all", [input]).run(device, |x| only(x).mean_all(), |x| x[0].mean());
+    }
+}
+
+fn sums_and_means_that_keep_their_axes(device: &Device) {
+    let input = activation(&[2, 3, 8]);
+    for (axes, kept) in [(&[][..], [2, 3, 8]), (&[1], [2, 1, 8]), (&[2, 0], [1, 3, 1]), (&[0, 1, 2], [1, 1, 1])] {
+        let terms = (input.count() / kept.iter().product::<usize>()) as f64;
+        let check = |op: &str| Check::new(format!("{op} over {axes:?}"), [input.clone().positive()]);
+        check("sum_keep_axes").run(device, |x| only(x).sum_keep_axes(axes), |x| x[0].sum_to(&kept));
+        let mean = |x: &[Array]| x[0].sum_to(&kept).map(|sum| sum / terms);
+        check("mean_keep_axes").run(device, |x| only(x).mean_keep_axes(axes), mean);
     }
 }
 

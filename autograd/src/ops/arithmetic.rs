@@ -109,6 +109,27 @@ impl Div for Tensor {
     }
 }
 
+/// Saves the quotient.
+impl Div<Tensor> for f32 {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn div(self, divisor: Tensor) -> Tensor {
+        divisor.expect_float("/");
+        let (entry, dtype) = (TapeEntry::new([&divisor]), divisor.dtype());
+        let dividend = Tensor::full([], self.into(), DType::F32, divisor.device());
+        let quotient = map(MapOp::Div, [dividend, divisor], dtype);
+        let Some(saved) = entry.save_for(0, &quotient) else { return quotient };
+        // The slope of y = c / x is -y² / c, and 0 where c is.
+        let scale = if self.is_normal() { -self.recip() } else { 0.0 };
+        entry.record(quotient, move |dy, slots| {
+            let quotient = saved.take();
+            let share = map(MapOp::Mul { scale }, [dy, quotient.clone()], dtype);
+            slots.add(0, map(MUL, [share, quotient], dtype));
+        })
+    }
+}
+
 impl Neg for Tensor {
     type Output = Self;
 

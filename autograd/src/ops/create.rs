@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use ebbtide_device::{
     DType, Device, Layout, Shape,
     kernels::{Distribution, Map, MapOp, Random},
@@ -16,6 +18,19 @@ impl Tensor {
     #[track_caller]
     pub fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Self {
         Self::full(shape, 0.0, dtype, device)
+    }
+
+    /// Ones.
+    #[track_caller]
+    pub fn ones(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Self {
+        Self::full(shape, 1.0, dtype, device)
+    }
+
+    /// The integers of `range` along one axis, [`cast`](Self::cast) to `dtype`. They are copied from the host.
+    #[track_caller]
+    pub fn arange(range: Range<i32>, dtype: DType, device: &Device) -> Self {
+        let values = Vec::from_iter(range);
+        Self::from_slice(&values, [values.len()], device).cast(dtype)
     }
 
     /// Zeros whose shape reads NCHW and which lie channels-last.

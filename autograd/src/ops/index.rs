@@ -39,6 +39,36 @@ impl Tensor {
         })
     }
 
+    /// Joins tensors of one shape along a new axis, which is the result's `axis`. Saves nothing.
+    #[track_caller]
+    pub fn stack(parts: impl IntoIterator<Item = Tensor>, axis: usize) -> Self {
+        let parts: Vec<_> = parts.into_iter().collect();
+        let first = parts.first().expect("stack needs at least one tensor");
+        first.expect_new_axis("stack", axis);
+        for part in &parts {
+            let fits = part.shape() == first.shape() && part.dtype() == first.dtype();
+            assert!(fits, "stack needs one shape and dtype, got {first:?} and {part:?}");
+        }
+        Self::cat(parts.into_iter().map(|part| part.unsqueeze(axis)), axis)
+    }
+
+    /// The slices of `axis` at `i32` indices `[R]`. An index outside the axis, such as -1, gives zeros.
+    /// Saves the indices.
+    ///
+    /// Unless `axis` is the outermost in memory, it first makes a passing copy of the whole tensor in which it is.
+    /// The result lies that way too.
+    #[track_caller]
+    pub fn index_select(self, axis: usize, indices: Tensor) -> Self {
+        self.expect_axis("index_select", axis);
+        let is_valid = indices.dtype() == DType::I32 && indices.shape().len() == 1;
+        assert!(is_valid, "index_select needs i32 indices [R], got {indices:?}");
+        let mut order = self.layout().packed().order();
+        order.sort_by_key(|&other| other != axis);
+        let mut inverse = Shape::from_iter(0..order.len());
+        inverse.sort_by_key(|&position| order[position]);
+        self.permute(order).select_rows(indices).permute(inverse)
+    }
+
     /// The slices of the first axis at `i32` indices `[R]`. An index outside the axis, such as -1, gives zeros.
     /// Saves the indices.
     #[track_caller]

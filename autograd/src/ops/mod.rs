@@ -2,6 +2,7 @@
 
 mod activation;
 mod arithmetic;
+mod axes;
 mod conv;
 mod copy;
 mod create;
@@ -10,8 +11,11 @@ mod index;
 mod loss;
 mod matmul;
 mod norm;
+mod pad;
 mod pair;
+mod parts;
 mod pool;
+mod print;
 mod reduce;
 mod transfer;
 mod view;

@@ -2,17 +2,36 @@ use ebbtide_device::{DType, Layout, Shape, kernels::Sum};
 
 use crate::{Call, TapeEntry, Tensor};
 
+struct Reduction {
+    is_mean: bool,
+    keeps_axes: bool,
+}
+
 impl Tensor {
     /// The sum over these axes, which the result no longer has. It adds in `f32`.
     #[track_caller]
     pub fn sum(self, axes: impl Into<Shape>) -> Self {
-        self.reduce("sum", axes.into(), false)
+        self.reduce("sum", axes.into(), Reduction { is_mean: false, keeps_axes: false })
     }
 
     /// The mean over these axes, which the result no longer has. It adds in `f32`.
     #[track_caller]
     pub fn mean(self, axes: impl Into<Shape>) -> Self {
-        self.reduce("mean", axes.into(), true)
+        self.reduce("mean", axes.into(), Reduction { is_mean: true, keeps_axes: false })
+    }
+
+    /// Like [`sum`](Self::sum), but the axes stay with size 1, so the result broadcasts against this tensor.
+    #[doc(alias = "keepdim")]
+    #[track_caller]
+    pub fn sum_keep_axes(self, axes: impl Into<Shape>) -> Self {
+        self.reduce("sum_keep_axes", axes.into(), Reduction { is_mean: false, keeps_axes: true })
+    }
+
+    /// Like [`mean`](Self::mean), but the axes stay with size 1, so the result broadcasts against this tensor.
+    #[doc(alias = "keepdim")]
+    #[track_caller]
+    pub fn mean_keep_axes(self, axes: impl Into<Shape>) -> Self {
+        self.reduce("mean_keep_axes", axes.into(), Reduction { is_mean: true, keeps_axes: true })
     }
 
     /// The sum of all elements, as a scalar.
@@ -30,7 +49,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn reduce(self, op: &str, axes: Shape, is_mean: bool) -> Self {
+    fn reduce(self, op: &str, axes: Shape, Reduction { is_mean, keeps_axes }: Reduction) -> Self {
         self.expect_float(op);
         let (shape, dtype) = (self.shape(), self.dtype());
         let (mut kept, mut terms) = (shape, 1);
@@ -40,7 +59,8 @@ impl Tensor {
             kept[axis] = 1;
         }
         let scale = if is_mean { (terms as f32).recip() } else { 1.0 };
-        let remaining = Shape::from_iter((0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]));
+        let remains = |axis: &usize| keeps_axes || !axes.contains(axis);
+        let remaining = Shape::from_iter((0..shape.len()).filter(remains).map(|axis| kept[axis]));
         let entry = TapeEntry::new([&self]);
         entry.record(self.scaled_sum_to(kept, scale, dtype).reshape(remaining), move |dy, slots| {
             let dy = if is_mean { dy * scale } else { dy };

@@ -71,7 +71,7 @@ impl Tensor {
     pub fn narrow(self, axis: usize, start: usize, len: usize) -> Self {
         let size = self.expect_axis("narrow", axis);
         assert!(start <= size && len <= size - start, "narrow: {len} from {start} pass axis {axis} of {self:?}");
-        self.slice(axis, start, len, 1)
+        self.positions(axis, start, len, 1)
     }
 
     /// A view of every `step`th position along `axis`, from the first.
@@ -79,10 +79,10 @@ impl Tensor {
     pub fn step_by(self, axis: usize, step: usize) -> Self {
         let size = self.expect_axis("step_by", axis);
         assert!(step > 0, "step_by needs a step of at least 1");
-        self.slice(axis, 0, size.div_ceil(step), step.min(size.max(1)))
+        self.positions(axis, 0, size.div_ceil(step), step.min(size.max(1)))
     }
 
-    fn slice(self, axis: usize, start: usize, len: usize, step: usize) -> Self {
+    fn positions(self, axis: usize, start: usize, len: usize, step: usize) -> Self {
         if len == self.shape()[axis] {
             return self.unchanged();
         }
