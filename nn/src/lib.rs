@@ -16,5 +16,5 @@ pub use ebbtide_derive::Module;
 pub use init::Init;
 pub use layers::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Epilogue, Linear, MaxPool2d, Upsample};
 pub use module::{Module, Visitor};
-pub use optimizer::{AdamW, Optimizer, Schedule, Sgd};
+pub use optimizer::{AdamW, Optimizer, ParamGroup, Schedule, Sgd};
 pub use weights::{Weights, save_weights};

@@ -2,6 +2,7 @@
 
 mod batch_norm;
 mod epilogue;
+mod groups;
 mod layers;
 mod modules;
 mod optimizer_files;
@@ -15,6 +16,7 @@ fn main() {
     let groups = [
         batch_norm::cases(),
         epilogue::cases(),
+        groups::cases(),
         layers::cases(),
         modules::cases(),
         optimizer_files::cases(),

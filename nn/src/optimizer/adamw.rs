@@ -3,7 +3,7 @@ use std::path::Path;
 use ebbtide_autograd::Gradients;
 use ebbtide_device::{Result, kernels::AdamWStep};
 
-use super::{Optimizer, file::Names, non_negative, states::States};
+use super::{Optimizer, ParamGroup, file::Names, groups::settings_of, non_negative, states::States};
 use crate::{Module, Weights};
 
 const NAMES: Names = Names { kind: "AdamW", buffers: &["mean", "mean_square"] };
@@ -16,6 +16,7 @@ pub struct AdamW {
     betas: [f64; 2],
     eps: f32,
     weight_decay: f32,
+    groups: Vec<ParamGroup>,
     states: States,
 }
 
@@ -24,7 +25,7 @@ impl AdamW {
     #[track_caller]
     pub fn new(lr: f32) -> Self {
         let lr = non_negative("a learning rate", lr);
-        Self { lr, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, states: States::default() }
+        Self { lr, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, groups: Vec::new(), states: States::default() }
     }
 
     /// The shares of the mean gradient and of the mean square that last to the next step. They are `f64` because
@@ -47,6 +48,12 @@ impl AdamW {
     pub fn weight_decay(self, weight_decay: f32) -> Self {
         Self { weight_decay: non_negative("weight decay", weight_decay), ..self }
     }
+
+    /// Gives some parameters another learning rate or weight decay.
+    pub fn group(mut self, group: ParamGroup) -> Self {
+        self.groups.push(group);
+        self
+    }
 }
 
 impl Optimizer for AdamW {
@@ -54,7 +61,8 @@ impl Optimizer for AdamW {
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
         let Self { lr, betas, eps, weight_decay, .. } = *self;
         let rates = betas.map(|beta| (1.0 - beta) as f32);
-        self.states.step(model, gradients, NAMES.buffers.len(), |step| {
+        self.states.step(model, gradients, NAMES.buffers.len(), |name, step| {
+            let (lr, weight_decay) = settings_of(name, &self.groups, lr, weight_decay);
             let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
             AdamWStep { lr, rates, corrections, eps, weight_decay }
         })

@@ -1,5 +1,6 @@
 mod adamw;
 mod file;
+mod groups;
 mod schedule;
 mod sgd;
 mod states;
@@ -9,6 +10,7 @@ use std::path::Path;
 pub use adamw::AdamW;
 use ebbtide_autograd::Gradients;
 use ebbtide_device::{Error, Result};
+pub use groups::ParamGroup;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 
@@ -25,7 +27,7 @@ pub trait Optimizer {
     /// changed, and the loop can go on. It overwrites each weight in place, unless a tensor still holds the old value.
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()>;
 
-    /// The learning rate.
+    /// The learning rate, before any [`ParamGroup`]'s factor.
     fn lr(&self) -> f32;
 
     /// Sets the learning rate from the next step on, such as to [`Schedule::at`].

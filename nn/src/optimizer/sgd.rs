@@ -3,7 +3,7 @@ use std::path::Path;
 use ebbtide_autograd::Gradients;
 use ebbtide_device::{Result, kernels::SgdStep};
 
-use super::{Optimizer, file::Names, non_negative, states::States};
+use super::{Optimizer, ParamGroup, file::Names, groups::settings_of, non_negative, states::States};
 use crate::{Module, Weights};
 
 /// Stochastic gradient descent, with PyTorch's arithmetic:
@@ -14,6 +14,7 @@ use crate::{Module, Weights};
 #[must_use]
 pub struct Sgd {
     kernel: SgdStep,
+    groups: Vec<ParamGroup>,
     states: States,
 }
 
@@ -22,7 +23,7 @@ impl Sgd {
     #[track_caller]
     pub fn new(lr: f32) -> Self {
         let kernel = SgdStep { lr: non_negative("a learning rate", lr), momentum: 0.0, weight_decay: 0.0 };
-        Self { kernel, states: States::default() }
+        Self { kernel, groups: Vec::new(), states: States::default() }
     }
 
     /// The share of the velocity that lasts to the next step.
@@ -39,6 +40,12 @@ impl Sgd {
         self
     }
 
+    /// Gives some parameters another learning rate or weight decay.
+    pub fn group(mut self, group: ParamGroup) -> Self {
+        self.groups.push(group);
+        self
+    }
+
     fn names(&self) -> Names {
         Names { kind: "SGD", buffers: if self.kernel.momentum == 0.0 { &[] } else { &["velocity"] } }
     }
@@ -47,7 +54,10 @@ impl Sgd {
 impl Optimizer for Sgd {
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-        self.states.step(model, gradients, self.names().buffers.len(), |_| self.kernel)
+        self.states.step(model, gradients, self.names().buffers.len(), |name, _| {
+            let (lr, weight_decay) = settings_of(name, &self.groups, self.kernel.lr, self.kernel.weight_decay);
+            SgdStep { lr, weight_decay, ..self.kernel }
+        })
     }
 
     fn lr(&self) -> f32 {

@@ -19,28 +19,29 @@ pub(super) struct State {
 }
 
 /// One weight's update, with all the memory that it needs.
-struct Update {
+struct Update<K> {
+    kernel: K,
     param: Param,
     gradient: Tensor,
     new_buffers: Option<Vec<Tensor>>,
 }
 
 impl States {
-    /// Runs `kernel(t)` on each weight and `buffers` tensors of state, where `t` counts that weight's steps from 1.
+    /// Runs `kernel(name, t)` on each weight and `buffers` tensors of state. `t` counts its steps from 1.
     #[track_caller]
     pub fn step<K: Kernel>(
         &mut self,
         model: &dyn Module,
         gradients: Gradients,
         buffers: usize,
-        kernel: impl Fn(u64) -> K,
+        kernel: impl Fn(&str, u64) -> K,
     ) -> Result<()> {
-        for Update { param, gradient, new_buffers } in self.prepare(model, gradients, buffers)? {
+        for Update { kernel, param, gradient, new_buffers } in self.prepare(model, gradients, buffers, kernel)? {
             let state = self.0.entry(param.id()).or_default();
             let buffers = new_buffers.unwrap_or_else(|| mem::take(&mut state.buffers));
             state.steps += 1;
             param.update(|weight| {
-                let call = Call::new(gradient.device(), kernel(state.steps)).input(&gradient).update(weight);
+                let call = Call::new(gradient.device(), kernel).input(&gradient).update(weight);
                 let mut updated = buffers.into_iter().fold(call, Call::update).run_vec().into_iter();
                 let weight = updated.next().expect("it is the first output");
                 state.buffers = updated.map(|buffer| buffer.booked_as(Category::OptimizerState)).collect();
@@ -52,9 +53,15 @@ impl States {
         Ok(())
     }
 
-    /// Everything that can run out of memory. It changes no value.
+    /// Everything that can run out of memory, or runs a group's predicate. It changes no value.
     #[track_caller]
-    fn prepare(&self, model: &dyn Module, mut gradients: Gradients, buffers: usize) -> Result<Vec<Update>> {
+    fn prepare<K>(
+        &self,
+        model: &dyn Module,
+        mut gradients: Gradients,
+        buffers: usize,
+        kernel: impl Fn(&str, u64) -> K,
+    ) -> Result<Vec<Update<K>>> {
         gradients.check()?;
         let mut updates = Vec::new();
         for (name, param) in model.parameters() {
@@ -64,10 +71,12 @@ impl States {
             let weight = param.tensor();
             assert!(weight.dtype() == DType::F32, "an optimiser needs f32 weights, and `{name}` is {weight:?}");
             let gradient = gradient.to_layout(weight.layout().packed());
-            let has_buffers = self.0.get(&param.id()).is_some_and(|state| state.buffers.len() == buffers);
+            let state = self.0.get(&param.id());
+            let kernel = kernel(&name, state.map_or(0, |state| state.steps) + 1);
+            let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers);
             let new_buffers = (!has_buffers).then(|| (0..buffers).map(|_| weight.zeros_like()).collect::<Vec<_>>());
             new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
-            updates.push(Update { param, gradient, new_buffers });
+            updates.push(Update { kernel, param, gradient, new_buffers });
         }
         Ok(updates)
     }
