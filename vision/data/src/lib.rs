@@ -33,7 +33,7 @@ pub use coco::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, 
 pub use dataset::{Dataset, Truth};
 pub use detection::Detection;
 pub use error::{Error, Result};
-pub use loader::{Loader, LoaderOptions};
+pub use loader::{DataLoader, Epoch, Loader, LoaderOptions};
 pub use mask::Mask;
 pub use photo::Photo;
 pub use resize::Resize;

@@ -1,25 +1,21 @@
-//! Endless shuffled batches, made ahead of time on threads of their own.
+//! Endless shuffled batches of detection samples, made ahead of time on threads of their own.
 //!
-//! The consumer's thread draws every random number and gives each sample its own reply channel. The workers only
-//! carry the jobs out, so their timing cannot change a batch.
+//! The consumer's thread draws every random number. The workers only carry the draws out, so their timing cannot change
+//! a batch.
 
+mod general;
 mod jitter;
 mod order;
+mod prefetch;
 
-use std::collections::VecDeque;
-use std::num::NonZero;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
 
+pub use general::{DataLoader, Epoch};
 use order::{Draw, Order};
-use parking_lot::Mutex;
+use prefetch::{BATCHES_AHEAD, Prefetcher, thread_for_each_core};
 
 use crate::{Dataset, Error, Resize, Result, Sample};
 
-const BATCHES_AHEAD: usize = 2;
 const MAX_BATCH: usize = 1 << 16;
 
 /// How a [`Loader`] makes its batches.
@@ -39,7 +35,6 @@ pub struct LoaderOptions {
 impl LoaderOptions {
     /// Batches of `batch` samples, with seed 0, flips, no shrinking, jitter or grouping, and a thread for each core.
     pub fn new(batch: usize) -> Self {
-        let threads = thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             batch,
             seed: 0,
@@ -48,7 +43,7 @@ impl LoaderOptions {
             scale_jitter: None,
             group_by_aspect: false,
             first_batch: 0,
-            threads,
+            threads: thread_for_each_core(),
         }
     }
 
@@ -98,10 +93,7 @@ impl LoaderOptions {
 pub struct Loader {
     batch: usize,
     order: Order,
-    pending: VecDeque<Receiver<Reply>>,
-    // Declared before `_workers`, so that it closes first and wakes the idle ones.
-    jobs: Sender<Job>,
-    _workers: Workers,
+    samples: Prefetcher<Draw, Result<Sample>>,
 }
 
 impl Loader {
@@ -114,9 +106,6 @@ impl Loader {
         if !(1..=MAX_BATCH).contains(&batch) {
             return Err(Error::Loader(format!("a batch holds 1 to {MAX_BATCH} samples, not {batch}")));
         }
-        if options.threads == 0 {
-            return Err(Error::Loader("it takes at least one thread".into()));
-        }
         if options.shrink_to.is_some_and(|resize| resize.shorter.min(resize.longest) == 0) {
             return Err(Error::Loader("photos cannot shrink to 0 pixels".into()));
         }
@@ -126,18 +115,16 @@ impl Loader {
             return Err(Error::Loader(format!("scale jitter is a range within 0.1 to 10, not {least} to {most}")));
         }
         let order = Order::new(&*dataset, &options)?;
-        let (jobs, _workers) = Workers::start(&dataset, &options)?;
-        let mut loader = Self { batch, order, pending: VecDeque::new(), jobs, _workers };
+        let shrink_to = options.shrink_to;
+        let samples =
+            Prefetcher::start(options.threads, batch, Arc::new(move |draw| load(&*dataset, draw, shrink_to)))?;
+        let mut loader = Self { batch, order, samples };
         (0..BATCHES_AHEAD).for_each(|_| loader.request_batch());
         Ok(loader)
     }
 
     fn request_batch(&mut self) {
-        for _ in 0..self.batch {
-            let (reply, pending) = mpsc::channel();
-            self.jobs.send(Job { draw: self.order.draw(), reply }).expect("the workers outlive the loader");
-            self.pending.push_back(pending);
-        }
+        (0..self.batch).for_each(|_| self.samples.request(self.order.draw()));
     }
 }
 
@@ -146,10 +133,7 @@ impl Iterator for Loader {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.request_batch();
-        let samples = self.pending.drain(..self.batch).map(|reply| {
-            reply.recv().expect("every job is answered").unwrap_or_else(|panic| panic::resume_unwind(panic))
-        });
-        Some(samples.collect())
+        Some(self.samples.take(self.batch).collect())
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -157,66 +141,17 @@ impl Iterator for Loader {
     }
 }
 
-/// A data set's panic travels to the consumer, who would otherwise wait for ever.
-type Reply = thread::Result<Result<Sample>>;
-
-struct Job {
-    draw: Draw,
-    reply: Sender<Reply>,
-}
-
-impl Job {
-    fn load(&self, dataset: &dyn Dataset, shrink_to: Option<Resize>) -> Result<Sample> {
-        let Draw { index, flip, jitter } = self.draw;
-        let mut sample = dataset.get(index)?;
-        let size = sample.photo.size();
-        // Resizing would hide a mask of the wrong size.
-        sample.target.check(sample.photo.name(), size, dataset.classes().len() + 1)?;
-        let shrunk = shrink_to.map(|resize| resize.apply(size)).filter(|new| new[0] <= size[0] && new[1] <= size[1]);
-        let frame = shrunk.unwrap_or(size);
-        if let Some(jitter) = jitter {
-            sample = jitter.apply(sample, frame)?;
-        } else if frame != size {
-            sample = sample.resize(frame);
-        }
-        Ok(if flip { sample.flip() } else { sample })
+fn load(dataset: &dyn Dataset, Draw { index, flip, jitter }: Draw, shrink_to: Option<Resize>) -> Result<Sample> {
+    let mut sample = dataset.get(index)?;
+    let size = sample.photo.size();
+    // Resizing would hide a mask of the wrong size.
+    sample.target.check(sample.photo.name(), size, dataset.classes().len() + 1)?;
+    let shrunk = shrink_to.map(|resize| resize.apply(size)).filter(|new| new[0] <= size[0] && new[1] <= size[1]);
+    let frame = shrunk.unwrap_or(size);
+    if let Some(jitter) = jitter {
+        sample = jitter.apply(sample, frame)?;
+    } else if frame != size {
+        sample = sample.resize(frame);
     }
-}
-
-struct Workers {
-    stopping: Arc<AtomicBool>,
-    threads: Vec<JoinHandle<()>>,
-}
-
-impl Workers {
-    fn start(dataset: &Arc<dyn Dataset>, options: &LoaderOptions) -> Result<(Sender<Job>, Self)> {
-        // Made before the channel, so that an early return closes the channel before it joins the threads.
-        let mut workers = Self { stopping: Arc::default(), threads: Vec::new() };
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let queue = Arc::new(Mutex::new(queue));
-        for _ in 0..options.threads.min(options.batch * BATCHES_AHEAD) {
-            let (dataset, queue, stopping) = (dataset.clone(), queue.clone(), workers.stopping.clone());
-            let shrink_to = options.shrink_to;
-            let work = move || {
-                let take = || queue.lock().recv().ok().filter(|_| !stopping.load(Ordering::Relaxed));
-                while let Some(job) = take() {
-                    let reply = panic::catch_unwind(AssertUnwindSafe(|| job.load(&*dataset, shrink_to)));
-                    // Nobody listens once another sample of the batch has failed.
-                    job.reply.send(reply).ok();
-                }
-            };
-            let thread = thread::Builder::new().name("ebbtide-loader".into()).spawn(work);
-            workers.threads.push(thread.map_err(|cause| Error::Loader(format!("a thread did not start ({cause})")))?);
-        }
-        Ok((jobs, workers))
-    }
-}
-
-impl Drop for Workers {
-    fn drop(&mut self) {
-        self.stopping.store(true, Ordering::Relaxed);
-        for thread in self.threads.drain(..) {
-            thread.join().ok();
-        }
-    }
+    Ok(if flip { sample.flip() } else { sample })
 }

@@ -54,8 +54,7 @@ impl Order {
 
     /// Options that are off draw no numbers, or draw them all the same, so they leave the order as it is.
     fn shuffle(&mut self) {
-        let mut random = ChaCha8Rng::seed_from_u64(self.options.seed);
-        random.set_stream(self.epoch);
+        let mut random = random_of_epoch(self.options.seed, self.epoch);
         let draw = |index| Draw { index, flip: random.random::<bool>() && self.options.flip, jitter: None };
         self.draws = (0..self.len).map(draw).collect();
         self.draws.shuffle(&mut random);
@@ -79,6 +78,12 @@ impl Order {
         let shuffled = batches.concat();
         self.draws[head..][..shuffled.len()].copy_from_slice(&shuffled);
     }
+}
+
+pub(super) fn random_of_epoch(seed: u64, epoch: u64) -> ChaCha8Rng {
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    random.set_stream(epoch);
+    random
 }
 
 fn aspect_groups(dataset: &dyn Dataset) -> Result<Vec<i8>> {

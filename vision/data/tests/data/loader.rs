@@ -38,7 +38,7 @@ fn hooked(options: LoaderOptions, hook: impl Fn(usize, &mut Sample) + Send + Syn
     Loader::new(Arc::new(Hooked(shapes(), hook)), options).unwrap()
 }
 
-fn wait_for(counter: &AtomicUsize, count: usize) {
+pub fn wait_for(counter: &AtomicUsize, count: usize) {
     let started = Instant::now();
     while counter.load(SeqCst) < count {
         assert!(started.elapsed() < Duration::from_secs(30), "the count never reached {count}");

@@ -1,6 +1,7 @@
 //! Tests of the public API. `scripts/data_fixtures.py` writes the fixtures.
 
 mod coco;
+mod data_loader;
 mod drawing;
 mod id_masks;
 mod layouts;

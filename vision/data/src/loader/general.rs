@@ -1,0 +1,124 @@
+//! Batches of any type of item, an epoch at a time.
+
+use std::iter::FusedIterator;
+use std::sync::Arc;
+use std::{fmt, vec};
+
+use ebbtide_device::Result;
+use rand::seq::SliceRandom;
+
+use super::order::random_of_epoch;
+use super::prefetch::{BATCHES_AHEAD, Prefetcher, thread_for_each_core};
+use crate::Error;
+
+/// Loads batches of any type of item ahead of time, on threads of its own.
+///
+/// ```
+/// # use ebbtide_data::DataLoader;
+/// let loader = DataLoader::new(10, 4, |index| Ok(index * index)).shuffle(7);
+/// for epoch in 0..3 {
+///     let batches = loader.epoch(epoch)?.collect::<Result<Vec<_>, _>>()?;
+///     assert_eq!(batches.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 2]);
+///     assert_eq!(batches.concat().iter().sum::<usize>(), 285);
+/// }
+/// # Ok::<(), ebbtide_device::Error>(())
+/// ```
+#[must_use]
+pub struct DataLoader<T> {
+    len: usize,
+    batch: usize,
+    load: Arc<dyn Fn(usize) -> Result<T> + Send + Sync>,
+    seed: Option<u64>,
+    drop_last: bool,
+    threads: usize,
+}
+
+impl<T: Send + 'static> DataLoader<T> {
+    /// Batches of `batch` items, from `load(0)` to `load(len - 1)` in order, with a thread for each core.
+    pub fn new(len: usize, batch: usize, load: impl Fn(usize) -> Result<T> + Send + Sync + 'static) -> Self {
+        Self { len, batch, load: Arc::new(load), seed: None, drop_last: false, threads: thread_for_each_core() }
+    }
+
+    /// Gives each epoch its own order, which depends on `seed` and the epoch's number alone.
+    pub fn shuffle(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Whether an epoch's last batch is left out if it is short. By default it is kept.
+    pub fn drop_last(self, drop_last: bool) -> Self {
+        Self { drop_last, ..self }
+    }
+
+    /// The most threads to load on. The batches do not depend on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// One pass over the items. It is an error if the batch size or the number of threads is 0.
+    pub fn epoch(&self, number: u64) -> Result<Epoch<T>> {
+        if self.batch == 0 {
+            return Err(Error::Loader("a batch holds at least one item".into()).into());
+        }
+        let mut order: Vec<_> = (0..self.len).collect();
+        if let Some(seed) = self.seed {
+            order.shuffle(&mut random_of_epoch(seed, number));
+        }
+        if self.drop_last {
+            order.truncate(self.len - self.len % self.batch);
+        }
+        let items = Prefetcher::start(self.threads, self.batch.min(order.len()), self.load.clone())?;
+        Ok(Epoch { batch: self.batch, unrequested: order.into_iter(), items })
+    }
+}
+
+impl<T> fmt::Debug for DataLoader<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataLoader").field("len", &self.len).field("batch", &self.batch).finish_non_exhaustive()
+    }
+}
+
+/// The batches of one [`DataLoader::epoch`].
+///
+/// Loading starts when the first batch is asked for, and then stays two batches ahead. So `skip` resumes an epoch,
+/// and loads at most one skipped batch. An item's error is its batch's, and the next batch follows as usual; a panic
+/// reaches the thread that iterates. A drop waits only for the items that are being loaded.
+#[must_use]
+pub struct Epoch<T> {
+    batch: usize,
+    unrequested: vec::IntoIter<usize>,
+    items: Prefetcher<usize, Result<T>>,
+}
+
+impl<T> Iterator for Epoch<T> {
+    type Item = Result<Vec<T>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let room = self.batch.saturating_mul(1 + BATCHES_AHEAD) - self.items.pending();
+        self.unrequested.by_ref().take(room).for_each(|index| self.items.request(index));
+        let count = self.batch.min(self.items.pending());
+        (count > 0).then(|| self.items.take(count).collect())
+    }
+
+    fn nth(&mut self, batches: usize) -> Option<Self::Item> {
+        let skipped = batches.saturating_mul(self.batch);
+        let requested = skipped.min(self.items.pending());
+        drop(self.items.take(requested));
+        self.unrequested.by_ref().take(skipped - requested).for_each(drop);
+        self.next()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let batches = (self.items.pending() + self.unrequested.len()).div_ceil(self.batch);
+        (batches, Some(batches))
+    }
+}
+
+impl<T> ExactSizeIterator for Epoch<T> {}
+
+impl<T> FusedIterator for Epoch<T> {}
+
+impl<T> fmt::Debug for Epoch<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Epoch").field("batches_left", &self.len()).finish_non_exhaustive()
+    }
+}
