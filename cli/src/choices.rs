@@ -35,6 +35,13 @@ pub enum Precision {
     Bf16,
 }
 
+impl Precision {
+    /// The default for training and predicting: the faster of the two on this device.
+    pub fn usual_on(device: &Device) -> Self {
+        if device.kind() == DeviceKind::Cuda { Self::Bf16 } else { Self::F32 }
+    }
+}
+
 impl From<Precision> for DType {
     fn from(precision: Precision) -> Self {
         match precision {

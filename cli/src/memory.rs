@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use clap::Args;
 use ebbtide::{Error, Result, prelude::*};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 #[derive(Args, Clone, Copy, Serialize)]
 pub struct MemoryArgs {
@@ -18,7 +18,7 @@ pub struct MemoryArgs {
     pub micro_batch: Option<MicroBatch>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum MicroBatch {
     Auto,

@@ -90,8 +90,7 @@ impl Predict {
         }
         let photos = predict_photos::list(&self.photos, &PredictionFolder::picture_folders(&self.out))?;
         let device = self.device.open()?;
-        let dtype =
-            self.dtype.unwrap_or(if device.kind() == DeviceKind::Cuda { Precision::Bf16 } else { Precision::F32 });
+        let dtype = self.dtype.unwrap_or(Precision::usual_on(&device));
         let opened = MaskRcnn::open(&self.weights, &device, |options| {
             let options = self.size.map_or(options, |size| options.size(size));
             options.dtype(dtype.into()).min_score(self.min_score).most_detections(self.max_detections)

@@ -71,7 +71,7 @@ fn check_linear(device: &Device, shape: &[usize], n: usize) {
         let op = |mut x: Vec<Tensor>| {
             let bias = has_bias.then(|| x.remove(2));
             let [x, weight] = split(x);
-            if relu { x.linear_fused(weight, bias, true) } else { x.linear(weight, bias) }
+            if relu { x.linear_relu(weight, bias) } else { x.linear(weight, bias) }
         };
         let reference = |x: &[Array]| {
             let flat = Array::from_fn(&[rows.iter().product(), n], |i| {

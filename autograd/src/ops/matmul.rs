@@ -68,10 +68,8 @@ impl Tensor {
         self.linear_fused(weight, bias, true)
     }
 
-    /// With a ReLU, it also saves its output.
-    #[doc(hidden)]
     #[track_caller]
-    pub fn linear_fused(self, weight: Tensor, bias: Option<Tensor>, relu: bool) -> Self {
+    fn linear_fused(self, weight: Tensor, bias: Option<Tensor>, relu: bool) -> Self {
         self.expect_float("linear");
         let mut shape = self.shape();
         let (rows, k, n) = match (&shape[..], &weight.shape()[..]) {

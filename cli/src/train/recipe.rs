@@ -163,7 +163,7 @@ impl Recipe {
     }
 
     fn adjust(&self, options: MaskRcnnOptions, device: &Device) -> MaskRcnnOptions {
-        let usual = if device.kind() == DeviceKind::Cuda { Precision::Bf16 } else { Precision::F32 };
+        let usual = Precision::usual_on(device);
         options.size(self.size).dtype(self.dtype.unwrap_or(usual).into()).checkpointed(self.checkpoint)
     }
 }

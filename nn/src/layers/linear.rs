@@ -37,9 +37,10 @@ impl Linear {
     pub fn forward_with(&self, x: Tensor, epilogue: Epilogue<'_>) -> Tensor {
         assert!(epilogue.norm.is_none(), "Linear: a BatchNorm2d can follow a convolution only");
         let (weight, bias) = (self.weight.tensor(), self.bias.as_ref().map(Param::tensor));
-        match epilogue.residual {
-            None => x.linear_fused(weight, bias, epilogue.relu),
-            Some(_) => epilogue.apply(x.linear(weight, bias)),
+        if epilogue.relu && epilogue.residual.is_none() {
+            x.linear_relu(weight, bias)
+        } else {
+            epilogue.apply(x.linear(weight, bias))
         }
     }
 }

@@ -34,33 +34,40 @@ impl MaskRcnn {
             let mask_share = with_objects(targets) as f32 / with_objects(&batch.targets).max(1) as f32;
             let seeds = [generator.next_u64(), generator.next_u64()];
             let part = self.losses_of_part(images, targets, &framing, seeds, None, share)?;
-            let part = part.map(|index, loss| loss * if index == Losses::MASK { mask_share } else { share });
+            let part = part.scaled(share, mask_share);
             gradients = part.total().backward_onto(gradients)?;
-
-            let mut part = part.map(|_, loss| loss.detach());
-            if let Some(sum) = sum {
-                let earlier: Vec<Tensor> = sum.named().map(|(_, loss)| loss.clone()).collect();
-                part = part.map(|index, loss| loss + earlier[index].clone());
-                part.mask_rois += sum.mask_rois;
-            }
-            sum = Some(part);
+            sum = Some(sum.into_iter().fold(part.detached(), Losses::plus));
         }
         Ok((sum.expect("a batch has an image"), gradients))
     }
 }
 
 impl Losses {
-    const MASK: usize = 4;
-
-    /// Changes each loss, with its place in `named`.
-    fn map(self, change: impl Fn(usize, Tensor) -> Tensor) -> Self {
+    fn scaled(self, share: f32, mask_share: f32) -> Self {
         Self {
-            objectness: change(0, self.objectness),
-            rpn_box: change(1, self.rpn_box),
-            class: change(2, self.class),
-            roi_box: change(3, self.roi_box),
-            mask: change(Self::MASK, self.mask),
+            objectness: self.objectness * share,
+            rpn_box: self.rpn_box * share,
+            class: self.class * share,
+            roi_box: self.roi_box * share,
+            mask: self.mask * mask_share,
             mask_rois: self.mask_rois,
+        }
+    }
+
+    fn detached(self) -> Self {
+        let [objectness, rpn_box, class, roi_box, mask] =
+            [self.objectness, self.rpn_box, self.class, self.roi_box, self.mask].map(Tensor::detach);
+        Self { objectness, rpn_box, class, roi_box, mask, mask_rois: self.mask_rois }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            objectness: self.objectness + other.objectness,
+            rpn_box: self.rpn_box + other.rpn_box,
+            class: self.class + other.class,
+            roi_box: self.roi_box + other.roi_box,
+            mask: self.mask + other.mask,
+            mask_rois: self.mask_rois + other.mask_rois,
         }
     }
 }
