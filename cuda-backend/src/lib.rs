@@ -8,6 +8,7 @@ mod backend;
 mod clock;
 mod compiler;
 mod conv;
+mod cudnn;
 mod epilogue;
 mod kernels;
 mod launcher;

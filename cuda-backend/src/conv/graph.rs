@@ -6,7 +6,7 @@ use cudarc::cudnn::sys::{
 };
 use ebbtide_device::{DType, kernels::ConvSettings};
 
-use super::descriptor::{Descriptor, Outcome};
+use crate::cudnn::{Descriptor, Outcome};
 
 /// The tensors' names within a graph. A gradient goes by the name of its tensor.
 pub(super) const X: i64 = 1;

@@ -1,6 +1,5 @@
 //! Convolutions and their gradients, through cuDNN's graph API. The context must be current.
 
-mod descriptor;
 mod graph;
 mod plan;
 #[cfg(test)]
@@ -15,8 +14,12 @@ use ebbtide_device::{
 };
 use lru::LruCache;
 
-use crate::{alignment, epilogue, libraries, stream::Stream};
-use descriptor::{Descriptor, Handle, Outcome, Pointer};
+use crate::{
+    alignment,
+    cudnn::{Descriptor, Handle, Outcome, Pointer},
+    epilogue, libraries,
+    stream::Stream,
+};
 use graph::{Pass, Problem};
 use plan::{Choice, Target};
 

@@ -10,10 +10,8 @@ use cudarc::cudnn::sys::{
 };
 use ebbtide_device::DType;
 
-use super::{
-    descriptor::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome},
-    graph::{Operations, Problem},
-};
+use super::graph::{Operations, Problem};
+use crate::cudnn::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome};
 
 /// The fast engines index with 32 bits.
 const MOST_ELEMENTS: usize = i32::MAX as usize;

@@ -12,12 +12,12 @@ use crate::stream::Stream;
 
 /// A call that cuDNN turned down, with its explanation.
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     status: Status,
     message: String,
 }
 
-pub(super) type Outcome<T> = Result<T, Failure>;
+pub(crate) type Outcome<T> = Result<T, Failure>;
 
 impl Failure {
     /// Whether cuDNN declined before it did anything, so that another engine may be tried.
@@ -51,7 +51,7 @@ fn check(status: Status, call: fmt::Arguments<'_>) -> Outcome<()> {
 }
 
 /// cuDNN's state for one stream.
-pub(super) struct Handle(sys::cudnnHandle_t);
+pub(crate) struct Handle(sys::cudnnHandle_t);
 
 // SAFETY: any thread may use a handle, one at a time.
 unsafe impl Send for Handle {}
@@ -88,26 +88,26 @@ impl Drop for Handle {
 }
 
 /// A type that is laid out as cuDNN lays out the values of `TYPE`.
-pub(super) trait Value {
+pub(crate) trait Value {
     const TYPE: Type;
 }
 
 /// A value that cuDNN may write: any bits that it gives are valid.
-pub(super) trait Readable: Value {}
+pub(crate) trait Readable: Value {}
 
 /// An address on the card.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Pointer(pub u64);
+pub(crate) struct Pointer(pub u64);
 
 /// Notes are numbers here, not enums, because a newer cuDNN has more of them.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
-pub(super) struct NumericalNote(pub u32);
+pub(crate) struct NumericalNote(pub u32);
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
-pub(super) struct BehaviorNote(pub u32);
+pub(crate) struct BehaviorNote(pub u32);
 
 macro_rules! values {
     ($($value:ty => $name:ident,)*) => {$(
@@ -141,7 +141,7 @@ impl Readable for Descriptor {}
 
 /// Any object of the graph API. Its attributes are set, it is finalised, and from then on it is only read.
 #[repr(transparent)]
-pub(super) struct Descriptor(sys::cudnnBackendDescriptor_t);
+pub(crate) struct Descriptor(sys::cudnnBackendDescriptor_t);
 
 // SAFETY: a descriptor is host memory that belongs to no thread.
 unsafe impl Send for Descriptor {}
