@@ -7,7 +7,7 @@ pub use ebbtide_autograd::{ConvOptions, Generator, Gradients, Pair, Param, PoolO
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_device::{
-    Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16,
+    Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16, f16,
 };
 pub use ebbtide_device::{
     Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope,

@@ -121,7 +121,7 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn expect_float(&self, op: &str) {
-        assert!(self.dtype().is_float(), "{op} needs f32 or bf16, got {self:?}");
+        assert!(self.dtype().is_float(), "{op} needs a float tensor, got {self:?}");
     }
 
     #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use ebbtide_device::{DType, Element, bf16};
+use ebbtide_device::{DType, Element, bf16, f16};
 
 pub trait Number: Element {
     fn widen(self) -> f32;
@@ -59,6 +59,18 @@ impl Number for bf16 {
     }
 }
 
+impl Number for f16 {
+    #[inline]
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline]
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
 /// Unlike `max`, it keeps a NaN.
 #[inline]
 pub fn relu(value: f32) -> f32 {
@@ -80,6 +92,10 @@ macro_rules! with_float {
             }
             ebbtide_device::DType::BF16 => {
                 type $T = ebbtide_device::bf16;
+                $body
+            }
+            ebbtide_device::DType::F16 => {
+                type $T = ebbtide_device::f16;
                 $body
             }
             other => panic!("a CPU kernel cannot take {other} here"),

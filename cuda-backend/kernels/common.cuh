@@ -47,6 +47,7 @@ struct Eight {
     KERNEL name##_single parameters { name<Single> arguments; }    \
     KERNEL name##_f32 parameters { name<Eight<F32>> arguments; }   \
     KERNEL name##_bf16 parameters { name<Eight<BF16>> arguments; } \
+    KERNEL name##_f16 parameters { name<Eight<F16>> arguments; }   \
     template <class Pack>                                          \
     DEVICE void name parameters
 

@@ -69,9 +69,9 @@ DEVICE void apply(int opcode, float p, float q, float (&x)[3][WIDTH]) {
 }
 
 // Reading has two halves, so that every operand's load is in flight before the first is waited for.
-// In between, packed bf16 values lie in pairs in the first four of `x`.
+// In between, packed 16-bit values lie in pairs in the first four of `x`.
 DEVICE void start_read(Array a, long long i, long long stride, bool packed, float (&x)[8]) {
-    if (packed && a.dtype == BF16) {
+    if (packed && a.dtype != F32) {
         float4 pairs = *(const float4*)((const unsigned short*)a.data + i);
         x[0] = pairs.x, x[1] = pairs.y, x[2] = pairs.z, x[3] = pairs.w;
     } else if (packed) {
@@ -84,11 +84,14 @@ DEVICE void start_read(Array a, long long i, long long stride, bool packed, floa
     }
 }
 
+template <int DTYPE>
+DEVICE void unpack_pairs(float (&x)[8]) {
+    UNROLLED(j, 4) detail::unpack_pair(DTYPE, __float_as_uint(x[3 - j]), x[6 - 2 * j], x[7 - 2 * j]);
+}
+
 DEVICE void finish_read(Array a, bool packed, float (&x)[8]) {
-    if (packed && a.dtype == BF16) UNROLLED(j, 4) {
-        unsigned pair = __float_as_uint(x[3 - j]);
-        x[6 - 2 * j] = detail::low_bf16(pair), x[7 - 2 * j] = detail::high_bf16(pair);
-    }
+    if (packed && a.dtype == BF16) unpack_pairs<BF16>(x);
+    else if (packed && a.dtype == F16) unpack_pairs<F16>(x);
 }
 
 DEVICE void start_read(Array a, long long i, long long, bool, float (&x)[1]) { x[0] = load(a, i); }

@@ -8,7 +8,7 @@
 #define NAN __int_as_float(0x7fffffff)
 #endif
 
-enum { F32 = 0, BF16 = 1, I32 = 2, U8 = 3 };
+enum { F32 = 0, BF16 = 1, I32 = 2, U8 = 3, F16 = 4 };
 
 struct Array {
     void* data;
@@ -34,6 +34,28 @@ __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
 __device__ __forceinline__ float low_bf16(unsigned pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float high_bf16(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+__device__ __forceinline__ unsigned short to_f16(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+__device__ __forceinline__ float from_f16(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// The same for either 16-bit float.
+__device__ __forceinline__ unsigned pack_pair(int dtype, float low, float high) {
+    return dtype == BF16 ? pack_bf16(low, high) : to_f16(low) | (unsigned)to_f16(high) << 16;
+}
+
+__device__ __forceinline__ void unpack_pair(int dtype, unsigned pair, float& low, float& high) {
+    if (dtype == BF16) low = low_bf16(pair), high = high_bf16(pair);
+    else low = from_f16((unsigned short)pair), high = from_f16((unsigned short)(pair >> 16));
+}
+
 // SplitMix64's output function.
 __device__ __forceinline__ unsigned long long scramble(unsigned long long z) {
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -46,6 +68,7 @@ __device__ __forceinline__ unsigned long long scramble(unsigned long long z) {
 __device__ __forceinline__ float load(Array a, long long i) {
     if (a.dtype == F32) return ((const float*)a.data)[i];
     if (a.dtype == BF16) return detail::low_bf16(((const unsigned short*)a.data)[i]);
+    if (a.dtype == F16) return detail::from_f16(((const unsigned short*)a.data)[i]);
     if (a.dtype == I32) return (float)((const int*)a.data)[i];
     return (float)((const unsigned char*)a.data)[i];
 }
@@ -54,6 +77,7 @@ __device__ __forceinline__ float load(Array a, long long i) {
 __device__ __forceinline__ void store(Array a, long long i, float value) {
     if (a.dtype == F32) ((float*)a.data)[i] = value;
     else if (a.dtype == BF16) ((unsigned short*)a.data)[i] = (unsigned short)detail::pack_bf16(value, 0.0f);
+    else if (a.dtype == F16) ((unsigned short*)a.data)[i] = detail::to_f16(value);
     else if (a.dtype == I32) ((int*)a.data)[i] = __float2int_rz(value);
     else ((unsigned char*)a.data)[i] = (unsigned char)min(max(__float2int_rz(value), 0), 255);
 }
@@ -66,10 +90,10 @@ __device__ __forceinline__ void load8(Array a, long long i, float (&values)[8]) 
         values[4] = second.x, values[5] = second.y, values[6] = second.z, values[7] = second.w;
     } else {
         uint4 pairs = *(const uint4*)((const unsigned short*)a.data + i);
-        values[0] = detail::low_bf16(pairs.x), values[1] = detail::high_bf16(pairs.x);
-        values[2] = detail::low_bf16(pairs.y), values[3] = detail::high_bf16(pairs.y);
-        values[4] = detail::low_bf16(pairs.z), values[5] = detail::high_bf16(pairs.z);
-        values[6] = detail::low_bf16(pairs.w), values[7] = detail::high_bf16(pairs.w);
+        detail::unpack_pair(a.dtype, pairs.x, values[0], values[1]);
+        detail::unpack_pair(a.dtype, pairs.y, values[2], values[3]);
+        detail::unpack_pair(a.dtype, pairs.z, values[4], values[5]);
+        detail::unpack_pair(a.dtype, pairs.w, values[6], values[7]);
     }
 }
 
@@ -79,19 +103,22 @@ __device__ __forceinline__ void store8(Array a, long long i, const float (&value
         to[0] = make_float4(values[0], values[1], values[2], values[3]);
         to[1] = make_float4(values[4], values[5], values[6], values[7]);
     } else {
-        *(uint4*)((unsigned short*)a.data + i) =
-            make_uint4(detail::pack_bf16(values[0], values[1]), detail::pack_bf16(values[2], values[3]),
-                       detail::pack_bf16(values[4], values[5]), detail::pack_bf16(values[6], values[7]));
+        auto pair = [&](int j) { return detail::pack_pair(a.dtype, values[j], values[j + 1]); };
+        *(uint4*)((unsigned short*)a.data + i) = make_uint4(pair(0), pair(2), pair(4), pair(6));
     }
 }
 
-// For BF16, `value` is rounded before it is added, on every card, since that is what the instruction does.
+// For 16 bits, `value` is rounded before it is added, on every card, since that is what the instruction does.
 __device__ __forceinline__ void atomic_add(Array a, long long i, float value) {
     if (a.dtype == F32) {
         atomicAdd((float*)a.data + i, value);
         return;
     }
     unsigned short* to = (unsigned short*)a.data + i;
+    if (a.dtype == F16) {
+        asm volatile("red.add.noftz.f16 [%0], %1;" ::"l"(to), "h"(detail::to_f16(value)) : "memory");
+        return;
+    }
     unsigned short rounded = (unsigned short)detail::pack_bf16(value, 0.0f);
 #if __CUDA_ARCH__ >= 900
     asm volatile("red.add.noftz.bf16 [%0], %1;" ::"l"(to), "h"(rounded) : "memory");

@@ -78,7 +78,7 @@ impl Cuda {
     ) -> Result<MappedMutexGuard<'a, T>> {
         if self.arch < FIRST_BF16_ARCH && call.inputs[0].dtype == DType::BF16 {
             return Err(Error::Unavailable(format!(
-                "bf16 convolutions and matrix products need an Ampere card (sm_80) or later, and {} is sm_{}: use f32",
+                "bf16 convolutions and matrix products need an Ampere card (sm_80) or later, and {} is sm_{}: use f16 or f32",
                 self.name, self.arch
             )));
         }

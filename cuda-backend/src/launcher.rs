@@ -189,6 +189,7 @@ fn dtype_code(dtype: DType) -> u64 {
         DType::BF16 => 1,
         DType::I32 => 2,
         DType::U8 => 3,
+        DType::F16 => 4,
         other => unreachable!("the prelude has no {other}"),
     }
 }

@@ -7,12 +7,12 @@ use crate::{Array, Launch, Result};
 /// A prelude comes before it, so that one kernel serves every dtype. All arithmetic is in `float`:
 ///
 /// ```c
-/// struct Array { void* data; int dtype; };        // an `&Array` argument; dtype is F32, BF16, I32 or U8
+/// struct Array { void* data; int dtype; };        // an `&Array` argument; dtype is F32, BF16, F16, I32 or U8
 /// float load(Array a, long long i);
 /// void  store(Array a, long long i, float value);
-/// void  load8(Array a, long long i, float (&values)[8]);          // F32 or BF16; element i is 16-byte aligned
+/// void  load8(Array a, long long i, float (&values)[8]);          // floats; element i is 16-byte aligned
 /// void  store8(Array a, long long i, const float (&values)[8]);
-/// void  atomic_add(Array a, long long i, float value);            // F32 or BF16
+/// void  atomic_add(Array a, long long i, float value);            // floats
 /// long long thread_index();                                       // along x, over the whole grid
 /// long long thread_count();
 /// float warp_sum(float value);                                    // over all 32 lanes, to all of them

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use half::bf16;
+use half::{bf16, f16};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +14,8 @@ pub enum DType {
     I32,
     /// Byte, for pixels and masks.
     U8,
+    /// 16-bit float whose values end at 65,504, for cards without `bf16`. Training in it needs loss scaling.
+    F16,
 }
 
 impl DType {
@@ -21,14 +23,14 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::I32 => 4,
-            Self::BF16 => 2,
+            Self::BF16 | Self::F16 => 2,
             Self::U8 => 1,
         }
     }
 
     /// Whether tensors of this type can have gradients.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::BF16)
+        matches!(self, Self::F32 | Self::BF16 | Self::F16)
     }
 }
 
@@ -37,6 +39,7 @@ impl fmt::Display for DType {
         f.pad(match self {
             Self::F32 => "f32",
             Self::BF16 => "bf16",
+            Self::F16 => "f16",
             Self::I32 => "i32",
             Self::U8 => "u8",
         })
@@ -61,4 +64,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, bf16 => BF16, i32 => I32, u8 => U8);
+elements!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32, u8 => U8);

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, ops::Deref};
 
-use half::{bf16, slice::HalfFloatSliceExt};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use crate::{Array, DType, Element};
 
@@ -30,6 +30,7 @@ impl<'a> HostInput<'a> {
         match self.dtype {
             DType::F32 => Cow::Borrowed(self.slice()),
             DType::BF16 => self.slice::<bf16>().to_f32_vec().into(),
+            DType::F16 => self.slice::<f16>().to_f32_vec().into(),
             DType::I32 => self.slice::<i32>().iter().map(|&value| value as f32).collect(),
             DType::U8 => self.slice::<u8>().iter().map(|&value| f32::from(value)).collect(),
         }
@@ -55,17 +56,22 @@ impl<'a> HostOutput<'a> {
         if self.bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(self.bytes) }
     }
 
-    /// Lets `edit` read and write a float output as `f32`. A `bf16` output is rounded once, afterwards.
+    /// Lets `edit` read and write a float output as `f32`. A 16-bit output is rounded once, afterwards.
     #[track_caller]
     pub fn with_f32<R>(&mut self, edit: impl FnOnce(&mut [f32]) -> R) -> R {
-        if self.dtype != DType::BF16 {
-            return edit(self.slice());
+        match self.dtype {
+            DType::BF16 => widened(self.slice::<bf16>(), edit),
+            DType::F16 => widened(self.slice::<f16>(), edit),
+            _ => edit(self.slice()),
         }
-        let mut wide = self.slice::<bf16>().to_f32_vec();
-        let result = edit(&mut wide);
-        self.slice::<bf16>().convert_from_f32_slice(&wide);
-        result
     }
+}
+
+fn widened<R>(values: &mut (impl HalfFloatSliceExt + ?Sized), edit: impl FnOnce(&mut [f32]) -> R) -> R {
+    let mut wide = values.to_f32_vec();
+    let result = edit(&mut wide);
+    values.convert_from_f32_slice(&wide);
+    result
 }
 
 impl Deref for HostInput<'_> {

@@ -36,7 +36,7 @@ pub use cuda_call::{CudaArg, CudaCall, CudaGrid, CudaLauncher, CudaSource};
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Element};
 pub use error::{Error, OutOfMemory, Result};
-pub use half::bf16;
+pub use half::{bf16, f16};
 pub use host::{HostInput, HostOutput};
 pub use kernel::{Array, Kernel};
 #[doc(hidden)]

@@ -9,7 +9,11 @@ pub fn random_values(count: usize, seed: u64) -> Vec<f32> {
 
 /// What a few roundings to this dtype can cost.
 pub fn tolerance(dtype: DType) -> f32 {
-    if dtype == DType::BF16 { 1.0 / 64.0 } else { 2e-5 }
+    match dtype {
+        DType::BF16 => 1.0 / 64.0,
+        DType::F16 => 1.0 / 512.0,
+        _ => 2e-5,
+    }
 }
 
 /// Each value is within `tolerance` times the largest finite expected magnitude. NaNs and infinities must be equal.

@@ -103,7 +103,7 @@ impl Tensor {
     /// `backward` takes the gradient, and the value that it `reads`.
     #[track_caller]
     fn unary(self, forward: MapOp, backward: MapOp, reads: Reads) -> Self {
-        assert!(self.dtype().is_float(), "{forward:?} needs f32 or bf16, got {self:?}");
+        assert!(self.dtype().is_float(), "{forward:?} needs a float tensor, got {self:?}");
         let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
         let input = if reads == Reads::Input { entry.save_for(0, &self) } else { None };
         let y = map(forward, [self], dtype);

@@ -132,7 +132,11 @@ impl Problem {
     fn tensor(&self, name: i64, shape: [usize; 4]) -> Outcome<Descriptor> {
         let [_, channels, height, width] = shape;
         let intermediate = name >= FIRST_INTERMEDIATE;
-        let dtype = if self.dtype == DType::BF16 && !intermediate { CUDNN_DATA_BFLOAT16 } else { CUDNN_DATA_FLOAT };
+        let dtype = match self.dtype {
+            DType::BF16 if !intermediate => CUDNN_DATA_BFLOAT16,
+            DType::F16 if !intermediate => CUDNN_DATA_HALF,
+            _ => CUDNN_DATA_FLOAT,
+        };
         // An intermediate has no address, but cuDNN still wants an alignment that suits `f32`.
         let alignment = if intermediate { super::ALIGNMENT } else { self.alignment };
         Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?

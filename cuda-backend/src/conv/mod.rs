@@ -121,9 +121,9 @@ impl Convolutions {
     }
 
     fn run_in_pieces(&mut self, mut job: Job, most_images: usize, call: &CudaCall<'_>) -> Result<()> {
-        // Pieces of a weight gradient add up. In bf16 each sum would be rounded, so they are gathered in f32.
+        // Pieces of a weight gradient add up. In 16 bits each sum would be rounded, so they are gathered in f32.
         let mut sum = None;
-        if job.pass == (Pass::WeightGrad { accumulate: false }) && job.w.dtype == DType::BF16 {
+        if job.pass == (Pass::WeightGrad { accumulate: false }) && job.w.dtype != DType::F32 {
             let mut wide = job.w;
             wide.dtype = DType::F32;
             sum = job.take_from_workspace(wide, call);

@@ -135,7 +135,10 @@ fn encode(op: MapOp, [output, first, ..]: &mut [Array; MAX_ARRAYS]) -> (Opcode, 
             (Opcode::Fill, [value, 0.0])
         }
         MapOp::Copy => match (first.dtype, output.dtype) {
-            (DType::BF16, DType::BF16) => plain(Opcode::CopyBf16Bits),
+            (DType::BF16, DType::BF16) | (DType::F16, DType::F16) => {
+                (first.dtype, output.dtype) = (DType::BF16, DType::BF16);
+                plain(Opcode::CopyBf16Bits)
+            }
             (DType::I32, DType::I32) => {
                 (first.dtype, output.dtype) = (DType::F32, DType::F32);
                 plain(Opcode::Copy)

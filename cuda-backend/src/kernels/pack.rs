@@ -6,6 +6,7 @@ pub(super) enum Pack {
     Single,
     EightF32,
     EightBf16,
+    EightF16,
 }
 
 impl Pack {
@@ -15,6 +16,7 @@ impl Pack {
         match arrays[0].dtype {
             DType::F32 if aligned => Self::EightF32,
             DType::BF16 if aligned => Self::EightBf16,
+            DType::F16 if aligned => Self::EightF16,
             _ => Self::Single,
         }
     }
@@ -22,7 +24,7 @@ impl Pack {
     pub fn width(self) -> usize {
         match self {
             Self::Single => 1,
-            Self::EightF32 | Self::EightBf16 => 8,
+            Self::EightF32 | Self::EightBf16 | Self::EightF16 => 8,
         }
     }
 }
@@ -34,6 +36,7 @@ macro_rules! packed {
             Pack::Single => concat!($name, "_single"),
             Pack::EightF32 => concat!($name, "_f32"),
             Pack::EightBf16 => concat!($name, "_bf16"),
+            Pack::EightF16 => concat!($name, "_f16"),
         }
     };
 }

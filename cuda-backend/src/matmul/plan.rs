@@ -257,7 +257,11 @@ impl Problem {
 
 impl Matrices {
     fn layout(&self, batch: usize) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
-        let dtype = if self.dtype == DType::BF16 { CUDA_R_16BF } else { CUDA_R_32F };
+        let dtype = match self.dtype {
+            DType::BF16 => CUDA_R_16BF,
+            DType::F16 => CUDA_R_16F,
+            _ => CUDA_R_32F,
+        };
         let (rows, columns) = (self.rows as u64, self.columns as u64);
         // SAFETY: it writes one pointer.
         let create = |raw: &mut _| unsafe { sys::cublasLtMatrixLayoutCreate(raw, dtype, rows, columns, rows as i64) };

@@ -3,7 +3,7 @@
 //!
 //! Unless a kernel says otherwise:
 //! - Its arrays are dense and 16-byte aligned. A *map* has an NCHW shape and lies channels-last; the rest is row-major.
-//! - Its float arrays share one dtype, `f32` or `bf16`. It computes in `f32` and rounds once.
+//! - Its float arrays share one dtype. It computes in `f32` and rounds once.
 //! - With `accumulate`, it adds to what its output holds.
 //! - Its inputs may be empty while an output is not: a sum of nothing is zero.
 //! - Arrays may pass 2³¹ elements.

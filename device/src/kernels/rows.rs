@@ -3,7 +3,7 @@
 use super::REDUCTION_WORKSPACE;
 
 /// `x [outer, reduced, inner]` → `scale * Σ x`, or `scale * Σ x²`, in a dense output of `outer * inner` elements that
-/// is read as flat. Each of the two is `f32` or `bf16`. The order of the additions is fixed, on a GPU too.
+/// is read as flat. Each of the two is any float. The order of the additions is fixed, on a GPU too.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum {
     pub scale: f32,
@@ -27,7 +27,7 @@ pub struct CrossEntropyBackward;
 #[derive(Clone, Copy, Debug)]
 pub struct SelectRows;
 
-/// `rows [R, D]` of `f32` or `bf16`, `indices [R]` → adds each row into the `f32` output `[V, D]` at its index.
+/// `rows [R, D]` of floats, `indices [R]` → adds each row into the `f32` output `[V, D]` at its index.
 /// An index outside `0..V` adds nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct AddRows;

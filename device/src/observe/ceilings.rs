@@ -21,7 +21,7 @@ impl Device {
     /// Times a large copy and a large matrix product of random numbers. On a GPU it takes up to 800 MiB for a moment.
     pub fn measure_ceilings(&self, dtype: DType) -> Result<Ceilings> {
         if self.kind() == DeviceKind::Dry || !dtype.is_float() {
-            return Err(Error::invalid("ceilings need a real device, and f32 or bf16"));
+            return Err(Error::invalid("ceilings need a real device, and a float dtype"));
         }
         let side = if self.kind() == DeviceKind::Cpu { 2048 } else { 8192 };
         let layout = Layout::contiguous([1, side, side].into());

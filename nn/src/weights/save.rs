@@ -1,7 +1,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, fs::File, io::Write, path::Path};
 
 use ebbtide_autograd::{Param, Tensor};
-use ebbtide_device::{DType, Element, Error, Result, bf16};
+use ebbtide_device::{DType, Element, Error, Result, bf16, f16};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
@@ -61,6 +61,7 @@ fn stored_as(dtype: DType) -> Result<(Dtype, Download)> {
     Ok(match dtype {
         DType::F32 => (Dtype::F32, bytes::<f32>),
         DType::BF16 => (Dtype::BF16, bytes::<bf16>),
+        DType::F16 => (Dtype::F16, bytes::<f16>),
         DType::I32 => (Dtype::I32, bytes::<i32>),
         DType::U8 => (Dtype::U8, bytes::<u8>),
         other => return Err(Error::invalid(format!("a weight file cannot hold {other}"))),

@@ -69,7 +69,7 @@ impl MaskRcnnOptions {
     /// The dtype of the activations; `f32` by default. Weights, boxes and losses are always `f32`.
     #[track_caller]
     pub fn dtype(self, dtype: DType) -> Self {
-        assert!(dtype.is_float(), "Mask R-CNN runs in f32 or bf16, not {dtype}");
+        assert!(dtype.is_float(), "Mask R-CNN runs in a float dtype, not {dtype}");
         Self { dtype, ..self }
     }
 

@@ -1,7 +1,7 @@
 //! From a head's raw predictions to a short list of boxes.
 
 use ebbtide_autograd::Tensor;
-use ebbtide_device::DType::{BF16, F32, I32};
+use ebbtide_device::DType::{BF16, F16, F32, I32};
 
 use super::{
     MOST_KEPT, Proposals,
@@ -39,7 +39,7 @@ pub fn propose(heads: &[Tensor], anchors: &Tensor, image_sizes: &Tensor, keep: u
     let (mut maps, mut anchor_count) = (Vec::new(), 0);
     for head in heads {
         let [height, width] = [2, 3].map(|axis| size_of_axis(head, axis));
-        check(OP, "a head", head, &[F32, BF16], &[images, HEAD_CHANNELS, height, width]);
+        check(OP, "a head", head, &[F32, BF16, F16], &[images, HEAD_CHANNELS, height, width]);
         maps.push(head.clone().detach().channels_last());
         anchor_count += height * width * RATIOS;
     }
@@ -76,7 +76,7 @@ pub fn detect(
     let (device, classes) = (probabilities.device(), size_of_axis(probabilities, 2).max(1));
     let proposals = proposals.dense(OP, images);
     let probabilities = dense(OP, "the probabilities", probabilities, &[F32], &[images, length, classes]);
-    let deltas = dense(OP, "the deltas", deltas, &[F32, BF16], &[images, length, classes * 4]);
+    let deltas = dense(OP, "the deltas", deltas, &[F32, BF16, F16], &[images, length, classes * 4]);
     let image_sizes = dense(OP, "the image sizes", image_sizes, &[F32], &[images, 2]);
     check_limit(OP, "the number of proposals", length, MOST_KEPT);
     check_limit(OP, "proposals times classes", length * classes, LONGEST_LIST);

@@ -143,6 +143,7 @@ top_anchors(Array head, int* indices, long long pixels, long long level, long lo
     indices += (blockIdx.x * levels + level) * keep;
     // A constant dtype leaves no branch between the loads of a batch.
     if (head.dtype == F32) top_k(s, scores_as(F32), (int)pixels * 3, (int)keep, indices);
+    else if (head.dtype == F16) top_k(s, scores_as(F16), (int)pixels * 3, (int)keep, indices);
     else top_k(s, scores_as(BF16), (int)pixels * 3, (int)keep, indices);
 }
 

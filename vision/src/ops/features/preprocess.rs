@@ -31,7 +31,7 @@ pub fn preprocess(
     );
     assert!(
         dtype.is_float() && padded[0].saturating_mul(padded[1]) <= MAX_PIXELS,
-        "preprocess makes f32 or bf16 images of up to 2^30 pixels, not {dtype} of {padded:?}"
+        "preprocess makes float images of up to 2^30 pixels, not {dtype} of {padded:?}"
     );
     for (image, size) in images.iter().zip(sizes) {
         let is_image = matches!(image.shape()[..], [3, height, width] if (1..=MAX_PIXELS).contains(&(height * width)));

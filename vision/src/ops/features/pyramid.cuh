@@ -48,4 +48,5 @@ __device__ __forceinline__ void add_scaled(float (&sum)[WIDTH], float weight, co
 }
 
 // Expands `ENTRY(suffix, Access)` for each of the variants that `Access` in pyramid.rs chooses from.
-#define FOR_EACH_ACCESS(ENTRY) ENTRY(f32x8, Wide<F32>) ENTRY(bf16x8, Wide<BF16>) ENTRY(x1, Narrow)
+#define FOR_EACH_ACCESS(ENTRY) \
+    ENTRY(f32x8, Wide<F32>) ENTRY(bf16x8, Wide<BF16>) ENTRY(f16x8, Wide<F16>) ENTRY(x1, Narrow)

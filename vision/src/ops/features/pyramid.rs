@@ -86,7 +86,11 @@ impl Pyramid {
             count: self.sizes.len() as i32,
             images: self.images as i32,
             channels: self.channels as i32,
-            dtype: i32::from(self.dtype == DType::BF16),
+            dtype: match self.dtype {
+                DType::BF16 => 1,
+                DType::F16 => 4,
+                _ => 0,
+            },
             ..Zeroable::zeroed()
         };
         for (level, size) in pyramid.levels.iter_mut().zip(&self.sizes) {
@@ -101,6 +105,7 @@ impl Pyramid {
         let access = match self.dtype {
             _ if !aligned || !self.channels.is_multiple_of(8) => Access::Narrow,
             DType::BF16 => Access::WideBF16,
+            DType::F16 => Access::WideF16,
             _ => Access::WideF32,
         };
         (pyramid, access)
@@ -124,7 +129,7 @@ pub(super) struct CudaPyramid {
     count: i32,
     images: i32,
     channels: i32,
-    /// The prelude's `F32` or `BF16`.
+    /// The prelude's `F32`, `BF16` or `F16`.
     dtype: i32,
 }
 
@@ -139,13 +144,14 @@ impl<'a> From<&'a CudaPyramid> for CudaArg<'a> {
 pub(super) enum Access {
     WideF32,
     WideBF16,
+    WideF16,
     Narrow,
 }
 
 impl Access {
     pub(super) fn width(self) -> usize {
         match self {
-            Self::WideF32 | Self::WideBF16 => 8,
+            Self::WideF32 | Self::WideBF16 | Self::WideF16 => 8,
             Self::Narrow => 1,
         }
     }
@@ -157,6 +163,7 @@ macro_rules! variant {
         match $access {
             $crate::ops::features::pyramid::Access::WideF32 => concat!($kernel, "_f32x8"),
             $crate::ops::features::pyramid::Access::WideBF16 => concat!($kernel, "_bf16x8"),
+            $crate::ops::features::pyramid::Access::WideF16 => concat!($kernel, "_f16x8"),
             $crate::ops::features::pyramid::Access::Narrow => concat!($kernel, "_x1"),
         }
     };
