@@ -2,12 +2,12 @@
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads},
+    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize},
 };
 
 use crate::{
     check::{MapShape, exactly, exactly_mut, per_channel, row_major},
-    number::{Number, relu},
+    number::{Number, add_to, relu},
     parallel::edit_rows,
     sum::sum_rows,
 };
@@ -46,40 +46,88 @@ pub fn fold(kernel: &FoldNorm, inputs: &[HostInput], outputs: &mut [HostOutput])
     store(shift, channels, |c| bias[c] - mean[c] * factor(c));
 }
 
+/// One channel's `x̂ * weight + bias`. Forward and backward share it, so they agree on what a ReLU let through.
+#[derive(Clone, Copy)]
+struct Affine {
+    mean: f32,
+    inverse_std: f32,
+    gain: f32,
+    bias: f32,
+}
+
+impl Affine {
+    fn of_channels(vectors: &[HostInput], channels: usize, eps: f32) -> Vec<Self> {
+        let [weight, bias, mean, variance] = exactly(vectors).each_ref().map(|input| per_channel(input, channels));
+        let of_channel = |c: usize| {
+            let inverse_std = (variance[c] + eps).sqrt().recip();
+            Self { mean: mean[c], inverse_std, gain: weight[c] * inverse_std, bias: bias[c] }
+        };
+        (0..channels).map(of_channel).collect()
+    }
+
+    fn at(self, x: f32) -> f32 {
+        (x - self.mean) * self.gain + self.bias
+    }
+
+    fn gradient(self, dy: f32, x: f32, relu: bool) -> f32 {
+        if !relu || self.at(x) > 0.0 { dy } else { 0.0 }
+    }
+}
+
+fn values_of<'a, T: Number>(map: &HostInput<'a>, shape: MapShape) -> &'a [T] {
+    assert_eq!(MapShape::of(map), shape);
+    map.slice()
+}
+
+pub fn normalize<T: Number>(kernel: &Normalize, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let [y] = exactly_mut(outputs);
+    let shape = MapShape::of(y);
+    let (x, residual) = (values_of::<T>(&inputs[0], shape), inputs.get(5).map(|map| values_of::<T>(map, shape)));
+    let (channels, affine) = (shape.channels, Affine::of_channels(&inputs[1..5], shape.channels, kernel.eps));
+    edit_rows(y.slice::<T>(), channels, 2 * channels, |pixel, y| {
+        for ((y, x), affine) in y.iter_mut().zip(&x[pixel * channels..]).zip(&affine) {
+            *y = affine.at(x.widen());
+        }
+        residual.inspect(|residual| add_to(y, &residual[pixel * channels..]));
+        if kernel.relu {
+            y.iter_mut().for_each(|y| *y = relu(*y));
+        }
+    });
+}
+
 pub fn param_grads<T: Number>(kernel: &NormParamGrads, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([dy, x, mean, variance], [dweight, dbias]) = (exactly(inputs), exactly_mut(outputs));
+    let ([dy, x, vectors @ ..], [dweight, dbias]) = (exactly::<_, 6>(inputs), exactly_mut(outputs));
     let shape = MapShape::of(x);
-    assert_eq!(MapShape::of(dy), shape);
-    let (channels, dy, x) = (shape.channels, dy.slice::<T>(), x.slice::<T>());
-    let [mean, variance] = [mean, variance].map(|input| per_channel(input, channels));
+    let (channels, dy, x) = (shape.channels, values_of::<T>(dy, shape), x.slice::<T>());
+    let affine = Affine::of_channels(vectors, channels, kernel.eps);
 
     let totals = sum_rows(shape.pixels(), 2 * channels, |pixel, totals| {
         let (products, sums) = totals.split_at_mut(channels);
-        let values = dy[pixel * channels..].iter().zip(&x[pixel * channels..]).zip(mean);
-        for ((product, sum), ((dy, x), mean)) in products.iter_mut().zip(sums).zip(values) {
-            *product += f64::from(dy.widen() * (x.widen() - mean));
-            *sum += f64::from(dy.widen());
+        let values = dy[pixel * channels..].iter().zip(&x[pixel * channels..]).zip(&affine);
+        for ((product, sum), ((dy, x), affine)) in products.iter_mut().zip(sums).zip(values) {
+            let dy = affine.gradient(dy.widen(), x.widen(), kernel.relu);
+            *product += f64::from(dy * (x.widen() - affine.mean));
+            *sum += f64::from(dy);
         }
     });
-    store(dweight, channels, |c| (totals[c] / f64::from(variance[c] + kernel.eps).sqrt()) as f32);
+    store(dweight, channels, |c| totals[c] as f32 * affine[c].inverse_std);
     store(dbias, channels, |c| totals[channels + c] as f32);
 }
 
 pub fn input_grad<T: Number>(kernel: &NormInputGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([x, vectors @ ..], [dy]) = (exactly::<_, 6>(inputs), exactly_mut(outputs));
-    let shape = MapShape::of(x);
-    assert_eq!(MapShape::of(dy), shape);
-    let (channels, count, x) = (shape.channels, shape.pixels() as f32, x.slice::<T>());
-    let [weight, mean, variance, dweight, dbias] = vectors.each_ref().map(|input| per_channel(input, channels));
+    let ((maps, vectors), [dx]) = (inputs.split_at(inputs.len() - 6), exactly_mut(outputs));
+    let shape = MapShape::of(dx);
+    let mut maps = maps.iter().map(|map| values_of::<T>(map, shape));
+    let [dy, x] = [0, 1].map(|map| (kernel.in_place != Some(map)).then(|| maps.next().expect("a map is missing")));
+    let (channels, count) = (shape.channels, shape.pixels() as f32);
+    let affine = Affine::of_channels(&vectors[..4], channels, kernel.eps);
+    let [dweight, dbias] = [4, 5].map(|at| per_channel(&vectors[at], channels));
 
-    let deviation = |c: usize| (variance[c] + kernel.eps).sqrt();
-    let scale: Vec<_> = (0..channels).map(|c| weight[c] / deviation(c)).collect();
-    let slope: Vec<_> = (0..channels).map(|c| dweight[c] / deviation(c) / count).collect();
-    let level: Vec<_> = dbias.iter().map(|dbias| dbias / count).collect();
-    edit_rows(dy.slice::<T>(), channels, 2 * channels, |pixel, dy| {
-        let terms = mean.iter().zip(&scale).zip(&slope).zip(&level);
-        for ((dy, x), (((mean, scale), slope), level)) in dy.iter_mut().zip(&x[pixel * channels..]).zip(terms) {
-            *dy = scale * (*dy - (level + (x.widen() - mean) * slope));
+    edit_rows(dx.slice::<T>(), channels, 2 * channels, |pixel, dx| {
+        for (c, (dx, affine)) in dx.iter_mut().zip(&affine).enumerate() {
+            let [dy, x] = [dy, x].map(|map| map.map_or(*dx, |map| map[pixel * channels + c].widen()));
+            let shared = (dbias[c] + (x - affine.mean) * affine.inverse_std * dweight[c]) / count;
+            *dx = affine.gain * (affine.gradient(dy, x, kernel.relu) - shared);
         }
     });
 }

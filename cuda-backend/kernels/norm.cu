@@ -77,6 +77,47 @@ KERNEL fold_norm(const float* weight, const float* bias, const float* mean, cons
     shift[i] = bias[i] - mean[i] * factor;
 }
 
+struct Vectors {
+    const float *weight, *bias, *mean, *variance;
+};
+
+// One channel's `x̂ * weight + bias`. Forward and backward share it, so they agree on what a ReLU let through.
+struct Affine {
+    float mean, inverse_std, gain, bias;
+
+    DEVICE float at(float x) const { return fmaf(x - mean, gain, bias); }
+    DEVICE float gradient(float dy, float x, int relu) const { return !relu || at(x) > 0.0f ? dy : 0.0f; }
+};
+
+DEVICE Affine affine_of(const Vectors& vectors, long long channel, float eps) {
+    float inverse_std = rsqrtf(vectors.variance[channel] + eps);
+    return {vectors.mean[channel], inverse_std, vectors.weight[channel] * inverse_std, vectors.bias[channel]};
+}
+
+// A thread keeps to one column, so that it works out each channel's factors once. `residual.data` may be null.
+PACKED_KERNEL(normalize, (Array x, Vectors vectors, Array residual, Array y, Tiling tiling, float eps, int relu),
+              (x, vectors, residual, y, tiling, eps, relu)) {
+    const int IN_FLIGHT = 2;
+    Column column(tiling);
+    if (!column.exists) return;
+    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
+    Affine affine[Pack::WIDTH];
+    EACH(j) affine[j] = affine_of(vectors, channel + j, eps);
+    for (long long row = column.first_row; row < tiling.rows; row += IN_FLIGHT * column.step) {
+        float values[IN_FLIGHT][Pack::WIDTH], added[IN_FLIGHT][Pack::WIDTH] = {};
+        auto at = [&](int k) { return min(row + k * column.step, tiling.rows - 1) * channels + channel; };
+        UNROLLED(k, IN_FLIGHT) Pack::read(x, at(k), values[k]);
+        if (residual.data) UNROLLED(k, IN_FLIGHT) Pack::read(residual, at(k), added[k]);
+        UNROLLED(k, IN_FLIGHT) {
+            EACH(j) {
+                float value = affine[j].at(values[k][j]) + added[k][j];
+                values[k][j] = relu && value < 0.0f ? 0.0f : value;
+            }
+            if (row + k * column.step < tiling.rows) Pack::write(y, at(k), values[k]);
+        }
+    }
+}
+
 // Σ dy * (x - mean), and Σ dy.
 struct GradSums {
     float centred, plain;
@@ -90,27 +131,30 @@ DEVICE void write_param_grads(GradSums sums, float variance, float eps, float* d
 }
 
 PACKED_KERNEL(param_grads,
-              (Array dy, Array x, const float* mean, const float* variance, float* dweight, float* dbias,
-               GradSums* partials, Tiling tiling, float eps),
-              (dy, x, mean, variance, dweight, dbias, partials, tiling, eps)) {
+              (Array dy, Array x, Vectors vectors, float* dweight, float* dbias, GradSums* partials, Tiling tiling,
+               float eps, int relu),
+              (dy, x, vectors, dweight, dbias, partials, tiling, eps, relu)) {
     Column column(tiling);
     long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
     GradSums totals[Pack::WIDTH] = {};
     if (column.exists) {
-        float means[Pack::WIDTH];
-        EACH(j) means[j] = mean[channel + j];
+        Affine affine[Pack::WIDTH];
+        EACH(j) affine[j] = affine_of(vectors, channel + j, eps);
         for (long long row = column.first_row; row < tiling.rows; row += column.step) {
             float grads[Pack::WIDTH], values[Pack::WIDTH];
             Pack::read(dy, row * channels + channel, grads);
             Pack::read(x, row * channels + channel, values);
-            EACH(j) totals[j] = totals[j] + GradSums{grads[j] * (values[j] - means[j]), grads[j]};
+            EACH(j) {
+                float grad = affine[j].gradient(grads[j], values[j], relu);
+                totals[j] = totals[j] + GradSums{grad * (values[j] - affine[j].mean), grad};
+            }
         }
     }
     add_across_slots(tiling, column, totals);
     if (!column.exists || column.slot != 0) return;
     EACH(j) {
         long long c = channel + j;
-        if (gridDim.y == 1) write_param_grads(totals[j], variance[c], eps, dweight + c, dbias + c);
+        if (gridDim.y == 1) write_param_grads(totals[j], vectors.variance[c], eps, dweight + c, dbias + c);
         else partials[c * gridDim.y + blockIdx.y] = totals[j];
     }
 }
@@ -125,28 +169,29 @@ KERNEL finish_param_grads(const float* variance, float* dweight, float* dbias, c
     if (threadIdx.x % 32 == 0) write_param_grads(total, variance[channel], eps, dweight + channel, dbias + channel);
 }
 
-// A thread keeps to one column, so that it works out each channel's factors once.
+// `dx` may be `dy` or `x`.
 PACKED_KERNEL(input_grad,
-              (Array x, const float* weight, const float* mean, const float* variance, const float* dweight,
-               const float* dbias, Array dy, Tiling tiling, float eps),
-              (x, weight, mean, variance, dweight, dbias, dy, tiling, eps)) {
+              (Array dy, Array x, Vectors vectors, const float* dweight, const float* dbias, Array dx, Tiling tiling,
+               float eps, int relu),
+              (dy, x, vectors, dweight, dbias, dx, tiling, eps, relu)) {
     Column column(tiling);
     if (!column.exists) return;
     long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
-    float gains[Pack::WIDTH], means[Pack::WIDTH], slopes[Pack::WIDTH], offsets[Pack::WIDTH];
-    float share = 1.0f / tiling.rows;
+    Affine affine[Pack::WIDTH];
+    float slopes[Pack::WIDTH], offsets[Pack::WIDTH], share = 1.0f / tiling.rows;
     EACH(j) {
-        float inverse_std = rsqrtf(variance[channel + j] + eps);
-        gains[j] = weight[channel + j] * inverse_std;
-        means[j] = mean[channel + j];
-        slopes[j] = dweight[channel + j] * inverse_std * share;
+        affine[j] = affine_of(vectors, channel + j, eps);
+        slopes[j] = dweight[channel + j] * affine[j].inverse_std * share;
         offsets[j] = dbias[channel + j] * share;
     }
     for (long long row = column.first_row; row < tiling.rows; row += column.step) {
         float grads[Pack::WIDTH], values[Pack::WIDTH];
         Pack::read(dy, row * channels + channel, grads);
         Pack::read(x, row * channels + channel, values);
-        EACH(j) grads[j] = gains[j] * (grads[j] - (offsets[j] + (values[j] - means[j]) * slopes[j]));
-        Pack::write(dy, row * channels + channel, grads);
+        EACH(j) {
+            float shared = offsets[j] + (values[j] - affine[j].mean) * slopes[j];
+            grads[j] = affine[j].gain * (affine[j].gradient(grads[j], values[j], relu) - shared);
+        }
+        Pack::write(dx, row * channels + channel, grads);
     }
 }

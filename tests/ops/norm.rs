@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         normalize_batch,
         normalize_a_large_batch,
+        an_epilogue_matches_its_parts,
         batch_statistics,
         statistics_hold_where_the_mean_dwarfs_the_spread,
         scale_channels,
@@ -47,7 +48,7 @@ fn normalized(x: &[Array]) -> Array {
 /// The output, the mean or the variance.
 fn normalize(inputs: Vec<Tensor>, result: usize) -> Tensor {
     let [x, weight, bias] = split(inputs);
-    let results = x.normalize_batch(weight, bias, EPS);
+    let results = x.normalize_batch([weight, bias], EPS, None, false);
     assert!(!results[1].is_tracked() && !results[2].is_tracked(), "the statistics are on the tape");
     results[result].clone()
 }
@@ -61,6 +62,32 @@ fn normalize_batch(device: &Device) {
 fn normalize_a_large_batch(device: &Device) {
     for shape in [[4, 16, 61, 67], [2, 3, 131, 127]] {
         Check::new("normalize_batch", inputs(shape)).run(device, |x| normalize(x, 0), normalized);
+    }
+}
+
+/// With the gradient held elsewhere or not, and the input too, so that backward overwrites each of them and neither.
+fn an_epilogue_matches_its_parts(device: &Device) {
+    for shape in [[2, 3, 4, 5], [3, 264, 3, 3], [4, 16, 61, 67]] {
+        let random = |seed| Tensor::from_slice(&random_values(shape.iter().product(), seed), shape, device);
+        let vectors =
+            [1, 2].map(|seed| Tensor::from_slice(&random_values(shape[1], seed), [shape[1]], device).tracked());
+        let [x, skip] = [3, 4].map(|seed| random(seed).channels_last().tracked());
+        for [adds, shares_input] in [[false, false], [true, false], [true, true]] {
+            let [fused, in_parts] = [true, false].map(|is_fused| {
+                let input = if shares_input { x.clone() } else { x.clone() * 1.0 };
+                let residual = adds.then(|| skip.clone());
+                let [y, ..] =
+                    input.normalize_batch(vectors.clone(), EPS, residual.clone().filter(|_| is_fused), is_fused);
+                let y = if is_fused { y } else { residual.into_iter().fold(y, |y, skip| y + skip).relu() };
+                let gradients = y.clone().backward_from(random(5)).unwrap();
+                let of_inputs = [&x, &skip, &vectors[0], &vectors[1]].map(|input| gradients.of(input).cloned());
+                of_inputs.into_iter().flatten().chain([y]).collect::<Vec<_>>()
+            });
+            assert_eq!([fused.len(), in_parts.len()], [4 + usize::from(adds); 2]);
+            for (fused, in_parts) in fused.iter().zip(in_parts) {
+                assert_close(fused, &in_parts.to_vec().unwrap(), tolerance(DType::F32));
+            }
+        }
     }
 }
 
@@ -79,7 +106,8 @@ fn statistics_hold_where_the_mean_dwarfs_the_spread(device: &Device) {
         let values: Vec<_> = random_values(shape.iter().product(), 1).iter().map(|value| value + 4096.0).collect();
         let [mean, variance] = moments(&Array::new(&shape, &values));
         let vector = Tensor::zeros([shape[1]], DType::F32, device);
-        let results = Tensor::from_slice(&values, shape, device).normalize_batch(vector.clone(), vector, EPS);
+        let results =
+            Tensor::from_slice(&values, shape, device).normalize_batch([vector.clone(), vector], EPS, None, false);
         named(format!("the mean of f32{shape:?}"), || assert_close(&results[1], &mean.to_f32(), tolerance(DType::F32)));
         // An `f32` near 4096 resolves 1/2048, and so do the partial means.
         named(format!("the variance of f32{shape:?}"), || assert_close(&results[2], &variance.to_f32(), 1e-3));

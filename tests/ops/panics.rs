@@ -1,6 +1,6 @@
 //! A mistake of shape or dtype panics at the caller's line, and names the op and the shapes.
 
-use ebbtide::{ConvOptions, DType, Device, Generator, Param, PoolOptions, Tensor, op::grad_check};
+use ebbtide::{AttentionOptions, ConvOptions, DType, Device, Generator, Param, PoolOptions, Tensor, op::grad_check};
 use ebbtide_testing::{Case, cases};
 
 use crate::failure::{Failure, catch};
@@ -27,15 +27,25 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["matmul", "[2, 1, 1]", "[3, 1, 1]"], || x(&[2, 1, 1]).matmul(x(&[3, 1, 1])));
     expect_panic(&["linear", "[2, 3]", "[3, 5]"], || x(&[2, 3]).linear(x(&[3, 5]), None));
     expect_panic(&["linear", "[5, 3]", "[4]"], || x(&[2, 3]).linear(x(&[5, 3]), Some(x(&[4]))));
+    let (all_keys, lengths) = (AttentionOptions::new, Tensor::zeros([7], DType::I32, device));
+    expect_panic(&["attention", "[1, 3, 4, 5]", "[4, 5]"], || map().attention(x(&[4, 5]), map(), all_keys()));
+    expect_panic(&["attention", "[1, 2, 4, 5]"], || map().attention(x(&[1, 2, 4, 5]), x(&[1, 2, 4, 5]), all_keys()));
+    expect_panic(&["attention", "[7]"], || map().attention(map(), map(), all_keys().key_lengths(lengths)));
     expect_panic(&["conv2d", "[1, 3, 4, 5]", "[8, 2, 3, 3]"], || map().conv2d(x(&[8, 2, 3, 3]), None, plain));
     expect_panic(&["conv2d", "[1, 3, 4, 5]", "[8, 3, 5, 5]"], || map().conv2d(x(&[8, 3, 5, 5]), None, plain));
+    expect_panic(&["conv2d", "groups: 3"], || map().conv2d(x(&[8, 1, 3, 3]), None, plain.groups(3)));
+    expect_panic(&["conv2d", "groups: 0"], || map().conv2d(x(&[8, 3, 3, 3]), None, plain.groups(0)));
+    expect_panic(&["conv2d", "dilation: [2, 2]"], || map().conv2d(x(&[8, 3, 3, 3]), None, plain.dilation(2)));
+    expect_panic(&["adaptive_avg_pool2d", "[1, 3, 4, 5]", "0×2"], || map().adaptive_avg_pool2d([0, 2]));
     expect_panic(&["conv2d", "[7]", "8"], || map().conv2d(x(&[8, 3, 1, 1]), Some(x(&[7])), plain));
     expect_panic(&["conv2d", "[3, 4, 5]"], || x(&[3, 4, 5]).conv2d(x(&[8, 3, 1, 1]), None, plain));
     expect_panic(&["conv_transpose2d", "[8, 3, 1, 1]"], || map().conv_transpose2d(x(&[8, 3, 1, 1]), None, plain));
     expect_panic(&["max_pool2d", "[1, 3, 4, 5]"], || map().max_pool2d(PoolOptions::new(5)));
     expect_panic(&["avg_pool2d", "[4, 5]"], || x(&[4, 5]).avg_pool2d(PoolOptions::new(2)));
     expect_panic(&["upsample_nearest", "[1, 3, 4, 5]"], || map().upsample_nearest([0, 2]));
-    expect_panic(&["batch norm", "[4]", "[1, 3, 4, 5]"], || map().normalize_batch(x(&[4]), x(&[3]), 0.1));
+    expect_panic(&["batch norm", "[4]", "[1, 3, 4, 5]"], || {
+        map().normalize_batch([x(&[4]), x(&[3])], 0.1, None, false)
+    });
     expect_panic(&["reshape", "[2, 3]", "[4]"], || x(&[2, 3]).reshape([4]));
     expect_panic(&["flatten", "[2, 3]"], || x(&[2, 3]).flatten(2));
     expect_panic(&["permute", "[1, 1]", "[2, 3]"], || x(&[2, 3]).permute([1, 1]));

@@ -57,7 +57,7 @@ impl Program<'_> {
             11 => x.softmax(1),
             12 => x.transpose(2, 3),
             13 => Tensor::cat([x.narrow(1, 3, 5), self.operand().narrow(1, 0, 3)], 1),
-            14 => x.normalize_batch(scale.tensor(), shift.tensor(), 0.1).into_iter().next().unwrap(),
+            14 => x.normalize_batch([scale.tensor(), shift.tensor()], 0.1, None, false)[0].clone(),
             15 => x.mean([0, 1]).broadcast_to(MAP),
             16 => x.tanh().matmul(self.operand()) * 0.5,
             17 => {

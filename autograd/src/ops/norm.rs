@@ -2,7 +2,7 @@
 
 use ebbtide_device::{
     DType,
-    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads},
+    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize},
 };
 
 use super::map;
@@ -41,31 +41,51 @@ impl Tensor {
         })
     }
 
-    /// Normalises by the batch's own statistics. Gives the output, and the mean and biased variance off the tape.
-    /// Saves the input.
+    /// Normalises by the batch's own statistics, and then adds `residual` and applies a ReLU if asked, in one pass.
+    /// Gives the output, and the mean and biased variance off the tape. Saves the input, and with both of those the output.
     #[doc(hidden)]
     #[track_caller]
-    pub fn normalize_batch(self, weight: Tensor, bias: Tensor, eps: f32) -> [Self; 3] {
-        let channels = self.expect_channels([&weight, &bias]);
-        let vectors = move |call: Call| call.output([channels], DType::F32).output([channels], DType::F32).run_array();
-        let entry = TapeEntry::new([&self, &weight, &bias]);
-        let (x, weight) = (self.detach().channels_last(), weight.detach().contiguous());
-        let [mean, variance] = vectors(Call::new(x.device(), ChannelMoments).input(&x));
-        let saved = entry.wants_any().then(|| [&x, &weight, &mean, &variance].map(Tensor::save));
-        let [scale, shift] = fold_norm(weight, bias.detach(), mean.clone(), variance.clone(), eps);
-        let y = x.scale_channels(scale, shift);
-        let Some(saved) = saved else { return [y, mean, variance] };
+    pub fn normalize_batch(self, [weight, bias]: [Self; 2], eps: f32, residual: Option<Self>, relu: bool) -> [Self; 3] {
+        let (channels, shape, dtype) = (self.expect_channels([&weight, &bias]), self.dims(), self.dtype());
+        let per_channel = move |call: Call| call.output([channels], DType::F32).output([channels], DType::F32);
+        let (x, residual) = (self.channels_last(), residual.map(Self::channels_last));
+        let entry = TapeEntry::new([Some(&x), Some(&weight), Some(&bias), residual.as_ref()]);
+        let [mean, variance] = per_channel(Call::new(x.device(), ChannelMoments).input(&x)).run_array();
+        let vectors = [weight.detach().contiguous(), bias.detach().contiguous(), mean.clone(), variance.clone()];
+        let call = Call::new(x.device(), Normalize { eps, relu }).input(&x).inputs(&vectors).inputs(&residual);
+        let y = call.output_channels_last(shape, dtype).run();
+        if !entry.wants_any() {
+            return [y, mean, variance];
+        }
 
-        let y = entry.record(y, move |dy, slots| {
-            let ([x, weight, mean, variance], dy) = (saved.map(|saved| saved.take()), dy.channels_last());
-            let [dweight, dbias] =
-                vectors(Call::new(x.device(), NormParamGrads { eps }).inputs([&dy, &x, &mean, &variance]));
+        let (x, vectors) = (x.save(), vectors.each_ref().map(Tensor::save));
+        // Without a residual, the input tells what the ReLU let through.
+        let activated = (relu && residual.is_some()).then(|| y.save());
+        let relu = relu && residual.is_none();
+        let y = entry.record(y, move |mut dy, slots| {
+            if let Some(y) = activated {
+                dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);
+            }
+            let (maps, vectors) = ([dy.channels_last(), x.take()], vectors.map(|saved| saved.take()));
+            let residual_gradient = slots.wants(3).then(|| maps[0].clone());
+            let call = Call::new(maps[0].device(), NormParamGrads { eps, relu }).inputs(&maps).inputs(&vectors);
+            let [dweight, dbias] = per_channel(call).run_array();
             if slots.wants(0) {
-                let call = Call::new(x.device(), NormInputGrad { eps });
-                slots.add(0, call.inputs([&x, &weight, &mean, &variance, &dweight, &dbias]).update(dy).run());
+                let in_place = maps.iter().position(Self::can_overwrite);
+                let mut call = Call::new(maps[0].device(), NormInputGrad { eps, relu, in_place });
+                for (at, map) in maps.into_iter().enumerate() {
+                    call = if in_place == Some(at) { call.update(map) } else { call.input(&map) };
+                }
+                if in_place.is_none() {
+                    call = call.output_channels_last(shape, dtype);
+                }
+                slots.add(0, call.inputs(&vectors).inputs([&dweight, &dbias]).run());
             }
             slots.add(1, dweight);
             slots.add(2, dbias);
+            if let Some(gradient) = residual_gradient {
+                slots.add(3, gradient);
+            }
         });
         [y, mean, variance]
     }

@@ -1,6 +1,6 @@
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, REDUCTION_WORKSPACE},
+    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE},
 };
 
 use super::{
@@ -70,12 +70,33 @@ pub(super) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, "fold_norm", CudaGrid::covering(channels), &arguments) }
 }
 
+/// The kernels' `Vectors`.
+fn vector_addresses(channels: usize, arrays: &[Array]) -> [u64; 4] {
+    arrays.iter().for_each(|array| check::row_major(array, DType::F32, &[channels]));
+    check::exactly(arrays).map(|array| array.address)
+}
+
+pub(super) fn normalize(kernel: &Normalize, call: &CudaCall) -> Result<()> {
+    let (x, [y]) = (&call.inputs[0], check::exactly(call.outputs));
+    let mut residual = *call.inputs.get(5).unwrap_or(x);
+    let Columns { channels, pack, tiling } = Columns::new(&[x, &residual, y], 0);
+    if call.inputs.len() == 5 {
+        residual.address = 0;
+    }
+    let (vectors, fields) = (vector_addresses(channels, &call.inputs[1..5]), tiling.words());
+    let (eps, relu) = (kernel.eps.into(), kernel.relu.into());
+    let arguments = [x.into(), words(&vectors), (&residual).into(), y.into(), words(&fields), eps, relu];
+    // SAFETY: the tiling has the shape of all the maps, and gives each pack to one thread.
+    unsafe { call.launch(&SOURCE, packed!("normalize", pack), tiling.grid(), &arguments) }
+}
+
 pub(super) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()> {
-    let ([dy, x, mean, variance], [dweight, dbias]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let ([dy, x, vectors @ ..], [dweight, dbias]) = (check::exactly::<6>(call.inputs), check::exactly(call.outputs));
     let columns @ Columns { channels, pack, tiling } = Columns::new(&[dy, x], 2);
-    let [mean, variance, dweight, dbias] = per_channel(channels, [mean, variance, dweight, dbias]);
-    let (partials, fields, eps) = (call.workspace.into(), tiling.words(), kernel.eps.into());
-    let arguments = [dy.into(), x.into(), mean, variance, dweight, dbias, partials, words(&fields), eps];
+    let [variance, dweight, dbias] = per_channel(channels, [&vectors[3], dweight, dbias]);
+    let (vectors, fields) = (vector_addresses(channels, vectors), tiling.words());
+    let (partials, eps, relu) = (call.workspace.into(), kernel.eps.into(), kernel.relu.into());
+    let arguments = [dy.into(), x.into(), words(&vectors), dweight, dbias, partials, words(&fields), eps, relu];
     // SAFETY: the tiling has the shape of both maps, and no more splits than the workspace has room for.
     unsafe { call.launch(&SOURCE, packed!("param_grads", pack), tiling.grid(), &arguments) }?;
     if tiling.splits == 1 {
@@ -87,11 +108,15 @@ pub(super) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()
 }
 
 pub(super) fn input_grad(kernel: &NormInputGrad, call: &CudaCall) -> Result<()> {
-    let ([x, vectors @ ..], [dy]) = (check::exactly::<6>(call.inputs), check::exactly(call.outputs));
-    let Columns { channels, pack, tiling } = Columns::new(&[dy, x], 0);
-    let [weight, mean, variance, dweight, dbias] = per_channel(channels, vectors.each_ref());
-    let fields = tiling.words();
-    let arguments = [x.into(), weight, mean, variance, dweight, dbias, dy.into(), words(&fields), kernel.eps.into()];
-    // SAFETY: the tiling has the shape of both maps, and gives each pack to one thread.
+    let ((maps, vectors), [dx]) = (call.inputs.split_at(call.inputs.len() - 6), check::exactly(call.outputs));
+    let mut maps = maps.iter();
+    let [dy, x] =
+        [0, 1].map(|at| if kernel.in_place == Some(at) { dx } else { maps.next().expect("a map is missing") });
+    let Columns { channels, pack, tiling } = Columns::new(&[dy, x, dx], 0);
+    let [dweight, dbias] = per_channel(channels, [&vectors[4], &vectors[5]]);
+    let (vectors, fields) = (vector_addresses(channels, &vectors[..4]), tiling.words());
+    let (eps, relu) = (kernel.eps.into(), kernel.relu.into());
+    let arguments = [dy.into(), x.into(), words(&vectors), dweight, dbias, dx.into(), words(&fields), eps, relu];
+    // SAFETY: the tiling has the shape of all the maps, and gives each pack to one thread.
     unsafe { call.launch(&SOURCE, packed!("input_grad", pack), tiling.grid(), &arguments) }
 }

@@ -12,21 +12,34 @@ pub struct FoldNorm {
     pub eps: f32,
 }
 
-/// The maps `dy` and `x`, `mean`, `variance` → `dweight = Σ dy * x̂`, `dbias = Σ dy`,
-/// where `x̂ = (x - mean) / sqrt(variance + eps)`.
+/// The map `x`, `weight`, `bias`, `mean`, `variance`, then the map `residual` if present →
+/// the map `relu?(x̂ * weight + bias + residual)`, where `x̂ = (x - mean) / sqrt(variance + eps)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Normalize {
+    pub eps: f32,
+    pub relu: bool,
+}
+
+/// The maps `dy` and `x`, `weight`, `bias`, `mean`, `variance` → `dweight = Σ dy * x̂`, `dbias = Σ dy`.
 #[derive(Clone, Copy, Debug)]
 pub struct NormParamGrads {
     pub eps: f32,
+    /// Whether `dy` counts only where `x̂ * weight + bias` is above 0, as [`Normalize`] computed it.
+    pub relu: bool,
 }
 
-/// The map `x`, `weight`, `mean`, `variance`, `dweight`, `dbias` → updates the map `dy` to
-/// `dx = weight / sqrt(variance + eps) * (dy - (dbias + x̂ * dweight) / (N * H * W))`.
+/// The inputs of [`NormParamGrads`], then its outputs →
+/// the map `dx = weight / sqrt(variance + eps) * (dy - (dbias + x̂ * dweight) / (N * H * W))`.
 #[derive(Clone, Copy, Debug)]
 pub struct NormInputGrad {
     pub eps: f32,
+    pub relu: bool,
+    /// Which of `dy` and `x` is the output's present contents. It is left out of the inputs.
+    pub in_place: Option<usize>,
 }
 
 super::built_in!(ChannelMoments, "batch norm's statistics", workspace = REDUCTION_WORKSPACE);
 super::built_in!(FoldNorm, "batch norm's scale and shift");
+super::built_in!(Normalize, "batch norm");
 super::built_in!(NormParamGrads, "batch norm's parameter gradients", workspace = REDUCTION_WORKSPACE);
 super::built_in!(NormInputGrad, "batch norm's input gradient");

@@ -1,6 +1,6 @@
 use ebbtide_autograd::{Param, Tensor, fold_norm};
 
-use crate::{Init, Module, Visitor};
+use crate::{Epilogue, Init, Module, Visitor};
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel.
 ///
@@ -65,18 +65,25 @@ impl BatchNorm2d {
     /// Training panics on one value a channel, which has no variance. An empty batch moves no statistics.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
+        self.forward_then(x, None, false)
+    }
+
+    /// The norm and the rest of an epilogue, which in training share one pass.
+    #[track_caller]
+    pub(super) fn forward_then(&self, x: Tensor, residual: Option<Tensor>, relu: bool) -> Tensor {
         let [n, channels, height, width] = x.dims();
         let count = n * height * width;
         if !self.uses_batch_statistics() || count == 0 {
             let [scale, shift] = self.fold(channels, None);
-            return x.scale_channels(scale, shift);
+            return Epilogue { norm: None, residual, relu }.apply(x.scale_channels(scale, shift));
         }
         assert!(
             count > 1,
             "BatchNorm2d needs more than one value a channel to train, got {x:?}: \
              use a larger batch, or set_training(false)"
         );
-        let [y, mean, variance] = x.normalize_batch(self.weight.tensor(), self.bias.tensor(), self.eps);
+        let [y, mean, variance] =
+            x.normalize_batch([self.weight.tensor(), self.bias.tensor()], self.eps, residual, relu);
         let unbiased = variance * (count as f64 / (count - 1) as f64) as f32;
         let mean = self.running_mean.tensor().lerp(mean, self.momentum);
         let variance = self.running_var.tensor().lerp(unbiased, self.momentum);

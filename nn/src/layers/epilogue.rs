@@ -49,15 +49,18 @@ impl<'a> Epilogue<'a> {
         Self { relu: true, ..self }
     }
 
-    /// Runs the parts one after another.
+    /// Runs the parts after a layer that cannot take them into its own kernel.
     #[track_caller]
     pub(super) fn apply(self, mut y: Tensor) -> Tensor {
+        if let Some(residual) = &self.residual {
+            // `+` would broadcast, and then the fused form would accept less than this one.
+            let fits = residual.shape() == y.shape() && residual.dtype() == y.dtype();
+            assert!(fits, "Epilogue: cannot add {residual:?} to {y:?}");
+        }
         if let Some(norm) = self.norm {
-            y = norm.forward(y);
+            return norm.forward_then(y, self.residual, self.relu);
         }
         if let Some(residual) = self.residual {
-            // `+` would broadcast, and then the fused form would accept less than this one.
-            assert!(residual.shape() == y.shape(), "Epilogue: cannot add {residual:?} to {y:?}");
             y = y + residual;
         }
         if self.relu { y.relu() } else { y }
