@@ -49,7 +49,13 @@ pub fn read_gradients(model: &MaskRcnn, gradients: &Gradients) -> Named {
 
 /// The losses and the gradients.
 pub fn backward(model: &MaskRcnn, losses: Losses) -> [Named; 2] {
-    [read_losses(&losses), read_gradients(model, &losses.total().backward().unwrap())]
+    backward_scaled(model, losses, 1.0)
+}
+
+pub fn backward_scaled(model: &MaskRcnn, losses: Losses, loss_scale: f32) -> [Named; 2] {
+    let mut gradients = (losses.total() * loss_scale).backward().unwrap();
+    gradients.scale(loss_scale.recip());
+    [read_losses(&losses), read_gradients(model, &gradients)]
 }
 
 /// [`backward`] with the same seed every time.

@@ -6,14 +6,14 @@ use ebbtide_parity::scene;
 use ebbtide_testing::{Case, cases};
 
 use crate::support::{
-    Named, SMALL_SIZE, assert_each_within, assert_whole_within, backward, fixed_samples, read_losses, small_options,
-    step,
+    Named, SMALL_SIZE, assert_each_within, assert_whole_within, backward, backward_scaled, fixed_samples, read_losses,
+    small_options, step,
 };
 
 pub fn cases() -> Vec<Case> {
     cases![
         checkpoints_change_no_gradient,
-        bf16_is_near_f32,
+        half_precisions_are_near_f32,
         a_batch_without_objects_gives_zero_gradients_not_none,
         a_loaded_model_is_the_saved_one,
         a_few_steps_lower_the_loss,
@@ -39,19 +39,23 @@ fn checkpoints_change_no_gradient(device: &Device) {
     }
 }
 
-fn bf16_is_near_f32(device: &Device) {
+fn half_precisions_are_near_f32(device: &Device) {
     // Rounding would change the proposals, so both get the same samples.
     let batch = scene::batch(SMALL_SIZE, device);
     let samples = fixed_samples(&batch, 16);
-    let [[losses, gradients], [exact_losses, exact_gradients]] = [DType::BF16, DType::F32].map(|dtype| {
+    let run = |dtype, loss_scale: f32| {
         let model = scene::model(small_options().dtype(dtype), device).unwrap();
-        backward(&model, model.losses_on_samples(&batch, &samples).unwrap())
-    });
+        backward_scaled(&model, model.losses_on_samples(&batch, &samples).unwrap(), loss_scale)
+    };
+    let [exact_losses, exact_gradients] = run(DType::F32, 1.0);
     assert!(exact_losses.values().all(|loss| loss[0] > 0.0), "{exact_losses:?}");
-    assert_ne!(losses, exact_losses);
-    assert_each_within(&losses, &exact_losses, 2e-2);
-    assert_whole_within(&gradients, &exact_gradients, 0.1);
-    assert_each_within(&gradients, &exact_gradients, 0.3);
+    for (dtype, loss_scale) in [(DType::BF16, 1.0), (DType::F16, 256.0)] {
+        let [losses, gradients] = run(dtype, loss_scale);
+        assert_ne!(losses, exact_losses);
+        assert_each_within(&losses, &exact_losses, 2e-2);
+        assert_whole_within(&gradients, &exact_gradients, 0.1);
+        assert_each_within(&gradients, &exact_gradients, 0.3);
+    }
 }
 
 fn a_batch_without_objects_gives_zero_gradients_not_none(device: &Device) {

@@ -4,6 +4,7 @@ mod batch_norm;
 mod epilogue;
 mod groups;
 mod layers;
+mod loss_scale;
 mod modules;
 mod optimizer_files;
 mod optimizers;
@@ -18,6 +19,7 @@ fn main() {
         epilogue::cases(),
         groups::cases(),
         layers::cases(),
+        loss_scale::cases(),
         modules::cases(),
         optimizer_files::cases(),
         optimizers::cases(),

@@ -1,6 +1,6 @@
 //! Holds an op to its reference, in each dtype and layout.
 
-use ebbtide::{DType, Device, Tensor};
+use ebbtide::{DType, Device, Tensor, f16};
 use ebbtide_testing::{assert_values_close, check_gradients, random_values, tolerance};
 
 use crate::{
@@ -175,7 +175,9 @@ impl Check {
         };
         let compare = |what: &str, actual: &Tensor, expected: &[f32], dtype: DType| {
             let tolerance = tolerance(dtype).max(self.least_tolerance);
-            named(what, || assert_values_close(&actual.to_vec().unwrap(), expected, tolerance));
+            let overflows = |value: f32| dtype == DType::F16 && f16::from_f32(value).is_infinite();
+            let expected = Vec::from_iter(expected.iter().map(|&v| if overflows(v) { v * f32::INFINITY } else { v }));
+            named(what, || assert_values_close(&actual.to_vec().unwrap(), &expected, tolerance));
         };
         let mut inputs: Vec<_> = self.inputs.iter().enumerate().map(upload).collect();
         let mut output = op(if usage == Use::Consumed { std::mem::take(&mut inputs) } else { inputs.clone() });

@@ -1,11 +1,11 @@
 //! The inputs of a check, and the ways in which they can lie on a device.
 
-use ebbtide::{DType, Device, Element, Tensor, bf16};
+use ebbtide::{DType, Device, Element, Tensor, bf16, f16};
 use ebbtide_testing::random_values;
 
 use crate::reference::for_each_index;
 
-pub const FLOATS: [DType; 2] = [DType::F32, DType::BF16];
+pub const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
 /// How values lie in memory. Each is made on the host and then viewed, so no kernel is trusted with it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +27,14 @@ impl Lie {
     pub fn floats(self, values: &[f32], shape: &[usize], dtype: DType, device: &Device) -> Tensor {
         if dtype == DType::F32 {
             return self.upload(values, f32::NAN, shape, device);
+        }
+        if dtype == DType::F16 {
+            return self.upload(
+                &values.iter().copied().map(f16::from_f32).collect::<Vec<_>>(),
+                f16::NAN,
+                shape,
+                device,
+            );
         }
         self.upload(&values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>(), bf16::NAN, shape, device)
     }

@@ -1,6 +1,7 @@
 mod adamw;
 mod file;
 mod groups;
+mod loss_scale;
 mod schedule;
 mod sgd;
 mod states;
@@ -11,6 +12,7 @@ pub use adamw::AdamW;
 use ebbtide_autograd::Gradients;
 use ebbtide_device::{Error, Result};
 pub use groups::ParamGroup;
+pub use loss_scale::LossScale;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 

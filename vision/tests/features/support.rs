@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::reference::{Linear, Shapes};
 
-pub const FLOATS: [DType; 2] = [DType::F32, DType::BF16];
+pub const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
 pub fn rng(seed: u64) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(seed)
@@ -55,7 +55,11 @@ pub fn diverged_boxes() -> Vec<[f32; 4]> {
 #[track_caller]
 pub fn assert_close(actual: &Tensor, expected: &[f32]) {
     assert_eq!(actual.count(), expected.len());
-    let rounding = if actual.dtype() == DType::BF16 { 1.0 / 256.0 } else { 0.0 };
+    let rounding = match actual.dtype() {
+        DType::BF16 => 1.0 / 256.0,
+        DType::F16 => 1.0 / 2048.0,
+        _ => 0.0,
+    };
     let slack = 1e-5 * expected.iter().fold(1.0_f32, |most, value| most.max(value.abs()));
     for (at, (found, wanted)) in values(actual).into_iter().zip(expected).enumerate() {
         let is_close = (found - wanted).abs() <= slack + rounding * wanted.abs();
