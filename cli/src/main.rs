@@ -17,6 +17,7 @@ mod predict_folder;
 mod predict_photos;
 mod progress;
 mod run_folder;
+mod supervised;
 mod train;
 mod workload;
 

@@ -9,12 +9,12 @@ use serde::Serialize;
 use crate::{
     figures::{gib, print_json},
     output::say,
-    workload::Workload,
+    workload::{Model, Workload},
 };
 
 const MOST_IMAGES: usize = 1024;
 
-/// Predicts the GPU memory of a Mask R-CNN training step, without a GPU
+/// Predicts the GPU memory of a training step, without a GPU
 ///
 /// It gives the peak reserved memory of each way to run the step of `ebbtide bench`, and the largest batch, up to 1,024,
 /// that each way fits on a card.
@@ -83,9 +83,11 @@ impl Plan {
 
 impl Report<'_> {
     fn print(&self) {
-        let (Workload { batch, size, dtype, .. }, card) = (self.config.workload, self.config.card);
-        say!("Mask R-CNN, {batch} images of {size} px in {}, predicted", DType::from(dtype));
-        say!("It assumes {} mask RoIs: --mask-rois states another count.", self.config.workload.assumed_mask_rois());
+        let (workload @ Workload { batch, .. }, card) = (self.config.workload, self.config.card);
+        say!("{}, predicted", workload.describe(batch));
+        if workload.model == Model::MaskRcnn {
+            say!("It assumes {} mask RoIs: --mask-rois states another count.", workload.assumed_mask_rois());
+        }
         say!("{:<14}{:>15}   largest batch on a card of {card}", "", "peak reserved");
         for Mode { mode, peak_reserved_gib, largest_batch } in &self.modes {
             say!("{mode:<14}{peak_reserved_gib:>11.2} GiB   {largest_batch}");

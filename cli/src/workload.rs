@@ -1,31 +1,51 @@
-//! The standard step, which `bench` measures and `plan` predicts.
+//! The steps that `bench` measures and `plan` predicts.
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use ebbtide::{
     Error, Result, plan,
     prelude::*,
     scope,
-    vision::{Batch, Losses, MaskRcnn, MaskRcnnOptions},
+    vision::{Batch, MaskRcnn, MaskRcnnOptions},
 };
 use serde::Serialize;
 
-use crate::choices::{Precision, batch_size, image_size, within};
+use crate::{
+    choices::{Precision, batch_size, image_size, within},
+    supervised,
+};
 
 /// COCO's, without the background.
 pub const CLASSES: usize = 90;
 const MOST_MASK_ROIS_AN_IMAGE: usize = 128;
 
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Model {
+    /// With frozen batch norm, and SGD with momentum
+    MaskRcnn,
+    /// A classifier with training batch norm, and SGD with momentum. By default 256 images of 224 px
+    Resnet50,
+    /// GPT-2 small, and AdamW. By default 16 texts of 1,024 tokens
+    Gpt2,
+}
+
 #[derive(Args, Clone, Copy, Serialize)]
 pub struct Workload {
-    /// Images in the batch
+    /// What to train
+    #[arg(long, default_value = "mask-rcnn")]
+    pub model: Model,
+    /// Images or texts in the batch
     #[arg(long, default_value_t = 36, value_parser = batch_size())]
+    #[arg(default_value_ifs = [("model", "resnet50", "256"), ("model", "gpt2", "16")])]
     pub batch: usize,
-    /// The side of each image, in pixels
+    /// The side of each image, in pixels, or the tokens in each text
     #[arg(long, default_value_t = 800, value_parser = image_size())]
+    #[arg(default_value_ifs = [("model", "resnet50", "224"), ("model", "gpt2", "1024")])]
     pub size: usize,
     /// Objects in each image
-    #[arg(long, default_value_t = 10, value_parser = within(0, 2000))]
-    pub objects: usize,
+    #[arg(long, default_value = "10", value_parser = within(0, 2000))]
+    #[arg(default_value_ifs = [("model", "resnet50", None), ("model", "gpt2", None)])]
+    objects: Option<usize>,
     /// The precision of the activations
     #[arg(long, default_value = "f32")]
     pub dtype: Precision,
@@ -35,8 +55,19 @@ pub struct Workload {
     pub mask_rois: Option<usize>,
 }
 
-/// A model with random weights, a random batch that is already on the device, and SGD with momentum.
-pub struct Trainer {
+/// A model with random weights, a random batch that is already on the device, and an optimiser.
+pub trait Trainer {
+    fn step(&mut self, micro_batch: usize) -> Result<Step>;
+
+    fn forward_only(&mut self) -> Result<()>;
+}
+
+pub struct Step {
+    pub loss: Tensor,
+    pub mask_rois: Option<usize>,
+}
+
+struct Detector {
     model: MaskRcnn,
     batch: Batch,
     optimizer: Sgd,
@@ -45,6 +76,9 @@ pub struct Trainer {
 
 impl Workload {
     pub fn check(&self) -> Result<()> {
+        if self.model != Model::MaskRcnn && self.objects.or(self.mask_rois).is_some() {
+            return Err(Error::invalid("--objects and --mask-rois are for --model mask-rcnn"));
+        }
         let most = MOST_MASK_ROIS_AN_IMAGE * self.batch;
         match self.mask_rois {
             Some(count) if count > most => {
@@ -52,6 +86,20 @@ impl Workload {
             }
             _ => Ok(()),
         }
+    }
+
+    fn objects(&self) -> usize {
+        self.objects.unwrap_or(0)
+    }
+
+    /// The model, and `batch` of its inputs, in words.
+    pub fn describe(&self, batch: usize) -> String {
+        let (name, unit) = match self.model {
+            Model::MaskRcnn => ("Mask R-CNN", "px"),
+            Model::Resnet50 => ("ResNet-50", "px"),
+            Model::Gpt2 => ("GPT-2", "tokens"),
+        };
+        format!("{name}, batch {batch}, {} {unit}, {}", self.size, DType::from(self.dtype))
     }
 
     /// The same with another number of images, and as many mask RoIs in each.
@@ -66,17 +114,24 @@ impl Workload {
 
     /// On the dry device. A trained model reaches the most possible with even one object an image.
     pub fn assumed_mask_rois(&self) -> usize {
-        self.mask_rois.unwrap_or(MOST_MASK_ROIS_AN_IMAGE * self.batch * self.objects.min(1))
+        self.mask_rois.unwrap_or(MOST_MASK_ROIS_AN_IMAGE * self.batch * self.objects().min(1))
     }
 
-    pub fn trainer(&self, checkpointed: bool, device: &Device) -> Trainer {
+    pub fn trainer(&self, checkpointed: bool, device: &Device) -> Box<dyn Trainer> {
+        match self.model {
+            Model::MaskRcnn => Box::new(self.detector(checkpointed, device)),
+            Model::Resnet50 | Model::Gpt2 => Box::new(supervised::resnet50(self, checkpointed, device)),
+        }
+    }
+
+    fn detector(&self, checkpointed: bool, device: &Device) -> Detector {
         let mut init = Init::new(device, 0);
         let model = MaskRcnn::new(self.options().checkpointed(checkpointed), &mut init);
         let mut generator = init.generator().fork();
         // Masks are drawn on the host, and weigh next to nothing on the device.
-        let objects = if device.kind() == DeviceKind::Dry { self.objects.min(1) } else { self.objects };
+        let objects = if device.kind() == DeviceKind::Dry { self.objects().min(1) } else { self.objects() };
         let batch = scope("batch", || Batch::random(self.batch, self.size, objects, CLASSES, &mut generator, device));
-        Trainer { model, batch, optimizer: Sgd::new(1e-4).momentum(0.9).weight_decay(1e-4), generator }
+        Detector { model, batch, optimizer: Sgd::new(1e-4).momentum(0.9).weight_decay(1e-4), generator }
     }
 
     /// What the functions of [`plan`] take.
@@ -88,20 +143,20 @@ impl Workload {
     /// See [`plan::micro_batch`]. An untrained model's mask RoIs are little more than the true boxes, and if there are
     /// more, the tape evicts.
     pub fn micro_batch_within(&self, budget: Bytes, checkpointed: bool) -> Result<usize> {
-        let likely = self.batch * (self.objects * 5 / 4).min(MOST_MASK_ROIS_AN_IMAGE);
+        let likely = self.batch * (self.objects() * 5 / 4).min(MOST_MASK_ROIS_AN_IMAGE);
         let assumed = Self { mask_rois: self.mask_rois.or(Some(likely)), ..*self };
         plan::micro_batch(budget, self.batch, |device, micro_batch| assumed.rehearse(checkpointed, micro_batch, device))
     }
 }
 
-impl Trainer {
-    pub fn step(&mut self, micro_batch: usize) -> Result<Losses> {
+impl Trainer for Detector {
+    fn step(&mut self, micro_batch: usize) -> Result<Step> {
         let (losses, gradients) = self.model.gradients(&self.batch, micro_batch, &mut self.generator)?;
         self.optimizer.step(&mut self.model, gradients)?;
-        Ok(losses)
+        Ok(Step { loss: losses.total(), mask_rois: Some(losses.mask_rois) })
     }
 
-    pub fn forward_only(&mut self) -> Result<()> {
+    fn forward_only(&mut self) -> Result<()> {
         no_grad(|| self.model.losses(&self.batch, &mut self.generator)?.total().check())
     }
 }

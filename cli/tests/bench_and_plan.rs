@@ -47,7 +47,7 @@ fn the_dry_device_gives_peaks_and_null_times() {
     assert_has_every_key(&report);
     assert!(MEASURED.iter().chain(&["outside_allocator_gib", "micro_batch"]).all(|key| report[key].is_null()));
     let config = json!({
-        "device": "dry", "batch": 36, "size": 800, "objects": 10, "dtype": "bf16", "mask_rois": 420,
+        "model": "mask-rcnn", "device": "dry", "batch": 36, "size": 800, "objects": 10, "dtype": "bf16", "mask_rois": 420,
         "checkpoint": false, "steps": 1, "inference": false,
     });
     assert_eq!([&report["config"], &report["mask_rois"], &report["evicted_gib"]], [&config, &json!(420), &json!(0.0)]);
@@ -114,6 +114,8 @@ fn refusals_name_their_cause() {
         ("bench --device dry --size 100000", "--size"),
         ("bench --device dry --steps 0", "--steps"),
         ("bench --device cpu --inference --checkpoint", "cannot be used with"),
+        ("bench --device dry --model gpt2 --objects 3", "for --model mask-rcnn"),
+        ("bench --device cpu --model resnet50 --inference", "for --model mask-rcnn"),
         ("plan --card lots", "like 4GiB"),
         ("plan --batch 2 --mask-rois 257", "over the 256"),
     ] {

@@ -17,14 +17,14 @@ use crate::{
     figures::print_json,
     memory::MemoryArgs,
     progress::Progress,
-    workload::Workload,
+    workload::{Model, Step, Workload},
 };
 
 const WARM_UP_STEPS: usize = 3;
 
-/// Measures the time and memory of one Mask R-CNN training step
+/// Measures the time and memory of one training step
 ///
-/// A step is forward, backward and SGD with momentum, on random weights and a random batch that is already on the
+/// A step is forward, backward and the optimiser, on random weights and a random batch that is already on the
 /// device. The time is the median after three steps of warm-up. The peaks cover the warm-up too.
 #[derive(Args, Serialize)]
 pub struct Bench {
@@ -83,6 +83,9 @@ impl Bench {
         if self.device == DeviceChoice::Dry && (self.inference || self.profile) {
             return Err(Error::invalid("--inference and --profile need a real device: the dry one computes nothing"));
         }
+        if self.inference && self.workload.model != Model::MaskRcnn {
+            return Err(Error::invalid("--inference is for --model mask-rcnn"));
+        }
         let (device, workload) = (self.device.open()?, &self.workload);
         let micro_batch = self
             .memory
@@ -92,9 +95,9 @@ impl Bench {
         } else {
             let mut trainer = workload.trainer(self.checkpoint, &device);
             self.measure(&device, started, || {
-                let losses = trainer.step(micro_batch)?;
-                let loss = (device.kind() != DeviceKind::Dry).then(|| losses.total().item()).transpose()?;
-                Ok(Outcome::trained(loss, losses.mask_rois, (micro_batch < workload.batch).then_some(micro_batch)))
+                let Step { loss, mask_rois } = trainer.step(micro_batch)?;
+                let loss = (device.kind() != DeviceKind::Dry).then(|| loss.item()).transpose()?;
+                Ok(Outcome::trained(loss, mask_rois, (micro_batch < workload.batch).then_some(micro_batch)))
             })?
         };
         if self.json {

@@ -3,7 +3,7 @@ use serde::Serialize;
 
 use super::Bench;
 use crate::figures::{gib, median, rounded};
-use crate::output::say;
+use crate::{output::say, workload::Model};
 
 #[derive(Serialize)]
 pub struct Report<'a> {
@@ -37,12 +37,12 @@ pub struct Times {
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Outcome {
-    Trained { mask_rois: usize, loss: Option<f64>, micro_batch: Option<usize> },
+    Trained { mask_rois: Option<usize>, loss: Option<f64>, micro_batch: Option<usize> },
     Detected { detections: usize },
 }
 
 impl Outcome {
-    pub fn trained(loss: Option<f32>, mask_rois: usize, micro_batch: Option<usize>) -> Self {
+    pub fn trained(loss: Option<f32>, mask_rois: Option<usize>, micro_batch: Option<usize>) -> Self {
         Self::Trained { mask_rois, loss: loss.map(|loss| rounded(loss.into(), 3)), micro_batch }
     }
 }
@@ -79,17 +79,18 @@ impl<'a> Report<'a> {
 
     pub fn print(&self) {
         let (workload, Times { step_ms, step_ms_range, images_per_s, .. }) = (&self.config.workload, &self.times);
-        let (batch, dtype) = (if self.config.inference { 1 } else { workload.batch }, DType::from(workload.dtype));
-        say!("Mask R-CNN on {}: batch {batch}, {} px, {dtype}, {}", self.device, workload.size, self.config.mode());
+        let batch = if self.config.inference { 1 } else { workload.batch };
+        let unit = if workload.model == Model::Gpt2 { "texts" } else { "images" };
+        say!("{}, {}, on {}", workload.describe(batch), self.config.mode(), self.device);
         if let (Some(step), Some([least, most]), Some(rate)) = (step_ms, step_ms_range, images_per_s) {
-            say!("step            {step} ms ({least} to {most}), {rate} images/s");
+            say!("step            {step} ms ({least} to {most}), {rate} {unit}/s");
         }
         match self.outcome {
             Outcome::Detected { detections } => say!("detections      {detections}"),
             Outcome::Trained { mask_rois, loss, micro_batch } => {
                 loss.inspect(|loss| say!("loss            {loss}"));
-                say!("mask RoIs       {mask_rois}");
-                micro_batch.inspect(|images| say!("micro-batch     {images} images at a time"));
+                mask_rois.inspect(|count| say!("mask RoIs       {count}"));
+                micro_batch.inspect(|images| say!("micro-batch     {images} {unit} at a time"));
             }
         }
         let note = if step_ms.is_none() { " (predicted)" } else { "" };

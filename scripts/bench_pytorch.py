@@ -1,0 +1,107 @@
+"""Eager PyTorch's side of `ebbtide bench --model resnet50|gpt2 --dtype bf16`. It prints one line of JSON.
+
+Both steps use autocast and a fused optimiser. ResNet-50 is channels-last with cuDNN's autotuner, and GPT-2 uses fused
+attention. The time is the median after three steps of warm-up, and the memory is the allocator's peak after them.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.nn import functional
+
+WARM_UP_STEPS = 3
+WIDTH, HEADS, LAYERS, VOCABULARY = 768, 12, 12, 50257
+
+Step = tuple[Callable[[], Tensor], torch.optim.Optimizer]
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.spread, self.gather = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU("tanh"), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.spread(self.norm(x)).chunk(3, dim=2)
+        q, k, v = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.gather(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def gpt2(batch: int, length: int, vocabulary: int) -> Step:
+    words, places = nn.Embedding(vocabulary, WIDTH), nn.Embedding(length, WIDTH)
+    blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+    model = nn.ModuleList([words, places, blocks]).cuda()
+    for weight in model.parameters():
+        if weight.dim() == 2:
+            nn.init.normal_(weight, std=0.02)
+    tokens, targets = torch.randint(VOCABULARY, (2, batch, length), device="cuda")
+
+    def loss() -> Tensor:
+        hidden = blocks(words(tokens) + places.weight)
+        return functional.cross_entropy(functional.linear(hidden, words.weight).flatten(0, 1), targets.flatten())
+
+    return loss, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def resnet50(batch: int, size: int) -> Step:
+    torch.backends.cudnn.benchmark = True
+    model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, size, size, device="cuda", dtype=torch.bfloat16)
+    images = images.contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(1000, (batch,), device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4, fused=True)
+    return lambda: functional.cross_entropy(model(images), labels), optimizer
+
+
+def measure(step: Step, steps: int) -> dict[str, float]:
+    loss, optimizer = step
+    seconds = []
+    for index in range(WARM_UP_STEPS + steps):
+        if index == WARM_UP_STEPS:
+            # The autotuner's trial workspaces are not the step's memory.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16):
+            value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return {
+        "step_ms": round(statistics.median(seconds[WARM_UP_STEPS:]) * 1e3, 1),
+        "peak_allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
+        "peak_reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=["resnet50", "gpt2"], required=True)
+    parser.add_argument("--batch", type=int, help="default: 256 images or 16 texts")
+    parser.add_argument("--size", type=int, help="default: 224 pixels or 1024 tokens")
+    parser.add_argument("--vocabulary", type=int, default=VOCABULARY, help="50304 aligns the head, which is faster")
+    parser.add_argument("--steps", type=int, default=10)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    if args.model == "gpt2":
+        step = gpt2(args.batch or 16, args.size or 1024, args.vocabulary)
+    else:
+        step = resnet50(args.batch or 256, args.size or 224)
+    print(json.dumps({"config": vars(args), "device": torch.cuda.get_device_name(), **measure(step, args.steps)}))
+
+
+if __name__ == "__main__":
+    main()
