@@ -1,9 +1,10 @@
 //! A training framework whose autograd is built around GPU memory.
 
+pub mod language;
 mod open_device;
 pub mod plan;
 
-pub use ebbtide_autograd::{ConvOptions, Generator, Gradients, Pair, Param, PoolOptions, Tensor};
+pub use ebbtide_autograd::{AttentionOptions, ConvOptions, Generator, Gradients, Pair, Param, PoolOptions, Tensor};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_device::{
@@ -27,8 +28,10 @@ pub mod op {
 
 /// What a training loop needs, for `use ebbtide::prelude::*`.
 pub mod prelude {
-    pub use crate::nn::{AdamW, Epilogue, Init, Module, Optimizer, ParamGroup, Schedule, Sgd};
+    pub use crate::nn::{AdamW, Epilogue, Init, LossScale, Module, Optimizer, ParamGroup, Schedule, Sgd};
+    pub use crate::nn::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
     pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
+    pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
-    pub use crate::{ConvOptions, PoolOptions, checkpoint, no_grad};
+    pub use crate::{AttentionOptions, ConvOptions, PoolOptions, checkpoint, no_grad};
 }

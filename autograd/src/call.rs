@@ -91,9 +91,15 @@ impl Call {
     }
 
     #[track_caller]
-    pub(crate) fn output_with_layout(mut self, layout: Layout, dtype: DType) -> Self {
-        let view = View { dtype, layout };
-        self.outputs.push((Target::New { bytes: view.bytes() }, view));
+    pub(crate) fn output_with_layout(self, layout: Layout, dtype: DType) -> Self {
+        self.output_part(layout, layout, dtype)
+    }
+
+    /// A new output of which the kernel sees only a part. Later calls must write the rest.
+    #[track_caller]
+    pub(crate) fn output_part(mut self, whole: Layout, part: Layout, dtype: DType) -> Self {
+        let view = View { dtype, layout: whole };
+        self.outputs.push((Target::New { bytes: view.bytes() }, View { dtype, layout: part }));
         self.results.push(view);
         self
     }

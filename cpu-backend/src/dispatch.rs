@@ -4,7 +4,10 @@ use std::any::Any;
 
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
 
-use crate::{conv, map, matmul, norm, number::with_float, optimizer, pool, random, rows, sum};
+use crate::{
+    attention, conv, map, matmul, norm, number::with_float, optimizer, pool, random, resize, rows, sample_norm,
+    softmax, sum,
+};
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
     let any: &dyn Any = kernel;
@@ -28,11 +31,14 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         map::map,
         matmul::matmul,
         float!(sum::sum),
+        float!(attention::forward),
+        float!(attention::backward),
         float!(conv::forward),
         float!(conv::data_grad),
         float!(conv::weight_grad),
         float!(norm::moments),
         norm::fold,
+        float!(norm::normalize),
         float!(norm::param_grads),
         float!(norm::input_grad),
         float!(pool::max),
@@ -41,9 +47,18 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         float!(pool::average_backward),
         float!(pool::upsample),
         float!(pool::upsample_backward),
-        float!(rows::softmax),
-        float!(rows::cross_entropy),
-        float!(rows::cross_entropy_backward),
+        float!(resize::forward),
+        float!(resize::backward),
+        float!(resize::max),
+        float!(resize::max_backward),
+        float!(sample_norm::row_norm),
+        float!(sample_norm::input_grad),
+        float!(sample_norm::param_grads),
+        float!(sample_norm::group_sums),
+        float!(softmax::softmax),
+        float!(softmax::cross_entropy),
+        softmax::cross_entropy_backward,
+        softmax::cross_entropy_to_gradient,
         rows::select,
         float!(rows::add),
         optimizer::sgd,

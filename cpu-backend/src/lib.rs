@@ -3,6 +3,7 @@
 //! Large kernels run on every core, or on `RAYON_NUM_THREADS` threads. How work is cut up depends on shapes alone, so
 //! one machine gives the same bits on every run, with any number of threads.
 
+mod attention;
 mod backend;
 mod check;
 mod conv;
@@ -16,7 +17,10 @@ mod optimizer;
 mod parallel;
 mod pool;
 mod random;
+mod resize;
 mod rows;
+mod sample_norm;
+mod softmax;
 mod sum;
 
 use ebbtide_device::{Device, Result};

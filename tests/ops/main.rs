@@ -1,10 +1,13 @@
 //! Every op on every device, against naive `f64` references.
 
+mod attention;
+mod attention_memory;
 mod check;
 mod conv;
 mod create;
 mod elementwise;
 mod failure;
+mod functions;
 mod grad_check;
 mod gradients;
 mod index;
@@ -20,6 +23,7 @@ mod random;
 mod rearrange;
 mod reduce;
 mod reference;
+mod resize;
 mod transfer;
 mod view;
 
@@ -27,6 +31,7 @@ fn main() {
     let families = [
         transfer::cases(),
         elementwise::cases(),
+        functions::cases(),
         view::cases(),
         index::cases(),
         parts::cases(),
@@ -37,8 +42,11 @@ fn main() {
         loss::cases(),
         random::cases(),
         pool::cases(),
+        resize::cases(),
         norm::cases(),
         matmul::cases(),
+        attention::cases(),
+        attention_memory::cases(),
         conv::cases(),
         gradients::cases(),
         grad_check::cases(),

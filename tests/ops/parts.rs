@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use ebbtide::{DType, Device, Tensor};
+use ebbtide::{DType, Device, Gradients, Tensor};
 use ebbtide_testing::{Case, cases};
 
 use crate::{
@@ -10,7 +10,13 @@ use crate::{
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![slices_by_every_kind_of_range, each_part_of_a_split, chunks, parts_share_one_buffer_and_one_gradient]
+    cases![
+        slices_by_every_kind_of_range,
+        each_part_of_a_split,
+        chunks,
+        parts_share_one_buffer_and_one_gradient,
+        parts_run_backward_apart
+    ]
 }
 
 const SHAPE: [usize; 3] = [2, 7, 8];
@@ -59,4 +65,13 @@ fn parts_share_one_buffer_and_one_gradient(device: &Device) {
     let (whole, part) = (4 * x.count(), 4 * x.count() / 8);
     assert_eq!(device.memory_stats().peak_allocated.0 - before.allocated.0, whole + part);
     assert_eq!(gradients.of(&x).unwrap().to_vec::<f32>().unwrap(), vec![1.0; x.count()]);
+}
+
+fn parts_run_backward_apart(device: &Device) {
+    let x = Tensor::ones([3], DType::F32, device).tracked();
+    let mut gradients = Gradients::default();
+    for (part, factor) in x.clone().chunk(0, 3).into_iter().zip([2.0, 5.0]) {
+        gradients = (part * factor).backward_onto(gradients).unwrap();
+    }
+    assert_eq!(gradients.of(&x).unwrap().to_vec::<f32>().unwrap(), [2.0, 5.0, 0.0]);
 }

@@ -8,7 +8,7 @@ use ebbtide_device::{
 use crate::{Call, TapeEntry, Tensor};
 
 /// Kernels load 16 bytes at a time.
-const ALIGNMENT: usize = 16;
+pub(super) const ALIGNMENT: usize = 16;
 
 impl Tensor {
     /// Converts the elements. A float becomes an integer by truncation, and leaves the tape.

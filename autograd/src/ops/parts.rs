@@ -2,10 +2,15 @@
 
 use std::{
     fmt::Debug,
-    ops::{Bound, RangeBounds},
+    ops::{Bound, Range, RangeBounds},
 };
 
-use crate::Tensor;
+use ebbtide_device::{
+    Layout,
+    kernels::{Map, MapOp},
+};
+
+use crate::{Call, Slots, TapeEntry, Tensor};
 
 impl Tensor {
     /// A view of a range of positions along `axis`, as in `x.slice(1, 2..)`. Saves nothing.
@@ -34,12 +39,14 @@ impl Tensor {
         let (size, sizes) = (self.expect_axis("split", axis), Vec::from_iter(sizes));
         let total = sizes.iter().copied().try_fold(0, usize::checked_add);
         assert!(total == Some(size), "split: the sizes {sizes:?} do not add up to axis {axis} of {self:?}");
-        let (mut parts, mut start) = (Vec::with_capacity(sizes.len()), 0);
+        let (mut ranges, mut start) = (Vec::with_capacity(sizes.len()), 0);
         for len in sizes {
-            parts.push(self.clone().narrow(axis, start, len));
+            ranges.push(start..start + len);
             start += len;
         }
-        parts
+        let (entry, whole) = (TapeEntry::new([&self]), self.layout());
+        let views = ranges.iter().map(|range| self.clone().with_layout(cut(whole, axis, range))).collect();
+        entry.record_views(views, move |gradients, slots| join(gradients, whole.packed(), axis, &ranges, slots))
     }
 
     /// Views of `count` consecutive parts of `axis`. Saves nothing.
@@ -53,4 +60,35 @@ impl Tensor {
         let len = size.div_ceil(count);
         self.split(axis, (0..count).map(|part| size.saturating_sub(part * len).min(len)))
     }
+}
+
+fn cut(whole: Layout, axis: usize, range: &Range<usize>) -> Layout {
+    whole.slice(axis, range.start, range.len(), 1)
+}
+
+/// Writes each part of the whole's gradient once: a copy of the part's gradient, or zeros if it has none. If the whole
+/// has a gradient already, the parts add into it.
+fn join(gradients: Vec<Option<Tensor>>, whole: Layout, axis: usize, ranges: &[Range<usize>], slots: &mut Slots<'_>) {
+    let any = gradients.iter().flatten().next().expect("an entry runs only with a gradient");
+    if any.shape() == whole.shape {
+        return slots.add(0, any.clone());
+    }
+    let (device, dtype) = (any.device().clone(), any.dtype());
+    let mut total = slots.take(0);
+    let adds = total.is_some();
+    for (gradient, range) in gradients.into_iter().zip(ranges) {
+        let kernel = match (&gradient, adds) {
+            (None, true) => continue,
+            (Some(_), true) => Map { op: MapOp::Add, in_place: Some(0) },
+            (None, false) => Map { op: MapOp::Fill(0.0), in_place: None },
+            (Some(_), false) => Map { op: MapOp::Copy, in_place: None },
+        };
+        let call = Call::new(&device, kernel).inputs(&gradient);
+        let call = match total {
+            Some(total) => call.update_part(total, |whole| cut(whole, axis, range)),
+            None => call.output_part(whole, cut(whole, axis, range), dtype),
+        };
+        total = Some(call.run());
+    }
+    slots.add(0, total.expect("there is a part"));
 }

@@ -1,11 +1,9 @@
-use std::sync::Arc;
-
 use ebbtide_device::{Error, Result};
 
 use super::{
     Gradients, Slots,
-    entry::{Edge, Entry, Pending},
-    no_grad,
+    entry::{Edge, Pending},
+    off_the_tape,
     slots::Frontier,
 };
 use crate::{Tensor, recompute::unrecorded};
@@ -24,11 +22,7 @@ impl Tensor {
     /// with only one set of gradients in memory.
     #[track_caller]
     pub fn backward_onto(self, earlier: Gradients) -> Result<Gradients> {
-        assert!(
-            self.count() == 1,
-            "backward needs a loss of one element, got {self:?}: reduce it, or use backward_from"
-        );
-        let one = unrecorded(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device()));
+        let one = self.unit_gradient();
         self.backward_with(one, earlier)
     }
 
@@ -40,50 +34,59 @@ impl Tensor {
         self.backward_with(gradient, Gradients::default())
     }
 
-    fn backward_with(mut self, gradient: Tensor, earlier: Gradients) -> Result<Gradients> {
+    fn backward_with(self, gradient: Tensor, earlier: Gradients) -> Result<Gradients> {
+        off_the_tape(|| run(self.into_frontier(gradient, earlier)?, |_| ()))
+    }
+
+    #[track_caller]
+    pub(super) fn unit_gradient(&self) -> Tensor {
+        assert!(
+            self.count() == 1,
+            "backward needs a loss of one element, got {self:?}: reduce it, or use backward_from"
+        );
+        unrecorded(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device()))
+    }
+
+    pub(super) fn into_frontier(mut self, gradient: Tensor, earlier: Gradients) -> Result<Frontier> {
         let Some(edge) = self.edge.take() else { return self.check().and(Err(Error::NotTracked)) };
-        unrecorded(|| {
-            no_grad(|| {
-                let gradient = gradient.detach().cast(self.dtype());
-                let error = self.check().and(gradient.check()).and(earlier.check()).err();
-                let leaves = earlier.0.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
-                let mut frontier = Frontier { error, leaves, ..Frontier::default() };
-                let slot = frontier.slot(&edge);
-                *slot = Some(slot.take().into_iter().fold(gradient, |sum, earlier| sum + earlier));
-                drop((self, edge));
-                run(frontier)
-            })
-        })
+        let gradient = gradient.detach().cast(self.dtype());
+        let error = self.check().and(gradient.check()).and(earlier.check()).err();
+        let leaves = earlier.0.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
+        let mut frontier = Frontier { error, leaves, ..Frontier::default() };
+        let slot = frontier.slot(&edge);
+        *slot = Some(slot.take().into_iter().fold(gradient, |sum, earlier| sum + earlier));
+        Ok(frontier)
     }
 }
 
-fn run(mut frontier: Frontier) -> Result<Gradients> {
-    while frontier.error.is_none()
-        && let Some((_, (entry, gradients))) = frontier.entries.pop_last()
-    {
+/// Calls `between` before each entry, and after the last.
+pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)) -> Result<Gradients> {
+    loop {
+        between(&mut frontier);
+        if let Some(error) = frontier.error.take() {
+            discard(frontier);
+            return Err(error);
+        }
+        let Some((_, (entry, gradients))) = frontier.entries.pop_last() else { break };
         if gradients.iter().all(Option::is_none) {
             continue;
         }
-        let pending = entry.pending.lock().take();
-        match pending {
-            Some(Pending { inputs, rule, place, recipes }) => {
+        match entry.take_pending() {
+            Some(Pending { inputs, rule, place, recipes, .. }) => {
                 place.enter(|| rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }));
                 drop(recipes);
             }
             None => frontier.error = Some(Error::GraphConsumed),
         }
     }
-    if let Some(error) = frontier.error {
-        discard(frontier.entries.into_values().map(|(entry, _)| entry).collect());
-        return Err(error);
-    }
     Ok(Gradients(frontier.leaves.into_iter().filter_map(|(leaf, gradient)| Some((leaf, gradient?))).collect()))
 }
 
 /// Frees the rest of a failed step, even if the caller still holds some of its tensors.
-fn discard(mut entries: Vec<Arc<Entry>>) {
+pub(super) fn discard(frontier: Frontier) {
+    let mut entries: Vec<_> = frontier.entries.into_values().map(|(entry, _)| entry).collect();
     while let Some(entry) = entries.pop() {
-        let Some(pending) = entry.pending.lock().take() else { continue };
+        let Some(pending) = entry.take_pending() else { continue };
         entries.extend(pending.inputs.into_iter().flatten().filter_map(|input| match input.edge {
             Edge::Output(entry, _) => Some(entry),
             Edge::Leaf(_) => None,

@@ -48,6 +48,7 @@ pub(crate) struct Entry {
 }
 
 type Rule = Box<dyn FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send>;
+type Renewal = Arc<dyn Fn() -> Rule + Send + Sync>;
 
 pub(super) struct Pending {
     pub inputs: Vec<Option<Input>>,
@@ -55,13 +56,28 @@ pub(super) struct Pending {
     pub place: Place,
     /// How its outputs were made, so that they can be evicted.
     pub recipes: Vec<Arc<Recipe>>,
+    /// Gives the rule again, for an entry that backward does not use up.
+    pub renewal: Option<Renewal>,
 }
 
 /// An input whose gradient is wanted.
+#[derive(Clone)]
 pub(super) struct Input {
     pub edge: Edge,
     pub shape: Shape,
     pub dtype: DType,
+}
+
+impl Entry {
+    pub(super) fn take_pending(&self) -> Option<Pending> {
+        let mut slot = self.pending.lock();
+        let pending = slot.take()?;
+        *slot = pending.renewal.clone().map(|renewal| {
+            let (inputs, place) = (pending.inputs.clone(), pending.place.clone());
+            Pending { inputs, rule: renewal(), place, recipes: Vec::new(), renewal: Some(renewal) }
+        });
+        Some(pending)
+    }
 }
 
 impl Drop for Entry {
@@ -139,7 +155,7 @@ impl TapeEntry {
         let rule = |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
             rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
         };
-        Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule)), 0)), ..output }
+        Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule), None), 0)), ..output }
     }
 
     /// Like `record`, for several outputs. An output that did not reach the loss has no gradient.
@@ -148,7 +164,21 @@ impl TapeEntry {
         outputs: Vec<Tensor>,
         rule: impl FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send + 'static,
     ) -> Vec<Tensor> {
-        let entry = self.wants_any().then(|| self.into_entry(outputs.len(), Box::new(rule)));
+        self.record_outputs(outputs, Box::new(rule), None)
+    }
+
+    /// Like `record_many`, for a rule that saves nothing. Each output may then have a backward pass of its own.
+    pub(crate) fn record_views(
+        self,
+        views: Vec<Tensor>,
+        rule: impl Fn(Vec<Option<Tensor>>, &mut Slots<'_>) + Clone + Send + Sync + 'static,
+    ) -> Vec<Tensor> {
+        let renewal: Renewal = Arc::new(move || Box::new(rule.clone()));
+        self.record_outputs(views, renewal(), Some(renewal))
+    }
+
+    fn record_outputs(self, outputs: Vec<Tensor>, rule: Rule, renewal: Option<Renewal>) -> Vec<Tensor> {
+        let entry = self.wants_any().then(|| self.into_entry(outputs.len(), rule, renewal));
         let place = |(index, output): (usize, Tensor)| {
             let entry = entry.clone().filter(|_| output.dtype().is_float());
             Tensor { edge: entry.map(|entry| Edge::Output(entry, index)), ..output }
@@ -156,9 +186,10 @@ impl TapeEntry {
         outputs.into_iter().enumerate().map(place).collect()
     }
 
-    fn into_entry(self, outputs: usize, rule: Rule) -> Arc<Entry> {
+    fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
-        let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes: span.take_recipes() }));
+        let recipes = span.take_recipes();
+        let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes, renewal }));
         Arc::new(Entry { sequence: next_id(), outputs, pending })
     }
 }

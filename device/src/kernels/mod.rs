@@ -9,6 +9,7 @@
 //! - Arrays may pass 2³¹ elements.
 //! - On the CPU its result is the same, bit for bit, on every run.
 
+mod attention;
 mod conv;
 mod map;
 mod matmul;
@@ -16,8 +17,11 @@ mod norm;
 mod optimizer;
 mod pool;
 mod random;
+mod resize;
 mod rows;
+mod sample_norm;
 
+pub use attention::*;
 pub use conv::*;
 pub use map::*;
 pub use matmul::*;
@@ -25,7 +29,9 @@ pub use norm::*;
 pub use optimizer::*;
 pub use pool::*;
 pub use random::*;
+pub use resize::*;
 pub use rows::*;
+pub use sample_norm::*;
 
 /// Room for the partial results of a reduction that many blocks share.
 pub const REDUCTION_WORKSPACE: usize = 2 << 20;
