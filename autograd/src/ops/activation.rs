@@ -32,6 +32,65 @@ impl Tensor {
         self.unary(MapOp::Tanh, MapOp::TanhBackward, Reads::Output)
     }
 
+    /// `x · Φ(x)`, where `Φ` is the standard normal distribution function. Saves its input.
+    #[track_caller]
+    pub fn gelu(self) -> Self {
+        self.unary(MapOp::Gelu, MapOp::GeluBackward, Reads::Input)
+    }
+
+    /// The approximation of [`gelu`](Self::gelu) by `tanh`, which GPT-2 uses. Saves its input.
+    #[track_caller]
+    pub fn gelu_tanh(self) -> Self {
+        self.unary(MapOp::GeluTanh, MapOp::GeluTanhBackward, Reads::Input)
+    }
+
+    /// `x · sigmoid(x)`. Saves its input.
+    #[doc(alias = "swish")]
+    #[track_caller]
+    pub fn silu(self) -> Self {
+        self.unary(MapOp::Silu, MapOp::SiluBackward, Reads::Input)
+    }
+
+    /// `x · hardsigmoid(x)`. Saves its input.
+    #[track_caller]
+    pub fn hardswish(self) -> Self {
+        self.unary(MapOp::Hardswish, MapOp::HardswishBackward, Reads::Input)
+    }
+
+    /// `clamp(x + 3, 0, 6) / 6`. Saves its input.
+    #[track_caller]
+    pub fn hardsigmoid(self) -> Self {
+        self.unary(MapOp::Hardsigmoid, MapOp::HardsigmoidBackward, Reads::Input)
+    }
+
+    /// The sine, of radians. Saves its input.
+    #[track_caller]
+    pub fn sin(self) -> Self {
+        self.unary(MapOp::Sin, MapOp::SinBackward, Reads::Input)
+    }
+
+    /// The cosine, of radians. Saves its input.
+    #[track_caller]
+    pub fn cos(self) -> Self {
+        self.unary(MapOp::Cos, MapOp::CosBackward, Reads::Input)
+    }
+
+    /// `x` to this power. Saves its input.
+    #[doc(alias = "pow")]
+    #[track_caller]
+    pub fn powf(self, exponent: f32) -> Self {
+        self.unary(MapOp::Pow { exponent }, MapOp::PowBackward { exponent }, Reads::Input)
+    }
+
+    /// `|x|`, of any dtype. Its slope at 0 is 0. Saves its input.
+    #[track_caller]
+    pub fn abs(self) -> Self {
+        match self.dtype() {
+            dtype if dtype.is_float() => self.unary(MapOp::Abs, MapOp::AbsBackward, Reads::Input),
+            dtype => map(MapOp::Abs, [self], dtype),
+        }
+    }
+
     /// `eˣ`. Saves its output.
     #[track_caller]
     pub fn exp(self) -> Self {

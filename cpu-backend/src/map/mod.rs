@@ -36,11 +36,14 @@ pub fn map(kernel: &Map, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     inputs.iter().for_each(|input| assert_eq!(input.shape, y.shape, "an operand of {op:?} and its output"));
 
     let order = y.layout().order();
+    let is_exact = op.is_exact_on(inputs.iter().map(|input| input.dtype).chain([y.dtype]));
     match (op, inputs) {
         (MapOp::Fill(value), _) if y.dtype == DType::I32 => fill(value as i32, y, &order),
         (MapOp::Fill(value), _) if y.dtype == DType::U8 => fill(value as u8, y, &order),
         (MapOp::Copy, []) => {}
         (MapOp::Copy, [a]) if a.dtype == y.dtype => with_number!(y.dtype, T => copy::<T>(a, y, &order)),
+        _ if is_exact && y.dtype == DType::I32 => compute_exactly(kernel, inputs, y, &order, identity),
+        _ if is_exact => compute_exactly(kernel, inputs, y, &order, |value| value as u8),
         _ => with_number!(y.dtype, T => compute::<T>(kernel, inputs, y, &order)),
     }
 }
@@ -113,6 +116,38 @@ fn compute<T: Number>(&Map { op, in_place }: &Map, inputs: &[HostInput], y: &mut
                 ops::apply(op, operands, &mut result[..len]);
                 to.scatter((values, base), start, &result[..len], T::narrow);
             }
+        }
+    });
+}
+
+/// Like [`compute`], in `i32`.
+fn compute_exactly<T: Number + Into<i32>>(
+    &Map { op, in_place }: &Map,
+    inputs: &[HostInput],
+    y: &mut HostOutput,
+    order: &[usize],
+    wrap: impl Fn(i32) -> T + Sync,
+) {
+    let to = Walk::new(y, order);
+    let mut inputs = inputs.iter().map(|input| (input, Walk::new(input, order)));
+    let sources = [0, 1, 2].map(|operand| if in_place == Some(operand) { None } else { inputs.next() });
+
+    for_each_part::<T>(y, &to, 1, |Part { positions, values, base }| {
+        let (mut blocks, mut result) = ([[0; BLOCK]; 3], [0; BLOCK]);
+        for positions in pieces(positions, BLOCK) {
+            let (start, len) = (positions.start, positions.len());
+            for (source, block) in sources.iter().zip(&mut blocks).take(op.arity()) {
+                let block = &mut block[..len];
+                match source {
+                    Some((input, from)) if input.dtype == DType::I32 => {
+                        from.gather((input.slice(), 0), start, block, identity);
+                    }
+                    Some((input, from)) => from.gather((input.slice::<u8>(), 0), start, block, i32::from),
+                    None => to.gather((values, base), start, block, T::into),
+                }
+            }
+            ops::apply_exactly(op, blocks.each_ref().map(|block| &block[..len]), &mut result[..len]);
+            to.scatter((values, base), start, &result[..len], &wrap);
         }
     });
 }

@@ -5,6 +5,7 @@ use ebbtide_device::{
 
 use super::{
     check,
+    opcode::{Opcode, encode},
     walk::{MAX_ARRAYS, Walk},
     words,
 };
@@ -13,37 +14,6 @@ static SOURCE: CudaSource = source!("map.cu");
 
 /// From this many elements on, a flat array of odd length is worth a second launch for its last few.
 const WORTH_TWO_LAUNCHES: usize = 1 << 16;
-
-/// In the order of `Opcode` in `map.cu`.
-#[derive(Clone, Copy)]
-enum Opcode {
-    Fill,
-    Copy,
-    CopyBf16Bits,
-    Affine,
-    Relu,
-    Exp,
-    Log,
-    Sqrt,
-    Sigmoid,
-    Tanh,
-    Clamp,
-    Add,
-    Sub,
-    Mul,
-    Div,
-    AddRelu,
-    Lerp,
-    ReluBackward,
-    SigmoidBackward,
-    TanhBackward,
-    ClampBackward,
-    Bce,
-    SmoothL1,
-    MulAdd,
-    BceBackward,
-    SmoothL1Backward,
-}
 
 pub(super) fn elementwise(kernel: &Map, call: &CudaCall) -> Result<()> {
     let [output] = check::exactly(call.outputs);
@@ -68,11 +38,16 @@ pub(crate) fn map(map: Map, inputs: &[Array], output: &Array, call: &CudaCall) -
         arrays[1 + operand] = *input;
     }
     let (opcode, settings) = encode(map.op, &mut arrays);
-    let mut pass = Pass { arrays, arity, opcode, settings };
+    let special = match map.op {
+        MapOp::Sin | MapOp::Cos | MapOp::Pow { .. } => Some("map1_slow"),
+        MapOp::SinBackward | MapOp::CosBackward | MapOp::PowBackward { .. } => Some("map2_slow"),
+        op => op.is_exact_on(arrays.map(|array| array.dtype)).then_some("map_exactly"),
+    };
+    let mut pass = Pass { arrays, arity, opcode, settings, special };
 
     let walk = Walk::new(output.shape, &arrays.map(|array| array.strides)[..=arity]);
     let run = walk.axes[0].size;
-    if !pass.is_packed(&walk, 0) {
+    if special.is_some() || !pass.is_packed(&walk, 0) {
         pass.launch(&walk, 1, call)
     } else if run.is_multiple_of(8) {
         pass.launch(&walk, 8, call)
@@ -95,12 +70,17 @@ struct Pass {
     arity: usize,
     opcode: Opcode,
     settings: [f32; 2],
+    /// The function of an op that the usual ones leave out. It takes one element a thread.
+    special: Option<&'static str>,
 }
 
 impl Pass {
-    /// Whether an array can be reached 16 bytes at a time.
+    /// Whether an array can be reached 16 bytes at a time, or a `u8` output 8.
     fn is_packed(&self, walk: &Walk, index: usize) -> bool {
         let Array { dtype, address, .. } = self.arrays[index];
+        if dtype == DType::U8 {
+            return index == 0 && address.is_multiple_of(8) && walk.has_aligned_runs(index, 8);
+        }
         dtype.is_float() && address.is_multiple_of(16) && walk.has_aligned_runs(index, 16 / dtype.size())
     }
 
@@ -113,60 +93,9 @@ impl Pass {
         let fields = walk.words(width, packed);
         let ([out, a, b, c], [p, q]) = (self.arrays.each_ref().map(Into::into), self.settings.map(Into::into));
         let arguments = [out, a, b, c, words(&fields), (self.opcode as i32).into(), p, q];
+        let function = self.special.unwrap_or(functions[self.arity]);
         // SAFETY: the walk follows each array's own strides over their common shape, and reaches an array 16 bytes at
         // a time only where it is aligned. No two threads write one element.
-        unsafe { call.launch(&SOURCE, functions[self.arity], CudaGrid::covering(walk.count() / width), &arguments) }
-    }
-}
-
-/// The opcode and its settings. An `i32` would lose digits as a float, so fills and copies pass its bits off as `f32`.
-fn encode(op: MapOp, [output, first, ..]: &mut [Array; MAX_ARRAYS]) -> (Opcode, [f32; 2]) {
-    let plain = |opcode| (opcode, [0.0; 2]);
-    match op {
-        MapOp::Fill(value) => {
-            let value = match output.dtype {
-                DType::I32 => {
-                    output.dtype = DType::F32;
-                    f32::from_bits((value as i32).cast_unsigned())
-                }
-                DType::U8 => f32::from(value as u8),
-                _ => value as f32,
-            };
-            (Opcode::Fill, [value, 0.0])
-        }
-        MapOp::Copy => match (first.dtype, output.dtype) {
-            (DType::BF16, DType::BF16) | (DType::F16, DType::F16) => {
-                (first.dtype, output.dtype) = (DType::BF16, DType::BF16);
-                plain(Opcode::CopyBf16Bits)
-            }
-            (DType::I32, DType::I32) => {
-                (first.dtype, output.dtype) = (DType::F32, DType::F32);
-                plain(Opcode::Copy)
-            }
-            _ => plain(Opcode::Copy),
-        },
-        MapOp::Affine { scale, shift } => (Opcode::Affine, [scale, shift]),
-        MapOp::Relu => plain(Opcode::Relu),
-        MapOp::Exp => plain(Opcode::Exp),
-        MapOp::Log => plain(Opcode::Log),
-        MapOp::Sqrt => plain(Opcode::Sqrt),
-        MapOp::Sigmoid => plain(Opcode::Sigmoid),
-        MapOp::Tanh => plain(Opcode::Tanh),
-        MapOp::Clamp { min, max } => (Opcode::Clamp, [min, max]),
-        MapOp::Add => plain(Opcode::Add),
-        MapOp::Sub => plain(Opcode::Sub),
-        MapOp::Mul { scale } => (Opcode::Mul, [scale, 0.0]),
-        MapOp::Div => plain(Opcode::Div),
-        MapOp::AddRelu => plain(Opcode::AddRelu),
-        MapOp::Lerp { weight } => (Opcode::Lerp, [weight, 0.0]),
-        MapOp::ReluBackward => plain(Opcode::ReluBackward),
-        MapOp::SigmoidBackward => plain(Opcode::SigmoidBackward),
-        MapOp::TanhBackward => plain(Opcode::TanhBackward),
-        MapOp::ClampBackward { min, max } => (Opcode::ClampBackward, [min, max]),
-        MapOp::BceWithLogits => plain(Opcode::Bce),
-        MapOp::SmoothL1 { beta } => (Opcode::SmoothL1, [beta, 0.0]),
-        MapOp::MulAdd => plain(Opcode::MulAdd),
-        MapOp::BceWithLogitsBackward => plain(Opcode::BceBackward),
-        MapOp::SmoothL1Backward { beta } => (Opcode::SmoothL1Backward, [beta, 0.0]),
+        unsafe { call.launch(&SOURCE, function, CudaGrid::covering(walk.count() / width), &arguments) }
     }
 }

@@ -2,6 +2,7 @@
 ///
 /// All have the output's shape, with any dtype, strides and alignment each. Operands may be broadcast, and the output
 /// may have gaps, which keep their contents. A float stored as an integer is truncated and saturates.
+/// It computes in `f32`, unless [`MapOp::is_exact_on`] its dtypes.
 #[derive(Clone, Copy, Debug)]
 pub struct Map {
     pub op: MapOp,
@@ -33,6 +34,22 @@ pub enum MapOp {
         min: f32,
         max: f32,
     },
+    /// `a * Φ(a)`, with the standard normal distribution's `Φ`.
+    Gelu,
+    /// `a * sigmoid(2 * √(2/π) * (a + 0.044715 * a³))`
+    GeluTanh,
+    /// `a * sigmoid(a)`
+    Silu,
+    /// `a * hardsigmoid(a)`
+    Hardswish,
+    /// `clamp(a + 3, 0, 6) / 6`
+    Hardsigmoid,
+    Abs,
+    Sin,
+    Cos,
+    Pow {
+        exponent: f32,
+    },
     /// `a + b`
     Add,
     /// `a - b`
@@ -48,6 +65,30 @@ pub enum MapOp {
     /// `a + (b - a) * weight`
     Lerp {
         weight: f32,
+    },
+    /// The greater of `a` and `b`, or NaN if either is.
+    Maximum,
+    /// The lesser of `a` and `b`, or NaN if either is.
+    Minimum,
+    // These give 1 or 0. To the last three, anything but 0 is true.
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+    And,
+    Or,
+    Xor,
+    // These give `a` times the slope at `b`, from the gradient and the input.
+    GeluBackward,
+    GeluTanhBackward,
+    SiluBackward,
+    HardswishBackward,
+    HardsigmoidBackward,
+    AbsBackward,
+    SinBackward,
+    CosBackward,
+    PowBackward {
+        exponent: f32,
     },
     /// `b > 0 ? a : 0`, from the gradient and the output.
     ReluBackward,
@@ -68,6 +109,10 @@ pub enum MapOp {
     },
     /// `a * b + c`
     MulAdd,
+    /// `c != 0 ? a : b`
+    Where,
+    /// `b < c ? 0 : b == c ? a / 2 : a`, from the gradient and both inputs. It is the gradient of `b`.
+    MaximumBackward,
     /// `(sigmoid(a) - b) * c`
     BceWithLogitsBackward,
     /// With `d = a - b`: `(|d| < beta ? d / beta : sign(d)) * c`, where `sign(0)` is 0.
@@ -83,10 +128,23 @@ impl MapOp {
         match self {
             Fill(_) => 0,
             Copy | Affine { .. } | Relu | Exp | Log | Sqrt | Sigmoid | Tanh | Clamp { .. } => 1,
+            Gelu | GeluTanh | Silu | Hardswish | Hardsigmoid | Abs | Sin | Cos | Pow { .. } => 1,
+            Maximum | Minimum | Equal | NotEqual | Less | LessOrEqual | And | Or | Xor => 2,
+            GeluBackward | GeluTanhBackward | SiluBackward | HardswishBackward | HardsigmoidBackward => 2,
+            AbsBackward | SinBackward | CosBackward | PowBackward { .. } => 2,
             Add | Sub | Mul { .. } | Div | AddRelu | Lerp { .. } | BceWithLogits | SmoothL1 { .. } => 2,
             ReluBackward | SigmoidBackward | TanhBackward | ClampBackward { .. } => 2,
-            MulAdd | BceWithLogitsBackward | SmoothL1Backward { .. } => 3,
+            MulAdd | Where | MaximumBackward | BceWithLogitsBackward | SmoothL1Backward { .. } => 3,
         }
+    }
+
+    /// Whether it computes in `i32` when its operands and output have these dtypes. Results then wrap around, and a
+    /// division rounds towards zero, and gives 0 for a divisor of 0.
+    pub fn is_exact_on(self, dtypes: impl IntoIterator<Item = crate::DType>) -> bool {
+        use MapOp::*;
+        let is_arithmetic = matches!(self, Abs | Add | Sub | Mul { scale: 1.0 } | Div | Maximum | Minimum);
+        let is_logic = matches!(self, Equal | NotEqual | Less | LessOrEqual | And | Or | Xor | Where);
+        (is_arithmetic || is_logic) && dtypes.into_iter().all(|dtype| !dtype.is_float())
     }
 }
 
