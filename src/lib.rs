@@ -1,10 +1,14 @@
 //! A training framework whose autograd is built around GPU memory.
 
+#[cfg(feature = "burn")]
+pub mod burn;
 pub mod language;
 mod open_device;
+#[cfg(wip)]
+pub mod parallel;
 pub mod plan;
 
-pub use ebbtide_autograd::{AttentionOptions, ConvOptions, Generator, Gradients, Pair, Param, PoolOptions, Tensor};
+pub use ebbtide_autograd::{AttentionOptions, ConvOptions, Generator, Gradients, Operand, Order, Pair, Param, PoolOptions, Tensor};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_device::{
@@ -33,5 +37,5 @@ pub mod prelude {
     pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
-    pub use crate::{AttentionOptions, ConvOptions, PoolOptions, checkpoint, no_grad};
+    pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
 }

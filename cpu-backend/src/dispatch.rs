@@ -5,8 +5,8 @@ use std::any::Any;
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
 
 use crate::{
-    attention, conv, map, matmul, norm, number::with_float, optimizer, pool, random, resize, rows, sample_norm,
-    softmax, sum,
+    attention, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, rows,
+    sample_norm, softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
@@ -29,6 +29,10 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
     }
     try_each!(
         map::map,
+        map::gather,
+        map::scatter_add,
+        order::reduce,
+        order::sort,
         matmul::matmul,
         float!(sum::sum),
         float!(attention::forward),
@@ -56,6 +60,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         float!(sample_norm::param_grads),
         float!(sample_norm::group_sums),
         float!(softmax::softmax),
+        float!(softmax::log_softmax),
         float!(softmax::cross_entropy),
         softmax::cross_entropy_backward,
         softmax::cross_entropy_to_gradient,
@@ -64,6 +69,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         optimizer::sgd,
         optimizer::adamw,
         random::random,
+        random::integers,
     );
     kernel.cpu(inputs, outputs)
 }

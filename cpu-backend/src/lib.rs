@@ -14,6 +14,7 @@ mod matrix;
 mod norm;
 mod number;
 mod optimizer;
+mod order;
 mod parallel;
 mod pool;
 mod random;

@@ -1,82 +1,18 @@
-//! Softmax, cross entropy and lookups of rows.
+//! Lookups of rows.
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{AddRows, CrossEntropy, CrossEntropyBackward, SelectRows, Softmax},
+    kernels::{AddRows, SelectRows},
 };
 
 use crate::{
     check::{exactly, exactly_mut, row_major},
     number::{Number, add_to, with_number},
-    parallel::{self, TRANSCENDENTAL, edit_rows, edit_tiles, items_per_task},
-    sum::sum_slice,
+    parallel::{self, edit_tiles, items_per_task},
 };
 
 /// Each task of `add` reads all the indices, so there are few.
 const MOST_ADD_TASKS: usize = 16;
-
-fn largest<T: Number>(row: &[T]) -> f32 {
-    row.iter().map(|value| value.widen()).fold(f32::NEG_INFINITY, f32::max)
-}
-
-fn softmax_of<T: Number>(x: &[T], y: &mut [f32]) {
-    let largest = largest(x);
-    y.iter_mut().zip(x).for_each(|(y, x)| *y = (x.widen() - largest).exp());
-    let total = sum_slice(y, &f64::from) as f32;
-    y.iter_mut().for_each(|y| *y /= total);
-}
-
-/// A label as a class, or else the value that stands in for its row's result.
-fn class_of(label: i32, classes: usize) -> Result<usize, f32> {
-    match usize::try_from(label) {
-        Ok(class) if class < classes => Ok(class),
-        Ok(_) => Err(f32::NAN),
-        Err(_) => Err(0.0),
-    }
-}
-
-pub fn softmax<T: Number>(_: &Softmax, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([x], [y]) = (exactly(inputs), exactly_mut(outputs));
-    let [rows, width] = row_major(x);
-    assert_eq!(row_major(y), [rows, width]);
-    let x = x.slice::<T>();
-    edit_rows(y.slice::<T>(), width, width * TRANSCENDENTAL, |row, y| softmax_of(&x[row * width..][..width], y));
-}
-
-pub fn cross_entropy<T: Number>(_: &CrossEntropy, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([logits, labels], [losses]) = (exactly(inputs), exactly_mut(outputs));
-    let [rows, classes] = row_major(logits);
-    assert_eq!((row_major(labels), row_major(losses)), ([rows], [rows]));
-    let (logits, labels) = (logits.slice::<T>(), labels.slice::<i32>());
-    edit_rows(losses.slice::<f32>(), 1, classes * TRANSCENDENTAL, |row, loss| {
-        let logits = &logits[row * classes..][..classes];
-        loss[0] = match class_of(labels[row], classes) {
-            Ok(class) => {
-                let largest = largest(logits);
-                let total = sum_slice(logits, &|logit: T| (logit.widen() - largest).exp().into());
-                total.ln() as f32 - (logits[class].widen() - largest)
-            }
-            Err(value) => value,
-        };
-    });
-}
-
-pub fn cross_entropy_backward<T: Number>(_: &CrossEntropyBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([logits, labels, dlosses], [dlogits]) = (exactly(inputs), exactly_mut(outputs));
-    let [rows, classes] = row_major(logits);
-    assert_eq!((row_major(labels), row_major(dlosses), row_major(dlogits)), ([rows], [rows], [rows, classes]));
-    let (logits, labels, dlosses) = (logits.slice::<T>(), labels.slice::<i32>(), dlosses.slice::<f32>());
-    edit_rows(dlogits.slice::<T>(), classes, classes * TRANSCENDENTAL, |row, dlogits| {
-        match class_of(labels[row], classes) {
-            Ok(class) => {
-                softmax_of(&logits[row * classes..][..classes], dlogits);
-                dlogits[class] -= 1.0;
-                dlogits.iter_mut().for_each(|dlogit| *dlogit *= dlosses[row]);
-            }
-            Err(value) => dlogits.fill(value),
-        }
-    });
-}
 
 pub fn select(_: &SelectRows, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ([table, indices], [y]) = (exactly(inputs), exactly_mut(outputs));

@@ -23,6 +23,7 @@ pub struct Check {
     inputs: Vec<Input>,
     output_dtype: Option<DType>,
     least_tolerance: f32,
+    rounds_within: bool,
     relu: bool,
     has_gradients: bool,
     is_smooth: bool,
@@ -67,6 +68,7 @@ impl Check {
             inputs,
             output_dtype: None,
             least_tolerance: 0.0,
+            rounds_within: false,
             relu: false,
             has_gradients: true,
             is_smooth: true,
@@ -81,6 +83,11 @@ impl Check {
     /// The op rounds to fewer digits than its dtype has.
     pub fn rounds_to(self, least_tolerance: f32) -> Self {
         Self { least_tolerance, is_smooth: false, ..self }
+    }
+
+    /// Its output comes from values that it has rounded to the activations' dtype.
+    pub fn rounds_within(self) -> Self {
+        Self { rounds_within: true, ..self }
     }
 
     /// The op ends in a ReLU, which its reference leaves out.
@@ -183,7 +190,7 @@ impl Check {
         let mut output = op(if usage == Use::Consumed { std::mem::take(&mut inputs) } else { inputs.clone() });
         let output_dtype = self.output_dtype.unwrap_or(dtype);
         assert_eq!((&output.shape()[..], output.dtype()), (&expected.shape[..], output_dtype), "the output");
-        compare("the output", &output, &expected.output, output_dtype);
+        compare("the output", &output, &expected.output, if self.rounds_within { dtype } else { output_dtype });
         if usage == Use::Consumed {
             return assert!(!output.is_tracked(), "untracked inputs gave a tracked output");
         }

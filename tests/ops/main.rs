@@ -2,17 +2,24 @@
 
 mod attention;
 mod attention_memory;
+#[cfg(feature = "burn")]
+mod burn_data;
+#[cfg(feature = "burn-flex")]
+mod burn_oracle;
 mod check;
 mod conv;
 mod create;
 mod elementwise;
 mod failure;
 mod functions;
+mod gather;
 mod grad_check;
 mod gradients;
 mod index;
 mod input;
+mod linear_loss;
 mod loss;
+mod masks;
 mod matmul;
 mod norm;
 mod panics;
@@ -24,6 +31,8 @@ mod rearrange;
 mod reduce;
 mod reference;
 mod resize;
+mod sample_norm;
+mod statistics;
 mod transfer;
 mod view;
 
@@ -39,11 +48,16 @@ fn main() {
         create::cases(),
         print::cases(),
         reduce::cases(),
+        statistics::cases(),
+        masks::cases(),
+        gather::cases(),
         loss::cases(),
+        linear_loss::cases(),
         random::cases(),
         pool::cases(),
         resize::cases(),
         norm::cases(),
+        sample_norm::cases(),
         matmul::cases(),
         attention::cases(),
         attention_memory::cases(),
@@ -51,6 +65,10 @@ fn main() {
         gradients::cases(),
         grad_check::cases(),
         panics::cases(),
+        #[cfg(feature = "burn")]
+        burn_data::cases(),
+        #[cfg(feature = "burn-flex")]
+        burn_oracle::cases(),
     ];
     ebbtide_testing::run(families.concat());
 }

@@ -26,6 +26,11 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["matmul", "[2, 3]", "[4, 5]"], || x(&[2, 3]).matmul(x(&[4, 5])));
     expect_panic(&["matmul", "[2, 1, 1]", "[3, 1, 1]"], || x(&[2, 1, 1]).matmul(x(&[3, 1, 1])));
     expect_panic(&["linear", "[2, 3]", "[3, 5]"], || x(&[2, 3]).linear(x(&[3, 5]), None));
+    expect_panic(&["layer_norm", "[2, 3]", "[4]"], || x(&[2, 3]).layer_norm(x(&[3]), Some(x(&[4])), 0.0));
+    expect_panic(&["rms_norm", "[2, 3]", "[2]"], || x(&[2, 3]).rms_norm(x(&[2]), 0.0));
+    expect_panic(&["group_norm", "[1, 3, 4, 5]", "2 groups"], || map().group_norm(2, x(&[3]), x(&[3]), 0.0));
+    let labels = Tensor::zeros([7], DType::I32, device);
+    expect_panic(&["linear_cross_entropy", "[2, 3]", "[7]"], || x(&[2, 3]).linear_cross_entropy(x(&[5, 3]), labels));
     expect_panic(&["linear", "[5, 3]", "[4]"], || x(&[2, 3]).linear(x(&[5, 3]), Some(x(&[4]))));
     let (all_keys, lengths) = (AttentionOptions::new, Tensor::zeros([7], DType::I32, device));
     expect_panic(&["attention", "[1, 3, 4, 5]", "[4, 5]"], || map().attention(x(&[4, 5]), map(), all_keys()));
@@ -70,6 +75,14 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["sum_keep_axes", "[2, 3]"], || x(&[2, 3]).sum_keep_axes([2]));
     expect_panic(&["sum", "[2, 3]"], || x(&[2, 3]).sum([2]));
     expect_panic(&["mean", "twice"], || x(&[2, 3]).mean([1, 1]));
+    expect_panic(&["eq", "[2, 3]", "[4]"], || x(&[2, 3]).eq(x(&[4])));
+    expect_panic(&["if_else", "[2, 3]", "[4]"], || x(&[2, 3]).eq(0).if_else(0.0, x(&[4])));
+    expect_panic(&["masked_fill", "[2, 3]", "[3]"], || x(&[3]).masked_fill(x(&[2, 3]).eq(0), 0.0));
+    expect_panic(&["max", "[2, 0]"], || x(&[2, 0]).max([1]));
+    expect_panic(&["argmin", "[2, 0]"], || x(&[2, 0]).argmin(1));
+    expect_panic(&["gather", "[2, 3]", "[3, 3]"], || x(&[2, 3]).gather(1, x(&[3, 3]).cast(DType::I32)));
+    expect_panic(&["scatter_add", "[2]", "[4]"], || x(&[3]).scatter_add(0, x(&[2]).cast(DType::I32), x(&[4])));
+    expect_panic(&["top_k", "[2, 3]", "4"], || x(&[2, 3]).top_k(1, 4));
     expect_panic(&["softmax", "[2, 3]"], || x(&[2, 3]).softmax(2));
     expect_panic(&["cross_entropy", "[2, 3]", "[3]"], || x(&[2, 3]).cross_entropy(x(&[3]).cast(DType::I32)));
     expect_panic(&["bce_with_logits", "[2, 1]", "[2]"], || x(&[2, 1]).bce_with_logits(x(&[2])));
@@ -85,10 +98,17 @@ fn shapes_that_do_not_fit(device: &Device) {
 fn wrong_dtypes(device: &Device) {
     let [float, half, int] = [DType::F32, DType::BF16, DType::I32].map(|dtype| Tensor::zeros([2, 2], dtype, device));
     expect_panic(&["+", "f32[2, 2]", "bf16[2, 2]"], || float.clone() + half.clone());
-    expect_panic(&["*", "i32[2, 2]"], || int.clone() * int.clone());
+    expect_panic(&["*", "i32[2, 2]", "f32[2, 2]"], || int.clone() * float.clone());
+    expect_panic(&["lt", "i32[2, 2]", "f32[2, 2]"], || int.clone().lt(float.clone()));
+    expect_panic(&["maximum", "i32", "0.5"], || int.clone().maximum(0.5));
+    expect_panic(&["+", "u8", "256"], || int.clone().eq(0) + 256);
+    expect_panic(&["&", "u8", "i32[2, 2]"], || int.clone() & int.clone());
+    expect_panic(&["if_else", "u8", "f32[2, 2]"], || float.clone().if_else(1, 0));
+    expect_panic(&["gather", "i32", "f32[2, 2]"], || float.clone().gather(0, float.clone()));
+    expect_panic(&["scatter_add", "bf16[2, 2]"], || float.clone().scatter_add(0, int.clone(), half.clone()));
     expect_panic(&["i32[2, 2]"], || int.clone() * 2.0);
     expect_panic(&["Relu", "i32[2, 2]"], || int.clone().relu());
-    expect_panic(&["sum", "i32[2, 2]"], || int.clone().sum_all());
+    expect_panic(&["variance", "i32[2, 2]"], || int.clone().variance([0], 1));
     expect_panic(&["matmul", "f32[2, 2]", "bf16[2, 2]"], || float.clone().matmul(half.clone()));
     expect_panic(&["cat", "f32[2, 2]", "bf16[2, 2]"], || Tensor::cat([float.clone(), half.clone()], 0));
     expect_panic(&["select_rows", "f32[4]"], || float.clone().select_rows(float.clone().flatten(0)));
@@ -105,6 +125,7 @@ fn settings_out_of_range(device: &Device) {
     expect_panic(&["clamp"], || x().clamp(1.0, 0.0));
     expect_panic(&["dropout", "NaN"], || x().dropout(f32::NAN, &mut Generator::new(0)));
     expect_panic(&["smooth_l1", "-1"], || x().smooth_l1(x(), -1.0));
+    expect_panic(&["random_integers", "3..3"], || Tensor::random_integers([1], 3..3, &mut Generator::new(0), device));
     expect_panic(&["step_by"], || x().step_by(0, 0));
     expect_panic(&["cat"], || Tensor::cat([], 0));
     expect_panic(&["conv2d", "stride"], || x().conv2d(x(), None, ConvOptions::new().stride(0)));

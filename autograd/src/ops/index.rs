@@ -86,7 +86,10 @@ impl Tensor {
         let Some(indices) = entry.save_for(0, &indices) else { return picked };
         entry.record(picked, move |dy, slots| {
             let dy = dy.reshape([picks, width]).contiguous();
-            let total = Tensor::zeros([rows, width], DType::F32, dy.device());
+            let total = match slots.take(0) {
+                Some(partial) => partial.cast(DType::F32).contiguous().reshape([rows, width]),
+                None => Tensor::zeros([rows, width], DType::F32, dy.device()),
+            };
             let total = Call::new(dy.device(), AddRows).inputs([&dy, &indices.take()]).update(total).run();
             slots.add(0, total.reshape(shape));
         })

@@ -8,15 +8,21 @@ use ebbtide_device::{
 use super::map;
 use crate::{Call, TapeEntry, Tensor};
 
+/// Divides a sum of losses by the number of labels that are not negative, if there are any.
+#[track_caller]
+pub(super) fn mean_over_labelled(total: Tensor, labels: Tensor) -> Tensor {
+    let counted = (labels.cast(DType::F32) + 1.0).clamp(0.0, 1.0).sum_all();
+    total / counted.clamp(1.0, f32::INFINITY)
+}
+
 impl Tensor {
-    /// The mean cross entropy of logits `[R, C]` against `i32` labels `[R]`. Saves both.
+    /// The mean cross entropy of logits `[R, C]` against `i32` labels `[R]`. Saves both, and two numbers a row.
+    /// Backward overwrites the logits if nobody else holds them.
     ///
     /// Rows with a negative label do not count, and with no other row the loss is 0. A label from `C` up gives NaN.
     #[track_caller]
     pub fn cross_entropy(self, labels: Tensor) -> Self {
-        let total = self.cross_entropy_each(labels.clone()).sum_all();
-        let counted = (labels.cast(DType::F32) + 1.0).clamp(0.0, 1.0).sum_all();
-        total / counted.clamp(1.0, f32::INFINITY)
+        mean_over_labelled(self.cross_entropy_each(labels.clone()).sum_all(), labels)
     }
 
     /// Like [`cross_entropy`](Self::cross_entropy), with one loss a row. A negative label gives 0.
@@ -26,14 +32,22 @@ impl Tensor {
         assert!(fits && self.dtype().is_float(), "cross_entropy needs [R, C] and i32 [R], got {self:?} and {labels:?}");
         let entry = TapeEntry::new([&self]);
         let (logits, labels) = (self.contiguous(), labels.contiguous());
-        let call = Call::new(logits.device(), CrossEntropy).inputs([&logits, &labels]);
-        let losses = call.output(labels.shape(), DType::F32).run();
-        let Some((logits, labels)) = entry.wants_any().then(|| (logits.save(), labels.save())) else { return losses };
-        entry.record(losses, |dy, slots| {
-            let logits = logits.take();
+        let [rows, classes] = logits.dims();
+        let call = Call::new(logits.device(), CrossEntropy { classes }).inputs([&logits, &labels]);
+        let [losses, normalisers] = call.output([rows], DType::F32).output([rows, 2], DType::F32).run_array();
+        let Some(saved) = entry.wants_any().then(|| [&logits, &labels, &normalisers].map(Tensor::save)) else {
+            return losses;
+        };
+        entry.record(losses, move |dy, slots| {
+            let [logits, labels, normalisers] = saved.map(|saved| saved.take());
             let call =
-                Call::new(logits.device(), CrossEntropyBackward).inputs([&logits, &labels.take(), &dy.contiguous()]);
-            slots.add(0, call.output(logits.shape(), logits.dtype()).run());
+                Call::new(logits.device(), CrossEntropyBackward).inputs([&labels, &normalisers, &dy.contiguous()]);
+            let call = if logits.can_overwrite() {
+                call.update(logits)
+            } else {
+                call.input(&logits).output([rows, classes], logits.dtype())
+            };
+            slots.add(0, call.run());
         })
     }
 

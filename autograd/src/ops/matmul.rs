@@ -7,13 +7,13 @@ use super::map;
 use crate::{Call, TapeEntry, Tensor};
 
 /// The plain product, with the device's present precision.
-fn product_on(x: &Tensor) -> MatMul {
+pub(super) fn product_on(x: &Tensor) -> MatMul {
     MatMul { bias: false, relu: false, accumulate: false, tf32: x.device().tf32() }
 }
 
 /// Starts a call on `a [B, M, K]` and `b [B, K, N]`. Transposed views are read as they lie.
 #[track_caller]
-fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
+pub(super) fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
     let operands = [a, b].map(|matrices| {
         let transposed = Layout::in_order(matrices.shape(), &[0, 2, 1]);
         if matrices.layout().matches(&transposed) { matrices.to_layout(transposed) } else { matrices.contiguous() }
@@ -79,9 +79,10 @@ impl Tensor {
             _ => panic!("linear needs […, K], a weight [N, K] and a bias [N], got {self:?}, {weight:?} and {bias:?}"),
         };
         *shape.last_mut().expect("it has an axis") = n;
-        let x = self.reshape([1, rows, k]);
 
-        let entry = TapeEntry::new([Some(&x), Some(&weight), bias.as_ref()]);
+        // The entry comes before the reshape, so that its slot is the one that the input's other readers add into.
+        let (entry, input_shape) = (TapeEntry::new([Some(&self), Some(&weight), bias.as_ref()]), self.shape());
+        let x = self.detach().reshape([1, rows, k]);
         let (plain, dtype) = (product_on(&x), x.dtype());
         // A master weight's gradient is summed in f32 and never rounded.
         let weight_dtype = if weight.dtype() == dtype { dtype } else { DType::F32 };
@@ -110,7 +111,10 @@ impl Tensor {
                 );
             }
             if let Some(weight) = for_x {
-                slots.add(0, multiply(plain, dy, as_matrix(weight.take())).output([1, rows, k], dtype).run());
+                let partial = slots.take(0).map(|partial| partial.reshape([1, rows, k]));
+                let call = multiply(MatMul { accumulate: partial.is_some(), ..plain }, dy, as_matrix(weight.take()));
+                let dx = call.update_or_output(partial, Layout::contiguous([1, rows, k].into()), dtype).run();
+                slots.add(0, dx.reshape(input_shape));
             }
         });
         y.reshape(shape)

@@ -18,5 +18,5 @@ mod saved;
 
 pub(crate) use recipe::{Origin, Recipe, record};
 pub use region::checkpoint;
-pub(crate) use region::{EntrySpan, unrecorded, would_keep};
+pub(crate) use region::{EntrySpan, is_in_checkpoint, unrecorded, would_keep};
 pub use saved::Saved;

@@ -101,6 +101,10 @@ pub(crate) fn would_keep(storage: &Storage) -> bool {
     !path.is_empty() && storage.maker().is_none_or(|(recipe, _)| shared_depth(&path, &recipe.path) == 0)
 }
 
+pub(crate) fn is_in_checkpoint() -> bool {
+    !path().is_empty()
+}
+
 pub(super) fn path() -> Path {
     RECORDING.with_borrow(|recording| recording.path.clone())
 }

@@ -51,8 +51,9 @@ pub(crate) fn compile_cached(name: &str, code: &str, arch: u32) -> Result<Vec<u8
     cache.get_or_make(&[&compiler, PRELUDE, name, code], || compile(name, code, arch))
 }
 
-fn options(arch: u32) -> [String; 2] {
-    [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".into()]
+fn options(arch: u32) -> [String; 3] {
+    // Without the last, NVRTC takes a generic lambda for host code.
+    [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".into(), "--device-as-default-execution-space".into()]
 }
 
 fn check(status: nvrtcResult, doing: &str) -> Result<()> {

@@ -1,12 +1,16 @@
 //! Launchers of the built-in kernels whose source is in `kernels/`. Each checks what makes its launch sound.
 
-/// The `CudaSource` of one file in `kernels/`, after the code that they share.
+/// The `CudaSource` of one file in `kernels/`, after the code that they share and any header of its own.
 macro_rules! source {
-    ($file:literal) => {
+    ($header:literal, $file:literal) => {
+        source!($file after include_str!(concat!("../../kernels/", $header)))
+    };
+    ($file:literal $(after $header:expr)?) => {
         ebbtide_device::CudaSource::new(
             $file,
             concat!(
                 include_str!("../../kernels/common.cuh"),
+                $($header,)?
                 "#line 1\n",
                 include_str!(concat!("../../kernels/", $file))
             ),
@@ -14,15 +18,24 @@ macro_rules! source {
     };
 }
 
+mod attention;
 mod check;
+mod depthwise;
 mod divisor;
+mod gather;
 mod lookup;
 mod map;
+mod maps;
 mod norm;
+mod opcode;
 mod optimizer;
+mod order;
 mod pack;
 mod pool;
 mod random;
+mod resize;
+mod row_team;
+mod sample_norm;
 mod softmax;
 mod sum;
 mod tiling;
@@ -32,7 +45,7 @@ use std::any::Any;
 
 use ebbtide_device::{CudaArg, CudaCall, Kernel, Result};
 
-pub(crate) use self::map::map;
+pub(crate) use self::{attention::attention, depthwise::depthwise, map::map};
 
 /// Enqueues `kernel` if it is one of those here.
 pub(crate) fn launch(kernel: &dyn Kernel, call: &CudaCall) -> Option<Result<()>> {
@@ -45,9 +58,14 @@ pub(crate) fn launch(kernel: &dyn Kernel, call: &CudaCall) -> Option<Result<()>>
     }
     first_of!(
         map::elementwise,
+        gather::gather,
+        gather::scatter_add,
+        order::reduce,
+        order::sort,
         sum::sum,
         norm::moments,
         norm::fold,
+        norm::normalize,
         norm::param_grads,
         norm::input_grad,
         pool::max_pool,
@@ -56,14 +74,25 @@ pub(crate) fn launch(kernel: &dyn Kernel, call: &CudaCall) -> Option<Result<()>>
         pool::avg_pool_backward,
         pool::upsample,
         pool::upsample_backward,
+        resize::forward,
+        resize::backward,
+        resize::max_pool,
+        resize::max_pool_backward,
+        sample_norm::row_norm,
+        sample_norm::input_grad,
+        sample_norm::param_grads,
+        sample_norm::group_sums,
         softmax::softmax,
+        softmax::log_softmax,
         softmax::cross_entropy,
         softmax::cross_entropy_backward,
+        softmax::cross_entropy_to_gradient,
         lookup::select_rows,
         lookup::add_rows,
         optimizer::sgd,
         optimizer::adamw,
         random::random,
+        random::integers,
     )
 }
 

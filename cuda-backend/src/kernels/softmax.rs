@@ -1,43 +1,65 @@
 use ebbtide_device::{
-    CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{CrossEntropy, CrossEntropyBackward, Softmax},
+    CudaCall, CudaSource, DType, Result,
+    kernels::{CrossEntropy, CrossEntropyBackward, CrossEntropyToGradient, LogSoftmax, Softmax},
 };
 
-use super::check;
+use super::{
+    check,
+    pack::{Pack, packed},
+    row_team::RowTeams,
+};
 
-static SOURCE: CudaSource = source!("softmax.cu");
-
-/// A block for each row, of whole warps, with about eight columns for each thread. Blocks loop over any further rows.
-fn grid(rows: usize, columns: usize) -> CudaGrid {
-    CudaGrid::new([rows.min(1 << 20), 1, 1], (columns / 8).next_power_of_two().clamp(32, 512))
-}
+static SOURCE: CudaSource = source!("row_team.cuh", "softmax.cu");
 
 pub(super) fn softmax(_: &Softmax, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    let [rows, columns] = check::floats(x);
-    check::laid_out_like(y, x.dtype, x);
-    // SAFETY: both arrays are `[rows, columns]`.
-    unsafe { call.launch(&SOURCE, "softmax", grid(rows, columns), &[x.into(), y.into(), rows.into(), columns.into()]) }
+    let teams = RowTeams::new(&[x, y]).wide();
+    // SAFETY: the teams have the shape of both arrays.
+    unsafe { call.launch(&SOURCE, packed!("softmax", teams.pack), teams.grid(), &teams.after(&[x.into(), y.into()])) }
 }
 
-pub(super) fn cross_entropy(_: &CrossEntropy, call: &CudaCall) -> Result<()> {
-    let ([logits, labels], [losses]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    let [rows, columns] = check::floats(logits);
+pub(super) fn log_softmax(_: &LogSoftmax, call: &CudaCall) -> Result<()> {
+    let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let teams = RowTeams::new(&[x, y]).wide();
+    let function = packed!("log_softmax", teams.pack);
+    // SAFETY: the teams have the shape of both arrays.
+    unsafe { call.launch(&SOURCE, function, teams.grid(), &teams.after(&[x.into(), y.into()])) }
+}
+
+pub(super) fn cross_entropy(kernel: &CrossEntropy, call: &CudaCall) -> Result<()> {
+    let ([logits, labels], [losses, normalisers]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let teams @ RowTeams { rows, width, pack, .. } = RowTeams::new(&[logits]).wide();
+    assert!(kernel.classes <= width, "{kernel:?} cannot take {logits:?}");
     check::row_major(labels, DType::I32, &[rows]);
     check::row_major(losses, DType::F32, &[rows]);
-    let arguments = [logits.into(), labels.address.into(), losses.address.into(), rows.into(), columns.into()];
+    check::row_major(normalisers, DType::F32, &[rows, 2]);
+    let [labels, losses, normalisers] = [labels, losses, normalisers].map(|array| array.address.into());
+    let arguments = teams.after(&[logits.into(), labels, losses, normalisers, kernel.classes.into()]);
     // SAFETY: the shapes agree, and the kernel checks each label before it follows it.
-    unsafe { call.launch(&SOURCE, "cross_entropy", grid(rows, columns), &arguments) }
+    unsafe { call.launch(&SOURCE, packed!("cross_entropy", pack), teams.grid(), &arguments) }
 }
 
 pub(super) fn cross_entropy_backward(_: &CrossEntropyBackward, call: &CudaCall) -> Result<()> {
-    let ([logits, labels, dlosses], [dlogits]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    let [rows, columns] = check::floats(logits);
+    let ([labels, normalisers, dlosses], [dlogits]) = (check::exactly(&call.inputs[..3]), check::exactly(call.outputs));
+    let logits = call.inputs.get(3).unwrap_or(dlogits);
+    let teams @ RowTeams { rows, pack, .. } = RowTeams::new(&[logits, dlogits]).wide();
     check::row_major(labels, DType::I32, &[rows]);
+    check::row_major(normalisers, DType::F32, &[rows, 2]);
     check::row_major(dlosses, DType::F32, &[rows]);
-    check::laid_out_like(dlogits, logits.dtype, logits);
-    let arguments =
-        [logits.into(), labels.address.into(), dlosses.address.into(), dlogits.into(), rows.into(), columns.into()];
+    let [labels, normalisers, dlosses] = [labels, normalisers, dlosses].map(|array| array.address.into());
+    let arguments = teams.after(&[logits.into(), labels, normalisers, dlosses, dlogits.into()]);
     // SAFETY: the shapes agree, and a label is compared, never followed.
-    unsafe { call.launch(&SOURCE, "cross_entropy_backward", grid(rows, columns), &arguments) }
+    unsafe { call.launch(&SOURCE, packed!("cross_entropy_backward", pack), teams.grid(), &arguments) }
+}
+
+pub(super) fn cross_entropy_to_gradient(kernel: &CrossEntropyToGradient, call: &CudaCall) -> Result<()> {
+    let ([labels], [logits, losses]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let teams @ RowTeams { rows, width, pack, .. } = RowTeams::new(&[logits]).wide();
+    assert!(kernel.classes <= width, "{kernel:?} cannot take {logits:?}");
+    check::row_major(labels, DType::I32, &[rows]);
+    check::row_major(losses, DType::F32, &[rows]);
+    let [labels, losses] = [labels, losses].map(|array| array.address.into());
+    let arguments = teams.after(&[logits.into(), labels, losses, kernel.classes.into(), kernel.scale.into()]);
+    // SAFETY: the shapes agree, and the kernel checks each label before it follows it.
+    unsafe { call.launch(&SOURCE, packed!("cross_entropy_to_gradient", pack), teams.grid(), &arguments) }
 }

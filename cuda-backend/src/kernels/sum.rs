@@ -33,13 +33,22 @@ pub(super) fn sum(kernel: &Sum, call: &CudaCall) -> Result<()> {
     // The kernel reads only an array's address and dtype.
     let mut partials = *out;
     (partials.address, partials.dtype) = (call.workspace, DType::F32);
-    let pack = Pack::widest(results, &[&partials]);
-    let second = Stage { pack, tiling: Tiling::whole([1, tiling.splits, results / pack.width()]), fold: false };
-    // SAFETY: the workspace has room for a set of results from each split, and the second tiling has that shape.
+    // SAFETY: the workspace has room for a set of results from each split.
     unsafe {
         first.launch(Sum { scale: 1.0, accumulate: false, ..*kernel }, x, &partials, call)?;
-        second.launch(Sum { squares: false, ..*kernel }, &partials, out, call)
+        add_up_splits(Sum { squares: false, ..*kernel }, call.workspace, tiling.splits, out, call)
     }
+}
+
+/// # Safety
+/// `address` holds `splits` sets of `f32` results, each with as many as the dense `out`.
+pub(super) unsafe fn add_up_splits(sum: Sum, address: u64, splits: usize, out: &Array, call: &CudaCall) -> Result<()> {
+    let mut partials = *out;
+    (partials.address, partials.dtype) = (address, DType::F32);
+    let pack = Pack::widest(out.count(), &[&partials]);
+    let stage = Stage { pack, tiling: Tiling::whole([1, splits, out.count() / pack.width()]), fold: false };
+    // SAFETY: the tiling has the shape of the partial results.
+    unsafe { stage.launch(sum, &partials, out, call) }
 }
 
 struct Stage {

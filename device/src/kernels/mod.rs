@@ -11,10 +11,12 @@
 
 mod attention;
 mod conv;
+mod gather;
 mod map;
 mod matmul;
 mod norm;
 mod optimizer;
+mod order;
 mod pool;
 mod random;
 mod resize;
@@ -23,10 +25,12 @@ mod sample_norm;
 
 pub use attention::*;
 pub use conv::*;
+pub use gather::*;
 pub use map::*;
 pub use matmul::*;
 pub use norm::*;
 pub use optimizer::*;
+pub use order::*;
 pub use pool::*;
 pub use random::*;
 pub use resize::*;

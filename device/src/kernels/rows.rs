@@ -15,13 +15,33 @@ pub struct Sum {
 #[derive(Clone, Copy, Debug)]
 pub struct Softmax;
 
-/// `logits [R, C]`, `labels [R]` → `f32` losses `[R]`. A negative label gives 0, and one from `C` up gives NaN.
+/// `x [R, C]` → the logarithm of the softmax of each row.
 #[derive(Clone, Copy, Debug)]
-pub struct CrossEntropy;
+pub struct LogSoftmax;
 
-/// `logits [R, C]`, `labels [R]`, `f32` gradients of the losses `[R]` → `dlogits`, whose rows are 0 or NaN as above.
+/// `logits [R, W]`, `labels [R]` → `f32` losses `[R]`, and `f32` normalisers `[R, 2]`. A negative label gives a loss of
+/// 0, and one from `classes` up gives NaN.
+///
+/// A normaliser is the row's log-sum-exp in two parts, so that large logits cost no digits: its largest logit, and
+/// `Σ exp(logit - largest)`. It means nothing where the label is no class.
+#[derive(Clone, Copy, Debug)]
+pub struct CrossEntropy {
+    /// The columns from here on are padding.
+    pub classes: usize,
+}
+
+/// `labels [R]`, normalisers, `f32` gradients of the losses `[R]`, `logits [R, C]` → `dlogits`, whose rows are 0 or NaN
+/// as above. If the logits are left out of the inputs, they are what the output holds.
 #[derive(Clone, Copy, Debug)]
 pub struct CrossEntropyBackward;
+
+/// `labels [R]` → updates `logits [R, W]` to `scale` times the gradient of the losses, and gives the `f32` losses `[R]`.
+#[derive(Clone, Copy, Debug)]
+pub struct CrossEntropyToGradient {
+    /// The columns from here on are padding, and become 0.
+    pub classes: usize,
+    pub scale: f32,
+}
 
 /// `table [V, D]` of any dtype, `indices [R]` → those rows `[R, D]`. An index outside `0..V` gives zeros.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +54,9 @@ pub struct AddRows;
 
 super::built_in!(Sum, "a sum", workspace = REDUCTION_WORKSPACE);
 super::built_in!(Softmax, "softmax");
+super::built_in!(LogSoftmax, "log_softmax");
 super::built_in!(CrossEntropy, "cross entropy");
 super::built_in!(CrossEntropyBackward, "cross entropy's gradient");
+super::built_in!(CrossEntropyToGradient, "cross entropy and its gradient");
 super::built_in!(SelectRows, "a lookup of rows");
 super::built_in!(AddRows, "a lookup's gradient");

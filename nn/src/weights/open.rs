@@ -96,6 +96,21 @@ impl Weights {
         self
     }
 
+    /// Swaps the axes of the matrices whose names pass, for files that hold linear weights as `[inputs, outputs]`.
+    /// Tensors with another number of axes stay as they are.
+    #[must_use]
+    pub fn transpose(mut self, mut swap: impl FnMut(&str) -> bool) -> Self {
+        let change = |(name, tensor): (String, Stored)| match tensor.shape[..] {
+            [rows, columns] if swap(&name) => {
+                let read = Box::new(move || (tensor.read)().map(|bytes| transposed(&bytes, rows, columns)));
+                (name, Stored { dtype: tensor.dtype, shape: vec![columns, rows], read })
+            }
+            _ => (name, tensor),
+        };
+        self.tensors = self.tensors.into_iter().map(change).collect();
+        self
+    }
+
     /// After a rename there may be several.
     pub(super) fn named(&self, name: &str) -> impl Iterator<Item = &Stored> {
         let first = self.tensors.partition_point(|(other, _)| other.as_str() < name);
@@ -132,6 +147,15 @@ pub(super) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Option<Vec<f32>> {
         Dtype::BF16 => pod_collect_to_vec(bytes).into_iter().map(bf16::to_f32).collect(),
         _ => return None,
     })
+}
+
+fn transposed(bytes: &[u8], rows: usize, columns: usize) -> Vec<u8> {
+    let size = bytes.len().checked_div(rows * columns).unwrap_or(0);
+    let mut swapped = Vec::with_capacity(bytes.len());
+    for index in 0..rows * columns {
+        swapped.extend_from_slice(&bytes[(index % rows * columns + index / rows) * size..][..size]);
+    }
+    swapped
 }
 
 fn read_contents(path: &Path) -> io::Result<Contents> {

@@ -1,0 +1,106 @@
+//! The parts of layer, RMS and group norm.
+
+use ebbtide_device::{
+    HostInput, HostOutput,
+    kernels::{GroupNormSums, RowNorm, RowNormInputGrad, RowNormParamGrads},
+};
+
+use crate::{
+    check::{MapShape, exactly, exactly_mut, per_channel, row_major},
+    number::Number,
+    parallel::edit_rows,
+    sum::{sum_rows, sum_slice},
+};
+
+/// Each row's mean and gain.
+fn statistics_of<'a>(input: &HostInput<'a>, rows: usize) -> &'a [[f32; 2]] {
+    assert_eq!(row_major(input), [rows, 2]);
+    input.slice().as_chunks().0
+}
+
+/// Rounds two runs of totals, which lie end to end.
+fn store_halves(totals: &[f64], first: &mut [f32], second: &mut [f32]) {
+    first.iter_mut().chain(second).zip(totals).for_each(|(value, total)| *value = *total as f32);
+}
+
+pub fn row_norm<T: Number>(kernel: &RowNorm, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([x, weight], [y, statistics]) = (exactly(&inputs[..2]), exactly_mut(outputs));
+    let [rows, width] = row_major(x);
+    assert_eq!((row_major(y), row_major(statistics)), ([rows, width], [rows, 2]));
+    let (x, weight) = (x.slice::<T>(), per_channel(weight, width));
+    let bias = inputs.get(2).map(|bias| per_channel(bias, width));
+
+    let statistics = statistics.slice::<f32>();
+    edit_rows(statistics, 2, 2 * width, |row, statistics| {
+        let x = &x[row * width..][..width];
+        let mean = if kernel.centred { sum_slice(x, &|x: T| x.widen().into()) / width as f64 } else { 0.0 };
+        let variance = sum_slice(x, &|x: T| (f64::from(x.widen()) - mean).powi(2)) / width as f64;
+        statistics.copy_from_slice(&[mean as f32, (variance + f64::from(kernel.eps)).sqrt().recip() as f32]);
+    });
+    edit_rows(y.slice::<T>(), width, 2 * width, |row, y| {
+        let (mean, gain) = (statistics[2 * row], statistics[2 * row + 1]);
+        for ((y, x), weight) in y.iter_mut().zip(&x[row * width..]).zip(weight) {
+            *y = (x.widen() - mean) * gain * weight;
+        }
+        y.iter_mut().zip(bias.unwrap_or_default()).for_each(|(y, bias)| *y += bias);
+    });
+}
+
+pub fn input_grad<T: Number>(kernel: &RowNormInputGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([dy, x, statistics, weight], [dx]) = (exactly(inputs), exactly_mut(outputs));
+    let [rows, width] = row_major(x);
+    assert_eq!([row_major(dy), row_major(dx)], [[rows, width]; 2]);
+    let (dy, x) = (dy.slice::<T>(), x.slice::<T>());
+    let (statistics, weight) = (statistics_of(statistics, rows), per_channel(weight, width));
+
+    edit_rows(dx.slice::<T>(), width, 4 * width, |row, dx| {
+        let [mean, gain] = statistics[row];
+        let columns = dy[row * width..].iter().zip(&x[row * width..]).zip(weight);
+        let terms = columns.map(|((dy, x), weight)| (dy.widen() * weight, (x.widen() - mean) * gain));
+        let add = |[plain, products]: [f64; 2], (g, x): (f32, f32)| [plain + f64::from(g), products + f64::from(g * x)];
+        let [level, slope] = terms.clone().fold([0.0; 2], add).map(|total| (total / width as f64) as f32);
+        let level = if kernel.centred { level } else { 0.0 };
+        for (dx, (g, x)) in dx.iter_mut().zip(terms) {
+            *dx = gain * (g - level - x * slope) + if kernel.accumulate { *dx } else { 0.0 };
+        }
+    });
+}
+
+pub fn param_grads<T: Number>(_: &RowNormParamGrads, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([dy, x, statistics], [dweight, dbias]) = (exactly(inputs), exactly_mut(outputs));
+    let [rows, width] = row_major(x);
+    assert_eq!((row_major(dy), row_major(dweight), row_major(dbias)), ([rows, width], [width], [width]));
+    let (dy, x, statistics) = (dy.slice::<T>(), x.slice::<T>(), statistics_of(statistics, rows));
+
+    let totals = sum_rows(rows, 2 * width, |row, totals| {
+        let ([mean, gain], (products, sums)) = (statistics[row], totals.split_at_mut(width));
+        let values = dy[row * width..].iter().zip(&x[row * width..]);
+        for ((product, sum), (dy, x)) in products.iter_mut().zip(sums).zip(values) {
+            *product += f64::from(dy.widen() * (x.widen() - mean) * gain);
+            *sum += f64::from(dy.widen());
+        }
+    });
+    store_halves(&totals, dweight.slice(), dbias.slice());
+}
+
+pub fn group_sums<T: Number>(_: &GroupNormSums, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([x, centres], [products, sums]) = (exactly(&inputs[..2]), exactly_mut(outputs));
+    let shape @ MapShape { images, channels, size: [height, width] } = MapShape::of(x);
+    assert_eq!([row_major(centres), row_major(products), row_major(sums)], [[images, channels]; 3]);
+    let factors = inputs.get(2).inspect(|factors| assert_eq!(MapShape::of(factors), shape)).map(HostInput::slice::<T>);
+    let (x, centres, pixels) = (x.slice::<T>(), centres.slice::<f32>(), height * width);
+
+    let results = products.slice::<f32>().chunks_mut(channels).zip(sums.slice::<f32>().chunks_mut(channels));
+    for (image, (products, sums)) in results.enumerate() {
+        let totals = sum_rows(pixels, 2 * channels, |pixel, totals| {
+            let (start, (products, sums)) = ((image * pixels + pixel) * channels, totals.split_at_mut(channels));
+            for (channel, (product, sum)) in products.iter_mut().zip(sums).enumerate() {
+                let distance = f64::from(x[start + channel].widen() - centres[image * channels + channel]);
+                let factor = factors.map_or(distance, |factors| factors[start + channel].widen().into());
+                *product += factor * distance;
+                *sum += factor;
+            }
+        });
+        store_halves(&totals, products, sums);
+    }
+}

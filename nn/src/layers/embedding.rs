@@ -1,0 +1,37 @@
+use ebbtide_autograd::{Param, Tensor};
+use ebbtide_device::{DType, Shape};
+
+use crate::{Init, Linear, Module};
+
+/// A table with one learnt vector for each index, such as a token.
+#[derive(Debug, Module)]
+#[non_exhaustive]
+#[must_use]
+pub struct Embedding {
+    /// `[entries, width]`.
+    pub weight: Param,
+}
+
+impl Embedding {
+    /// `entries` vectors of `width` values, drawn from the standard normal distribution.
+    #[track_caller]
+    pub fn new(entries: usize, width: usize, init: &mut Init) -> Self {
+        Self { weight: Param::new(init.normal([entries, width], 1.0)) }
+    }
+
+    /// An output layer from `width` features to a logit for each entry, whose weight is this very table.
+    pub fn tied_output(&self) -> Linear {
+        Linear { weight: self.weight.clone(), bias: None }
+    }
+
+    /// `i32` indices `[…]` to their vectors `[…, width]` in `dtype`. An index outside the table, such as -1 for
+    /// padding, gives zeros. Saves the indices.
+    #[track_caller]
+    pub fn forward(&self, indices: Tensor, dtype: DType) -> Tensor {
+        let fits = indices.dtype() == DType::I32 && dtype.is_float();
+        assert!(fits, "Embedding needs i32 indices and a float dtype, got {indices:?} and {dtype}");
+        let (table, count) = (self.weight.tensor(), indices.count());
+        let shape = Shape::from_iter(indices.shape().iter().copied().chain([table.shape()[1]]));
+        table.select_rows(indices.reshape([count])).cast(dtype).reshape(shape)
+    }
+}

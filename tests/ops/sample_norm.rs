@@ -1,0 +1,104 @@
+use ebbtide::{Bytes, DType, Device, Tensor};
+use ebbtide_testing::{Case, assert_close, cases, random_values};
+
+use crate::{
+    check::{Check, split},
+    input::{Input, activation, weight},
+    reference::{Array, Real},
+};
+
+pub fn cases() -> Vec<Case> {
+    cases![layer_norm, rms_norm, group_norm, a_large_mean_costs_no_digits, a_residual_gradient_is_added_in_place]
+}
+
+const EPS: f32 = 0.01;
+/// Teams within a warp and across warps, odd widths, and enough rows to split the parameters' sums.
+const ROWS: [&[usize]; 9] =
+    [&[7], &[3, 1], &[2, 3, 16], &[0, 8], &[3, 0], &[37, 77], &[2, 9001], &[13, 4096], &[2200, 24]];
+
+/// `(x - mean) / sqrt(variance + eps)` within each run of `len` values.
+fn normalised(x: &Array, len: usize, centred: bool) -> Array {
+    let of_run = |run: &[Real]| {
+        let mean = if centred { run.iter().copied().sum::<Real>() / len as f64 } else { Real::new(0.0) };
+        let variance = run.iter().map(|&x| (x - mean) * (x - mean)).sum::<Real>() / len as f64;
+        let deviation = (variance + f64::from(EPS)).sqrt();
+        run.iter().map(|&x| (x - mean) / deviation).collect::<Vec<_>>()
+    };
+    Array { shape: x.shape.clone(), values: x.values.chunks(len.max(1)).flat_map(of_run).collect() }
+}
+
+fn off_centre(shape: &[usize]) -> Input {
+    activation(shape).shaped_by(|value| value + 0.5)
+}
+
+fn layer_norm(device: &Device) {
+    // One value a row has a gradient of exactly 0, against which no rounding is small.
+    for shape in ROWS.into_iter().filter(|shape| shape.last() != Some(&1)) {
+        let vector = weight(&shape[shape.len() - 1..]);
+        let scaled = |x: &[Array]| normalised(&x[0], vector.count(), true).zip(&x[1], |x, weight| x * weight);
+        let op = |x| {
+            let [x, weight, bias] = split(x);
+            x.layer_norm(weight, Some(bias), EPS)
+        };
+        let check = Check::new("layer_norm", [off_centre(shape), vector.clone(), vector.clone()]);
+        check.run(device, op, |x| scaled(x).zip(&x[2], |x, bias| x + bias));
+        if shape.len() != 2 {
+            let check = Check::new("layer_norm without a bias", [off_centre(shape), vector.clone()]);
+            check.run(device, |x| x[0].clone().layer_norm(x[1].clone(), None, EPS), scaled);
+        }
+    }
+}
+
+fn rms_norm(device: &Device) {
+    for shape in &ROWS[..7] {
+        let vector = weight(&shape[shape.len() - 1..]);
+        Check::new("rms_norm", [activation(shape), vector.clone()]).run(
+            device,
+            |x| x[0].clone().rms_norm(x[1].clone(), EPS),
+            |x| normalised(&x[0], vector.count(), false).zip(&x[1], |x, weight| x * weight),
+        );
+    }
+}
+
+fn group_norm(device: &Device) {
+    let maps = [
+        ([2, 6, 3, 5], 3),
+        ([1, 16, 4, 2], 1),
+        ([3, 8, 2, 3], 8),
+        ([2, 12, 1, 1], 2),
+        ([2, 32, 48, 47], 4),
+        ([0, 4, 2, 2], 2),
+    ];
+    for (shape @ [_, channels, height, width], groups) in maps {
+        let op = |x| {
+            let [x, weight, bias] = split(x);
+            x.group_norm(groups, weight, bias, EPS)
+        };
+        Check::new("group_norm", [off_centre(&shape), weight(&[channels]), weight(&[channels])]).run(device, op, |x| {
+            let [weight, bias] = [&x[1], &x[2]].map(|vector| vector.reshape(&[channels, 1, 1]));
+            let x = normalised(&x[0], channels / groups * height * width, true);
+            x.zip(&weight, |x, weight| x * weight).zip(&bias, |x, bias| x + bias)
+        });
+    }
+}
+
+fn a_large_mean_costs_no_digits(device: &Device) {
+    let values: Vec<_> = random_values(512, 1).iter().map(|value| value + 1000.0).collect();
+    let expected = normalised(&Array::new(&[512], &values), 256, true).to_f32();
+    let (x, ones) = (Tensor::from_slice(&values, [2, 256], device), |len| Tensor::ones([len], DType::F32, device));
+    assert_close(&x.clone().layer_norm(ones(256), None, EPS), &expected, 1e-3);
+    assert_close(&x.reshape([1, 8, 8, 8]).group_norm(2, ones(8), ones(8) * 0.0, EPS), &expected, 1e-3);
+}
+
+fn a_residual_gradient_is_added_in_place(device: &Device) {
+    let (shape, bytes) = ([4, 64, 256], 4 * 64 * 256 * 4);
+    let ones = |shape: &[usize]| Tensor::ones(shape, DType::F32, device);
+    let x = ones(&shape).tracked();
+    let y = x.clone().layer_norm(ones(&[256]), None, EPS) * 2.0 + x;
+    let dy = ones(&shape);
+    let before = device.memory_stats().allocated;
+    device.reset_peak();
+    // The output is freed first, and the branch's gradient takes its place.
+    y.backward_from(dy).unwrap();
+    assert!(device.memory_stats().peak_allocated < Bytes(before.0 + bytes / 2));
+}
