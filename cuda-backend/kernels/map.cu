@@ -1,7 +1,5 @@
 // Elementwise ops over strided arrays. A thread handles one element, or eight along the innermost axis.
 
-const int MAX_RANK = 6;
-
 // In the order of `Opcode` in `opcode.rs`.
 enum Opcode {
     FILL,
@@ -12,15 +10,7 @@ enum Opcode {
     MAXIMUM, MINIMUM, EQUAL, NOT_EQUAL, LESS, LESS_OR_EQUAL, AND, OR, XOR,
     GELU_BACKWARD, GELU_TANH_BACKWARD, SILU_BACKWARD, HARDSWISH_BACKWARD, HARDSIGMOID_BACKWARD,
     ABS_BACKWARD, SIN_BACKWARD, COS_BACKWARD, POW_BACKWARD,
-    WHERE, MAXIMUM_BACKWARD,
-};
-
-// Axes run from the innermost out, and the innermost counts packs. Array 0 is the output. See `walk.rs`.
-struct Walk {
-    long long count, rank;
-    long long packed;  // Bit `k` says that array `k` can be reached 16 bytes at a time.
-    Divisor sizes[MAX_RANK];
-    long long strides[MAX_RANK][4];
+    WHERE, MAXIMUM_BACKWARD, LOG_SOFTMAX_BACKWARD,
 };
 
 DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
@@ -139,6 +129,7 @@ DEVICE void apply(int opcode, float p, float q, float (&x)[3][WIDTH]) {
         OP(SMOOTH_L1_BACKWARD, smooth_l1_slope(a - b, p) * c);
         OP(WHERE, c != 0.0f ? a : b);
         OP(MAXIMUM_BACKWARD, b < c ? 0.0f : b == c ? 0.5f * a : a);
+        OP(LOG_SOFTMAX_BACKWARD, a - expf(b) * c);
     }
 #undef OP
 }
@@ -192,22 +183,11 @@ DEVICE void write(Array out, long long i, bool cut, const float (&x)[1]) {
     ((unsigned short*)out.data)[i] = (unsigned short)cut_to_bf16(x[0], 0.0f);
 }
 
-// Adds where each array's `index`th pack starts to `offsets`.
-template <int WIDTH, int ARRAYS>
-DEVICE void locate(const Walk& walk, long long index, long long (&offsets)[ARRAYS]) {
-    UNROLLED(axis, MAX_RANK) {
-        bool last = axis + 1 == (int)walk.rank;
-        long long position = (last ? index : walk.sizes[axis].split(index)) * (axis == 0 ? WIDTH : 1);
-        UNROLLED(k, ARRAYS) offsets[k] += position * walk.strides[axis][k];
-        if (last) break;
-    }
-}
-
 template <int ARITY, int WIDTH, bool SLOW>
 DEVICE void map(const Array (&arrays)[4], const Walk& walk, int opcode, float p, float q) {
     long long offsets[ARITY + 1] = {};
     if (thread_index() >= walk.count) return;
-    locate<WIDTH>(walk, thread_index(), offsets);
+    walk.locate<WIDTH>(thread_index(), offsets);
     float x[3][WIDTH] = {};
     UNROLLED(k, ARITY) start_read(arrays[k + 1], offsets[k + 1], walk.strides[0][k + 1], walk.packed & 2 << k, x[k]);
     UNROLLED(k, ARITY) finish_read(arrays[k + 1], walk.packed & 2 << k, x[k]);
@@ -255,7 +235,7 @@ DEVICE int apply_exactly(int opcode, int a, int b, int c) {
 KERNEL map_exactly(Array out, Array a, Array b, Array c, Walk walk, int opcode, float, float) {
     long long offsets[4] = {};
     if (thread_index() >= walk.count) return;
-    locate<1>(walk, thread_index(), offsets);
+    walk.locate<1>(thread_index(), offsets);
     auto read = [](Array x, long long i) { return x.dtype == I32 ? ((int*)x.data)[i] : ((unsigned char*)x.data)[i]; };
     int result = apply_exactly(opcode, read(a, offsets[1]), opcode == ABS ? 0 : read(b, offsets[2]),
                                opcode == WHERE ? read(c, offsets[3]) : 0);

@@ -21,3 +21,8 @@ KERNEL bernoulli(Array out, long long count, unsigned long long seed, float prob
     long long i = thread_index();
     if (i < count) store(out, i, unit_interval(random_bits(seed, i) >> 40) < probability);
 }
+
+KERNEL integers(unsigned* out, long long count, unsigned long long seed, int low, unsigned long long span) {
+    long long i = thread_index();
+    if (i < count) out[i] = low + (unsigned)__umul64hi(random_bits(seed, i), span);
+}

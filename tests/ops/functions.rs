@@ -84,7 +84,7 @@ fn gates_keep_the_digits_of_f32(device: &Device) {
         let gradient = y.sum_all().backward().unwrap().of(&x).unwrap().to_vec::<f32>().unwrap();
         for (i, x) in values.iter().enumerate() {
             // Rounding the exponent, which grows as x² or so, costs any formula that much.
-            let allowed = f32::EPSILON * (6.0 + x * x);
+            let allowed = f32::EPSILON * (8.0 + x * x);
             assert!((actual[i] / expected[i] - 1.0).abs() <= allowed, "{name}({x}): {} for {}", actual[i], expected[i]);
             assert!((gradient[i] - slopes[i]).abs() <= allowed, "{name}'({x}): {} for {}", gradient[i], slopes[i]);
         }

@@ -1,6 +1,6 @@
 use ebbtide_device::{
-    DType,
-    kernels::{Distribution, MapOp, Softmax},
+    DType, Kernel,
+    kernels::{Distribution, LogSoftmax, MapOp, Softmax},
 };
 
 use super::map;
@@ -123,13 +123,8 @@ impl Tensor {
     /// The softmax along `axis`. Saves its output.
     #[track_caller]
     pub fn softmax(self, axis: usize) -> Self {
-        self.expect_float("softmax");
-        let (size, last) = (self.expect_axis("softmax", axis), self.shape().len() - 1);
         let entry = TapeEntry::new([&self]);
-        let x = self.detach().transpose(axis, last).contiguous();
-        let (shape, rows) = (x.shape(), [x.shape()[..last].iter().product(), size]);
-        let y = Call::new(x.device(), Softmax).input(&x.clone().reshape(rows)).output(rows, x.dtype()).run();
-        let y = y.reshape(shape).transpose(axis, last);
+        let y = self.along_rows(Softmax, axis);
         let Some(saved) = entry.save_for(0, &y) else { return y };
         let mut summed = y.shape();
         summed[axis] = 1;
@@ -138,6 +133,20 @@ impl Tensor {
             let weighted = dy.mul_as(y.clone(), DType::F32);
             let total = weighted.clone().sum_to(summed, DType::F32);
             slots.add(0, map(MapOp::MulAdd, [y, -total, weighted], dtype));
+        })
+    }
+
+    /// The logarithm of the softmax along `axis`, which stays finite where that rounds to 0. Saves its output.
+    #[track_caller]
+    pub fn log_softmax(self, axis: usize) -> Self {
+        let entry = TapeEntry::new([&self]);
+        let y = self.along_rows(LogSoftmax, axis);
+        let Some(saved) = entry.save_for(0, &y) else { return y };
+        let mut summed = y.shape();
+        summed[axis] = 1;
+        entry.record(y, move |dy, slots| {
+            let (total, dtype) = (dy.clone().sum_to(summed, DType::F32), dy.dtype());
+            slots.add(0, map(MapOp::LogSoftmaxBackward, [dy, saved.take(), total], dtype));
         })
     }
 
@@ -157,6 +166,17 @@ impl Tensor {
         let y = map(apply, [self, mask], dtype);
         let Some(mask) = saved else { return y };
         entry.record(y, move |dy, slots| slots.add(0, map(apply, [dy, mask.take()], dtype)))
+    }
+
+    /// Runs a kernel from `[R, C]` to `[R, C]` with `axis` as its rows, off the tape.
+    #[track_caller]
+    fn along_rows(self, kernel: impl Kernel, axis: usize) -> Self {
+        self.expect_float(kernel.name());
+        let (size, last) = (self.expect_axis(kernel.name(), axis), self.shape().len() - 1);
+        let x = self.detach().transpose(axis, last).contiguous();
+        let (shape, rows) = (x.shape(), [x.shape()[..last].iter().product(), size]);
+        let y = Call::new(x.device(), kernel).input(&x.clone().reshape(rows)).output(rows, x.dtype()).run();
+        y.reshape(shape).transpose(axis, last)
     }
 
     /// `backward` takes the gradient, and the value that it `reads`.

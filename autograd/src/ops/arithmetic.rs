@@ -1,20 +1,16 @@
-//! Operators. Two tensors broadcast against each other, and must share a float dtype.
+//! Operators. Two tensors broadcast against each other, and must share a dtype.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use ebbtide_device::{DType, kernels::MapOp};
 
-use super::map;
+use super::{
+    map,
+    operand::{Value, shared_dtype},
+};
 use crate::{TapeEntry, Tensor};
 
 const MUL: MapOp = MapOp::Mul { scale: 1.0 };
-
-#[track_caller]
-fn shared_dtype(op: &str, a: &Tensor, b: &Tensor) -> DType {
-    assert!(a.dtype() == b.dtype() && a.dtype().is_float(), "{op} needs one float dtype, got {a:?} and {b:?}");
-    assert!(a.shape().broadcast(&b.shape()).is_some(), "{op}: {a:?} and {b:?} do not broadcast");
-    a.dtype()
-}
 
 impl Tensor {
     /// `self * scale + shift`.
@@ -50,6 +46,7 @@ impl Tensor {
     }
 }
 
+/// Both sides share a dtype, and broadcast. On integers, the operators are exact and wrap around.
 impl Add for Tensor {
     type Output = Self;
 
@@ -90,6 +87,8 @@ impl Mul for Tensor {
 }
 
 /// Saves the divisor, and the quotient if the divisor's gradient is wanted.
+///
+/// On integers it rounds towards zero, and a divisor of 0 gives 0. For a fraction, `cast` first.
 impl Div for Tensor {
     type Output = Self;
 
@@ -135,7 +134,7 @@ impl Neg for Tensor {
 
     #[track_caller]
     fn neg(self) -> Self {
-        self.affine(-1.0, 0.0)
+        0 - self
     }
 }
 
@@ -161,3 +160,30 @@ with_scalar! {
     Sub::sub(c: f32, x: Tensor) = x.affine(-1.0, c);
     Mul::mul(c: f32, x: Tensor) = x.affine(c, 0.0);
 }
+
+impl Tensor {
+    /// An `i32` as the other side of an operator.
+    #[track_caller]
+    fn scalar(&self, op: &str, number: i32) -> Self {
+        Value::Integer(number).into_tensor(op, self.dtype(), self.device())
+    }
+}
+
+macro_rules! with_integer {
+    ($($operator:ident::$method:ident = $symbol:tt),*) => {$(
+        with_scalar! {
+            $operator::$method(x: Tensor, c: i32) = match x.dtype().is_float() {
+                true => x $symbol c as f32,
+                false => {
+                    let c = x.scalar(stringify!($symbol), c);
+                    x $symbol c
+                }
+            };
+            $operator::$method(c: i32, x: Tensor) = match x.dtype().is_float() {
+                true => c as f32 $symbol x,
+                false => x.scalar(stringify!($symbol), c) $symbol x,
+            };
+        }
+    )*};
+}
+with_integer!(Add::add = +, Sub::sub = -, Mul::mul = *, Div::div = /);

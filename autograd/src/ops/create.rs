@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use ebbtide_device::{
     DType, Device, Layout, Shape,
-    kernels::{Distribution, Map, MapOp, Random},
+    kernels::{Distribution, Map, MapOp, Random, RandomIntegers},
 };
 
 use crate::{Call, Generator, Tensor};
@@ -56,6 +56,21 @@ impl Tensor {
     pub fn normal(shape: impl Into<Shape>, mean: f32, std: f32, generator: &mut Generator, device: &Device) -> Self {
         let distribution = Distribution::Normal { mean, std };
         Self::random(Layout::contiguous(shape.into()), distribution, DType::F32, generator, device)
+    }
+
+    /// `i32` values drawn evenly from `range`.
+    #[doc(alias = "randint")]
+    #[track_caller]
+    pub fn random_integers(
+        shape: impl Into<Shape>,
+        range: Range<i32>,
+        generator: &mut Generator,
+        device: &Device,
+    ) -> Self {
+        assert!(!range.is_empty(), "random_integers: the range {range:?} is empty");
+        let kernel =
+            RandomIntegers { seed: generator.next_u64(), low: range.start, span: range.end.abs_diff(range.start) };
+        Call::new(device, kernel).output(shape, DType::I32).run()
     }
 
     #[track_caller]

@@ -1,37 +1,69 @@
-use ebbtide_device::{DType, Layout, Shape, kernels::Sum};
+use ebbtide_device::{
+    DType, Kernel, Layout, Shape,
+    kernels::{MapOp, Reduce, Sum},
+};
 
+use super::map;
 use crate::{Call, TapeEntry, Tensor};
 
-struct Reduction {
-    is_mean: bool,
-    keeps_axes: bool,
+/// The shapes of a reduction.
+pub(super) struct Reduction {
+    /// The input's, with 1 for each reduced axis.
+    pub kept: Shape,
+    pub result: Shape,
+    /// How many elements go into each result.
+    pub terms: usize,
+}
+
+impl Reduction {
+    #[track_caller]
+    pub fn new(op: &str, x: &Tensor, axes: Shape, keeps_axes: bool) -> Self {
+        let (mut kept, mut terms) = (x.shape(), 1);
+        for (index, &axis) in axes.iter().enumerate() {
+            terms *= x.expect_axis(op, axis);
+            assert!(!axes[..index].contains(&axis), "{op}: the axes {axes:?} name {axis} twice");
+            kept[axis] = 1;
+        }
+        let remains = |axis: &usize| keeps_axes || !axes.contains(axis);
+        Self { kept, result: (0..kept.len()).filter(remains).map(|axis| kept[axis]).collect(), terms }
+    }
+}
+
+fn scaled_sum(scale: f32) -> Sum {
+    Sum { scale, squares: false, accumulate: false }
 }
 
 impl Tensor {
-    /// The sum over these axes, which the result no longer has. It adds in `f32`.
+    /// The sum over these axes, which the result no longer has. Floats add in `f32`. Integers and masks add exactly,
+    /// and give an `i32` that saturates.
     #[track_caller]
     pub fn sum(self, axes: impl Into<Shape>) -> Self {
-        self.reduce("sum", axes.into(), Reduction { is_mean: false, keeps_axes: false })
+        let reduction = Reduction::new("sum", &self, axes.into(), false);
+        self.total(reduction, false)
     }
 
-    /// The mean over these axes, which the result no longer has. It adds in `f32`.
+    /// The mean over these axes, which the result no longer has. Floats add in `f32`. Integers and masks add exactly,
+    /// and give `f32`.
     #[track_caller]
     pub fn mean(self, axes: impl Into<Shape>) -> Self {
-        self.reduce("mean", axes.into(), Reduction { is_mean: true, keeps_axes: false })
+        let reduction = Reduction::new("mean", &self, axes.into(), false);
+        self.total(reduction, true)
     }
 
     /// Like [`sum`](Self::sum), but the axes stay with size 1, so the result broadcasts against this tensor.
     #[doc(alias = "keepdim")]
     #[track_caller]
     pub fn sum_keep_axes(self, axes: impl Into<Shape>) -> Self {
-        self.reduce("sum_keep_axes", axes.into(), Reduction { is_mean: false, keeps_axes: true })
+        let reduction = Reduction::new("sum_keep_axes", &self, axes.into(), true);
+        self.total(reduction, false)
     }
 
     /// Like [`mean`](Self::mean), but the axes stay with size 1, so the result broadcasts against this tensor.
     #[doc(alias = "keepdim")]
     #[track_caller]
     pub fn mean_keep_axes(self, axes: impl Into<Shape>) -> Self {
-        self.reduce("mean_keep_axes", axes.into(), Reduction { is_mean: true, keeps_axes: true })
+        let reduction = Reduction::new("mean_keep_axes", &self, axes.into(), true);
+        self.total(reduction, true)
     }
 
     /// The sum of all elements, as a scalar.
@@ -48,23 +80,51 @@ impl Tensor {
         self.mean(axes)
     }
 
+    /// The variance over these axes, which the result no longer has: the sum of the squared distances from the mean,
+    /// over their number less `correction`. PyTorch's default correction is 1. Saves its input.
+    #[doc(alias = "var", alias = "std")]
     #[track_caller]
-    fn reduce(self, op: &str, axes: Shape, Reduction { is_mean, keeps_axes }: Reduction) -> Self {
-        self.expect_float(op);
+    pub fn variance(self, axes: impl Into<Shape>, correction: usize) -> Self {
+        self.spread("variance", axes.into(), correction, false)
+    }
+
+    /// Like [`variance`](Self::variance), but the axes stay with size 1.
+    #[track_caller]
+    pub fn variance_keep_axes(self, axes: impl Into<Shape>, correction: usize) -> Self {
+        self.spread("variance_keep_axes", axes.into(), correction, true)
+    }
+
+    #[track_caller]
+    fn total(self, Reduction { kept, result, terms }: Reduction, is_mean: bool) -> Self {
         let (shape, dtype) = (self.shape(), self.dtype());
-        let (mut kept, mut terms) = (shape, 1);
-        for (index, &axis) in axes.iter().enumerate() {
-            terms *= self.expect_axis(op, axis);
-            assert!(!axes[..index].contains(&axis), "{op}: the axes {axes:?} name {axis} twice");
-            kept[axis] = 1;
+        if !dtype.is_float() {
+            let (kernel, dtype) =
+                if is_mean { (Reduce::IntegerMean, DType::F32) } else { (Reduce::IntegerSum, DType::I32) };
+            return self.reduce_to(kept, kernel, dtype).reshape(result);
         }
         let scale = if is_mean { (terms as f32).recip() } else { 1.0 };
-        let remains = |axis: &usize| keeps_axes || !axes.contains(axis);
-        let remaining = Shape::from_iter((0..shape.len()).filter(remains).map(|axis| kept[axis]));
         let entry = TapeEntry::new([&self]);
-        entry.record(self.scaled_sum_to(kept, scale, dtype).reshape(remaining), move |dy, slots| {
+        entry.record(self.reduce_to(kept, scaled_sum(scale), dtype).reshape(result), move |dy, slots| {
             let dy = if is_mean { dy * scale } else { dy };
             slots.add(0, dy.reshape(kept).broadcast_to(shape));
+        })
+    }
+
+    #[track_caller]
+    fn spread(self, op: &str, axes: Shape, correction: usize, keeps_axes: bool) -> Self {
+        self.expect_float(op);
+        let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
+        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let distances = move |x: Tensor| {
+            let mean = x.clone().reduce_to(kept, scaled_sum((terms as f32).recip()), DType::F32);
+            map(MapOp::Sub, [x, mean], DType::F32)
+        };
+        let (saved, scale) = (entry.save_for(0, &self), (terms.saturating_sub(correction) as f32).recip());
+        let squares = Sum { squares: true, ..scaled_sum(scale) };
+        let variance = distances(self).reduce_to(kept, squares, dtype).reshape(result);
+        let Some(x) = saved else { return variance };
+        entry.record(variance, move |dy, slots| {
+            slots.add(0, map(MapOp::Mul { scale: 2.0 * scale }, [distances(x.take()), dy.reshape(kept)], dtype));
         })
     }
 
@@ -72,11 +132,13 @@ impl Tensor {
     pub(crate) fn sum_to(self, shape: Shape, dtype: DType) -> Self {
         let added = self.shape().len() - shape.len();
         let kept = Shape::from_iter(std::iter::repeat_n(1, added).chain(shape.iter().copied()));
-        self.scaled_sum_to(kept, 1.0, dtype).reshape(shape)
+        self.reduce_to(kept, scaled_sum(1.0), dtype).reshape(shape)
     }
 
-    /// Sums along the axes that `kept` shrinks to 1. It copies first unless those are neighbours in memory.
-    fn scaled_sum_to(self, kept: Shape, scale: f32, dtype: DType) -> Self {
+    /// Runs a kernel of `[outer, reduced, inner]` along the axes that `kept` shrinks to 1, off the tape. It copies
+    /// first unless those are neighbours in memory.
+    #[track_caller]
+    pub(super) fn reduce_to(self, kept: Shape, kernel: impl Kernel, dtype: DType) -> Self {
         let shape = self.shape();
         let is_summed = |axis: &usize| kept[*axis] != shape[*axis];
         let mut order = self.layout().packed().order();
@@ -90,8 +152,7 @@ impl Tensor {
         let parts = parts.map(|axes| axes.iter().map(|&axis| shape[axis]).product());
 
         let x = self.detach().flat_as(Layout::in_order(shape, &order), parts);
-        let sum = Call::new(x.device(), Sum { scale, squares: false, accumulate: false }).input(&x);
-        sum.output_with_layout(Layout::in_order(kept, &order), dtype).run()
+        Call::new(x.device(), kernel).input(&x).output_with_layout(Layout::in_order(kept, &order), dtype).run()
     }
 
     /// Adds the sum of its squares to an `f32` scalar, off the tape.

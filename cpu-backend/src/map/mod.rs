@@ -1,6 +1,7 @@
 //! Elementwise ops, a block at a time: gather the operands as `f32`, compute, scatter. Dense `f32` arrays skip the
 //! copies. So each op has one loop, whatever the strides and dtypes.
 
+mod gather;
 mod ops;
 mod walk;
 
@@ -10,6 +11,7 @@ use ebbtide_device::{
     DType, HostInput, HostOutput,
     kernels::{Map, MapOp},
 };
+pub use gather::{gather, scatter_add};
 use walk::Walk;
 
 use crate::{

@@ -16,7 +16,7 @@ pub fn work(op: MapOp) -> usize {
     match op {
         Exp | Log | Sigmoid | Tanh | Gelu | GeluTanh | Silu | Sin | Cos | Pow { .. } | BceWithLogits => TRANSCENDENTAL,
         GeluBackward | GeluTanhBackward | SiluBackward | SinBackward | CosBackward => TRANSCENDENTAL,
-        PowBackward { .. } | BceWithLogitsBackward => TRANSCENDENTAL,
+        PowBackward { .. } | LogSoftmaxBackward | BceWithLogitsBackward => TRANSCENDENTAL,
         _ => 1,
     }
 }
@@ -137,6 +137,7 @@ pub fn apply(op: MapOp, [a, b, c]: [&[f32]; 3], y: &mut [f32]) {
         MapOp::MulAdd => ternary(y, a, b, c, |a, b, c| a * b + c),
         MapOp::Where => ternary(y, a, b, c, |a, b, c| if c != 0.0 { a } else { b }),
         MapOp::MaximumBackward => ternary(y, a, b, c, maximum_backward),
+        MapOp::LogSoftmaxBackward => ternary(y, a, b, c, |a, b, c| a - b.exp() * c),
         MapOp::BceWithLogitsBackward => ternary(y, a, b, c, |a, b, c| (sigmoid(a) - b) * c),
         MapOp::SmoothL1Backward { beta } => ternary(y, a, b, c, |a, b, c| smooth_l1_slope(a - b, beta) * c),
     }

@@ -80,6 +80,13 @@ impl Walk {
         }
     }
 
+    /// Fills `block` with the offsets of the positions from `start`.
+    pub fn offsets(&self, start: usize, block: &mut [usize]) {
+        self.runs(start, block.len(), |first, run| {
+            block[run].iter_mut().enumerate().for_each(|(step, offset)| *offset = first + step * self.axes[0].stride);
+        });
+    }
+
     /// Fills `block` with the positions from `start`. `values` begins at the offset `base`.
     pub fn gather<S: Copy, D: Copy>(
         &self,

@@ -62,6 +62,7 @@ pub(super) enum Opcode {
     PowBackward,
     Where,
     MaximumBackward,
+    LogSoftmaxBackward,
 }
 
 /// The opcode and its settings. An `i32` would lose digits as a float, so fills and copies pass its bits off as `f32`.
@@ -142,5 +143,6 @@ pub(super) fn encode(op: MapOp, [output, first, ..]: &mut [Array; MAX_ARRAYS]) -
         MapOp::PowBackward { exponent } => (Opcode::PowBackward, [exponent, 0.0]),
         MapOp::Where => plain(Opcode::Where),
         MapOp::MaximumBackward => plain(Opcode::MaximumBackward),
+        MapOp::LogSoftmaxBackward => plain(Opcode::LogSoftmaxBackward),
     }
 }

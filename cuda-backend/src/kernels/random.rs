@@ -1,6 +1,6 @@
 use ebbtide_device::{
-    CudaArg, CudaCall, CudaGrid, CudaSource, Result,
-    kernels::{Distribution, Random},
+    CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
+    kernels::{Distribution, Random, RandomIntegers},
 };
 
 use super::check;
@@ -19,4 +19,12 @@ pub(super) fn random(kernel: &Random, call: &CudaCall) -> Result<()> {
     arguments.extend(settings.iter().map(|&setting| CudaArg::F32(setting)));
     // SAFETY: the output is `count` elements without gaps.
     unsafe { call.launch(&SOURCE, function, CudaGrid::covering(out.count()), &arguments) }
+}
+
+pub(super) fn integers(&RandomIntegers { seed, low, span }: &RandomIntegers, call: &CudaCall) -> Result<()> {
+    let [out] = check::exactly(call.outputs);
+    check::row_major(out, DType::I32, &out.shape);
+    let arguments = [out.address.into(), out.count().into(), seed.into(), low.into(), u64::from(span).into()];
+    // SAFETY: the output is `count` integers without gaps.
+    unsafe { call.launch(&SOURCE, "integers", CudaGrid::covering(out.count()), &arguments) }
 }

@@ -9,7 +9,7 @@ use ebbtide_device::CudaGrid;
 use super::divisor::divisor;
 
 /// `BLOCK_THREADS` in the kernels.
-const BLOCK_THREADS: usize = 256;
+pub(super) const BLOCK_THREADS: usize = 256;
 /// Enough to fill a large card a few times over.
 const WANTED_BLOCKS: usize = 2048;
 /// With fewer rows than these for each thread, sharing them out costs more than it gains.

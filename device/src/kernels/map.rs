@@ -113,6 +113,8 @@ pub enum MapOp {
     Where,
     /// `b < c ? 0 : b == c ? a / 2 : a`, from the gradient and both inputs. It is the gradient of `b`.
     MaximumBackward,
+    /// `a - exp(b) * c`, from the gradient, the output and the gradient's sum.
+    LogSoftmaxBackward,
     /// `(sigmoid(a) - b) * c`
     BceWithLogitsBackward,
     /// With `d = a - b`: `(|d| < beta ? d / beta : sign(d)) * c`, where `sign(0)` is 0.
@@ -134,7 +136,8 @@ impl MapOp {
             AbsBackward | SinBackward | CosBackward | PowBackward { .. } => 2,
             Add | Sub | Mul { .. } | Div | AddRelu | Lerp { .. } | BceWithLogits | SmoothL1 { .. } => 2,
             ReluBackward | SigmoidBackward | TanhBackward | ClampBackward { .. } => 2,
-            MulAdd | Where | MaximumBackward | BceWithLogitsBackward | SmoothL1Backward { .. } => 3,
+            Where | MaximumBackward | LogSoftmaxBackward => 3,
+            MulAdd | BceWithLogitsBackward | SmoothL1Backward { .. } => 3,
         }
     }
 

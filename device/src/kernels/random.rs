@@ -19,6 +19,14 @@ pub enum Distribution {
     Bernoulli(f32),
 }
 
+/// No input → a dense `i32` output whose element `i` is `low` plus the top half of `random_bits(seed, i) * span`.
+#[derive(Clone, Copy, Debug)]
+pub struct RandomIntegers {
+    pub seed: u64,
+    pub low: i32,
+    pub span: u32,
+}
+
 /// 64 random bits that depend on the seed and the index alone, so every device and every replay draws the same.
 pub fn random_bits(seed: u64, index: u64) -> u64 {
     // SplitMix64's output function, over a stream that starts at the scrambled seed.
@@ -45,3 +53,4 @@ impl Distribution {
 }
 
 super::built_in!(Random, "a random tensor");
+super::built_in!(RandomIntegers, "random integers");

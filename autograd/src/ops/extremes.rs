@@ -1,0 +1,91 @@
+//! The greatest and least values along axes.
+
+use ebbtide_device::{
+    DType, Shape,
+    kernels::{MapOp, Reduce},
+};
+
+use super::{map, reduce::Reduction};
+use crate::{TapeEntry, Tensor};
+
+impl Tensor {
+    /// The greatest value over these axes, which the result no longer has. It is NaN if any is. Of a mask, it tells
+    /// whether any element is true. Equal values share the gradient. Saves a byte an element.
+    #[doc(alias = "amax", alias = "any")]
+    #[track_caller]
+    pub fn max(self, axes: impl Into<Shape>) -> Self {
+        self.extreme("max", axes.into(), false, true)
+    }
+
+    /// Like [`max`](Self::max), for the least value. Of a mask, it tells whether all elements are true.
+    #[doc(alias = "amin", alias = "all")]
+    #[track_caller]
+    pub fn min(self, axes: impl Into<Shape>) -> Self {
+        self.extreme("min", axes.into(), false, false)
+    }
+
+    /// Like [`max`](Self::max), but the axes stay with size 1.
+    #[track_caller]
+    pub fn max_keep_axes(self, axes: impl Into<Shape>) -> Self {
+        self.extreme("max_keep_axes", axes.into(), true, true)
+    }
+
+    /// Like [`min`](Self::min), but the axes stay with size 1.
+    #[track_caller]
+    pub fn min_keep_axes(self, axes: impl Into<Shape>) -> Self {
+        self.extreme("min_keep_axes", axes.into(), true, false)
+    }
+
+    /// The [`max`](Self::max) of all elements, as a scalar.
+    #[track_caller]
+    pub fn max_all(self) -> Self {
+        let axes = Shape::from_iter(0..self.shape().len());
+        self.max(axes)
+    }
+
+    /// The [`min`](Self::min) of all elements, as a scalar.
+    #[track_caller]
+    pub fn min_all(self) -> Self {
+        let axes = Shape::from_iter(0..self.shape().len());
+        self.min(axes)
+    }
+
+    /// The `i32` index of the first greatest value along `axis`, or of the first NaN. The result no longer has the
+    /// axis, whose size must be from 1 to 2³¹.
+    #[track_caller]
+    pub fn argmax(self, axis: usize) -> Self {
+        self.position_of_extreme("argmax", axis, true)
+    }
+
+    /// Like [`argmax`](Self::argmax), for the first least value or NaN.
+    #[track_caller]
+    pub fn argmin(self, axis: usize) -> Self {
+        self.position_of_extreme("argmin", axis, false)
+    }
+
+    #[track_caller]
+    fn extreme(self, op: &str, axes: Shape, keeps_axes: bool, greatest: bool) -> Self {
+        let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
+        assert!(terms > 0, "{op}: {self:?} has no values along the axes {axes:?}");
+        let (entry, dtype, x) = (TapeEntry::new([&self]), self.dtype(), self.detach());
+        let extreme = x.clone().reduce_to(kept, Reduce::Extreme { greatest }, dtype);
+        if !entry.wants_any() {
+            return extreme.reshape(result);
+        }
+        let winners = x.eq(extreme.clone()).save();
+        entry.record(extreme.reshape(result), move |dy, slots| {
+            let winners = winners.take();
+            let ties = winners.clone().reduce_to(kept, Reduce::IntegerSum, DType::I32);
+            let share = map(MapOp::Div, [dy.reshape(kept), ties], DType::F32);
+            slots.add(0, map(MapOp::Mul { scale: 1.0 }, [share, winners], dtype));
+        })
+    }
+
+    #[track_caller]
+    fn position_of_extreme(self, op: &str, axis: usize, greatest: bool) -> Self {
+        let Reduction { kept, result, terms } = Reduction::new(op, &self, [axis].into(), false);
+        assert!(terms > 0, "{op}: {self:?} has no values along axis {axis}");
+        self.expect_indexable(op, axis);
+        self.reduce_to(kept, Reduce::Position { greatest }, DType::I32).reshape(result)
+    }
+}

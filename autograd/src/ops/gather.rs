@@ -1,0 +1,96 @@
+//! Picking and adding single elements by index.
+
+use ebbtide_device::{
+    DType, Layout,
+    kernels::{Gather, ScatterAdd},
+};
+
+use crate::{Call, TapeEntry, Tensor};
+
+impl Tensor {
+    /// For each `i32` index, the element at the same position but with that index along `axis`: along axis 1 of a
+    /// matrix, `y[i][j] = x[i][indices[i][j]]`. An index outside the axis, such as -1, gives zero.
+    ///
+    /// `indices` has as many axes as this tensor, and along the others it is no larger. Saves the indices.
+    #[doc(alias = "take_along_dim")]
+    #[track_caller]
+    pub fn gather(self, axis: usize, indices: Tensor) -> Self {
+        self.expect_indices("gather", axis, &indices);
+        let may_repeat = indices.shape()[axis] > 1;
+        self.pick(axis, indices, may_repeat)
+    }
+
+    /// Adds each of `values` to the element that [`gather`](Self::gather) would pick for its index. An index outside
+    /// the axis adds nothing. `values` has this tensor's dtype, a float or `i32`, and broadcasts to the indices' shape.
+    ///
+    /// Floats add in `f32`, and on a GPU in no fixed order. Saves the indices.
+    #[doc(alias = "bincount")]
+    #[track_caller]
+    pub fn scatter_add(self, axis: usize, indices: Tensor, values: Tensor) -> Self {
+        self.expect_indices("scatter_add", axis, &indices);
+        let dtype = self.dtype();
+        let fits = values.shape().broadcast(&indices.shape()) == Some(indices.shape());
+        assert!(fits, "scatter_add: the values {values:?} do not broadcast to the indices {indices:?}");
+        let is_valid = values.dtype() == dtype && dtype != DType::U8;
+        assert!(is_valid, "scatter_add needs one dtype, a float or i32, got {self:?} and {values:?}");
+
+        let entry = TapeEntry::new([&self, &values]);
+        let saved = entry.save_for(1, &indices);
+        let total = self.detach().cast(if dtype.is_float() { DType::F32 } else { dtype });
+        let total = total.add_at(axis, &indices, &values.detach().broadcast_to(indices.shape())).cast(dtype);
+        entry.record(total, move |dy, slots| {
+            if let Some(indices) = saved {
+                slots.add(1, dy.clone().gather(axis, indices.take()));
+            }
+            slots.add(0, dy);
+        })
+    }
+
+    /// `gather`. Unless two indices `may_repeat` a place, the gradient adds nothing up, and so needs no `f32`.
+    #[track_caller]
+    pub(super) fn pick(self, axis: usize, indices: Tensor, may_repeat: bool) -> Self {
+        let (entry, dtype, whole) = (TapeEntry::new([&self]), self.dtype(), self.layout());
+        let table = self.with_layout(reach(whole, axis, &indices));
+        let call = Call::new(table.device(), Gather { axis }).inputs([&table, &indices]);
+        let picked = call.output_with_layout(indices.layout().packed(), dtype).run();
+        let Some(indices) = entry.save_for(0, &indices) else { return picked };
+        entry.record(picked, move |dy, slots| {
+            let wide = if may_repeat { DType::F32 } else { dtype };
+            let total = match slots.take(0) {
+                Some(partial) => partial.cast(wide),
+                None => Tensor::filled(whole.packed(), 0.0, wide, dy.device()),
+            };
+            slots.add(0, total.add_at(axis, &indices.take(), &dy));
+        })
+    }
+
+    #[track_caller]
+    fn add_at(self, axis: usize, indices: &Tensor, values: &Tensor) -> Self {
+        let call = Call::new(self.device(), ScatterAdd { axis }).inputs([values, indices]);
+        call.update_part(self, |whole| reach(whole, axis, indices)).run()
+    }
+
+    #[track_caller]
+    fn expect_indices(&self, op: &str, axis: usize, indices: &Tensor) {
+        self.expect_axis(op, axis);
+        let (own, theirs) = (self.shape(), indices.shape());
+        let fits =
+            own.len() == theirs.len() && (0..own.len()).all(|other| other == axis || theirs[other] <= own[other]);
+        assert!(
+            fits && indices.dtype() == DType::I32,
+            "{op} on axis {axis} of {self:?} needs i32 indices with as many axes, the others no larger, got {indices:?}"
+        );
+    }
+
+    #[track_caller]
+    pub(super) fn expect_indexable(&self, op: &str, axis: usize) {
+        assert!(self.expect_axis(op, axis) <= 1 << 31, "{op}: axis {axis} of {self:?} is too long for i32 indices");
+    }
+}
+
+/// The part of a table that indices along `axis` can reach.
+fn reach(table: Layout, axis: usize, indices: &Tensor) -> Layout {
+    let mut shape = indices.shape();
+    shape[axis] = table.shape[axis];
+    Layout { shape, ..table }
+}

@@ -1,0 +1,32 @@
+use ebbtide_device::{
+    Array, CudaCall, CudaGrid, CudaSource, DType, Result,
+    kernels::{Gather, ScatterAdd, at_index_zero},
+};
+
+use super::{check, walk::Walk, words};
+
+static SOURCE: CudaSource = source!("gather.cu");
+
+pub(super) fn gather(&Gather { axis }: &Gather, call: &CudaCall) -> Result<()> {
+    let ([table, indices], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    check::dense(out);
+    assert_eq!(out.dtype, table.dtype);
+    launch("gather", [out, indices, table], axis, call)
+}
+
+pub(super) fn scatter_add(&ScatterAdd { axis }: &ScatterAdd, call: &CudaCall) -> Result<()> {
+    let ([values, indices], [table]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let dtypes = [values.dtype, table.dtype];
+    assert!(dtypes.iter().all(|dtype| dtype.is_float()) || dtypes == [DType::I32; 2], "{values:?} into {table:?}");
+    launch("scatter_add", [values, indices, table], axis, call)
+}
+
+fn launch(function: &'static str, [values, indices, table]: [&Array; 3], axis: usize, call: &CudaCall) -> Result<()> {
+    assert_eq!(values.shape, indices.shape);
+    let strides = [values.strides, indices.strides, at_index_zero(table, indices, axis).strides];
+    let walk = Walk::new(values.shape, &strides).words(1, 0);
+    let [size, stride] = [table.shape[axis], table.strides[axis]].map(Into::into);
+    let arguments = [values.into(), indices.address.into(), table.into(), words(&walk), size, stride];
+    // SAFETY: the walk follows each array's own strides, and the kernel checks each index.
+    unsafe { call.launch(&SOURCE, function, CudaGrid::covering(values.count()), &arguments) }
+}
