@@ -5,17 +5,19 @@ use std::{any::Any, time::Duration};
 use cudarc::driver::result;
 use ebbtide_device::{
     Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Result,
-    kernels::{ConvDataGrad, ConvForward, ConvWeightGrad, MatMul},
+    kernels::{AttentionBackward, AttentionForward, ConvDataGrad, ConvForward, ConvWeightGrad, MatMul},
 };
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::{
+    attention::{self, FusedAttention},
     clock::Clock,
     conv::Convolutions,
     kernels,
     launcher::Launcher,
     matmul::Products,
     memory::{self, AddressRange, Staging},
+    nccl::{Collective, Written},
     stream::{During, Stream},
 };
 
@@ -28,6 +30,7 @@ pub(crate) struct Cuda {
     // The libraries start on first use, since each takes time and memory outside the allocator.
     convolutions: Mutex<Option<Convolutions>>,
     products: Mutex<Option<Products>>,
+    attention: Mutex<Option<FusedAttention>>,
     launcher: Launcher,
     staging: Mutex<Staging>,
     clock: Mutex<Clock>,
@@ -45,6 +48,7 @@ impl Cuda {
             operands_apart: false,
             convolutions: Mutex::default(),
             products: Mutex::default(),
+            attention: Mutex::default(),
             launcher: Launcher::new(&stream)?,
             staging: Mutex::default(),
             clock: Mutex::default(),
@@ -56,7 +60,9 @@ impl Cuda {
     fn dispatch(&self, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
         let any: &dyn Any = kernel;
         let convolutions = || self.library(&self.convolutions, call, || Convolutions::new(&self.stream));
-        if let Some(forward) = any.downcast_ref::<ConvForward>() {
+        if let Some(result) = kernels::depthwise(any, call) {
+            result
+        } else if let Some(forward) = any.downcast_ref::<ConvForward>() {
             convolutions()?.forward(forward, call)
         } else if let Some(gradient) = any.downcast_ref::<ConvDataGrad>() {
             convolutions()?.data_grad(gradient, call)
@@ -64,9 +70,25 @@ impl Cuda {
             convolutions()?.weight_grad(gradient, call)
         } else if let Some(product) = any.downcast_ref::<MatMul>() {
             self.library(&self.products, call, || Products::new(&self.stream))?.multiply(product, call)
+        } else if let Some(written) = any.downcast_ref::<Written>() {
+            written.note(call, &self.stream).map(drop)
+        } else if let Some(collective) = any.downcast_ref::<Collective>() {
+            collective.run(call, &self.stream)
+        } else if let Some(&AttentionForward(sizes)) = any.downcast_ref() {
+            self.attend(&attention::Job::forward(sizes, call), kernel, call)
+        } else if let Some(&AttentionBackward(sizes)) = any.downcast_ref() {
+            self.attend(&attention::Job::backward(sizes, call), kernel, call)
         } else {
             kernels::launch(kernel, call).unwrap_or_else(|| kernel.cuda(call))
         }
+    }
+
+    fn attend(&self, job: &attention::Job, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
+        if !FusedAttention::suits(job, self.arch) {
+            return kernels::attention(job, call);
+        }
+        let mut fused = self.library(&self.attention, call, || FusedAttention::new(&self.stream))?;
+        fused.run(job, kernel.workspace_bytes(), call, &self.stream)
     }
 
     /// Locks cuDNN or cuBLASLt for a call that it can serve on this card.
@@ -95,7 +117,7 @@ fn describe(arrays: &[Array]) -> String {
 }
 
 // SAFETY: the range is reserved for this back end alone, on a boundary of the driver's pages, and a chunk stays mapped
-// until `unmap`. All work goes through one stream, which orders it.
+// until `unmap`. All work goes through one stream, which orders it, or has ended when its launch returns.
 unsafe impl Backend for Cuda {
     fn kind(&self) -> DeviceKind {
         DeviceKind::Cuda

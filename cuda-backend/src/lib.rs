@@ -4,6 +4,7 @@
 //! or 13, and cuDNN 9. Its own kernels are compiled on first use and kept in `ebbtide/kernels` under the user's cache
 //! folder (`$XDG_CACHE_HOME`, or `~/.cache`), which may be deleted at any time.
 
+mod attention;
 mod backend;
 mod clock;
 mod compiler;
@@ -15,8 +16,11 @@ mod launcher;
 mod libraries;
 mod matmul;
 mod memory;
+#[doc(hidden)]
+pub mod nccl;
 mod stream;
 
+pub use attention::attention_refusal;
 pub use compiler::compile;
 use ebbtide_device::{Device, Error, Result};
 pub use libraries::{CudaCard, CudaLibrary, CudaSetup};

@@ -104,6 +104,7 @@ impl Scene {
                 named(format!("{name} in {dtype} of {self:?}"), || assert_close(actual, expected, tolerance(dtype)));
             }
         }
+        assert_eq!(ebbtide_cuda::attention_refusal(), None, "after {self:?}");
     }
 }
 

@@ -60,8 +60,8 @@ fn views_give_what_separate_tensors_give(device: &Device) {
 
 fn a_checkpoint_replays_it(device: &Device) {
     for dtype in [DType::F32, DType::BF16] {
-        let x = projection(37, dtype, device);
-        let options = AttentionOptions::new().key_lengths(Tensor::from_slice(&[20, 37], [2], device));
+        let x = projection(70, dtype, device);
+        let options = AttentionOptions::new().key_lengths(Tensor::from_slice(&[20, 70], [2], device));
         let block = |x: Tensor| attend(x * 2.0, |view| view, options.clone()) * 0.5;
         let before = device.memory_stats().allocated.0;
         let kept = checkpoint(|| block(x.clone()));

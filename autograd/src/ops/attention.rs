@@ -81,8 +81,9 @@ impl Tensor {
     /// assert_eq!(mixed.dims(), [2, 100, 768]);
     /// ```
     ///
-    /// On a GPU from Ampere on, `bf16` and `f16` run in cuDNN's fused kernels if `D` is a multiple of 8 up to 128. Each
-    /// new shape then compiles a kernel, so pad batches to a few lengths. The rest runs in slower kernels, in full `f32`.
+    /// On a GPU from Ampere on, `bf16` and `f16` run in cuDNN's fused kernels if `D` is a multiple of 8 up to 128 and
+    /// both lengths are at least 64. Each new shape then compiles a kernel, so pad batches to a few lengths, and the
+    /// last bits of the queries' gradient vary from run to run. The rest runs in slower kernels, in full `f32`.
     #[track_caller]
     pub fn attention(self, keys: Tensor, values: Tensor, options: AttentionOptions) -> Self {
         let sizes = options.describe(&self, &keys, &values);

@@ -7,7 +7,6 @@ mod tests;
 
 use std::num::NonZero;
 
-use cudarc::cudnn::sys::{cudnnBackendAttributeName_t::*, cudnnBackendDescriptorType_t::*};
 use ebbtide_device::{
     Array, CudaCall, DType, Error, Result,
     kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
@@ -16,12 +15,12 @@ use lru::LruCache;
 
 use crate::{
     alignment,
-    cudnn::{Descriptor, Handle, Outcome, Pointer},
+    cudnn::{Descriptor, Handle, Outcome, Pointer, Target, variant_pack},
     epilogue, libraries,
     stream::Stream,
 };
 use graph::{Pass, Problem};
-use plan::{Choice, Target};
+use plan::Choice;
 
 /// A detector's step has some hundred problems for each size of image.
 const MOST_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
@@ -145,15 +144,6 @@ impl Convolutions {
         }
         sum.map_or(Ok(()), |sum| epilogue::copy(sum, &job.w, call))
     }
-}
-
-/// Where the tensors of one run lie.
-fn variant_pack(names: &[i64], pointers: &[Pointer], workspace: Pointer) -> Outcome<Descriptor> {
-    Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
-        .with_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, names)?
-        .with_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers)?
-        .with(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, &workspace)?
-        .finalize("the addresses")
 }
 
 fn image_bytes(map: &Array) -> usize {

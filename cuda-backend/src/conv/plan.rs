@@ -5,25 +5,16 @@ use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t::*,
     cudnnBackendBehaviorNote_t::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION,
     cudnnBackendDescriptorType_t::*,
-    cudnnBackendHeurMode_t::{self, *},
+    cudnnBackendHeurMode_t::*,
     cudnnBackendNumericalNote_t::{self, *},
 };
 use ebbtide_device::DType;
 
 use super::graph::{Operations, Problem};
-use crate::cudnn::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome};
+use crate::cudnn::{BehaviorNote, Descriptor, NumericalNote, Outcome, Target};
 
 /// The fast engines index with 32 bits.
 const MOST_ELEMENTS: usize = i32::MAX as usize;
-
-/// The card that plans are made for.
-#[derive(Clone, Copy)]
-pub(super) enum Target<'a> {
-    Card(&'a Handle),
-    /// A card's properties, with which cuDNN plans on a machine that has none.
-    #[cfg(test)]
-    Described(&'a Descriptor),
-}
 
 pub(super) enum Choice {
     Run(Plan),
@@ -67,48 +58,13 @@ impl Notes {
 }
 
 impl Target<'_> {
-    fn graph(self, operations: &Operations) -> Outcome<Descriptor> {
-        let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
-            .with_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operations.list)?;
-        match self {
-            Self::Card(handle) => graph.with(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, &handle.raw())?,
-            #[cfg(test)]
-            Self::Described(_) => graph,
-        }
-        .finalize("the graph")
-    }
-
-    /// The heuristic, and its engine configurations with the best first.
-    fn rank(self, graph: &Descriptor, mode: cudnnBackendHeurMode_t) -> Outcome<(Descriptor, Vec<Descriptor>)> {
-        let heuristic = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
-            .with(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)?
-            .with(CUDNN_ATTR_ENGINEHEUR_MODE, &mode)?;
-        let heuristic = match self {
-            Self::Card(_) => heuristic,
-            #[cfg(test)]
-            Self::Described(card) => heuristic.with(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, card)?,
-        }
-        .finalize("the heuristic")?;
-        let blank = || Descriptor::new(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
-        let configs = heuristic.read_all(CUDNN_ATTR_ENGINEHEUR_RESULTS, blank)?;
-        Ok((heuristic, configs))
-    }
-
     /// The plan, whether it uses tensor cores, and its workspace. `None` if the engine is of a kind that we pass over.
     fn plan(self, config: &Descriptor, problem: &Problem) -> Outcome<Option<(Descriptor, bool, usize)>> {
         let Some(notes) = Notes::of_precompiled(config)?.filter(|notes| notes.is_precise_enough(problem)) else {
             return Ok(None);
         };
-        let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?;
-        let plan = match self {
-            Self::Card(handle) => plan.with(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, &handle.raw())?,
-            #[cfg(test)]
-            Self::Described(card) => plan.with(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, card)?,
-        };
-        let plan = plan.with(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config)?.finalize("a plan")?;
-        let mut workspace_bytes = [0_i64];
-        plan.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, &mut workspace_bytes)?;
-        Ok(Some((plan, notes.has_any(&[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]), workspace_bytes[0] as usize)))
+        let (plan, workspace_bytes) = self.build(config)?;
+        Ok(Some((plan, notes.has_any(&[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]), workspace_bytes)))
     }
 }
 
@@ -130,7 +86,7 @@ pub(super) fn choose(
     }
 
     let operations = problem.operations()?;
-    let graph = match target.graph(&operations) {
+    let graph = match target.graph(&operations.list) {
         Err(failure) if failure.is_unsupported() => return Ok(Choice::Nothing(failure.to_string())),
         graph => graph?,
     };

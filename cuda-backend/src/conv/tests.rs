@@ -1,18 +1,7 @@
 //! cuDNN plans for a card that is only described to it, so these need the library and no GPU.
 
 use super::*;
-
-const FIRST_CUDNN_WITHOUT_A_CARD: usize = 91400;
-
-const H100: &str = concat!(
-    r#"{"deviceName": "NVIDIA H100 80GB HBM3", "deviceVer": 900, "driverVer": 13000, "cudaDeviceId": 0,
-    "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1, "multiProcessorCount": 132, "warpSize": 32,
-    "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448, "reservedSharedMemoryPerBlock": 1024,
-    "maxRegistersPerSM": 65536, "regsPerBlock": 65536, "maxCtasPerSM": 32, "maxThreadsPerBlock": 1024,
-    "maxThreadsPerSM": 2048, "maxGridSize": [2147483647, 65535, 65535], "maxBlockSize": [1024, 1024, 64],
-    "smClockRateKHz": 1980000, "memClockRateKHz": 2619000, "l2CacheSize": 52428800, "totalGlobalMem": 85000000000}"#,
-    "\0"
-);
+use crate::cudnn::h100;
 
 const PASSES: [Pass; 9] = [
     Pass::Forward,
@@ -26,21 +15,11 @@ const PASSES: [Pass; 9] = [
     Pass::WeightGrad { accumulate: true },
 ];
 
-fn h100() -> Option<Descriptor> {
-    if !libraries::cudnn().is_ok_and(|version| version >= FIRST_CUDNN_WITHOUT_A_CARD) {
-        eprintln!("skipped: it needs cuDNN 9.14 or later");
-        return None;
-    }
-    let card = Descriptor::new(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR).unwrap();
-    let card = card.with_all(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, H100.as_bytes()).unwrap();
-    Some(card.finalize("the card").unwrap())
-}
-
 fn problem(x: [usize; 4], filters: usize, size: usize, stride: usize, padding: usize) -> Problem {
     let output = |input: usize| (input + 2 * padding - size) / stride + 1;
     Problem {
         pass: Pass::Forward,
-        settings: ConvSettings { stride: [stride; 2], padding: [padding; 2], tf32: true },
+        settings: ConvSettings { stride: [stride; 2], padding: [padding; 2], dilation: [1, 1], groups: 1, tf32: true },
         dtype: DType::BF16,
         x,
         w: [filters, x[1], size, size],
@@ -104,5 +83,32 @@ fn the_batch_is_split_for_tensor_cores_and_for_32_bit_indices() {
         let padded_channels = Problem { pass, ..problem([1024, 256, 28, 28], 91, 1, 1, 0) };
         assert!((256..1024).contains(&images_per_run(padded_channels, &card)), "{pass:?}");
         assert_eq!(images_per_run(Problem { pass, ..problem([64, 256, 512, 512], 64, 1, 1, 0) }, &card), 31);
+    }
+}
+
+/// Where the fused form has no plan, the plain one runs instead.
+#[test]
+fn groups_and_dilation_have_precompiled_plans() {
+    let Some(card) = h100() else { return };
+    let shapes = [
+        ([32, 128, 56, 56], 128, 32, 1, 1),
+        ([32, 256, 56, 56], 256, 32, 2, 1),
+        ([2, 16, 4, 5], 16, 2, 1, 1),
+        ([2, 9, 7, 6], 6, 3, 2, 2),
+        ([2, 6, 3, 4], 2, 2, 1, 1),
+        ([2, 8, 5, 6], 16, 8, 1, 1),
+        ([8, 512, 64, 64], 256, 1, 1, 12),
+        ([1, 3, 11, 12], 2, 1, 2, 3),
+    ];
+    for (x, filters, groups, stride, dilation) in shapes {
+        let mut problem = problem(x, filters, 3, stride, 1);
+        problem.w[1] /= groups;
+        problem.settings = ConvSettings { padding: [dilation; 2], dilation: [dilation; 2], groups, ..problem.settings };
+        for precision in [(DType::BF16, true), (DType::F16, true), (DType::F32, true), (DType::F32, false)] {
+            (problem.dtype, problem.settings.tf32) = precision;
+            for pass in PASSES.into_iter().filter(|pass| !matches!(pass, Pass::Fused { .. })) {
+                assert_eq!(images_per_run(Problem { pass, ..problem }, &card), x[0], "{pass:?} {problem:?}");
+            }
+        }
     }
 }

@@ -43,11 +43,15 @@ fn check(status: Status, call: fmt::Arguments<'_>) -> Outcome<()> {
     if status == Status::CUDNN_STATUS_SUCCESS {
         return Ok(());
     }
+    Err(Failure { status, message: format!("{call} failed with {status:?}: {}", last_error()) })
+}
+
+/// cuDNN's words for the last thing that went wrong on this thread.
+pub(crate) fn last_error() -> String {
     let mut text = [0_u8; 1024];
     // SAFETY: it writes no more than the length that it is given.
     unsafe { sys::cudnnGetLastErrorString(text.as_mut_ptr().cast(), text.len()) };
-    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-    Err(Failure { status, message: format!("{call} failed with {status:?}: {text}") })
+    CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// cuDNN's state for one stream.
@@ -121,6 +125,7 @@ values! {
     u8 => CUDNN_TYPE_CHAR,
     i64 => CUDNN_TYPE_INT64,
     f32 => CUDNN_TYPE_FLOAT,
+    f64 => CUDNN_TYPE_DOUBLE,
     Pointer => CUDNN_TYPE_VOID_PTR,
     Descriptor => CUDNN_TYPE_BACKEND_DESCRIPTOR,
     NumericalNote => CUDNN_TYPE_NUMERICAL_NOTE,
@@ -129,6 +134,7 @@ values! {
     sys::cudnnDataType_t => CUDNN_TYPE_DATA_TYPE,
     sys::cudnnConvolutionMode_t => CUDNN_TYPE_CONVOLUTION_MODE,
     sys::cudnnPointwiseMode_t => CUDNN_TYPE_POINTWISE_MODE,
+    sys::cudnnReduceTensorOp_t => CUDNN_TYPE_REDUCTION_OPERATOR_TYPE,
     sys::cudnnNanPropagation_t => CUDNN_TYPE_NAN_PROPOGATION,
     sys::cudnnBackendHeurMode_t => CUDNN_TYPE_HEUR_MODE,
 }

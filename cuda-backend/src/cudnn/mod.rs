@@ -1,5 +1,11 @@
 //! What convolutions and attention share of cuDNN's graph API.
 
+#[cfg(test)]
+mod described;
 mod descriptor;
+mod target;
 
-pub(crate) use descriptor::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome, Pointer};
+#[cfg(test)]
+pub(crate) use described::h100;
+pub(crate) use descriptor::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome, Pointer, last_error};
+pub(crate) use target::{Target, variant_pack};

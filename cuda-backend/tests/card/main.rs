@@ -1,5 +1,6 @@
 //! Memory, launches, convolutions and matrix products on a real card. Without one, each test says so and ends.
 
+mod attention;
 mod compare;
 mod conv;
 mod launch;

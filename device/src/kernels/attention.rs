@@ -84,14 +84,15 @@ impl Kernel for AttentionBackward {
         "attention's gradient"
     }
 
-    /// `Σ y · dy` for each row. cuDNN also gathers `dq` in `f32`, and `dk` and `dv` for each head that shares them.
+    /// `Σ y · dy` for each row. cuDNN also gathers `dq` in `f32`, in two copies on cards before Hopper, and `dk` and
+    /// `dv` for each head that shares them.
     fn workspace_bytes(&self) -> usize {
         let Attention { batch, heads, key_heads, queries, keys, head_size, dtype, .. } = self.0;
         if dtype == DType::F32 {
             return 4 * batch * heads * queries;
         }
         let shared = if key_heads == heads { 0 } else { 2 * self.0.padded_rows(keys) * head_size * dtype.size() };
-        FIXED_WORKSPACE + 8 * batch + 4 * self.0.padded_rows(queries) * (head_size + 2) + shared
+        FIXED_WORKSPACE + 8 * batch + 4 * self.0.padded_rows(queries) * (2 * head_size + 1) + shared
     }
 
     /// It makes the scores again, and then the gradients of the weights, `q`, `k` and `v`.

@@ -1,0 +1,58 @@
+//! Attention of any size and float type, without tensor cores.
+
+use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
+
+use super::words;
+use crate::attention::Job;
+
+static SOURCE: CudaSource = source!("attention.cu");
+
+const TILE: usize = 64;
+const THREADS: usize = 256;
+
+/// The function that a `FLOAT_KERNEL` of this name has for this dtype.
+macro_rules! of_dtype {
+    ($name:literal, $dtype:expr) => {
+        match $dtype {
+            DType::BF16 => concat!($name, "_bf16"),
+            DType::F16 => concat!($name, "_f16"),
+            _ => concat!($name, "_f32"),
+        }
+    };
+}
+
+/// Blocks loop over any further tasks.
+fn grid(tasks: usize) -> CudaGrid {
+    CudaGrid::new([tasks.min(1 << 24), 1, 1], THREADS)
+}
+
+fn tiles_of(output: &Array) -> CudaGrid {
+    let [batch, heads, rows, size] = output.dims();
+    grid(batch * heads * rows.div_ceil(TILE) * size.div_ceil(TILE))
+}
+
+fn view(array: &Array) -> [u64; 4] {
+    [array.address, array.strides[0] as u64, array.strides[1] as u64, array.strides[2] as u64]
+}
+
+pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
+    let Attention { batch, heads, key_heads, queries, keys, head_size, dtype, scale, causal } = job.sizes;
+    let mut sizes = [batch, heads, key_heads, queries, keys, head_size, causal.into()].map(|size| size as u64).to_vec();
+    sizes.push(job.key_lengths_address());
+    let (sizes, scale, [q, k, v, y]) = (words(&sizes), scale.into(), [&job.q, &job.k, &job.v, &job.y].map(view));
+    // SAFETY: a job's arrays have these sizes, the kernels clamp the key lengths, and backward's workspace has an `f32`
+    // for each row.
+    let launch = |function, grid, arguments: &[CudaArg]| unsafe { call.launch(&SOURCE, function, grid, arguments) };
+
+    let Some(gradients) = &job.gradients else {
+        let arguments = [sizes, scale, words(&q), words(&k), words(&v), words(&y), job.lse.address.into()];
+        return launch(of_dtype!("forward", dtype), tiles_of(&job.y), &arguments);
+    };
+    let [dy, dq, dk, dv] = [&gradients.dy, &gradients.dq, &gradients.dk, &gradients.dv].map(view);
+    let warps = grid(job.lse.count().div_ceil(THREADS / 32));
+    launch(of_dtype!("mean_slopes", dtype), warps, &[sizes, words(&y), words(&dy), call.workspace.into()])?;
+    let saved = [[q, k, v, dy].as_flattened(), &[job.lse.address, call.workspace]].concat();
+    let saved = words(&saved);
+    launch(of_dtype!("query_gradient", dtype), tiles_of(&gradients.dq), &[sizes, scale, saved, words(&dq)])?;
+    launch(of_dtype!("key_gradients", dtype), tiles_of(&gradients.dk), &[sizes, scale, saved, words(&dk), words(&dv)])
+}
