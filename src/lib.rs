@@ -4,7 +4,6 @@
 pub mod burn;
 pub mod language;
 mod open_device;
-#[cfg(wip)]
 pub mod parallel;
 pub mod plan;
 

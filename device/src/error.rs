@@ -39,6 +39,18 @@ pub enum Error {
     /// A setting or a piece of data cannot be used.
     #[error("{0}")]
     Invalid(String),
+    /// Another rank of a data-parallel job has failed in this call. All are still in step, so the loop can go on.
+    #[error("rank {rank} failed: {cause}")]
+    #[non_exhaustive]
+    RankFailed {
+        /// The lowest rank that failed.
+        rank: usize,
+        /// The message of its error.
+        cause: String,
+    },
+    /// A data-parallel job cannot go on: a rank is lost, never came, or is out of step. The message names it.
+    #[error("{0}")]
+    JobEnded(String),
 }
 
 impl Error {
@@ -50,6 +62,11 @@ impl Error {
     /// An [`Error::Invalid`].
     pub fn invalid(message: impl fmt::Display) -> Self {
         Self::Invalid(message.to_string())
+    }
+
+    #[doc(hidden)]
+    pub fn rank_failed(rank: usize, cause: String) -> Self {
+        Self::RankFailed { rank, cause }
     }
 }
 

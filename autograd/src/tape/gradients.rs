@@ -21,6 +21,11 @@ impl Gradients {
         self.0.remove(&param.leaf())
     }
 
+    #[doc(hidden)]
+    pub fn insert(&mut self, param: &Param, gradient: Tensor) {
+        self.0.insert(param.leaf(), gradient);
+    }
+
     /// The gradient of a tensor from [`Tensor::tracked`] or [`Param::tensor`].
     pub fn of(&self, input: &Tensor) -> Option<&Tensor> {
         match input.edge.as_ref()? {

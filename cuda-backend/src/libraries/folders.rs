@@ -10,7 +10,7 @@ use std::{
 };
 
 /// The folders under a site's `nvidia`: CUDA 13 shares one, and CUDA 12 has one a package.
-const PIP_FOLDERS: [&str; 4] = ["cu13", "cuda_nvrtc", "cublas", "cudnn"];
+const PIP_FOLDERS: [&str; 5] = ["cu13", "cuda_nvrtc", "cublas", "cudnn", "nccl"];
 const DEFAULT_TOOLKIT: &str = "/usr/local/cuda";
 
 /// The folders to search after the system's own, the most specific first.

@@ -2,6 +2,7 @@
 
 mod folders;
 mod load;
+pub(crate) mod nccl;
 mod setup;
 
 use std::{

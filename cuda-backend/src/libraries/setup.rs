@@ -17,6 +17,8 @@ pub struct CudaSetup {
     pub cards: Vec<CudaCard>,
     /// NVRTC, cuBLASLt and cuDNN.
     pub libraries: Vec<CudaLibrary>,
+    /// NCCL, which only training on several cards needs.
+    pub nccl: CudaLibrary,
     /// Where the libraries are looked for, after `LD_LIBRARY_PATH` and the system's own folders.
     pub folders: Vec<PathBuf>,
     /// The pip command that installs what is missing, in the versions that suit the driver and the cards.
@@ -62,6 +64,7 @@ impl CudaSetup {
             driver: driver().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10)),
             cards: cards(),
             libraries: Library::ALL.map(describe).into(),
+            nccl: super::nccl::describe(),
             folders: folders::all().to_vec(),
             pip_command: (!missing.is_empty()).then(|| pip_command(&missing)),
             conda_command: (!missing.is_empty()).then(|| conda_command(&missing)),

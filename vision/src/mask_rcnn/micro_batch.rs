@@ -22,23 +22,42 @@ impl MaskRcnn {
         micro_batch: usize,
         generator: &mut Generator,
     ) -> Result<(Losses, Gradients)> {
+        let (losses, last, earlier) = self.until_last_backward(batch, micro_batch, 1.0, generator)?;
+        Ok((losses, last.backward_onto(earlier)?))
+    }
+
+    /// All of `gradients` but the last backward pass, with the losses times `weight`. It gives them, the last part's
+    /// total, and the other parts' gradients.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn until_last_backward(
+        &self,
+        batch: &Batch,
+        micro_batch: usize,
+        weight: f32,
+        generator: &mut Generator,
+    ) -> Result<(Losses, Tensor, Gradients)> {
         assert!(micro_batch > 0, "a micro-batch has at least one image");
         self.check(batch)?;
         let padded = Framing::new(&batch.images, self.options.resize).padded;
         let with_objects = |targets: &[Target]| targets.iter().filter(|target| !target.boxes.is_empty()).count();
-        let (mut sum, mut gradients) = (None::<Losses>, Gradients::default());
+        let (mut sum, mut last, mut gradients) = (None::<Losses>, None::<Tensor>, Gradients::default());
         for (images, targets) in batch.images.chunks(micro_batch).zip(batch.targets.chunks(micro_batch)) {
+            if let Some(total) = last.take() {
+                gradients = total.backward_onto(gradients)?;
+            }
             let mut framing = Framing::new(images, self.options.resize);
             framing.padded = padded;
             let share = images.len() as f32 / batch.images.len() as f32;
             let mask_share = with_objects(targets) as f32 / with_objects(&batch.targets).max(1) as f32;
             let seeds = [generator.next_u64(), generator.next_u64()];
             let part = self.losses_of_part(images, targets, &framing, seeds, None, share)?;
-            let part = part.scaled(share, mask_share);
-            gradients = part.total().backward_onto(gradients)?;
+            let part = part.scaled(share * weight, mask_share * weight);
+            last = Some(part.total());
             sum = Some(sum.into_iter().fold(part.detached(), Losses::plus));
         }
-        Ok((sum.expect("a batch has an image"), gradients))
+        let (sum, last) = sum.zip(last).expect("a batch has an image");
+        Ok((sum, last, gradients))
     }
 }
 

@@ -7,6 +7,7 @@ use std::{fmt, vec};
 use ebbtide_device::Result;
 use rand::seq::SliceRandom;
 
+use super::check_shard;
 use super::order::random_of_epoch;
 use super::prefetch::{BATCHES_AHEAD, Prefetcher, thread_for_each_core};
 use crate::Error;
@@ -31,12 +32,14 @@ pub struct DataLoader<T> {
     seed: Option<u64>,
     drop_last: bool,
     threads: usize,
+    shard: [usize; 2],
 }
 
 impl<T: Send + 'static> DataLoader<T> {
     /// Batches of `batch` items, from `load(0)` to `load(len - 1)` in order, with a thread for each core.
     pub fn new(len: usize, batch: usize, load: impl Fn(usize) -> Result<T> + Send + Sync + 'static) -> Self {
-        Self { len, batch, load: Arc::new(load), seed: None, drop_last: false, threads: thread_for_each_core() }
+        let threads = thread_for_each_core();
+        Self { len, batch, load: Arc::new(load), seed: None, drop_last: false, threads, shard: [0, 1] }
     }
 
     /// Gives each epoch its own order, which depends on `seed` and the epoch's number alone.
@@ -54,10 +57,24 @@ impl<T: Send + 'static> DataLoader<T> {
         Self { threads, ..self }
     }
 
-    /// One pass over the items. It is an error if the batch size or the number of threads is 0.
+    /// Loads only this rank's share of each batch, for data-parallel training. The batch size stays that of all `ranks`
+    /// together, and must be a multiple of their number.
+    ///
+    /// All ranks get equally many batches of equal sizes. For that, a short last batch is filled up to a multiple of
+    /// `ranks` with the epoch's first items.
+    pub fn shard(self, rank: usize, ranks: usize) -> Self {
+        Self { shard: [rank, ranks], ..self }
+    }
+
+    /// One pass over the items. It is an error if the batch size or the number of threads is 0, or the shard does not
+    /// fit the batch.
     pub fn epoch(&self, number: u64) -> Result<Epoch<T>> {
         if self.batch == 0 {
             return Err(Error::Loader("a batch holds at least one item".into()).into());
+        }
+        let [rank, ranks] = check_shard(self.shard, self.batch)?;
+        if !self.batch.is_multiple_of(ranks) {
+            return Err(Error::Loader(format!("a batch of {} does not divide among {ranks} ranks", self.batch)).into());
         }
         let mut order: Vec<_> = (0..self.len).collect();
         if let Some(seed) = self.seed {
@@ -66,8 +83,10 @@ impl<T: Send + 'static> DataLoader<T> {
         if self.drop_last {
             order.truncate(self.len - self.len % self.batch);
         }
-        let items = Prefetcher::start(self.threads, self.batch.min(order.len()), self.load.clone())?;
-        Ok(Epoch { batch: self.batch, unrequested: order.into_iter(), items })
+        let positions = (rank..order.len().next_multiple_of(ranks)).step_by(ranks);
+        let (order, batch) = (Vec::from_iter(positions.map(|at| order[at % order.len()])), self.batch / ranks);
+        let items = Prefetcher::start(self.threads, batch.min(order.len()), self.load.clone())?;
+        Ok(Epoch { batch, unrequested: order.into_iter(), items })
     }
 }
 

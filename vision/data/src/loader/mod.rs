@@ -30,6 +30,7 @@ pub struct LoaderOptions {
     group_by_aspect: bool,
     first_batch: u64,
     threads: usize,
+    shard: [usize; 2],
 }
 
 impl LoaderOptions {
@@ -44,6 +45,7 @@ impl LoaderOptions {
             group_by_aspect: false,
             first_batch: 0,
             threads: thread_for_each_core(),
+            shard: [0, 1],
         }
     }
 
@@ -83,6 +85,12 @@ impl LoaderOptions {
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }
+
+    /// Loads only this rank's share of each batch, for data-parallel training. The `ranks` together get the very
+    /// batches of one loader. Where those do not divide evenly, the lower ranks get one sample more.
+    pub fn shard(self, rank: usize, ranks: usize) -> Self {
+        Self { shard: [rank, ranks], ..self }
+    }
 }
 
 /// An endless iterator of full batches. Each epoch holds every sample once, in a new order; batches span epochs.
@@ -92,6 +100,7 @@ impl LoaderOptions {
 /// usual. Dropping the loader waits only for the samples that are being read.
 pub struct Loader {
     batch: usize,
+    shard: [usize; 2],
     order: Order,
     samples: Prefetcher<Draw, Result<Sample>>,
 }
@@ -114,17 +123,24 @@ impl Loader {
         {
             return Err(Error::Loader(format!("scale jitter is a range within 0.1 to 10, not {least} to {most}")));
         }
+        let shard = check_shard(options.shard, batch)?;
         let order = Order::new(&*dataset, &options)?;
         let shrink_to = options.shrink_to;
         let samples =
             Prefetcher::start(options.threads, batch, Arc::new(move |draw| load(&*dataset, draw, shrink_to)))?;
-        let mut loader = Self { batch, order, samples };
+        let mut loader = Self { batch, shard, order, samples };
         (0..BATCHES_AHEAD).for_each(|_| loader.request_batch());
         Ok(loader)
     }
 
     fn request_batch(&mut self) {
-        (0..self.batch).for_each(|_| self.samples.request(self.order.draw()));
+        let [rank, ranks] = self.shard;
+        for position in 0..self.batch {
+            let draw = self.order.draw();
+            if position % ranks == rank {
+                self.samples.request(draw);
+            }
+        }
     }
 }
 
@@ -133,11 +149,22 @@ impl Iterator for Loader {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.request_batch();
-        Some(self.samples.take(self.batch).collect())
+        let [rank, ranks] = self.shard;
+        Some(self.samples.take((self.batch - rank).div_ceil(ranks)).collect())
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
         (usize::MAX, None)
+    }
+}
+
+fn check_shard([rank, ranks]: [usize; 2], batch: usize) -> Result<[usize; 2]> {
+    if rank >= ranks {
+        Err(Error::Loader(format!("there is no rank {rank} among {ranks}")))
+    } else if batch < ranks {
+        Err(Error::Loader(format!("a batch of {batch} is too small for {ranks} ranks")))
+    } else {
+        Ok([rank, ranks])
     }
 }
 

@@ -1,0 +1,88 @@
+//! A backward pass that says when each parameter's gradient is final, so that it can be sent while the rest runs.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    mem,
+};
+
+use ebbtide_device::Result;
+
+use super::{
+    Gradients,
+    backward::{discard, run},
+    entry::{Edge, Leaf},
+    no_grad,
+    slots::Frontier,
+};
+use crate::{Tensor, recompute::unrecorded};
+
+/// A backward pass that has not run yet. Dropping it frees the graph.
+pub struct Pass {
+    frontier: Frontier,
+    /// Each parameter with the oldest entry that adds to its gradient, from the last to be final to the first.
+    finals: Vec<(u64, Leaf)>,
+}
+
+impl Pass {
+    /// What `loss.backward_onto(earlier)` would run.
+    #[track_caller]
+    pub fn new(loss: Tensor, earlier: Gradients) -> Result<Self> {
+        let one = loss.unit_gradient();
+        let frontier = off_the_tape(|| loss.into_frontier(one, earlier))?;
+        let pass = Self { finals: finals(&frontier), frontier };
+        pass.frontier.error.clone().map_or(Ok(pass), Err)
+    }
+
+    /// The ids of the parameters that may get a gradient, in the order in which those will be final.
+    pub fn order(&self) -> impl Iterator<Item = u64> {
+        self.finals.iter().rev().map(|(_, leaf)| leaf.id)
+    }
+
+    /// Calls `on_final` with each id of [`order`](Self::order) and its gradient, which it may take. An error from it
+    /// ends the pass.
+    pub fn run(mut self, mut on_final: impl FnMut(u64, &mut Option<Tensor>) -> Result<()>) -> Result<Gradients> {
+        let frontier = mem::take(&mut self.frontier);
+        let hand_over = |frontier: &mut Frontier| {
+            let next = frontier.entries.last_key_value().map(|(&sequence, _)| sequence);
+            while frontier.error.is_none()
+                && let Some((_, leaf)) = self.finals.pop_if(|(oldest, _)| next < Some(*oldest))
+            {
+                frontier.error = on_final(leaf.id, frontier.leaves.entry(leaf).or_default()).err();
+            }
+        };
+        off_the_tape(|| run(frontier, hand_over))
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        discard(mem::take(&mut self.frontier));
+    }
+}
+
+/// Runs `work` without gradients, and outside any checkpoint, so that none of its kernels is ever replayed.
+pub fn off_the_tape<R>(work: impl FnOnce() -> R) -> R {
+    unrecorded(|| no_grad(work))
+}
+
+fn finals(frontier: &Frontier) -> Vec<(u64, Leaf)> {
+    // What only an earlier pass has reached is final from the start.
+    let mut oldest: BTreeMap<_, _> = frontier.leaves.keys().map(|&leaf| (leaf, u64::MAX)).collect();
+    let mut unvisited: Vec<_> = frontier.entries.values().map(|(entry, _)| entry.clone()).collect();
+    let mut seen = HashSet::new();
+    while let Some(entry) = unvisited.pop() {
+        for input in entry.pending.lock().iter().flat_map(|pending| &pending.inputs).flatten() {
+            match &input.edge {
+                Edge::Leaf(leaf) => {
+                    let oldest = oldest.entry(*leaf).or_insert(u64::MAX);
+                    *oldest = entry.sequence.min(*oldest);
+                }
+                Edge::Output(earlier, _) => unvisited.extend(seen.insert(earlier.sequence).then(|| earlier.clone())),
+            }
+        }
+    }
+    let mut finals: Vec<_> =
+        oldest.into_iter().filter(|(leaf, _)| leaf.is_param).map(|(leaf, at)| (at, leaf)).collect();
+    finals.sort_unstable();
+    finals
+}

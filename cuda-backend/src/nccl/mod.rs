@@ -1,0 +1,85 @@
+//! Collectives between cards, on a second stream.
+//!
+//! Note [A collective is a kernel that waits]: its launch returns only when the card has finished it, and it is
+//! launched from a thread of its own. So its one block is pinned exactly while the second stream uses it, the allocator
+//! treats that like any other thread's pin, and whatever is enqueued afterwards sees the result.
+
+mod communicator;
+
+use std::{ops::Range, sync::Arc};
+
+pub use communicator::Communicator;
+use cudarc::driver::{result, sys};
+use ebbtide_device::{CudaCall, Kernel, Result};
+use parking_lot::Mutex;
+
+use crate::stream::{During, Stream};
+
+/// A kernel that notes the point in the device's stream at which its one output is written. A collective on that
+/// output waits for this point, and not for all that has been enqueued by the time that its turn comes.
+#[derive(Clone, Default)]
+pub struct Written(Arc<Mutex<Option<Point>>>);
+
+struct Point {
+    event: sys::CUevent,
+    address: u64,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Point {}
+
+impl Drop for Point {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver keeps it for any stream that still waits.
+        let _ = unsafe { result::event::destroy(self.event) };
+    }
+}
+
+impl Written {
+    /// A block only ever moves down, so at the same address no move has been enqueued since the point.
+    pub(crate) fn note(&self, call: &CudaCall<'_>, stream: &Stream) -> Result<sys::CUevent> {
+        let (mut noted, address) = (self.0.lock(), call.outputs[0].address);
+        if let Some(point) = noted.as_ref().filter(|point| point.address == address) {
+            return Ok(point.event);
+        }
+        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
+        *noted = Some(Point { event, address });
+        // SAFETY: the event and the stream are alive.
+        unsafe { result::event::record(event, stream.raw()) }.during("cuEventRecord").map(|()| event)
+    }
+}
+
+impl Kernel for Written {
+    fn name(&self) -> &'static str {
+        "handing over to the second stream"
+    }
+}
+
+/// A kernel that replaces some elements of its one output, which is dense, on every rank.
+pub struct Collective {
+    /// The ranks.
+    pub communicator: Arc<Communicator>,
+    /// When the output was written.
+    pub written: Written,
+    /// In memory order.
+    pub elements: Range<usize>,
+    /// Whether they become the sum over the ranks, in `f32` or `i32`, or else rank 0's.
+    pub sums: bool,
+}
+
+impl Collective {
+    pub(crate) fn run(&self, call: &CudaCall<'_>, stream: &Stream) -> Result<()> {
+        let (array, Range { start, end }) = (&call.outputs[0], self.elements.clone());
+        assert!(array.layout().is_dense() && start <= end && end <= array.count(), "a collective passes its array");
+        let (written, address) =
+            (self.written.note(call, stream)?, array.address + (start * array.dtype.size()) as u64);
+        // SAFETY: the elements lie in the launch's output, and `self.written` keeps the event alive.
+        unsafe { self.communicator.exchange(address, end - start, array.dtype, self.sums, written) }
+    }
+}
+
+impl Kernel for Collective {
+    fn name(&self) -> &'static str {
+        "a collective"
+    }
+}

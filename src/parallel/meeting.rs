@@ -1,0 +1,170 @@
+//! Every rank connects to rank 0 twice: for messages, and for the CPU's tensors. Then rank 0 stops listening.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    launcher::Launch,
+    message::{Kind, MOST_TEXT_BYTES, Message},
+};
+use crate::{Error, Result};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const POLL: Duration = Duration::from_millis(10);
+/// A connection that is no rank's holds the others up for this long. A rank that was so slow tries again.
+const LONGEST_HELLO: Duration = Duration::from_secs(2);
+const MOST_VERSION_BYTES: usize = 32;
+
+/// To each other rank from rank 0, and to rank 0 from the others.
+pub(super) struct Lines {
+    pub control: Vec<TcpStream>,
+    pub data: Vec<TcpStream>,
+}
+
+pub(super) fn meet(launch: &Launch, timeout: Duration) -> Result<Lines> {
+    let lines = if launch.rank == 0 { gather(launch, timeout) } else { call(launch, timeout) };
+    lines.map_err(|cause| Error::JobEnded(format!("the {} ranks did not meet: {cause}", launch.size)))
+}
+
+/// In the same order on every host.
+fn addresses(Launch { host, port, .. }: &Launch) -> io::Result<Vec<SocketAddr>> {
+    let Some(host) = host else { return Ok(vec![(Ipv4Addr::LOCALHOST, *port).into()]) };
+    let unknown = |cause| io::Error::other(format!("rank 0's host `{host}` (MASTER_ADDR) is unknown: {cause}"));
+    let mut addresses = Vec::from_iter((host.as_str(), *port).to_socket_addrs().map_err(unknown)?);
+    addresses.sort_by_key(|address| (address.ip().is_loopback(), *address));
+    if addresses.is_empty() { Err(unknown(io::ErrorKind::NotFound.into())) } else { Ok(addresses) }
+}
+
+/// On the one address that the others call. It takes all only where this host does not know itself by that address:
+/// behind a translation, or where its own name stands for the loopback.
+fn listen(launch: &Launch) -> io::Result<TcpListener> {
+    let address = addresses(launch)?[0];
+    let all: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let name = launch.host.as_ref().filter(|host| host.parse::<IpAddr>().is_err());
+    let listener = match TcpListener::bind(address) {
+        Ok(own) if name.is_some() && address.ip().is_loopback() => {
+            drop(own);
+            TcpListener::bind((all, launch.port))
+        }
+        Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => TcpListener::bind((all, launch.port)),
+        other => other,
+    };
+    let advice = "EBBTIDE_PORT chooses another port";
+    listener.map_err(|cause| io::Error::other(format!("rank 0 cannot listen on {address}: {cause}. {advice}")))
+}
+
+fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
+    let (listener, deadline) = (listen(launch)?, Instant::now() + timeout);
+    listener.set_nonblocking(true)?;
+    let mut seats: Vec<[Option<TcpStream>; 2]> = (1..launch.size).map(|_| [None, None]).collect();
+    let outcome = loop {
+        let missing = (1..launch.size).filter(|rank| seats[rank - 1].iter().any(Option::is_none));
+        let missing: Vec<_> = missing.take(16).map(|rank| format!("rank {rank}")).collect();
+        if missing.is_empty() {
+            break Ok(());
+        }
+        if Instant::now() > deadline {
+            let (missing, variable, address) = (missing.join(", "), launch.size_variable, listener.local_addr()?);
+            break Err(format!("{missing} did not call {address} in {timeout:?}, though {variable}={}", launch.size));
+        }
+        match listener.accept() {
+            Ok((line, _)) => {
+                if let Err(fault) = admit(line, launch, &mut seats) {
+                    break Err(fault);
+                }
+            }
+            Err(_) => thread::sleep(POLL),
+        }
+    };
+    drop(listener);
+    let news =
+        outcome.as_ref().map_or_else(|fault| Message::new(Kind::Ended, fault), |()| Message::new(Kind::Welcome, ""));
+    seats.iter().filter_map(|[control, _]| control.as_ref()).for_each(|control| drop(news.send(control)));
+    outcome.map_err(io::Error::other)?;
+    let (control, data) = seats.into_iter().filter_map(|[control, data]| control.zip(data)).unzip();
+    Ok(Lines { control, data })
+}
+
+/// Seats a rank, and turns anything else away. It is an error only if the job itself is at fault.
+fn admit(line: TcpStream, launch: &Launch, seats: &mut [[Option<TcpStream>; 2]]) -> Result<(), String> {
+    let hello = line.set_nonblocking(false).and_then(|()| prepare(&line, LONGEST_HELLO));
+    let hello = hello.and_then(|()| Message::receive(&line, 5, MOST_VERSION_BYTES));
+    let Ok(Message { kind: Kind::Hello, numbers, text: version }) = hello else { return Ok(()) };
+    let [job_high, job_low, size, rank, purpose @ (0 | 1)] = numbers[..] else { return Ok(()) };
+    if u64::from(job_high) << 32 | u64::from(job_low) != launch.job {
+        let fault = format!("port {} belongs to another job. EBBTIDE_PORT chooses another", launch.port);
+        Message::new(Kind::Ended, &fault).send(&line).ok();
+        return Ok(());
+    }
+    let seat = (rank as usize).checked_sub(1).and_then(|index| seats.get_mut(index));
+    let fault = match seat.map(|seat| &mut seat[purpose as usize]) {
+        _ if version != VERSION => format!("rank {rank} runs ebbtide {version}, and rank 0 runs {VERSION}"),
+        _ if size as usize != launch.size => {
+            format!("{} is {size} on rank {rank}, and {} on rank 0", launch.size_variable, launch.size)
+        }
+        Some(seat @ None) => {
+            *seat = Message::new(Kind::Welcome, "").send(&line).is_ok().then_some(line);
+            return Ok(());
+        }
+        _ => format!("two processes say that they are rank {rank}"),
+    };
+    Message::new(Kind::Ended, &fault).send(&line).ok();
+    Err(fault)
+}
+
+fn call(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
+    let deadline = Instant::now() + timeout;
+    let (control, data) = (connect(launch, 0, deadline, timeout)?, connect(launch, 1, deadline, timeout)?);
+    // Rank 0's own time runs out first, and it knows who is missing.
+    prepare(&control, timeout + 2 * LONGEST_HELLO)?;
+    let lost = |cause| io::Error::other(format!("rank 0 was lost while it waited for the others: {cause}"));
+    answer(&control).map_err(lost)?.map_err(io::Error::other)?;
+    Ok(Lines { control: vec![control], data: vec![data] })
+}
+
+/// Tries until rank 0 is up, and its name is known.
+fn connect(launch: &Launch, purpose: u32, deadline: Instant, timeout: Duration) -> io::Result<TcpStream> {
+    let Launch { job, size, rank, .. } = *launch;
+    let numbers = vec![(job >> 32) as u32, job as u32, size as u32, rank as u32, purpose];
+    let hello = Message::new(Kind::Hello, VERSION).with(numbers);
+    let greet = |address: SocketAddr| {
+        let line = TcpStream::connect_timeout(&address, LONGEST_HELLO)?;
+        prepare(&line, deadline.saturating_duration_since(Instant::now()).max(LONGEST_HELLO))?;
+        hello.send(&line)?;
+        answer(&line).map(|answer| answer.map(|()| line))
+    };
+    let mut pause = POLL;
+    loop {
+        let greet_any = |addresses: Vec<_>| {
+            addresses[1..].iter().fold(greet(addresses[0]), |last, &next| last.or_else(|_| greet(next)))
+        };
+        match addresses(launch).and_then(greet_any) {
+            Ok(answer) => return answer.map_err(io::Error::other),
+            Err(cause) if Instant::now() > deadline => {
+                let (host, port) = (launch.host.as_deref().unwrap_or("localhost"), launch.port);
+                let fault = format!("rank 0 did not answer rank {rank} at {host}:{port} in {timeout:?}: {cause}");
+                return Err(io::Error::other(fault));
+            }
+            Err(_) => thread::sleep(pause),
+        }
+        pause = (2 * pause).min(25 * POLL);
+    }
+}
+
+/// Rank 0's welcome, or its reason to refuse.
+fn answer(line: &TcpStream) -> io::Result<Result<(), String>> {
+    match Message::receive(line, 0, MOST_TEXT_BYTES)? {
+        Message { kind: Kind::Welcome, .. } => Ok(Ok(())),
+        Message { kind: Kind::Ended, text, .. } => Ok(Err(text)),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+pub(super) fn prepare(line: &TcpStream, timeout: impl Into<Option<Duration>>) -> io::Result<()> {
+    let timeout = timeout.into();
+    line.set_nodelay(true).and(line.set_read_timeout(timeout)).and(line.set_write_timeout(timeout))
+}
