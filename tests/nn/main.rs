@@ -2,6 +2,7 @@
 
 mod batch_norm;
 mod epilogue;
+mod gpt2;
 mod groups;
 mod layers;
 mod loss_scale;
@@ -9,6 +10,7 @@ mod modules;
 mod optimizer_files;
 mod optimizers;
 mod pytorch_files;
+mod sample_layers;
 mod step_memory;
 mod support;
 mod weights;
@@ -17,6 +19,7 @@ fn main() {
     let groups = [
         batch_norm::cases(),
         epilogue::cases(),
+        gpt2::cases(),
         groups::cases(),
         layers::cases(),
         loss_scale::cases(),
@@ -24,6 +27,7 @@ fn main() {
         optimizer_files::cases(),
         optimizers::cases(),
         pytorch_files::cases(),
+        sample_layers::cases(),
         step_memory::cases(),
         weights::cases(),
     ];

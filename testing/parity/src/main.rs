@@ -1,6 +1,7 @@
 //! The driver of `scripts/compare_torchvision.py`. The two take turns, and pass safetensors files through one folder.
 
 mod box_ops;
+mod published;
 
 use std::path::PathBuf;
 
@@ -8,9 +9,9 @@ use clap::{Parser, ValueEnum};
 use ebbtide_autograd::no_grad;
 use ebbtide_device::{Device, Result};
 use ebbtide_nn::{Init, Module};
-use ebbtide_parity::{Arrays, scene, sketch};
+use ebbtide_parity::{Arrays, mobilenet, scene, sketch};
 use ebbtide_vision::{
-    Depth, MaskRcnn, MaskRcnnOptions, ResNet,
+    Backbone, Depth, MaskRcnn, MaskRcnnOptions, ResNet,
     data::{Detection, Mask},
 };
 
@@ -23,8 +24,11 @@ struct Driver {
     #[arg(long)]
     cuda: bool,
     /// The model's image size.
-    #[arg(long)]
+    #[arg(long, default_value_t = 128)]
     size: usize,
+    /// Build the detector on MobileNetV3, not ResNet-50.
+    #[arg(long)]
+    mobilenet: bool,
     /// ImageNet weights for the backbone.
     #[arg(long)]
     backbone: Option<PathBuf>,
@@ -38,6 +42,8 @@ enum Turn {
     Compute,
     /// Shrink torchvision's gradients, for the fixture.
     Sketch,
+    /// The only turn of scripts/compare_published.py.
+    Published,
 }
 
 const RESNETS: [(&str, Depth); 3] =
@@ -51,6 +57,7 @@ fn main() -> Result<()> {
         Turn::Prepare => driver.prepare(&device),
         Turn::Compute => driver.compute(&device),
         Turn::Sketch => driver.sketch(),
+        Turn::Published => published::run(&driver.folder, &device),
     }
 }
 
@@ -60,7 +67,8 @@ impl Driver {
     }
 
     fn options(&self) -> MaskRcnnOptions {
-        MaskRcnnOptions::new(scene::CLASSES).size(self.size)
+        let options = MaskRcnnOptions::new(scene::CLASSES).size(self.size);
+        if self.mobilenet { options.backbone(Backbone::MobileNetV3) } else { options }
     }
 
     fn prepare(&self, device: &Device) -> Result<()> {
@@ -71,6 +79,9 @@ impl Driver {
             model.load_backbone(backbone)?;
             // Trained maps are about this much larger than random ones, and would saturate every score.
             scene::scale_weights(&model, scene::LATERALS, 1.0 / 16.0)?;
+        } else if self.mobilenet {
+            // A random MobileNet's maps are about this much larger than a random ResNet's.
+            scene::scale_weights(&model, scene::LATERALS, 1.0 / 8.0)?;
         }
         model.save(self.file("model"))?;
         for (name, depth) in RESNETS {
@@ -80,6 +91,9 @@ impl Driver {
         }
 
         let (batch, mut arrays) = (scene::batch(self.size, device), Arrays::default());
+        let (classifier, images) = mobilenet::model_and_images(device)?;
+        classifier.save(self.file("mobilenet"))?;
+        arrays.insert_tensor("mobilenet.images", &images)?;
         for (index, (image, target)) in batch.images.iter().zip(&batch.targets).enumerate() {
             let labels: Vec<_> = target.labels.iter().map(|&label| label as i32).collect();
             let ([width, height], objects) = (image.size(), labels.len());
@@ -117,6 +131,10 @@ impl Driver {
                 let logits = no_grad(|| resnet.forward(given.tensor::<f32>("resnet.images", device)));
                 results.insert_tensor(format!("{name}.{mode}"), &logits)?;
             }
+        }
+        let (classifier, images) = mobilenet::model_and_images(device)?;
+        for (name, values) in mobilenet::results(classifier, &images)? {
+            results.insert(name, &values, &[values.len()]);
         }
         box_ops::run(&given, device, &mut results)?;
         results.write(&self.file("results"))
