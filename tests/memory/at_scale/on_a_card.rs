@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Runs one test at a time, each with an allocator of its own.
-fn on_the_card(test: impl FnOnce(&Device)) {
+pub fn on_the_card(test: impl FnOnce(&Device)) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     test(&ebbtide_cuda::device(0).unwrap());
