@@ -83,9 +83,8 @@ fn main() -> Result<()> {
         net.set_training(false);
         for batch in held_out.epoch(0)? {
             let (images, labels) = upload(&batch?, &device);
-            let logits = no_grad(|| net.forward(images)).to_vec::<f32>()?;
-            let is_right = |(row, label): &(&[f32], i32)| row.iter().all(|&logit| logit <= row[*label as usize]);
-            right += logits.chunks(classes.len()).zip(labels.to_vec()?).filter(is_right).count();
+            let logits = no_grad(|| net.forward(images));
+            right += logits.argmax(1).eq(labels).sum_all().item::<i32>()?;
         }
         let (loss, accuracy) = (total_loss / steps as f32, 100.0 * right as f32 / tested as f32);
         println!("epoch {}: loss {loss:.3}, held-out accuracy {accuracy:.1}%", epoch + 1);

@@ -31,10 +31,9 @@ impl Net {
 
     fn accuracy(&mut self, (images, labels): &(Tensor, Tensor)) -> Result<f32> {
         self.set_training(false);
-        let logits = no_grad(|| self.forward(images.clone())).to_vec::<f32>()?;
+        let logits = no_grad(|| self.forward(images.clone()));
         self.set_training(true);
-        let is_right = |(row, label): &(&[f32], i32)| row.iter().all(|&logit| logit <= row[*label as usize]);
-        Ok(logits.chunks(DIRECTIONS).zip(labels.to_vec()?).filter(is_right).count() as f32 / labels.count() as f32)
+        logits.argmax(1).eq(labels.clone()).mean_all().item()
     }
 }
 
