@@ -159,7 +159,10 @@ impl Arena {
 
     /// Slides every block to the bottom and gives the rest back. Nothing may be pinned.
     pub fn empty_cache(&mut self, backend: &dyn Backend) -> Result<()> {
-        self.slide_together(&self.gaps.to_vec(), backend)?;
+        let (mut gaps, top) = (self.gaps.to_vec(), self.stats.reserved.0);
+        // Blocks move only between gaps, so those that reach the very top need an empty one above them.
+        gaps.extend((self.gaps.start_of_gap_ending_at(top) == top).then_some((top, 0)));
+        self.slide_together(&gaps, backend)?;
         self.high_water = self.stats.allocated.0;
         self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
     }

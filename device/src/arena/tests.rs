@@ -129,3 +129,12 @@ fn a_pinned_block_stays_where_it_is() {
     assert!(arena.allocate(4 * MIB, &backend).unwrap().is_some());
     assert_eq!(arena.pin(middle), 0);
 }
+
+#[test]
+fn emptying_the_cache_moves_a_block_that_ends_at_the_top() {
+    let (backend, mut arena) = (model(usize::MAX), Arena::default());
+    let [low, high] = [(); 2].map(|()| arena.allocate(2 * MIB, &backend).unwrap().unwrap());
+    arena.free(low);
+    arena.empty_cache(&backend).unwrap();
+    assert_eq!((arena.pin(high), arena.stats.reserved.0), (0, 2 * MIB));
+}
