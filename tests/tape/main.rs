@@ -8,11 +8,13 @@ mod kernels;
 mod long_chains;
 mod memory;
 mod moving;
+mod parallel;
 mod peaks;
 mod random_graphs;
 mod support;
 
 fn main() {
+    parallel::run_if_a_rank();
     let families = [
         checkpoints::cases(),
         random_graphs::cases(),
@@ -23,6 +25,7 @@ fn main() {
         errors::cases(),
         moving::cases(),
         long_chains::cases(),
+        parallel::cases(),
     ];
     ebbtide_testing::run(families.concat());
 }

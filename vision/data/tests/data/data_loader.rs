@@ -132,3 +132,21 @@ fn settings_that_give_no_batch_are_refused() {
         assert!(loader.epoch(0).unwrap_err().to_string().contains(cause));
     }
 }
+
+#[test]
+fn shards_share_out_each_batch_and_have_equal_steps() {
+    for (len, drop_last) in [(0, false), (1, false), (12, false), (13, false), (17, false), (17, true)] {
+        let loader = || indices(len, 6).shuffle(3).drop_last(drop_last);
+        let (whole, shards) = (batches(&loader(), 2), [0, 1, 2].map(|rank| batches(&loader().shard(rank, 3), 2)));
+        assert!(shards.iter().all(|shard| shard.len() == whole.len()));
+        for (step, batch) in whole.iter().enumerate() {
+            assert!(shards.iter().all(|shard| shard[step].len() == batch.len().div_ceil(3)));
+            assert_eq!(Vec::from_iter((0..batch.len()).map(|at| shards[at % 3][step][at / 3])), *batch);
+        }
+    }
+    for (rank, ranks, fault) in
+        [(0, 4, "does not divide"), (3, 3, "no rank 3"), (0, 0, "no rank"), (0, 12, "too small")]
+    {
+        assert!(indices(9, 6).shard(rank, ranks).epoch(0).unwrap_err().to_string().contains(fault));
+    }
+}

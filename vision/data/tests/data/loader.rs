@@ -229,3 +229,11 @@ fn a_resumed_loader_keeps_its_groups_and_its_jitter() {
         assert_eq!(mixed(options.clone().first_batch(first as u64), 20 - first), all[first..]);
     }
 }
+
+#[test]
+fn shards_together_are_the_batches_of_one_loader() {
+    let options = LoaderOptions::new(3).seed(5).first_batch(2);
+    let (whole, shard) = (samples(options.clone(), 5), |rank| samples(options.clone().shard(rank, 2), 5));
+    assert_eq!(shard(0), Vec::from_iter(whole.chunks(3).flat_map(|batch| [batch[0].clone(), batch[2].clone()])));
+    assert_eq!(shard(1), Vec::from_iter(whole.chunks(3).map(|batch| batch[1].clone())));
+}

@@ -1,0 +1,96 @@
+//! Ranks that are lost, late, out of step, or of another job.
+
+use std::{
+    io::Write,
+    net::TcpStream,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use ebbtide::{Result, op::TapeEntry, parallel::World, prelude::*};
+use ebbtide_testing::{Case, cases};
+
+use super::{
+    Body, Rank, TIMEOUT, free_port,
+    gradients::{Net, batch},
+    succeed,
+};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_killed_rank_is_named_on_those_that_wait_in_a_collective,
+        a_stopped_rank_is_named_and_a_busy_one_is_awaited,
+        ranks_out_of_step_are_told_so,
+        only_the_jobs_own_ranks_are_admitted,
+    ]
+}
+
+pub const BODIES: &[Body] = &[("stall", stall), ("diverge", diverge), ("meet", |world| world.barrier())];
+
+/// The last rank never gets to send a bucket, so the others wait for it in a collective.
+fn stall(world: World) -> Result<()> {
+    let (net, stalls) = (Net::new(0, world.device()), world.rank() + 1 == world.size());
+    world.backward(&net, net.loss(batch(0, 0, 2, world.device())))?;
+    let loss = net.loss(batch(0, 0, 2, world.device()));
+    let loss = TapeEntry::new([&loss]).record(loss, move |dy, slots| {
+        if stalls {
+            thread::sleep(Duration::from_millis(300));
+            println!("stalling");
+            thread::sleep(Duration::MAX);
+        }
+        slots.add(0, dy);
+    });
+    world.backward(&net, loss).map(drop)
+}
+
+fn wait_for_the_stall(ranks: &mut [Rank]) {
+    let last = ranks.last_mut().unwrap();
+    last.wait_until(|rank| {
+        (rank.said().contains("stalling") || rank.process.try_wait().unwrap().is_some()).then_some(())
+    });
+    assert!(last.said().contains("stalling"), "{}", last.said());
+}
+
+fn a_killed_rank_is_named_on_those_that_wait_in_a_collective(device: &Device) {
+    let mut ranks = Rank::start_all("stall", 3, device, &[]);
+    wait_for_the_stall(&mut ranks);
+    let killed = Instant::now();
+    drop(ranks.pop());
+    ranks.iter_mut().for_each(|rank| rank.assert_fails_with("rank 2 was lost: its process has ended"));
+    assert!(killed.elapsed() < Duration::from_secs(15), "it took {:?}", killed.elapsed());
+}
+
+fn a_stopped_rank_is_named_and_a_busy_one_is_awaited(device: &Device) {
+    let mut ranks = Rank::start_all("stall", 2, device, &[(TIMEOUT, "2")]);
+    wait_for_the_stall(&mut ranks);
+    thread::sleep(Duration::from_millis(2200));
+    assert!(ranks[0].process.try_wait().unwrap().is_none(), "{}", ranks[0].said());
+    Command::new("sh").args(["-c", &format!("kill -s STOP {}", ranks[1].process.id())]).status().unwrap();
+    ranks[0].assert_fails_with("rank 1 was lost: it has been silent for 2s");
+}
+
+fn ranks_out_of_step_are_told_so(device: &Device) {
+    for mut rank in Rank::start_all("diverge", 2, device, &[]) {
+        rank.assert_fails_with("rank 0 is at all_reduce, f32[1], and rank 1 at all_reduce, f32[2]");
+    }
+}
+
+fn diverge(world: World) -> Result<()> {
+    world.all_reduce(Tensor::ones([1 + world.rank()], DType::F32, world.device())).map(drop)
+}
+
+fn only_the_jobs_own_ranks_are_admitted(device: &Device) {
+    let mut lonely = Rank::start("meet", [0, 2], free_port(), device, &[(TIMEOUT, "1")]);
+    let port = free_port();
+    let first = Rank::start("meet", [0, 2], port, device, &[]);
+    Rank::start("meet", [1, 2], port, device, &[("EBBTIDE_JOB", "other")]).assert_fails_with("belongs to another job");
+    TcpStream::connect(("127.0.0.1", port)).unwrap().write_all(&[0xff; 64]).unwrap();
+    succeed(vec![first, Rank::start("meet", [1, 2], port, device, &[])]);
+
+    let port = free_port();
+    for mut rank in [[0, 2], [1, 3]].map(|place| Rank::start("meet", place, port, device, &[])) {
+        rank.assert_fails_with("WORLD_SIZE is 3 on rank 1, and 2 on rank 0");
+    }
+    lonely.assert_fails_with("rank 1 did not call 127.0.0.1:");
+}
