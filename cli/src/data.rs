@@ -12,7 +12,7 @@ use ebbtide::{
     vision::data::{CheckOptions, Checked, CocoDataset, Dataset, Layout, Problem, Source},
 };
 
-use crate::progress::Progress;
+use crate::{output::note, progress::Progress};
 
 const WARNINGS_SHOWN: usize = 10;
 const REFUSALS_SHOWN: usize = 100;
@@ -93,10 +93,10 @@ impl DataArgs {
         }
         let (valid, train) = (hold_out(&mut train, seed), Arc::new(train));
         if valid.is_empty() {
-            eprintln!("warning: too few photos to hold any out; the scores are those of the training photos");
+            note!("warning: too few photos to hold any out; the scores are those of the training photos");
             return Ok((train.clone(), train));
         }
-        eprintln!("no validation set: seed {seed} holds out {} of {} photos", valid.len(), valid.len() + train.len());
+        note!("no validation set: seed {seed} holds out {} of {} photos", valid.len(), valid.len() + train.len());
         Ok((train, Arc::new(valid)))
     }
 }
@@ -117,9 +117,9 @@ pub fn accept(checked: Checked) -> Result<CocoDataset> {
 }
 
 fn tell(kind: &str, problems: &[&Problem], most: usize) {
-    problems.iter().take(most).for_each(|problem| eprintln!("{kind}: {problem}"));
+    problems.iter().take(most).for_each(|problem| note!("{kind}: {problem}"));
     if problems.len() > most {
-        eprintln!("{kind}: and {} more, which `ebbtide check` lists", problems.len() - most);
+        note!("{kind}: and {} more, which `ebbtide check` lists", problems.len() - most);
     }
 }
 

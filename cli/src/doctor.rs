@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use clap::Args;
-use ebbtide::{CudaSetup, Error, Result, prelude::*};
+use ebbtide::{CudaLibrary, CudaSetup, Error, Result, prelude::*};
 use serde_json::{Value, json};
 
 use crate::figures::{gib, print_json};
@@ -71,6 +71,11 @@ fn print(setup: &CudaSetup) {
         let path = library.path.as_ref().map(text).unwrap_or_default();
         line(library.name, library.version.as_ref().map_or_else(String::clone, |number| format!("{number}  {path}")));
     }
+    let nccl = match (&setup.nccl.version, &setup.nccl.path) {
+        (Ok(number), path) => format!("{number}  {}", path.as_ref().map(text).unwrap_or_default()),
+        (Err(fault), _) => format!("{fault}. It is optional: only training on several cards needs it"),
+    };
+    line(setup.nccl.name, nccl);
     if let (Some(pip), Some(conda)) = (&setup.pip_command, &setup.conda_command) {
         say!("\nlooked in LD_LIBRARY_PATH, the system's folders, and those of pip and conda");
         setup.folders.iter().for_each(|folder| say!("  {}", folder.display()));
@@ -82,17 +87,18 @@ fn print(setup: &CudaSetup) {
 fn as_json(setup: &CudaSetup, trial: &Result<String>) -> Value {
     let error = |outcome: &Result<String>| outcome.as_ref().err().map(Error::to_string);
     let cards = setup.cards.iter().map(|it| json!({"name": it.name, "arch": it.arch, "memory_gib": gib(it.memory)}));
-    let libraries = setup.libraries.iter().map(|it| {
+    let library = |it: &CudaLibrary| {
         let path = it.path.as_ref().map(text);
         json!({"name": it.name, "version": it.version.as_ref().ok(), "path": path, "error": it.version.as_ref().err()})
-    });
+    };
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "device": trial.as_ref().ok(),
         "error": error(trial),
         "driver": {"cuda": setup.driver.as_ref().ok(), "error": error(&setup.driver)},
         "cards": Value::from_iter(cards),
-        "libraries": Value::from_iter(libraries),
+        "libraries": Value::from_iter(setup.libraries.iter().map(library)),
+        "optional_libraries": [library(&setup.nccl)],
         "folders": Value::from_iter(setup.folders.iter().map(text)),
         "pip_command": setup.pip_command,
         "conda_command": setup.conda_command,

@@ -1,6 +1,20 @@
 //! Standard output, whose reader may have left early, as `head` does.
 
-use std::io::{ErrorKind, Write, stdout};
+use std::{
+    io::{ErrorKind, Write, stdout},
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+static IS_MUTED: AtomicBool = AtomicBool::new(false);
+
+/// Leaves notes and progress to another process, which has the same to say.
+pub fn mute() {
+    IS_MUTED.store(true, Ordering::Relaxed);
+}
+
+pub fn is_muted() -> bool {
+    IS_MUTED.load(Ordering::Relaxed)
+}
 
 /// Any other failure means that the result is lost, so it ends the process.
 pub fn show(text: &str) {
@@ -19,3 +33,13 @@ macro_rules! say {
     };
 }
 pub(crate) use say;
+
+/// `eprintln!`, unless this process is [muted](mute).
+macro_rules! note {
+    ($($text:tt)*) => {
+        if !$crate::output::is_muted() {
+            eprintln!($($text)*)
+        }
+    };
+}
+pub(crate) use note;

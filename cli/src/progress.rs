@@ -4,6 +4,8 @@ use std::io::{self, Write};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
+use crate::output::is_muted;
+
 const LINES_IN_A_LOG: u64 = 20;
 
 pub struct Progress(ProgressBar);
@@ -11,7 +13,8 @@ pub struct Progress(ProgressBar);
 impl Progress {
     pub fn new(what: &'static str, total: usize) -> Self {
         let style = ProgressStyle::with_template("{prefix} {bar:20} {pos}/{len}, {eta} left  {msg}");
-        Self(ProgressBar::new(total as u64).with_prefix(what).with_style(style.expect("the template is valid")))
+        let bar = if is_muted() { ProgressBar::hidden() } else { ProgressBar::new(total as u64) };
+        Self(bar.with_prefix(what).with_style(style.expect("the template is valid")))
     }
 
     /// For work that was begun earlier.
@@ -30,7 +33,7 @@ impl Progress {
         let Self(bar) = self;
         bar.inc(1);
         let (done, total) = (bar.position(), bar.length().unwrap_or(1));
-        if bar.is_hidden() && (done == total || done.is_multiple_of(total.div_ceil(LINES_IN_A_LOG))) {
+        if bar.is_hidden() && !is_muted() && (done == total || done.is_multiple_of(total.div_ceil(LINES_IN_A_LOG))) {
             let left = HumanDuration(bar.eta());
             let line = format!("{} {done}/{total}, {left:#} left  {message}", bar.prefix());
             // Ctrl-C also ends a `tee` that reads this, and the work must still get to save.

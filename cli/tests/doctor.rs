@@ -29,6 +29,9 @@ fn it_looks_in_the_active_environment_and_says_what_to_install() {
     for (library, package) in report["libraries"].as_array().unwrap().iter().zip(["nvrtc", "cublas", "cudnn"]) {
         assert_eq!(library["version"].is_null(), pip.contains(package), "{report}");
     }
+    let nccl = &report["optional_libraries"][0];
+    assert!(nccl["name"] == "NCCL" && !pip.contains("nccl"), "{report}");
+    assert_eq!(nccl["version"].is_null(), text.contains("It is optional"), "{text}");
     // A working copy elsewhere is used. Without one, the broken file is named.
     let cudnn = &report["libraries"][2];
     let fault = cudnn["error"].as_str().unwrap_or_default();

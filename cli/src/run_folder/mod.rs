@@ -41,7 +41,7 @@ const RESULTS: [&str; 8] = [MODEL, BEST, STATE, LOSS_CURVES, AP_CURVES, CLASS_BA
 pub struct RunFolder {
     path: PathBuf,
     /// Keeps other runs out until this process ends, however it ends.
-    _lock: File,
+    _lock: Option<File>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +85,11 @@ impl RunFolder {
         }
         folder.remove_unfinished_files();
         Ok(folder)
+    }
+
+    /// For a rank that writes nothing, while rank 0 holds the lock.
+    pub fn to_read(path: &Path) -> Self {
+        Self { path: path.into(), _lock: None }
     }
 
     pub fn state_path(&self) -> PathBuf {
@@ -148,7 +153,7 @@ impl RunFolder {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Error::file(path, "another ebbtide is training here"));
         }
-        Ok(Self { path: path.into(), _lock: lock })
+        Ok(Self { path: path.into(), _lock: Some(lock) })
     }
 
     fn holds(&self, name: &str) -> bool {

@@ -14,7 +14,7 @@ pub struct RecipeFlags {
     /// Recompute activations in backward, to save memory
     #[arg(long)]
     checkpoint: bool,
-    /// Images in a step [default: 36]
+    /// Images in a step, on all GPUs together [default: 36]
     #[arg(long, value_parser = batch_size())]
     batch: Option<usize>,
     /// Resize each photo's shorter side to this, or its longer side to 5/3 of it [default: 800]
@@ -44,8 +44,8 @@ pub struct RecipeFlags {
     /// The backbone [default: resnet50]
     #[arg(long)]
     backbone: Option<Backbone>,
-    /// An ImageNet ResNet: its Hugging Face name, or a file. With `none` all of it trains from scratch [default:
-    /// timm/resnet50.a1_in1k, or its like for another backbone]
+    /// ImageNet weights: a Hugging Face name, or a file. With `none` all of it trains from scratch [default:
+    /// timm/resnet50.a1_in1k, or its like for another ResNet; mobilenet-v3 needs torchvision's file]
     #[arg(long, value_name = "NAME|FILE|none")]
     backbone_weights: Option<String>,
     /// The width of the pyramid and the heads, a multiple of 8. Fewer are faster [default: 256]
@@ -108,7 +108,7 @@ impl RecipeFlags {
             scale_jitter: None,
             group_by_aspect: false,
             backbone,
-            backbone_weights: backbone.map(|backbone| backbone.imagenet_weights().into()),
+            backbone_weights: backbone.and_then(Backbone::imagenet_weights).map(String::from),
             channels: backbone.map(|_| 256),
             weights: None,
             save_every: 1000,

@@ -1,6 +1,7 @@
 //! `ebbtide train`.
 
 mod flags;
+mod ranks;
 mod recipe;
 mod report;
 mod settings;
@@ -12,8 +13,9 @@ mod training_loop;
 use std::path::PathBuf;
 
 use clap::Args;
-use ebbtide::{Error, Result};
+use ebbtide::{Error, Result, parallel::World};
 use flags::RecipeFlags;
+use ranks::RankArgs;
 use report::Report;
 use settings::Settings;
 use signals::StopRequest;
@@ -26,6 +28,7 @@ use crate::{
     data::DataArgs,
     figures::print_json,
     memory::MemoryArgs,
+    output::note,
     run_folder::RunFolder,
 };
 
@@ -34,6 +37,8 @@ use crate::{
 /// By default the recipe is AdamW with a weight decay of 0.05, a warm-up over the first tenth of the steps times a
 /// cosine, and horizontal flips. It writes RUN/model.safetensors, with the best model, a log, curves and sample
 /// predictions beside it. Ctrl-C saves first, and --resume goes on from there.
+///
+/// For several GPUs, start it with torchrun --no-python, mpirun or srun. Each batch is then shared among them.
 #[derive(Args)]
 pub struct Train {
     #[command(flatten)]
@@ -57,36 +62,59 @@ pub struct Train {
     recipe: RecipeFlags,
     #[command(flatten)]
     memory: MemoryArgs,
+    #[command(flatten)]
+    ranks: RankArgs,
 }
 
 impl Train {
     pub fn run(&self) -> Result<()> {
-        if self.device == DeviceChoice::Dry {
-            return Err(Error::invalid("the dry device cannot train: `ebbtide bench --device dry` predicts memory"));
-        }
+        let world = self.ranks.join(self.device)?;
+        // An error reaches the other ranks here. And none ends before rank 0 has saved, since a launcher kills the rest.
+        let stopped = world.agree(self.train(&world))?;
+        drop(world);
+        stopped.inspect(StopRequest::end_process_if_asked);
+        Ok(())
+    }
+
+    /// For a run that is not finished, it gives what may have stopped it.
+    fn train(&self, world: &World) -> Result<Option<StopRequest>> {
         // A folder that is already there is judged before the data, whose check can be long.
-        let existing = (self.resume || self.out.exists()).then(|| self.open_folder()).transpose()?;
+        let existing = (self.resume || self.out.exists()).then(|| self.open_folder(world)).transpose()?;
         let earlier: Option<Settings> =
             existing.as_ref().filter(|_| self.resume).map(RunFolder::read_settings).transpose()?;
+        world.barrier()?;
         let seed = earlier.as_ref().map_or(self.recipe.seed(), |earlier| earlier.recipe.seed);
         let (train, valid) = self.data.open_for_training(seed)?;
         let recipe = self.recipe.over(earlier.as_ref().map(|earlier| &earlier.recipe), train.len());
         let settings = Settings::new(recipe, &self.data.data, &*train, &*valid);
         let Settings { recipe, classes, .. } = &settings;
         recipe.check().map_err(Error::invalid)?;
+        if recipe.batch < world.size() {
+            let (batch, ranks) = (recipe.batch, world.size());
+            return Err(Error::invalid(format!(
+                "--batch {batch} is that of all ranks together, and there are {ranks}"
+            )));
+        }
         if let Some(earlier) = &earlier {
             settings.check_continues(earlier)?;
         }
-        let (folder, device) = (existing.map_or_else(|| self.open_folder(), Ok)?, self.device.open()?);
-        eprintln!("training on {}: {} photos, {} classes", device.name(), train.len(), classes.len());
+        let (folder, device) = (existing.map_or_else(|| self.open_folder(world), Ok)?, world.device());
+        let ranks = if world.size() > 1 { format!(", as {} ranks", world.size()) } else { String::new() };
+        note!("training on {}{ranks}: {} photos, {} classes", device.name(), train.len(), classes.len());
 
-        let trainer = Trainer::new(recipe, train, &folder, Splitter::new(self.memory, recipe, &device)?, &device)?;
-        folder.write_settings(&settings)?;
+        let splitter = Splitter::new(self.memory, recipe, world)?;
+        let mut trainer = ranks::rank_0_first(world, || Trainer::new(recipe, train, &folder, splitter, world))?;
         let stop = StopRequest::listen()?;
+        ranks::align(world, &trainer, recipe)?;
+        if world.rank() > 0 {
+            ranks::follow(world, &mut trainer, &stop)?;
+            return Ok((trainer.step < recipe.steps).then_some(stop));
+        }
+        folder.write_settings(&settings)?;
         let mut training = TrainingLoop::new(trainer, recipe, &*valid, &folder, &stop)?;
         training.run(self.stop_at)?;
 
-        let report = Report::new(training.history(), training.step(), recipe.steps, training.micro_batch(), &device);
+        let report = Report::new(training.history(), training.step(), recipe.steps, training.micro_batch(), world);
         if self.json {
             print_json(&report);
         } else {
@@ -94,12 +122,16 @@ impl Train {
         }
         if !report.finished {
             eprintln!("stopped and saved at step {} of {}: add --resume to go on", training.step(), recipe.steps);
-            stop.end_process_if_asked();
         }
-        Ok(())
+        drop(training);
+        Ok((!report.finished).then_some(stop))
     }
 
-    fn open_folder(&self) -> Result<RunFolder> {
-        if self.resume { RunFolder::reopen(&self.out) } else { RunFolder::create(&self.out) }
+    fn open_folder(&self, world: &World) -> Result<RunFolder> {
+        match (world.rank(), self.resume) {
+            (0, true) => RunFolder::reopen(&self.out),
+            (0, false) => RunFolder::create(&self.out),
+            _ => Ok(RunFolder::to_read(&self.out)),
+        }
     }
 }

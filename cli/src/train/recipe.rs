@@ -7,13 +7,16 @@ use ebbtide::{
     Result,
     prelude::*,
     vision::{
-        Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions,
+        self, Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions,
         data::{LoaderOptions, Resize},
     },
 };
 use serde::{Deserialize, Serialize};
 
-use crate::choices::Precision;
+use crate::{choices::Precision, output::note};
+
+const NEEDS_MOBILENET_WEIGHTS: &str = "--backbone mobilenet-v3 needs --backbone-weights. For ImageNet's, download \
+    https://download.pytorch.org/models/mobilenet_v3_large-5c1a4163.pth and give its path. To train from scratch, give `none`";
 
 /// Each field has its flag's name.
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,22 +46,26 @@ pub enum Backbone {
     Resnet18,
     Resnet34,
     Resnet50,
+    #[serde(rename = "mobilenet-v3")]
+    MobilenetV3,
 }
 
 impl Backbone {
-    fn depth(self) -> Depth {
+    fn network(self) -> vision::Backbone {
         match self {
-            Self::Resnet18 => Depth::ResNet18,
-            Self::Resnet34 => Depth::ResNet34,
-            Self::Resnet50 => Depth::ResNet50,
+            Self::Resnet18 => Depth::ResNet18.into(),
+            Self::Resnet34 => Depth::ResNet34.into(),
+            Self::Resnet50 => Depth::ResNet50.into(),
+            Self::MobilenetV3 => vision::Backbone::MobileNetV3,
         }
     }
 
-    pub fn imagenet_weights(self) -> &'static str {
+    pub fn imagenet_weights(self) -> Option<&'static str> {
         match self {
-            Self::Resnet18 => "timm/resnet18.a1_in1k",
-            Self::Resnet34 => "timm/resnet34.a1_in1k",
-            Self::Resnet50 => IMAGENET_RESNET50,
+            Self::Resnet18 => Some("timm/resnet18.a1_in1k"),
+            Self::Resnet34 => Some("timm/resnet34.a1_in1k"),
+            Self::Resnet50 => Some(IMAGENET_RESNET50),
+            Self::MobilenetV3 => None,
         }
     }
 }
@@ -99,6 +106,9 @@ impl Recipe {
                 return Err(format!("--{flag} is from {least} to {most}, not {value}"));
             }
         }
+        if matches!(self.backbone, Some(Backbone::MobilenetV3)) && self.backbone_weights.is_none() {
+            return Err(NEEDS_MOBILENET_WEIGHTS.into());
+        }
         if !channels.is_multiple_of(8) {
             return Err(format!("--channels is a multiple of 8, not {channels}"));
         }
@@ -118,7 +128,7 @@ impl Recipe {
         let device = init.device().clone();
         let opened = MaskRcnn::open_to_fine_tune(weights, classes, init, |options| self.adjust(options, &device))?;
         if !opened.skipped.is_empty() {
-            eprintln!("{weights} has other classes, so these start anew: {}", opened.skipped.join(", "));
+            note!("{weights} has other classes, so these start anew: {}", opened.skipped.join(", "));
         }
         Ok(opened.model)
     }
@@ -157,7 +167,7 @@ impl Recipe {
 
     fn random_model(&self, classes: usize, init: &mut Init) -> MaskRcnn {
         let options = self.adjust(MaskRcnnOptions::new(classes), init.device());
-        let options = self.backbone.map_or(options, |backbone| options.backbone(backbone.depth()));
+        let options = self.backbone.map_or(options, |backbone| options.backbone(backbone.network()));
         let options = self.channels.map_or(options, |channels| options.channels(channels));
         MaskRcnn::new(if self.pretrained_backbone().is_some() { options } else { options.frozen_parts(0) }, init)
     }

@@ -1,6 +1,6 @@
 //! The last words of a run, which cover its resumes too.
 
-use ebbtide::Device;
+use ebbtide::parallel::World;
 use serde::Serialize;
 
 use crate::{
@@ -23,6 +23,7 @@ pub struct Report {
     evicted_gib: f64,
     micro_batch: Option<usize>,
     device: String,
+    ranks: usize,
     step: usize,
     pub finished: bool,
     skipped_steps: usize,
@@ -31,7 +32,8 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(history: &History, step: usize, steps: usize, micro_batch: Option<usize>, device: &Device) -> Self {
+    pub fn new(history: &History, step: usize, steps: usize, micro_batch: Option<usize>, world: &World) -> Self {
+        let device = world.device();
         let (score, best, last) = (history.score_at(step), history.best(), history.steps().next_back());
         let ap = |pick: fn(&Score) -> Option<f64>| score.and_then(pick).map(|ap| rounded(ap, 4));
         let curve: Vec<f64> = history.steps().map(|step| step.loss.into()).collect();
@@ -50,6 +52,7 @@ impl Report {
             evicted_gib: gib(device.memory_stats().evicted),
             micro_batch,
             device: device.name(),
+            ranks: world.size(),
             step,
             finished: step == steps && score.is_some(),
             skipped_steps: history.skips(),

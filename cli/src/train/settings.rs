@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::recipe::Recipe;
+use crate::output::note;
 
 /// The others decide what the saved weights, state and position in the data mean.
 const CHANGEABLE: [&str; 6] = ["dtype", "checkpoint", "steps", "lr", "save_every", "eval_every"];
@@ -53,7 +54,7 @@ impl Settings {
             if !CHANGEABLE.contains(&key.as_str()) {
                 return refuse(format!("the run's --{flag} is {old}, not {new}"));
             }
-            eprintln!("--{flag} changes from {old} to {new}");
+            note!("--{flag} changes from {old} to {new}");
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
+use crate::output::is_muted;
+
 /// Wrappers such as `timeout` deliver one request twice: to the process, and to its group.
 const ECHO: Duration = Duration::from_secs(1);
 
@@ -28,7 +30,9 @@ impl StopRequest {
         let listen = move || {
             for signal in &mut signals {
                 if first.set((signal, Instant::now())).is_ok() {
-                    writeln!(io::stderr(), "\nsaving after this step; Ctrl-C again quits without saving").ok();
+                    if !is_muted() {
+                        writeln!(io::stderr(), "\nsaving after this step; Ctrl-C again quits without saving").ok();
+                    }
                 } else if signal == SIGINT && first.wait().1.elapsed() > ECHO {
                     emulate_default_handler(signal).ok();
                 }

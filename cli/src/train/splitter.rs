@@ -1,7 +1,9 @@
 //! Running a batch whole or in parts, as `--budget` and `--micro-batch` say.
 
 use ebbtide::{
-    Error, Result, plan,
+    Error, Result,
+    parallel::World,
+    plan,
     prelude::*,
     vision::{Batch, Image, Losses, MaskRcnn},
 };
@@ -9,46 +11,62 @@ use ebbtide::{
 use super::recipe::Recipe;
 use crate::memory::{MemoryArgs, MicroBatch};
 
-pub struct Splitter {
+pub struct Splitter<'a> {
     images: usize,
+    /// This rank's part of a batch.
+    share: usize,
     is_automatic: bool,
     recipe: Recipe,
-    device: Device,
+    world: &'a World,
 }
 
-impl Splitter {
+impl<'a> Splitter<'a> {
     /// Sets the budget. With `auto`, batches run whole until one does not fit.
-    pub fn new(memory: MemoryArgs, recipe: &Recipe, device: &Device) -> Result<Self> {
-        let images = memory.apply(device, recipe.batch, |_| Ok(recipe.batch))?;
+    pub fn new(memory: MemoryArgs, recipe: &Recipe, world: &'a World) -> Result<Self> {
+        let share = (recipe.batch - world.rank()).div_ceil(world.size());
+        let images = memory.apply(world.device(), share, |_| Ok(share))?;
         let is_automatic = matches!(memory.micro_batch, Some(MicroBatch::Auto));
-        Ok(Self { images, is_automatic, recipe: recipe.clone(), device: device.clone() })
+        Ok(Self { images, share, is_automatic, recipe: recipe.clone(), world })
     }
 
-    /// The images at a time, if that is not the whole batch.
+    /// The images at a time, if that is not this rank's whole share.
     pub fn micro_batch(&self) -> Option<usize> {
-        (self.images < self.recipe.batch).then_some(self.images)
+        (self.images < self.share).then_some(self.images)
     }
 
+    /// This rank's losses, and the gradients of all. The losses are weighted so that their mean over the ranks counts
+    /// each image alike, though the shares may differ by one.
     pub fn gradients(
         &mut self,
         model: &MaskRcnn,
         batch: &Batch,
         generator: &mut Generator,
     ) -> Result<(Losses, Gradients)> {
+        let (world, weight) = (self.world, (self.share * self.world.size()) as f32 / self.recipe.batch as f32);
         loop {
-            match model.gradients(batch, self.images, generator) {
-                Err(Error::OutOfMemory(_)) if self.is_automatic && self.images > 1 => {
-                    self.images = self.plan(model, batch)?.min(self.images - 1);
-                    eprintln!("the batch does not fit, so from now on it runs {} images at a time", self.images);
-                }
-                result => return result,
-            }
+            let forward = world.agree(model.until_last_backward(batch, self.images, weight, generator));
+            let passed =
+                forward.and_then(|(losses, last, earlier)| Ok((losses, world.backward_onto(model, last, earlier)?)));
+            // All ranks try again, unless one that failed has no smaller parts to offer.
+            world.agree(match passed {
+                Ok(passed) => return Ok(passed),
+                Err(Error::OutOfMemory(_)) if self.is_automatic && self.images > 1 => self.split_finer(model, batch),
+                Err(Error::RankFailed { .. }) => Ok(()),
+                Err(error) => Err(error),
+            })?;
         }
+    }
+
+    fn split_finer(&mut self, model: &MaskRcnn, batch: &Batch) -> Result<()> {
+        self.images = self.plan(model, batch)?.min(self.images - 1);
+        let place = if self.world.size() > 1 { format!(" on rank {}", self.world.rank()) } else { String::new() };
+        eprintln!("the batch does not fit{place}, so from now on it runs {} images at a time", self.images);
+        Ok(())
     }
 
     /// Rehearses this batch on a dry device, with the most mask RoIs that it can have.
     fn plan(&self, model: &MaskRcnn, batch: &Batch) -> Result<usize> {
-        plan::micro_batch(self.device.memory_limit(), batch.images.len(), |device, images| {
+        plan::micro_batch(self.world.device().memory_limit(), batch.images.len(), |device, images| {
             let blank = |image: &Image| Image::new("", Tensor::zeros(image.pixels().shape(), DType::U8, device));
             let twin = || Batch::new(batch.images.iter().map(blank).collect(), batch.targets.clone());
             let (mut model, mut optimizer) =

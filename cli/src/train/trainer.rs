@@ -10,6 +10,7 @@ use std::{
 use ebbtide::{
     Error, Result,
     nn::Weights,
+    parallel::World,
     prelude::*,
     vision::{
         Batch, Losses, MaskRcnn,
@@ -23,13 +24,13 @@ use crate::run_folder::RunFolder;
 
 const POSITION_KEY: &str = "run_position";
 
-pub struct Trainer {
+pub struct Trainer<'a> {
     pub model: MaskRcnn,
-    pub device: Device,
+    pub world: &'a World,
     /// The batches that have been used, with an update or without.
     pub step: usize,
     pub photos: usize,
-    pub splitter: Splitter,
+    pub splitter: Splitter<'a>,
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
     generator: Generator,
@@ -53,14 +54,14 @@ pub struct Outcome {
     pub skipped: Option<Vec<String>>,
 }
 
-impl Trainer {
+impl<'a> Trainer<'a> {
     /// At the folder's saved state, or at step 0 if it has none.
     pub fn new(
         recipe: &Recipe,
         photos: Arc<dyn Dataset>,
         folder: &RunFolder,
-        splitter: Splitter,
-        device: &Device,
+        splitter: Splitter<'a>,
+        world: &'a World,
     ) -> Result<Self> {
         let path = folder.state_path();
         let state = path.exists().then(|| Weights::open(&path)).transpose()?;
@@ -69,9 +70,10 @@ impl Trainer {
         let steps_left = recipe.steps.checked_sub(step).ok_or_else(|| {
             Error::invalid(format!("cannot resume: the run is at step {step}, past --steps {}", recipe.steps))
         })?;
-        let loader = Loader::new(photos.clone(), recipe.loader_options().first_batch(step as u64))?;
+        let options = recipe.loader_options().first_batch(step as u64).shard(world.rank(), world.size());
+        let loader = Loader::new(photos.clone(), options)?;
 
-        let (mut init, mut optimizer) = (Init::new(device, recipe.seed), recipe.optimizer());
+        let (mut init, mut optimizer) = (Init::new(world.device(), recipe.seed), recipe.optimizer());
         let model = if let Some(state) = &state {
             let model = recipe.model_to_resume(&folder.model_path(), photos.classes(), &mut init)?;
             optimizer.load(&model, state)?;
@@ -81,7 +83,7 @@ impl Trainer {
         };
         Ok(Self {
             model,
-            device: device.clone(),
+            world,
             step,
             photos: photos.len(),
             splitter,
@@ -96,22 +98,26 @@ impl Trainer {
     /// Trains on the next batch. After an error of data or memory, the state is still that of the step before.
     pub fn advance(&mut self) -> Result<Outcome> {
         let mut data_wait = Duration::ZERO;
-        let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch")?;
+        let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch");
+        let batch = self.world.agree(batch)?;
         let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
         let mut generator = self.generator.clone();
-        let (losses, gradients) = self.splitter.gradients(&self.model, &batch, &mut generator)?;
+        // Each rank samples its own way, from a state that all share and that is saved once.
+        let mut own = (self.world.size() > 1).then(|| Generator::new(generator.next_u64() ^ self.world.rank() as u64));
+        let (losses, gradients) =
+            self.splitter.gradients(&self.model, &batch, own.as_mut().unwrap_or(&mut generator))?;
         drop(batch);
-        // The host stages the next photos while the device is busy with backward.
+        // Alone, the host stages the next photos while the device is busy with backward.
         self.staged = self.stage(&mut data_wait);
-        let (values, lr) = (read(&losses)?, self.schedule.at(self.step));
+        let ((values, mask_rois), lr) = (read(&losses, self.world)?, self.schedule.at(self.step));
         let is_finite = values.iter().map(|(_, value)| value).sum::<f32>().is_finite();
+        let skipped = (!is_finite).then(|| at_fault(names, &losses, self.world)).transpose()?;
         if is_finite {
             self.optimizer.set_lr(lr);
             self.optimizer.step(&mut self.model, gradients)?;
         }
         (self.step, self.generator) = (self.step + 1, generator);
-        let skipped = (!is_finite).then_some(names);
-        Ok(Outcome { losses: values, lr, mask_rois: losses.mask_rois, data_wait, skipped })
+        Ok(Outcome { losses: values, lr, mask_rois, data_wait, skipped })
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
@@ -123,14 +129,27 @@ impl Trainer {
         let started = Instant::now();
         let samples = self.loader.next()?;
         *wait += started.elapsed();
-        Some(samples.map(|samples| Batch::from_samples(samples, &self.device)).map_err(Error::from))
+        Some(samples.map(|samples| Batch::from_samples(samples, self.world.device())).map_err(Error::from))
     }
 }
 
-/// All five in one wait for the device.
-fn read(losses: &Losses) -> Result<Vec<(&'static str, f32)>> {
-    let values = Tensor::cat(losses.named().map(|(_, loss)| loss.clone().detach().reshape([1])), 0).to_vec::<f32>()?;
-    Ok(losses.named().map(|(name, _)| name).zip(values).collect())
+/// The five losses' means over the ranks, and the mask RoIs of all, in one wait for the device.
+fn read(losses: &Losses, world: &World) -> Result<(Vec<(&'static str, f32)>, usize)> {
+    let mask_rois = Tensor::full([1], losses.mask_rois as f64, DType::F32, world.device());
+    let own = losses.named().map(|(_, loss)| loss.clone().detach().reshape([1])).chain([mask_rois]);
+    let sums = world.all_reduce(Tensor::cat(own, 0))?.to_vec::<f32>()?;
+    let means = losses.named().zip(&sums).map(|((name, _), sum)| (name, sum / world.size() as f32));
+    Ok((means.collect(), sums[sums.len() - 1] as usize))
+}
+
+/// For rank 0's log: the images of the first rank whose own loss is not finite.
+fn at_fault(own: Vec<String>, losses: &Losses, world: &World) -> Result<Vec<String>> {
+    let is_finite = losses.total().item::<f32>()?.is_finite();
+    match world.agree(if is_finite { Ok(()) } else { Err(Error::invalid(own.join("\n"))) }) {
+        Ok(()) | Err(Error::Invalid(_)) => Ok(own),
+        Err(Error::RankFailed { cause, .. }) => Ok(cause.lines().map(String::from).collect()),
+        Err(other) => Err(other),
+    }
 }
 
 impl Position {

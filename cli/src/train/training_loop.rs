@@ -29,7 +29,7 @@ const MOST_SKIPS_IN_A_ROW: usize = 10;
 const SAMPLES: usize = 4;
 
 pub struct TrainingLoop<'a> {
-    trainer: Trainer,
+    trainer: Trainer<'a>,
     recipe: &'a Recipe,
     valid: &'a dyn Dataset,
     folder: &'a RunFolder,
@@ -43,7 +43,7 @@ pub struct TrainingLoop<'a> {
 
 impl<'a> TrainingLoop<'a> {
     pub fn new(
-        trainer: Trainer,
+        trainer: Trainer<'a>,
         recipe: &'a Recipe,
         valid: &'a dyn Dataset,
         folder: &'a RunFolder,
@@ -81,7 +81,8 @@ impl<'a> TrainingLoop<'a> {
             let is_due = |every| step > 0 && step.is_multiple_of(every) && self.history().skips_in_a_row() == 0;
             let (saves, scores) = (is_due(save_every), is_due(eval_every) || step == steps);
             let stops = step >= stop_at.unwrap_or(steps).min(steps);
-            if (stops || self.stop.is_asked()) && self.history().skips_in_a_row() > 0 && step > self.saved_step {
+            let is_in_doubt = self.history().skips_in_a_row() > 0 && step > self.saved_step;
+            if stops && is_in_doubt {
                 return Err(self.set_aside()?);
             }
             if saves || scores || stops {
@@ -90,8 +91,10 @@ impl<'a> TrainingLoop<'a> {
             if scores && self.history().score_at(step).is_none() {
                 progress.aside(|| self.score())?;
             }
-            if stops || self.stop.is_asked() {
-                return self.save();
+            // The other ranks wait here before each step, and a signal to any of them stops all.
+            let is_over = self.trainer.world.any(stops || self.stop.is_asked());
+            if is_over.inspect_err(|error| progress.aside(|| self.rescue(error)))? {
+                return if is_in_doubt { Err(self.set_aside()?) } else { self.save() };
             }
             self.advance(&progress)?;
         }
@@ -101,7 +104,7 @@ impl<'a> TrainingLoop<'a> {
         let started = Instant::now();
         let outcome = self.trainer.advance().inspect_err(|error| progress.aside(|| self.rescue(error)))?;
         if self.step() == self.recipe.steps {
-            self.trainer.device.sync()?;
+            self.trainer.world.device().sync()?;
         }
         let step_s = started.elapsed().as_secs_f64();
         self.train_s += step_s;
@@ -113,7 +116,7 @@ impl<'a> TrainingLoop<'a> {
     }
 
     fn log_step(&mut self, outcome: &Outcome, step_s: f64, progress: &Progress) -> Result<()> {
-        let (batch, peak) = (self.recipe.batch, self.trainer.device.memory_stats().peak_reserved);
+        let (batch, peak) = (self.recipe.batch, self.trainer.world.device().memory_stats().peak_reserved);
         let (loss, speed) = (outcome.losses.iter().map(|(_, value)| value).sum::<f32>(), batch as f64 / step_s);
         let parts: Vec<_> = outcome.losses.iter().map(|(name, value)| format!("{name} {value:.3}")).collect();
         progress.advance(format!("loss {loss:.3} ({})  {speed:.1} images/s  peak {peak}", parts.join(", ")));
@@ -197,7 +200,7 @@ impl<'a> TrainingLoop<'a> {
 
     /// Draws a few of the photos on the way. `None` if a signal cut it short.
     fn detect_in_all(&self) -> Result<Option<Scores>> {
-        let Self { valid, trainer: Trainer { model, device, .. }, .. } = self;
+        let Self { valid, trainer: Trainer { model, world, .. }, .. } = self;
         let (mut scorer, progress) = (Scorer::new(*valid), Progress::new("score", valid.len()));
         let spacing = valid.len().div_ceil(SAMPLES);
         for index in 0..valid.len() {
@@ -205,7 +208,7 @@ impl<'a> TrainingLoop<'a> {
                 return Ok(None);
             }
             let photo = valid.get(index)?.photo;
-            let found = model.detect(&[Image::from_photo(&photo, device)])?.remove(0);
+            let found = model.detect(&[Image::from_photo(&photo, world.device())])?.remove(0);
             scorer.add(index, &found)?;
             if index.is_multiple_of(spacing) {
                 self.folder.draw_sample(index / spacing, photo, found, valid.classes())?;

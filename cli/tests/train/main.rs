@@ -2,6 +2,7 @@
 
 mod crashes;
 mod folder;
+mod ranks;
 mod recipe;
 mod resume;
 
