@@ -14,14 +14,14 @@ use crate::{
 };
 
 #[track_caller]
-fn shapes(x: &Array, y: &Array) -> (MapShape, MapShape) {
+pub fn shapes(x: &Array, y: &Array) -> (MapShape, MapShape) {
     let (x, y) = (MapShape::of(x), MapShape::of(y));
     assert_eq!((x.images, x.channels), (y.images, y.channels));
     (x, y)
 }
 
 /// The positions of a rectangle, row by row, from its range along each axis.
-fn rectangle(range: impl Fn(usize) -> Range<usize>) -> impl Iterator<Item = [usize; 2]> {
+pub fn rectangle(range: impl Fn(usize) -> Range<usize>) -> impl Iterator<Item = [usize; 2]> {
     let columns = range(1);
     range(0).flat_map(move |row| columns.clone().map(move |column| [row, column]))
 }

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use ebbtide_autograd::Param;
-use ebbtide_device::Result;
+use ebbtide_device::{DType, Result};
 
 use crate::{Weights, weights::save_parameters};
 
@@ -59,6 +59,25 @@ pub trait Module {
     /// Lets all its weights get gradients.
     fn unfreeze(&self) {
         self.parameters().iter().for_each(|(_, param)| param.set_trainable(true));
+    }
+
+    /// Readies it to serve in `dtype`: freezes it, and keeps its weights of two or more axes in that dtype. In 16 bits
+    /// they take half the memory, and no op has to cast them. Biases and norms stay as they are.
+    ///
+    /// The digits that are rounded away are lost. After an error, some weights may have been cast.
+    #[track_caller]
+    fn freeze_as(&self, dtype: DType) -> Result<()> {
+        assert!(dtype.is_float(), "freeze_as needs a float dtype, got {dtype}");
+        self.freeze();
+        for (_, param) in self.parameters() {
+            let value = param.tensor();
+            if !param.is_state() && value.shape().len() >= 2 {
+                let value = value.cast(dtype);
+                value.check()?;
+                param.update(|_| value);
+            }
+        }
+        Ok(())
     }
 
     /// Writes a safetensors file, as [`save_weights`](crate::save_weights) does.

@@ -9,6 +9,8 @@ pub fn cases() -> Vec<Case> {
         a_seed_fixes_the_model,
         conv_weights_stay_channels_last,
         conv_computes,
+        grouped_and_dilated_convs_compute,
+        freezing_as_bf16_halves_the_weights_and_keeps_the_result,
         transposed_conv_computes,
         linear_computes,
         resampling_computes,
@@ -27,7 +29,9 @@ fn one_to_nine(device: &Device) -> Tensor {
 
 fn initial_values_fill_pytorchs_bounds(device: &Device) {
     let init = &mut Init::new(device, 1);
-    let layers: [(Box<dyn Module>, &[usize], f32); 3] = [
+    let layers: [(Box<dyn Module>, &[usize], f32); 5] = [
+        (Box::new(Conv2d::grouped(8, 200, 3, 4, init)), &[200, 2, 3, 3], 18.0),
+        (Box::new(ConvTranspose2d::grouped(8, 200, 2, 4, init)), &[8, 50, 2, 2], 200.0),
         (Box::new(Conv2d::new(4, 200, [3, 2], init)), &[200, 4, 3, 2], 24.0),
         (Box::new(ConvTranspose2d::new(4, 200, 2, init)), &[4, 200, 2, 2], 800.0),
         (Box::new(Linear::new(9, 200, init)), &[200, 9], 9.0),
@@ -74,6 +78,27 @@ fn conv_computes(device: &Device) {
     assert_close(&conv.without_bias().forward(one_to_nine(device)), &[4., 18., 36., 77.], 1e-6);
 }
 
+fn grouped_and_dilated_convs_compute(device: &Device) {
+    let init = &mut Init::new(device, 0);
+    let conv = Conv2d::grouped(2, 2, [1, 2], 2, init).dilation(2).without_bias();
+    let transposed = ConvTranspose2d::grouped(2, 2, [1, 2], 2, init).dilation(2).without_bias();
+    [&conv.weight, &transposed.weight].into_iter().for_each(|weight| set(weight, &[1., 2., 3., 4.]));
+    let y = conv.forward(Tensor::from_slice(&[1f32, 2., 3., 4., 5., 6.], [1, 2, 1, 3], device));
+    assert_eq!(read(&y), [7., 36.]);
+    assert_eq!(read(&transposed.forward(y)), [7., 0., 14., 108., 0., 144.]);
+}
+
+fn freezing_as_bf16_halves_the_weights_and_keeps_the_result(device: &Device) {
+    let conv = Conv2d::new(16, 16, 2, &mut Init::new(device, 0));
+    let x = random([1, 16, 3, 3], 0, device).cast(DType::BF16);
+    let expected = read(&conv.forward(x.clone()));
+    let before = device.memory_stats().allocated.0;
+    conv.freeze_as(DType::BF16).unwrap();
+    assert_eq!(before - device.memory_stats().allocated.0, 2 * conv.weight.tensor().count());
+    let y = conv.forward(x);
+    assert!(!y.is_tracked() && read(&y) == expected);
+}
+
 fn transposed_conv_computes(device: &Device) {
     let conv = ConvTranspose2d::new(1, 1, 2, &mut Init::new(device, 0)).stride(2).padding(1);
     set(&conv.weight, &[1., 2., 3., 4.]);
@@ -97,6 +122,11 @@ fn resampling_computes(device: &Device) {
     assert_eq!(read(&MaxPool2d::new(3).stride(2).padding(1).forward(x())), [5., 6., 8., 9.]);
     assert_eq!(read(&AvgPool2d::new(2).stride(1).forward(x())), [3., 4., 6., 7.]);
     assert_eq!(read(&AvgPool2d::new(2).padding(1).forward(x())), [0.25, 1.25, 2.75, 7.]);
+    assert_eq!(read(&AdaptiveAvgPool2d::new(2).forward(x())), [3., 4., 6., 7.]);
+    assert_eq!(read(&AdaptiveMaxPool2d::new([1, 2]).forward(x())), [8., 9.]);
+    for (align_corners, row) in [(false, [1., 1.25, 1.75, 2.25, 2.75, 3.]), (true, [1., 1.4, 1.8, 2.2, 2.6, 3.])] {
+        assert_close(&Upsample::new(2).bilinear(align_corners).forward(x()).narrow(2, 0, 1), &row, 1e-6);
+    }
     let wide = Upsample::new([1, 2]).forward(x());
     assert_eq!(wide.dims(), [1, 1, 3, 6]);
     assert_eq!(read(&wide)[..8], [1., 1., 2., 2., 3., 3., 4., 4.]);

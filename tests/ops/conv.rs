@@ -28,6 +28,15 @@ pub fn cases() -> Vec<Case> {
         without_tf32_every_digit_counts,
         transposed_two_by_two,
         transposed_and_not_square,
+        dilated,
+        dilated_with_strides,
+        grouped,
+        grouped_on_odd_channels,
+        depthwise,
+        depthwise_with_strides_and_dilation,
+        depthwise_over_many_pixels,
+        depthwise_with_two_filters_a_channel,
+        transposed_with_groups_and_dilation,
     ]
 }
 
@@ -37,6 +46,8 @@ struct Conv {
     weight: [usize; 4],
     stride: [usize; 2],
     padding: [usize; 2],
+    dilation: [usize; 2],
+    groups: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,23 +60,35 @@ struct Parts {
 
 const PLAIN: Parts = Parts { scale: false, bias: false, residual: false, relu: false };
 const BIASED: Parts = Parts { bias: true, ..PLAIN };
-const SMALL: Conv = Conv { x: [2, 8, 5, 6], weight: [16, 8, 3, 3], stride: [1, 1], padding: [1, 1] };
+const WHOLE: Parts = Parts { scale: true, bias: true, residual: true, relu: true };
+const SMALL: Conv =
+    Conv { x: [2, 8, 5, 6], weight: [16, 8, 3, 3], stride: [1, 1], padding: [1, 1], dilation: [1, 1], groups: 1 };
+const DEPTHWISE: Conv = Conv { weight: [8, 1, 3, 3], groups: 8, ..SMALL };
 const WIDE: Conv = Conv { x: [2, 32, 7, 8], weight: [32, 32, 3, 3], ..SMALL };
-const ODD: Conv = Conv { x: [2, 5, 7, 9], weight: [3, 5, 2, 3], stride: [1, 2], padding: [0, 2] };
+const ODD: Conv = Conv { x: [2, 5, 7, 9], weight: [3, 5, 2, 3], stride: [1, 2], padding: [0, 2], ..SMALL };
 
 impl Conv {
     fn options(self) -> ConvOptions {
-        ConvOptions::new().stride(self.stride).padding(self.padding)
+        ConvOptions::new().stride(self.stride).padding(self.padding).dilation(self.dilation).groups(self.groups)
+    }
+
+    fn reach(self, axis: usize) -> usize {
+        (self.weight[2 + axis] - 1) * self.dilation[axis] + 1
+    }
+
+    /// The channel that a weight's first two indices join to the first one's.
+    fn partner(self, filter: usize, within_group: usize) -> usize {
+        filter / (self.weight[0] / self.groups) * self.weight[1] + within_group
     }
 
     fn output_shape(self) -> [usize; 4] {
-        let side = |i: usize| (self.x[2 + i] + 2 * self.padding[i] - self.weight[2 + i]) / self.stride[i] + 1;
+        let side = |i: usize| (self.x[2 + i] + 2 * self.padding[i] - self.reach(i)) / self.stride[i] + 1;
         [self.x[0], self.weight[0], side(0), side(1)]
     }
 
     /// Where a window's tap lies in a map of `shape`, unless that is in the padding.
     fn locate(self, window: &[usize], tap: &[usize], shape: &[usize]) -> Option<[usize; 2]> {
-        let along = |i: usize| (window[i] * self.stride[i] + tap[i]).checked_sub(self.padding[i]);
+        let along = |i: usize| (window[i] * self.stride[i] + tap[i] * self.dilation[i]).checked_sub(self.padding[i]);
         Some([along(0).filter(|&row| row < shape[2])?, along(1).filter(|&column| column < shape[3])?])
     }
 
@@ -74,7 +97,9 @@ impl Conv {
             let mut sum = Real::new(0.0);
             for_each_index(&self.weight[1..], |tap| {
                 if let Some([row, column]) = self.locate(&i[2..], &tap[1..], &self.x) {
-                    sum = sum + x.at(&[i[0], tap[0], row, column]) * weight.at(&[i[1], tap[0], tap[1], tap[2]]);
+                    sum = sum
+                        + x.at(&[i[0], self.partner(i[1], tap[0]), row, column])
+                            * weight.at(&[i[1], tap[0], tap[1], tap[2]]);
                 }
             });
             sum
@@ -122,14 +147,14 @@ impl Conv {
 
     /// Each input element spreads its window over the output.
     fn check_transposed(self, has_bias: bool, device: &Device) {
-        let side = |i: usize| (self.x[2 + i] - 1) * self.stride[i] + self.weight[2 + i] - 2 * self.padding[i];
-        let shape = [self.x[0], self.weight[1], side(0), side(1)];
+        let side = |i: usize| (self.x[2 + i] - 1) * self.stride[i] + self.reach(i) - 2 * self.padding[i];
+        let shape = [self.x[0], self.weight[1] * self.groups, side(0), side(1)];
         let reference = |x: &[Array]| {
             let mut y = Array::from_fn(&shape, |i| x.get(2).map_or(Real::new(0.0), |bias| bias.at(&[i[1]])));
             for_each_index(&self.x, |i| {
                 for_each_index(&self.weight[1..], |tap| {
                     if let Some([row, column]) = self.locate(&i[2..], &tap[1..], &shape) {
-                        let at = y.position(&[i[0], tap[0], row, column]);
+                        let at = y.position(&[i[0], self.partner(i[1], tap[0]), row, column]);
                         y.values[at] = y.values[at] + x[0].at(i) * x[1].at(&[i[1], tap[0], tap[1], tap[2]]);
                     }
                 });
@@ -147,21 +172,22 @@ fn three_by_three(device: &Device) {
 }
 
 fn stem_of_seven_by_seven_with_stride_two(device: &Device) {
-    let stem = Conv { x: [2, 3, 17, 20], weight: [16, 3, 7, 7], stride: [2, 2], padding: [3, 3] };
+    let stem = Conv { x: [2, 3, 17, 20], weight: [16, 3, 7, 7], stride: [2, 2], padding: [3, 3], ..SMALL };
     stem.check(Parts { scale: true, relu: true, ..BIASED }, device);
 }
 
 fn three_by_three_with_stride_two(device: &Device) {
-    Conv { x: [2, 16, 8, 7], weight: [8, 16, 3, 3], stride: [2, 2], padding: [1, 1] }.check(BIASED, device);
+    Conv { x: [2, 16, 8, 7], weight: [8, 16, 3, 3], stride: [2, 2], padding: [1, 1], ..SMALL }.check(BIASED, device);
 }
 
 /// No window reaches the last row, or any odd one.
 fn one_by_one_with_stride_two(device: &Device) {
-    Conv { x: [2, 64, 10, 13], weight: [128, 64, 1, 1], stride: [2, 2], padding: [0, 0] }.check(BIASED, device);
+    Conv { x: [2, 64, 10, 13], weight: [128, 64, 1, 1], stride: [2, 2], padding: [0, 0], ..SMALL }
+        .check(BIASED, device);
 }
 
 fn one_by_one_to_three_channels(device: &Device) {
-    Conv { x: [3, 16, 4, 5], weight: [3, 16, 1, 1], stride: [1, 1], padding: [0, 0] }.check(BIASED, device);
+    Conv { x: [3, 16, 4, 5], weight: [3, 16, 1, 1], stride: [1, 1], padding: [0, 0], ..SMALL }.check(BIASED, device);
 }
 
 fn nothing_is_square(device: &Device) {
@@ -169,12 +195,12 @@ fn nothing_is_square(device: &Device) {
 }
 
 fn one_channel(device: &Device) {
-    Conv { x: [1, 1, 6, 3], weight: [1, 1, 3, 3], stride: [1, 1], padding: [0, 0] }.check(BIASED, device);
+    Conv { x: [1, 1, 6, 3], weight: [1, 1, 3, 3], stride: [1, 1], padding: [0, 0], ..SMALL }.check(BIASED, device);
 }
 
 fn an_empty_batch(device: &Device) {
     let empty = Conv { x: [0, 8, 5, 6], ..SMALL };
-    empty.check(Parts { scale: true, bias: true, residual: true, relu: true }, device);
+    empty.check(WHOLE, device);
     Conv { weight: [8, 16, 3, 3], ..empty }.check_transposed(true, device);
 }
 
@@ -186,7 +212,7 @@ fn every_epilogue(device: &Device) {
 }
 
 fn a_whole_epilogue_on_odd_channels(device: &Device) {
-    ODD.check(Parts { scale: true, bias: true, residual: true, relu: true }, device);
+    ODD.check(WHOLE, device);
 }
 
 fn the_input_as_its_own_residual(device: &Device) {
@@ -209,9 +235,60 @@ fn without_tf32_every_digit_counts(device: &Device) {
 }
 
 fn transposed_two_by_two(device: &Device) {
-    Conv { x: [2, 16, 3, 4], weight: [16, 8, 2, 2], stride: [2, 2], padding: [0, 0] }.check_transposed(true, device);
+    Conv { x: [2, 16, 3, 4], weight: [16, 8, 2, 2], stride: [2, 2], padding: [0, 0], ..SMALL }
+        .check_transposed(true, device);
 }
 
 fn transposed_and_not_square(device: &Device) {
-    Conv { x: [2, 3, 4, 5], weight: [3, 5, 3, 2], stride: [2, 3], padding: [1, 0] }.check_transposed(false, device);
+    Conv { x: [2, 3, 4, 5], weight: [3, 5, 3, 2], stride: [2, 3], padding: [1, 0], ..SMALL }
+        .check_transposed(false, device);
+}
+
+fn dilated(device: &Device) {
+    Conv { padding: [2, 2], dilation: [2, 2], ..SMALL }.check(WHOLE, device);
+}
+
+/// The stride and the dilation share all, some or none of their factors.
+fn dilated_with_strides(device: &Device) {
+    for (stride, dilation) in [([2, 4], [2, 2]), ([2, 3], [3, 2])] {
+        Conv { x: [1, 3, 11, 12], weight: [2, 3, 3, 4], stride, dilation, ..SMALL }.check(BIASED, device);
+    }
+}
+
+fn grouped(device: &Device) {
+    Conv { x: [2, 16, 4, 5], groups: 2, ..SMALL }.check(WHOLE, device);
+}
+
+fn grouped_on_odd_channels(device: &Device) {
+    Conv { x: [2, 9, 7, 6], weight: [6, 3, 2, 3], dilation: [2, 1], groups: 3, ..ODD }.check(WHOLE, device);
+    Conv { x: [2, 6, 3, 4], weight: [2, 3, 1, 1], padding: [0, 0], groups: 2, ..SMALL }.check(PLAIN, device);
+}
+
+fn depthwise(device: &Device) {
+    for parts in [PLAIN, BIASED, Parts { residual: true, ..PLAIN }, WHOLE] {
+        DEPTHWISE.check(parts, device);
+    }
+    Conv { x: [0, 8, 5, 6], ..DEPTHWISE }.check(WHOLE, device);
+    Conv { weight: [8, 1, 1, 1], padding: [0, 0], ..DEPTHWISE }.check(BIASED, device);
+}
+
+fn depthwise_with_strides_and_dilation(device: &Device) {
+    let five = Conv { x: [2, 24, 7, 6], weight: [24, 1, 5, 5], groups: 24, ..SMALL };
+    Conv { stride: [2, 2], padding: [2, 2], ..five }.check(WHOLE, device);
+    Conv { weight: [5, 1, 2, 3], dilation: [3, 2], groups: 5, ..ODD }.check(WHOLE, device);
+}
+
+/// The weight's gradient is summed in parts.
+fn depthwise_over_many_pixels(device: &Device) {
+    Conv { x: [2, 16, 48, 46], weight: [16, 1, 2, 2], groups: 16, ..SMALL }.check(PLAIN, device);
+}
+
+fn depthwise_with_two_filters_a_channel(device: &Device) {
+    Conv { weight: [16, 1, 3, 3], ..DEPTHWISE }.check(WHOLE, device);
+}
+
+fn transposed_with_groups_and_dilation(device: &Device) {
+    let grouped = Conv { x: [2, 4, 3, 4], weight: [4, 3, 3, 2], stride: [2, 2], dilation: [2, 3], groups: 2, ..SMALL };
+    grouped.check_transposed(true, device);
+    Conv { x: [2, 8, 3, 4], stride: [2, 2], ..DEPTHWISE }.check_transposed(true, device);
 }

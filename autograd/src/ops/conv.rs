@@ -6,17 +6,20 @@ use ebbtide_device::{
 use super::{Pair, map, pair::window_count};
 use crate::{Call, TapeEntry, Tensor};
 
-/// How a convolution steps over its input. By default the stride is 1 and there is no padding.
+/// How a convolution steps over its input. By default the stride, the dilation and the groups are 1, and there is no
+/// padding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct ConvOptions {
     stride: [usize; 2],
     padding: [usize; 2],
+    dilation: [usize; 2],
+    groups: usize,
 }
 
 impl Default for ConvOptions {
     fn default() -> Self {
-        Self { stride: [1; 2], padding: [0; 2] }
+        Self { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 }
     }
 }
 
@@ -36,8 +39,32 @@ impl ConvOptions {
         Self { padding: padding.into().0, ..self }
     }
 
+    /// The distance between a window's taps.
+    pub fn dilation(self, dilation: impl Into<Pair>) -> Self {
+        Self { dilation: dilation.into().0, ..self }
+    }
+
+    /// Cuts the input's and the output's channels into so many groups, and joins each only to its own. With a group for
+    /// each input channel, the convolution is depthwise.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// The positions that a window spans, or 0 if it is empty or has no dilation.
+    fn reach(self, window: [usize; 2]) -> [usize; 2] {
+        [0, 1].map(|axis| match (window[axis], self.dilation[axis]) {
+            (0, _) | (_, 0) => 0,
+            (taps, dilation) => (taps - 1).saturating_mul(dilation).saturating_add(1),
+        })
+    }
+
+    fn divides(self, channels: usize) -> bool {
+        self.groups > 0 && channels.is_multiple_of(self.groups)
+    }
+
     fn settings_for(self, x: &Tensor) -> ConvSettings {
-        ConvSettings { stride: self.stride, padding: self.padding, tf32: x.device().tf32() }
+        let Self { stride, padding, dilation, groups } = self;
+        ConvSettings { stride, padding, dilation, groups, tf32: x.device().tf32() }
     }
 }
 
@@ -71,8 +98,8 @@ fn weight_grad(settings: ConvSettings, dy: &Tensor, x: &Tensor, shape: [usize; 4
 }
 
 impl Tensor {
-    /// The convolution of `[N, C, H, W]` with a weight `[K, C, R, S]`, plus a bias `[K]`. Both are cast to this tensor's
-    /// dtype. Saves the input if the weight's gradient is wanted, and the weight if the input's is.
+    /// The convolution of `[N, C, H, W]` with a weight `[K, C / groups, R, S]`, plus a bias `[K]`. Both are cast to this
+    /// tensor's dtype. Saves the input if the weight's gradient is wanted, and the weight if the input's is.
     #[track_caller]
     pub fn conv2d(self, weight: Tensor, bias: Option<Tensor>, options: ConvOptions) -> Self {
         self.conv2d_fused(weight, options, ConvEpilogue { bias, ..ConvEpilogue::default() })
@@ -85,7 +112,8 @@ impl Tensor {
         let ConvEpilogue { scale, bias, residual, relu } = epilogue;
         let (x_shape @ [n, c, h, w], weight_shape @ [k, channels, r, s]) =
             (self.expect_map("conv2d"), weight.expect_map("conv2d"));
-        let size = window_count([h, w], [r, s], options.stride, options.padding).filter(|_| channels == c);
+        let fits = options.divides(c) && options.divides(k) && channels == c / options.groups;
+        let size = window_count([h, w], options.reach([r, s]), options.stride, options.padding).filter(|_| fits);
         let Some([p, q]) = size else { panic!("conv2d: the weight {weight:?} does not fit {self:?} with {options:?}") };
         for vector in scale.iter().chain(&bias) {
             assert!(vector.shape() == [k], "conv2d: {vector:?} is not one value for each of {k} output channels");
@@ -130,20 +158,23 @@ impl Tensor {
         })
     }
 
-    /// The transposed convolution of `[N, C, H, W]` with a weight `[C, K, R, S]`, plus a bias `[K]`. Each side becomes
-    /// `(side - 1) * stride - 2 * padding + window`. It casts and saves as [`conv2d`](Self::conv2d) does.
+    /// The transposed convolution of `[N, C, H, W]` with a weight `[C, K / groups, R, S]`, plus a bias `[K]`. Each side
+    /// becomes `(side - 1) * stride - 2 * padding + (window - 1) * dilation + 1`. It casts and saves as
+    /// [`conv2d`](Self::conv2d) does.
     #[track_caller]
     pub fn conv_transpose2d(self, weight: Tensor, bias: Option<Tensor>, options: ConvOptions) -> Self {
         let op = "conv_transpose2d";
         let (x_shape @ [n, c, h, w], weight_shape @ [channels, k, r, s]) = (self.expect_map(op), weight.expect_map(op));
-        let side = |axis: usize, side: usize, window: usize| {
+        let (reach, fits) = (options.reach([r, s]), channels == c && options.divides(c));
+        let side = |axis: usize, side: usize| {
+            let window = reach[axis];
             let side = (side.checked_sub(1)? * options.stride[axis] + window).checked_sub(2 * options.padding[axis])?;
-            (side > 0 && window > 0 && options.stride[axis] > 0 && channels == c).then_some(side)
+            (side > 0 && window > 0 && options.stride[axis] > 0 && fits).then_some(side)
         };
-        let Some((p, q)) = side(0, h, r).zip(side(1, w, s)) else {
+        let Some((p, q)) = side(0, h).zip(side(1, w)) else {
             panic!("{op}: the weight {weight:?} does not fit {self:?} with {options:?}")
         };
-        let (dtype, settings) = (self.dtype(), options.settings_for(&self));
+        let (k, dtype, settings) = (k * options.groups, self.dtype(), options.settings_for(&self));
         let (x, weight) = (self.channels_last(), weight.cast(dtype).channels_last());
 
         let entry = TapeEntry::new([&x, &weight]);

@@ -2,11 +2,8 @@
 
 use std::{borrow::Cow, ops::Range};
 
-use ebbtide_device::{HostInput, HostOutput, kernels::ConvDataGrad};
-
 use super::geometry::{Geometry, push_patch, tile_height};
 use crate::{
-    check::{exactly, exactly_mut},
     matrix::{Matrix, multiply},
     number::{Number, add_to},
     parallel::{edit_rows, edit_tiles},
@@ -18,26 +15,40 @@ struct Phase<'a> {
     remainder: [usize; 2],
     /// The taps along each axis.
     window: [usize; 2],
+    /// How far into a window the last of them lies.
+    reach: [usize; 2],
+    /// The distance between the pixels of `dy` that they read.
+    dilation: [usize; 2],
     /// A row of input channels for each tap, last to first, and each filter.
     weights: Cow<'a, [f32]>,
 }
 
+/// The distance between the taps of one phase, along each axis.
+fn periods(&Geometry { stride, dilation, .. }: &Geometry) -> [usize; 2] {
+    let returns = |axis: usize, taps: usize| (taps * dilation[axis]).is_multiple_of(stride[axis]);
+    [0, 1].map(|axis| (1..stride[axis]).find(|&taps| returns(axis, taps)).unwrap_or(stride[axis]))
+}
+
 impl<'a> Phase<'a> {
-    fn new<T: Number>(geometry: &Geometry, w: &'a [T], remainder: [usize; 2]) -> Self {
-        let &Geometry { x, y, stride, .. } = geometry;
-        let window = [0, 1].map(|axis| (geometry.window[axis] - remainder[axis]).div_ceil(stride[axis]));
+    fn new<T: Number>(geometry: &Geometry, w: &'a [T], first_tap: [usize; 2]) -> Self {
+        let (&Geometry { x, y, stride, .. }, period) = (geometry, periods(geometry));
+        let window = [0, 1].map(|axis| (geometry.window[axis] - first_tap[axis]).div_ceil(period[axis]));
+        let last_tap = [0, 1].map(|axis| first_tap[axis] + (window[axis] - 1) * period[axis]);
+        let reach = [0, 1].map(|axis| last_tap[axis] * geometry.dilation[axis]);
+        let remainder = [0, 1].map(|axis| reach[axis] % stride[axis]);
+        let dilation = [0, 1].map(|axis| period[axis] * geometry.dilation[axis] / stride[axis]);
         if geometry.window == [1, 1] {
-            return Self { remainder, window, weights: T::wide(w) };
+            return Self { remainder, window, reach, dilation, weights: T::wide(w) };
         }
         let mut weights = vec![0.0; window[0] * window[1] * y.channels * x.channels];
         edit_rows(&mut weights, x.channels, x.channels, |index, line| {
             let (tap, filter) = (index / y.channels, index % y.channels);
             let tap = [tap / window[1], tap % window[1]];
-            let [row, column] = [0, 1].map(|axis| remainder[axis] + (window[axis] - 1 - tap[axis]) * stride[axis]);
+            let [row, column] = [0, 1].map(|axis| last_tap[axis] - tap[axis] * period[axis]);
             let start = filter * geometry.patch_len() + (row * geometry.window[1] + column) * x.channels;
             line.iter_mut().zip(&w[start..]).for_each(|(to, from)| *to = from.widen());
         });
-        Self { remainder, window, weights: weights.into() }
+        Self { remainder, window, reach, dilation, weights: weights.into() }
     }
 
     /// Adds the gradient of this phase's share of `pixels` to their tile.
@@ -50,8 +61,9 @@ impl<'a> Phase<'a> {
             let (image, position) = x.locate(pixel);
             let padded = [0, 1].map(|axis| position[axis] + padding[axis]);
             if [0, 1].map(|axis| padded[axis] % stride[axis]) == self.remainder {
-                let corner = [0, 1].map(|axis| (padded[axis] / stride[axis] + 1) as isize - self.window[axis] as isize);
-                push_patch(&mut patches, dy, y, image, corner, self.window);
+                let corner =
+                    [0, 1].map(|axis| (padded[axis] as isize - self.reach[axis] as isize) / stride[axis] as isize);
+                push_patch(&mut patches, dy, y, image, corner, self.window, self.dilation);
                 members.push(index);
             }
         }
@@ -69,33 +81,30 @@ impl<'a> Phase<'a> {
     }
 }
 
-pub fn data_grad<T: Number>(kernel: &ConvDataGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([dy, w], [dx]) = (exactly(inputs), exactly_mut(outputs));
-    let geometry = Geometry::new(kernel.settings, dx, w, dy);
-    let Geometry { x, y, window, stride, .. } = geometry;
-    let (dy, w, dx) = (dy.slice::<T>(), w.slice::<T>(), dx.slice::<T>());
-
+pub fn dense<T: Number>(geometry: &Geometry, dy: &[T], w: &[T], accumulate: bool, dx: &mut [T]) {
+    let &Geometry { x, y, window, stride, .. } = geometry;
     if geometry.is_pointwise() {
         let w = T::wide(w);
         let height = tile_height(x.pixels(), x.channels.max(y.channels));
         return edit_tiles(dx, x.channels, height, geometry.pixel_work(), |pixels, tile| {
             let dy = T::wide(&dy[pixels.start * y.channels..pixels.end * y.channels]);
             let dy = Matrix::row_major(&dy, pixels.len(), y.channels);
-            multiply(tile, dy, Matrix::row_major(&w, y.channels, x.channels), kernel.accumulate);
+            multiply(tile, dy, Matrix::row_major(&w, y.channels, x.channels), accumulate);
         });
     }
 
-    // A remainder past the window meets no tap.
-    let [rows, columns] = [0, 1].map(|axis| stride[axis].min(window[axis]));
-    let phases: Vec<_> = (0..rows * columns).map(|i| Phase::new(&geometry, w, [i / columns, i % columns])).collect();
-    let most_taps = window[0].div_ceil(stride[0]) * window[1].div_ceil(stride[1]);
+    // Each tap of the first period starts a phase. Any other remainder meets no tap.
+    let period = periods(geometry);
+    let [rows, columns] = [0, 1].map(|axis| period[axis].min(window[axis]));
+    let phases: Vec<_> = (0..rows * columns).map(|i| Phase::new(geometry, w, [i / columns, i % columns])).collect();
+    let most_taps = window[0].div_ceil(period[0]) * window[1].div_ceil(period[1]);
     // A phase has a fraction of a tile's pixels, so tiles grow to match, up to a bound.
     let growth = (stride[0] * stride[1]).min(4);
     let height = growth * tile_height(x.pixels().div_ceil(growth), x.channels.max(most_taps * y.channels));
     edit_tiles(dx, x.channels, height, geometry.pixel_work() / growth, |pixels, tile| {
-        if !kernel.accumulate {
+        if !accumulate {
             tile.fill(0.0);
         }
-        phases.iter().for_each(|phase| phase.add_to_tile(&geometry, dy, pixels.clone(), tile));
+        phases.iter().for_each(|phase| phase.add_to_tile(geometry, dy, pixels.clone(), tile));
     });
 }

@@ -9,6 +9,7 @@ use crate::{
     matrix::{ROW_UNIT, product_work},
     number::Number,
     parallel::even_size,
+    pool::rectangle,
 };
 
 /// A tile's patches should stay in cache, yet be enough to pay for packing the weights.
@@ -20,26 +21,40 @@ pub fn tile_height(pixels: usize, width: usize) -> usize {
     even_size(pixels, (TILE_ELEMENTS / width.max(1)).clamp(TILE_PIXELS.start, TILE_PIXELS.end), ROW_UNIT)
 }
 
+#[derive(Clone, Copy)]
 pub struct Geometry {
     pub x: MapShape,
     pub y: MapShape,
     pub window: [usize; 2],
     pub stride: [usize; 2],
     pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    pub groups: usize,
 }
 
 impl Geometry {
     #[track_caller]
     pub fn new(settings: ConvSettings, x: &Array, w: &Array, y: &Array) -> Self {
-        let ConvSettings { stride, padding, .. } = settings;
+        let ConvSettings { stride, padding, dilation, groups, .. } = settings;
         let (x, w, y) = (MapShape::of(x), MapShape::of(w), MapShape::of(y));
         let fits = |axis: usize| {
-            let room = (x.size[axis] + 2 * padding[axis]).checked_sub(w.size[axis]);
+            let room = (x.size[axis] + 2 * padding[axis]).checked_sub((w.size[axis] - 1) * dilation[axis] + 1);
             y.size[axis] == room.map_or(0, |room| room / stride[axis] + 1)
         };
-        let agree = x.images == y.images && (w.images, w.channels) == (y.channels, x.channels) && fits(0) && fits(1);
+        let joins = (w.images, w.channels * groups) == (y.channels, x.channels) && y.channels.is_multiple_of(groups);
+        let agree = x.images == y.images && joins && fits(0) && fits(1);
         assert!(agree, "a convolution of {x:?} with {w:?} and {settings:?} does not give {y:?}");
-        Self { x, y, window: w.size, stride, padding }
+        Self { x, y, window: w.size, stride, padding, dilation, groups }
+    }
+
+    pub fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.x.channels == self.groups && self.y.channels > 0
+    }
+
+    /// The dense convolution that each group is. Patches and products are of such a one.
+    pub fn of_one_group(&self) -> Self {
+        let [x, y] = [self.x, self.y].map(|map| MapShape { channels: map.channels / self.groups, ..map });
+        Self { x, y, groups: 1, ..*self }
     }
 
     pub fn patch_len(&self) -> usize {
@@ -65,7 +80,7 @@ impl Geometry {
         for pixel in pixels {
             let (image, position) = self.y.locate(pixel);
             let corner = [0, 1].map(|axis| (position[axis] * self.stride[axis]) as isize - self.padding[axis] as isize);
-            push_patch(&mut patches, x, self.x, image, corner, self.window);
+            push_patch(&mut patches, x, self.x, image, corner, self.window, self.dilation);
         }
         patches.into()
     }
@@ -74,6 +89,27 @@ impl Geometry {
 /// Appends the window of a map whose top left is at `corner`, with zeros for what lies outside.
 #[inline]
 pub fn push_patch<T: Number>(
+    patches: &mut Vec<f32>,
+    values: &[T],
+    map: MapShape,
+    image: usize,
+    corner: [isize; 2],
+    window: [usize; 2],
+    dilation: [usize; 2],
+) {
+    if dilation != [1, 1] {
+        for tap in rectangle(|axis| 0..window[axis]) {
+            let at = [0, 1].map(|axis| corner[axis] + (tap[axis] * dilation[axis]) as isize);
+            push_dense_patch(patches, values, map, image, at, [1, 1]);
+        }
+    } else {
+        push_dense_patch(patches, values, map, image, corner, window);
+    }
+}
+
+/// Neighbouring taps lie together, so each row of them is one copy.
+#[inline]
+fn push_dense_patch<T: Number>(
     patches: &mut Vec<f32>,
     values: &[T],
     map: MapShape,

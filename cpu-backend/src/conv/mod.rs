@@ -1,16 +1,18 @@
 //! Convolutions as matrix products. A tile of pixels at a time has its patches copied into the rows of a matrix.
 
 mod data_grad;
+mod depthwise;
 mod geometry;
+mod groups;
 
 use std::ops::Range;
 
-pub use data_grad::data_grad;
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{ConvForward, ConvWeightGrad},
+    kernels::{ConvDataGrad, ConvForward, ConvWeightGrad},
 };
 use geometry::{Geometry, tile_height};
+use groups::Group;
 
 use crate::{
     check::{MapShape, exactly, exactly_mut, row_major},
@@ -24,11 +26,28 @@ use crate::{
 const MOST_PARTIALS: usize = 64;
 const PARTIAL_ELEMENTS: usize = 1 << 22;
 
+#[derive(Clone, Copy)]
+struct Epilogue<'a, T> {
+    bias: Option<&'a [f32]>,
+    residual: Option<&'a [T]>,
+    relu: bool,
+}
+
+impl<T: Number> Epilogue<'_, T> {
+    /// To a tile of whole pixels, which starts at element `start` of `y`.
+    fn apply(self, tile: &mut [f32], start: usize) {
+        if let Some(residual) = self.residual {
+            add_to(tile, &residual[start..]);
+        }
+        finish(tile, self.bias, self.relu);
+    }
+}
+
 pub fn forward<T: Number>(kernel: &ConvForward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     assert_eq!(inputs.len(), 2 + usize::from(kernel.bias) + usize::from(kernel.residual));
     let (x, w, [y]) = (&inputs[0], &inputs[1], exactly_mut(outputs));
     let geometry = Geometry::new(kernel.settings, x, w, y);
-    let (filters, depth, pixels) = (geometry.y.channels, geometry.patch_len(), geometry.y.pixels());
+    let filters = geometry.y.channels;
     let bias = kernel.bias.then(|| {
         assert_eq!(row_major(&inputs[2]), [filters]);
         inputs[2].to_f32()
@@ -38,28 +57,62 @@ pub fn forward<T: Number>(kernel: &ConvForward, inputs: &[HostInput], outputs: &
         residual.slice::<T>()
     });
 
-    let height = tile_height(pixels, depth.max(filters));
-    let (x, w) = (x.slice::<T>(), T::wide(w.slice()));
-    let w = Matrix::row_major(&w, filters, depth).transposed();
-    // Each product packs the weights anew, which is quicker from row-major ones.
-    let copy = (pixels > 4 * height).then(|| w.to_vec());
-    let w = copy.as_ref().map_or(w, |copy| Matrix::row_major(copy, depth, filters));
+    let (x, w, y) = (x.slice::<T>(), w.slice::<T>(), y.slice::<T>());
+    if geometry.is_depthwise() {
+        return depthwise::forward(&geometry, x, w, Epilogue { bias: bias.as_deref(), residual, relu: kernel.relu }, y);
+    }
+    for group in Group::all(geometry.groups) {
+        let (x, w) = (group.read(x, geometry.x.channels), &w[group.share(w.len())]);
+        let bias = bias.as_ref().map(|bias| &bias[group.share(filters)]);
+        let residual = residual.map(|residual| group.read(residual, filters));
+        let epilogue = Epilogue { bias, residual: residual.as_deref(), relu: kernel.relu };
+        group.edit(y, filters, |y| dense_forward(&geometry.of_one_group(), &x, w, epilogue, y));
+    }
+}
 
-    edit_tiles(y.slice::<T>(), filters, height, geometry.pixel_work(), |pixels, y| {
-        multiply(y, Matrix::row_major(&geometry.patches(x, pixels.clone()), pixels.len(), depth), w, false);
-        if let Some(residual) = residual {
-            add_to(y, &residual[pixels.start * filters..]);
-        }
-        finish(y, bias.as_deref(), kernel.relu);
-    });
+pub fn data_grad<T: Number>(kernel: &ConvDataGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([dy, w], [dx]) = (exactly(inputs), exactly_mut(outputs));
+    let geometry = Geometry::new(kernel.settings, dx, w, dy);
+    let (dy, w, dx) = (dy.slice::<T>(), w.slice::<T>(), dx.slice::<T>());
+    if geometry.is_depthwise() {
+        return depthwise::data_grad(&geometry, dy, w, kernel.accumulate, dx);
+    }
+    for group in Group::all(geometry.groups) {
+        let (dy, w, dense) = (group.read(dy, geometry.y.channels), &w[group.share(w.len())], geometry.of_one_group());
+        group.edit(dx, geometry.x.channels, |dx| data_grad::dense(&dense, &dy, w, kernel.accumulate, dx));
+    }
 }
 
 pub fn weight_grad<T: Number>(kernel: &ConvWeightGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ([dy, x], [dw]) = (exactly(inputs), exactly_mut(outputs));
     let geometry = Geometry::new(kernel.settings, x, dw, dy);
-    let (filters, depth, pixels) = (geometry.y.channels, geometry.patch_len(), geometry.y.pixels());
-    let (dy, x) = (dy.slice::<T>(), x.slice::<T>());
+    let (dy, x, dw) = (dy.slice::<T>(), x.slice::<T>(), dw.slice::<T>());
+    if geometry.is_depthwise() {
+        return depthwise::weight_grad(&geometry, dy, x, dw);
+    }
+    for group in Group::all(geometry.groups) {
+        let (dy, x) = (group.read(dy, geometry.y.channels), group.read(x, geometry.x.channels));
+        let own = group.share(dw.len());
+        dense_weight_grad(&geometry.of_one_group(), &dy, &x, &mut dw[own]);
+    }
+}
 
+fn dense_forward<T: Number>(geometry: &Geometry, x: &[T], w: &[T], epilogue: Epilogue<T>, y: &mut [T]) {
+    let (filters, depth, pixels) = (geometry.y.channels, geometry.patch_len(), geometry.y.pixels());
+    let (height, w) = (tile_height(pixels, depth.max(filters)), T::wide(w));
+    let w = Matrix::row_major(&w, filters, depth).transposed();
+    // Each product packs the weights anew, which is quicker from row-major ones.
+    let copy = (pixels > 4 * height).then(|| w.to_vec());
+    let w = copy.as_ref().map_or(w, |copy| Matrix::row_major(copy, depth, filters));
+
+    edit_tiles(y, filters, height, geometry.pixel_work(), |pixels, y| {
+        multiply(y, Matrix::row_major(&geometry.patches(x, pixels.clone()), pixels.len(), depth), w, false);
+        epilogue.apply(y, pixels.start * filters);
+    });
+}
+
+fn dense_weight_grad<T: Number>(geometry: &Geometry, dy: &[T], x: &[T], dw: &mut [T]) {
+    let (filters, depth, pixels) = (geometry.y.channels, geometry.patch_len(), geometry.y.pixels());
     let height = tile_height(pixels, depth.max(filters));
     let sum_into = |total: &mut [f32], tiles: Range<usize>| {
         let first = tiles.start * height;
@@ -82,7 +135,7 @@ pub fn weight_grad<T: Number>(kernel: &ConvWeightGrad, inputs: &[HostInput], out
 
     let tiles = pixels.div_ceil(height);
     let grain = tiles.div_ceil((PARTIAL_ELEMENTS / (filters * depth)).clamp(1, MOST_PARTIALS));
-    T::edit(dw.slice(), |dw| match tiles {
+    T::edit(dw, |dw| match tiles {
         0 => dw.fill(0.0),
         _ if tiles == grain => sum_into(dw, 0..tiles),
         _ => dw.copy_from_slice(&reduce(0..tiles, grain, height * geometry.pixel_work(), &partial, &merge)),

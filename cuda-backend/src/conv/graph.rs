@@ -149,12 +149,13 @@ impl Problem {
             .finalize("a tensor")
     }
 
+    /// It has no attribute for groups: cuDNN divides the channels of `x` by those of `w`.
     fn convolution(&self) -> Outcome<Descriptor> {
         Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
             .with(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?
             .with(CUDNN_ATTR_CONVOLUTION_CONV_MODE, &CUDNN_CROSS_CORRELATION)?
             .with(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &2_i64)?
-            .with_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, &[1_i64, 1])?
+            .with_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, &signed(self.settings.dilation))?
             .with_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &signed(self.settings.stride))?
             .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &signed(self.settings.padding))?
             .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &signed(self.settings.padding))?

@@ -86,7 +86,7 @@ fn the_batch_is_split_for_tensor_cores_and_for_32_bit_indices() {
     }
 }
 
-/// Where the fused form has no plan, the plain one runs instead.
+/// Where the fused form has no plan, the plain one runs instead. A large batch may be split for the workspace.
 #[test]
 fn groups_and_dilation_have_precompiled_plans() {
     let Some(card) = h100() else { return };
@@ -106,8 +106,13 @@ fn groups_and_dilation_have_precompiled_plans() {
         problem.settings = ConvSettings { padding: [dilation; 2], dilation: [dilation; 2], groups, ..problem.settings };
         for precision in [(DType::BF16, true), (DType::F16, true), (DType::F32, true), (DType::F32, false)] {
             (problem.dtype, problem.settings.tf32) = precision;
-            for pass in PASSES.into_iter().filter(|pass| !matches!(pass, Pass::Fused { .. })) {
-                assert_eq!(images_per_run(Problem { pass, ..problem }, &card), x[0], "{pass:?} {problem:?}");
+            for pass in PASSES {
+                let problem = Problem { pass, ..problem };
+                if matches!(pass, Pass::Fused { .. }) {
+                    assert!(plan::choose(&problem, Target::Described(&card), |_| Ok(())).is_ok(), "{problem:?}");
+                } else {
+                    assert!(8 * images_per_run(problem, &card) >= x[0], "{problem:?}");
+                }
             }
         }
     }

@@ -1,45 +1,17 @@
 use ebbtide_device::{
-    Array, CudaCall, CudaGrid, CudaSource, DType, Result,
+    Array, CudaCall, CudaSource, DType, Result,
     kernels::{AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, UpsampleNearest, UpsampleNearestBackward, Window},
 };
 
 use super::{
     check,
     divisor::divisor,
+    maps::{MAX_SIDE, Maps},
     pack::{Pack, packed},
     words,
 };
 
-static SOURCE: CudaSource = source!("pool.cu");
-
-/// The kernels hold a position along a side in an `int`, with room to add to it.
-const MAX_SIDE: usize = 1 << 30;
-
-/// The map that a kernel reads, and the one that it writes with a thread for each pack.
-struct Maps {
-    pack: Pack,
-    grid: CudaGrid,
-    /// The kernels' `Maps`.
-    fields: Vec<u64>,
-}
-
-impl Maps {
-    #[track_caller]
-    fn new(read: &Array, written: &Array) -> Self {
-        let ([images, channels, height, width], from) = (check::float_map(written), check::float_map(read));
-        assert!(
-            read.dtype == written.dtype
-                && from[..2] == [images, channels]
-                && [height, width, from[2], from[3]].iter().all(|&side| side <= MAX_SIDE),
-            "a kernel cannot take the map {read:?} to {written:?}"
-        );
-        let pack = Pack::widest(channels, &[read, written]);
-        let count = written.count() / pack.width();
-        let divisors = [channels / pack.width(), height, width].map(divisor);
-        let fields = [&[count as u64], divisors.as_flattened(), &[from[2] as u64, from[3] as u64]].concat();
-        Self { pack, grid: CudaGrid::covering(count), fields }
-    }
-}
+static SOURCE: CudaSource = source!("maps.cuh", "pool.cu");
 
 /// The kernels' `Window`, which makes the map `pooled`.
 #[track_caller]

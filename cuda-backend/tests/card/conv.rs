@@ -14,7 +14,7 @@ fn check(comparison: &mut Comparison, case: Case, (dtype, tf32, tolerance): (DTy
     let size = |axis: usize| (x[2 + axis] + 2 * padding[axis] - w[2 + axis]) / stride[axis] + 1;
     let biases = (dtype, Layout::contiguous([w[0]].into()));
     let [x, w, y] = [x, w, [x[0], w[0], size(0), size(1)]].map(|shape| (dtype, Layout::channels_last(shape.into())));
-    let settings = ConvSettings { stride, padding, tf32 };
+    let settings = ConvSettings { stride, padding, dilation: [1, 1], groups: 1, tf32 };
     for epilogue in epilogues {
         let [bias, residual, relu] = [1, 2, 4].map(|bit| epilogue & bit != 0);
         let arrays = [Some(x), Some(w), bias.then_some(biases), residual.then_some(y), Some(y)];

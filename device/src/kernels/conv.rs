@@ -1,11 +1,16 @@
 /// The most that a convolution's plan may take. It is fixed, so that memory does not depend on the card.
 pub const CONV_WORKSPACE: usize = 64 << 20;
 
-/// The settings of a cross-correlation of a map `x [N, C, H, W]` with a map `w [K, C, R, S]`. Pairs are height, width.
+/// The settings of a cross-correlation of a map `x [N, C, H, W]` with a map `w [K, C / groups, R, S]`. Pairs are
+/// height, width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvSettings {
     pub stride: [usize; 2],
     pub padding: [usize; 2],
+    /// The distance between a window's taps.
+    pub dilation: [usize; 2],
+    /// The channels of `x` and of `y` are each cut into so many runs, and a run of `y` reads only its own of `x`.
+    pub groups: usize,
     /// Whether a GPU may round `f32` operands to TF32.
     pub tf32: bool,
 }

@@ -7,7 +7,7 @@ use crate::{Epilogue, Init, Module};
 #[non_exhaustive]
 #[must_use]
 pub struct Conv2d {
-    /// `[outputs, inputs, height, width]`, lying channels-last.
+    /// `[outputs, inputs / groups, height, width]`, lying channels-last.
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
@@ -19,9 +19,17 @@ impl Conv2d {
     /// From `inputs` channels to `outputs`, with a window of `size`.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, size: impl Into<Pair>, init: &mut Init) -> Self {
-        let Pair([height, width]) = size.into();
-        let [weight, bias] = init.weight_and_bias(&[outputs, inputs, height, width], outputs);
-        Self { weight: Param::new(weight.channels_last()), bias: Some(Param::new(bias)), options: ConvOptions::new() }
+        Self::grouped(inputs, outputs, size, 1, init)
+    }
+
+    /// With the inputs and the outputs cut into `groups`, each joined only to its own. As many groups as inputs make
+    /// it depthwise.
+    #[doc(alias = "groups", alias = "depthwise")]
+    #[track_caller]
+    pub fn grouped(inputs: usize, outputs: usize, size: impl Into<Pair>, groups: usize, init: &mut Init) -> Self {
+        let (Pair([height, width]), options) = (size.into(), grouping("Conv2d", inputs, outputs, groups));
+        let [weight, bias] = init.weight_and_bias(&[outputs, inputs / groups, height, width], outputs);
+        Self { weight: Param::new(weight.channels_last()), bias: Some(Param::new(bias)), options }
     }
 
     /// The distance between windows.
@@ -32,6 +40,11 @@ impl Conv2d {
     /// Zeros on each side.
     pub fn padding(self, padding: impl Into<Pair>) -> Self {
         Self { options: self.options.padding(padding), ..self }
+    }
+
+    /// The distance between a window's taps.
+    pub fn dilation(self, dilation: impl Into<Pair>) -> Self {
+        Self { options: self.options.dilation(dilation), ..self }
     }
 
     /// Drops the bias.
@@ -47,7 +60,7 @@ impl Conv2d {
 
     /// The convolution and its epilogue, in one kernel call on the map. A ReLU also saves the output.
     ///
-    /// A norm that is training needs the whole output for its statistics, so with one the parts run in turn.
+    /// A norm that is training needs the whole output for its statistics, so with one the epilogue is a second call.
     #[track_caller]
     pub fn forward_with(&self, x: Tensor, epilogue: Epilogue<'_>) -> Tensor {
         let (weight, bias) = (self.weight.tensor(), self.bias.as_ref().map(Param::tensor));
@@ -69,7 +82,7 @@ impl Conv2d {
 #[non_exhaustive]
 #[must_use]
 pub struct ConvTranspose2d {
-    /// `[inputs, outputs, height, width]`, lying channels-last.
+    /// `[inputs, outputs / groups, height, width]`, lying channels-last.
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
@@ -81,9 +94,17 @@ impl ConvTranspose2d {
     /// From `inputs` channels to `outputs`, with a window of `size`.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, size: impl Into<Pair>, init: &mut Init) -> Self {
-        let Pair([height, width]) = size.into();
-        let [weight, bias] = init.weight_and_bias(&[inputs, outputs, height, width], outputs);
-        Self { weight: Param::new(weight.channels_last()), bias: Some(Param::new(bias)), options: ConvOptions::new() }
+        Self::grouped(inputs, outputs, size, 1, init)
+    }
+
+    /// With the inputs and the outputs cut into `groups`, each joined only to its own. As many groups as inputs make
+    /// it depthwise.
+    #[doc(alias = "groups", alias = "depthwise")]
+    #[track_caller]
+    pub fn grouped(inputs: usize, outputs: usize, size: impl Into<Pair>, groups: usize, init: &mut Init) -> Self {
+        let (Pair([height, width]), options) = (size.into(), grouping("ConvTranspose2d", inputs, outputs, groups));
+        let [weight, bias] = init.weight_and_bias(&[inputs, outputs / groups, height, width], outputs);
+        Self { weight: Param::new(weight.channels_last()), bias: Some(Param::new(bias)), options }
     }
 
     /// The distance between windows in the output.
@@ -96,15 +117,27 @@ impl ConvTranspose2d {
         Self { options: self.options.padding(padding), ..self }
     }
 
+    /// The distance between a window's taps.
+    pub fn dilation(self, dilation: impl Into<Pair>) -> Self {
+        Self { options: self.options.dilation(dilation), ..self }
+    }
+
     /// Drops the bias.
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
     }
 
-    /// `[N, inputs, H, W]` to `[N, outputs, P, Q]`, where a side becomes `(side - 1) * stride - 2 * padding + size`.
-    /// Saves the input unless the weight is frozen.
+    /// `[N, inputs, H, W]` to `[N, outputs, P, Q]`, where a side becomes
+    /// `(side - 1) * stride - 2 * padding + (size - 1) * dilation + 1`. Saves the input unless the weight is frozen.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         x.conv_transpose2d(self.weight.tensor(), self.bias.as_ref().map(Param::tensor), self.options)
     }
+}
+
+#[track_caller]
+fn grouping(layer: &str, inputs: usize, outputs: usize, groups: usize) -> ConvOptions {
+    let divides = groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups);
+    assert!(divides, "{layer} cannot cut {inputs} inputs and {outputs} outputs into {groups} groups");
+    ConvOptions::new().groups(groups)
 }

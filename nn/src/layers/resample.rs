@@ -60,21 +60,73 @@ impl AvgPool2d {
     }
 }
 
-/// Enlarges a map by repeating each position.
+/// The mean of each bin of a grid that is laid over a map of any size.
 #[derive(Clone, Debug, Module)]
 #[must_use]
-pub struct Upsample(#[module(skip)] Pair);
+pub struct AdaptiveAvgPool2d(#[module(skip)] Pair);
+
+impl AdaptiveAvgPool2d {
+    /// The height `P` and the width `Q` of the grid.
+    pub fn new(size: impl Into<Pair>) -> Self {
+        Self(size.into())
+    }
+
+    /// `[N, C, H, W]` to `[N, C, P, Q]`. Saves nothing.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor) -> Tensor {
+        x.adaptive_avg_pool2d(self.0)
+    }
+}
+
+/// The largest value in each bin of a grid that is laid over a map of any size.
+#[derive(Clone, Debug, Module)]
+#[must_use]
+pub struct AdaptiveMaxPool2d(#[module(skip)] Pair);
+
+impl AdaptiveMaxPool2d {
+    /// The height `P` and the width `Q` of the grid.
+    pub fn new(size: impl Into<Pair>) -> Self {
+        Self(size.into())
+    }
+
+    /// `[N, C, H, W]` to `[N, C, P, Q]`. Saves four bytes for each output.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor) -> Tensor {
+        x.adaptive_max_pool2d(self.0)
+    }
+}
+
+/// Enlarges a map, by default by repeating each position.
+#[derive(Clone, Debug, Module)]
+#[must_use]
+pub struct Upsample {
+    #[module(skip)]
+    factor: Pair,
+    /// Set if it is bilinear.
+    #[module(skip)]
+    align_corners: Option<bool>,
+}
 
 impl Upsample {
-    /// Multiplies the height and the width by `factor`. For a given size, use `Tensor::upsample_nearest`.
+    /// Multiplies the height and the width by `factor`. For a given size, use `Tensor::upsample_nearest` or
+    /// `Tensor::upsample_bilinear`.
     pub fn new(factor: impl Into<Pair>) -> Self {
-        Self(factor.into())
+        Self { factor: factor.into(), align_corners: None }
+    }
+
+    /// Blends neighbouring positions instead, as [`Tensor::upsample_bilinear`] does.
+    pub fn bilinear(self, align_corners: bool) -> Self {
+        Self { align_corners: Some(align_corners), ..self }
     }
 
     /// `[N, C, H, W]` to `[N, C, H * factor, W * factor]`. Saves nothing.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
-        let ([_, _, height, width], Pair([down, across])) = (x.dims(), self.0);
-        x.upsample_nearest([height * down, width * across])
+        let ([_, _, height, width], Pair([down, across])) = (x.dims(), self.factor);
+        let size = [height * down, width * across];
+        match self.align_corners {
+            Some(align_corners) => x.upsample_bilinear(size, align_corners),
+            None => x.upsample_nearest(size),
+        }
     }
 }

@@ -1,0 +1,110 @@
+//! Depthwise convolutions. They are our own so that the epilogue is always fused and no size needs a plan.
+
+use std::any::Any;
+
+use ebbtide_device::{
+    Array, CudaCall, CudaGrid, CudaSource, Result,
+    kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
+};
+
+use super::{
+    check,
+    divisor::divisor,
+    maps::{MAX_SIDE, Maps},
+    pack::{Pack, packed},
+    tiling::Tiling,
+    words,
+};
+use crate::epilogue;
+
+static SOURCE: CudaSource = source!("maps.cuh", "depthwise.cu");
+
+/// Enqueues `kernel` if it is a pass of a convolution that these kernels can run.
+pub(crate) fn depthwise(kernel: &dyn Any, call: &CudaCall) -> Option<Result<()>> {
+    let (inputs, outputs) = (call.inputs, call.outputs);
+    if let Some(kernel) = kernel.downcast_ref::<ConvForward>() {
+        Some(Depthwise::new(kernel.settings, &inputs[0], &inputs[1], &outputs[0])?.forward(kernel, call))
+    } else if let Some(kernel) = kernel.downcast_ref::<ConvDataGrad>() {
+        Some(Depthwise::new(kernel.settings, &outputs[0], &inputs[1], &inputs[0])?.data_grad(kernel.accumulate, call))
+    } else {
+        let kernel = kernel.downcast_ref::<ConvWeightGrad>()?;
+        Some(Depthwise::new(kernel.settings, &inputs[1], &outputs[0], &inputs[0])?.weight_grad(call))
+    }
+}
+
+/// A gradient goes by the name of its tensor.
+struct Depthwise<'a> {
+    x: &'a Array,
+    w: &'a Array,
+    y: &'a Array,
+    /// The kernels' `Filters`.
+    filters: Vec<u64>,
+}
+
+impl<'a> Depthwise<'a> {
+    /// `None` unless each channel has one filter, the workspace holds them in `f32`, and an `int` any padded position.
+    fn new(settings: ConvSettings, x: &'a Array, w: &'a Array, y: &'a Array) -> Option<Self> {
+        let ConvSettings { stride, padding, dilation, groups, .. } = settings;
+        if groups == 1 || [x.shape[1], y.shape[1]] != [groups; 2] {
+            return None;
+        }
+        let [filters, depth, height, width] = check::float_map(w);
+        assert!([filters, depth] == [groups, 1] && w.dtype == x.dtype, "{w:?} is no depthwise weight for {x:?}");
+        let is_short = |axis: usize| (x.shape[2 + axis] + 2 * padding[axis]).max(stride[axis]) <= MAX_SIDE;
+        let suits = is_short(0) && is_short(1) && x.count() > 0 && w.count() * size_of::<f32>() <= CONV_WORKSPACE;
+        let plain = [[height, width], padding, dilation].map(|pair| pair.map(|value| value as u64));
+        suits.then(|| Self { x, w, y, filters: [plain.as_flattened(), stride.map(divisor).as_flattened()].concat() })
+    }
+
+    /// Copies the weight to the workspace, with the channels innermost.
+    fn by_tap(&self, call: &CudaCall) -> Result<Array> {
+        let (channels, mut from) = (self.w.shape[0], *self.w);
+        let taps = from.count() / channels;
+        (from.shape, from.strides) = ([taps, channels].into(), [1, taps].into());
+        let mut to = from;
+        (to.address, to.strides) = (call.workspace, [channels, 1].into());
+        epilogue::copy(from, &to, call).map(|()| to)
+    }
+
+    fn forward(&self, kernel: &ConvForward, call: &CudaCall) -> Result<()> {
+        let Self { x, y, .. } = *self;
+        let bias = kernel.bias.then(|| &call.inputs[2]);
+        let residual = kernel.residual.then(|| &call.inputs[2 + usize::from(kernel.bias)]);
+        bias.inspect(|bias| check::row_major(bias, y.dtype, &y.shape[1..2]));
+        residual.inspect(|residual| check::laid_out_like(residual, y.dtype, y));
+        let aligned = bias.iter().chain(&residual).all(|array| array.address.is_multiple_of(16));
+        assert!(aligned || !y.shape[1].is_multiple_of(8), "{bias:?} or {residual:?} is not aligned");
+        let mut absent = *y;
+        absent.address = 0;
+
+        let (maps, taps) = (Maps::new(x, y), self.by_tap(call)?);
+        let [x, taps, bias, residual, y] =
+            [x, &taps, bias.unwrap_or(&absent), residual.unwrap_or(&absent), y].map(Into::into);
+        let arguments = [x, taps, bias, residual, y, words(&maps.fields), words(&self.filters), kernel.relu.into()];
+        // SAFETY: each thread writes its own pack, reads the same of the residual, and skips the taps outside `x`.
+        unsafe { call.launch(&SOURCE, packed!("depthwise", maps.pack), maps.grid, &arguments) }
+    }
+
+    fn data_grad(&self, accumulate: bool, call: &CudaCall) -> Result<()> {
+        let (maps, taps) = (Maps::new(self.y, self.x), self.by_tap(call)?);
+        let [dy, taps, dx] = [self.y, &taps, self.x].map(Into::into);
+        let arguments = [dy, taps, dx, words(&maps.fields), words(&self.filters), accumulate.into()];
+        // SAFETY: each thread writes its own pack, and skips the taps outside `dy`.
+        unsafe { call.launch(&SOURCE, packed!("depthwise_data_grad", maps.pack), maps.grid, &arguments) }
+    }
+
+    fn weight_grad(&self, call: &CudaCall) -> Result<()> {
+        let (maps, channels, count) = (Maps::new(self.x, self.y), self.w.shape[0], self.w.count());
+        let shape @ [taps, ..] = [count / channels, self.y.count() / channels, channels / maps.pack.width()];
+        let tiling = Tiling::split(shape, CONV_WORKSPACE / (count * size_of::<f32>()));
+        let (tiles, partials) = (tiling.words(), call.workspace.into());
+        let first = [self.y.into(), self.x.into(), partials, words(&tiles), words(&maps.fields), words(&self.filters)];
+        let second = [partials, self.w.into(), tiling.splits.into(), taps.into(), channels.into()];
+        // SAFETY: the tiling has the pixels of `dy`, taps outside `x` are skipped, and the workspace has room for a
+        // gradient from each split. The second kernel reads those, and writes each element of the weight's once.
+        unsafe {
+            call.launch(&SOURCE, packed!("depthwise_partials", maps.pack), tiling.grid(), &first)?;
+            call.launch(&SOURCE, "depthwise_weight_grad", CudaGrid::covering(count), &second)
+        }
+    }
+}
