@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that ebbtide's Mask R-CNN and ResNets compute what torchvision's do.
+"""Checks that ebbtide's Mask R-CNN, ResNets and MobileNetV3 compute what torchvision's do.
 
 Both sides get the same weights, images, sampled anchors and sampled RoIs, in f32 with TF32 off. It prints each figure
 beside its limit, and exits with 1 if any misses. It needs torch, torchvision, safetensors and numpy.
@@ -13,12 +13,13 @@ from pathlib import Path
 
 import torch
 import torchvision
-from parity import box_ops, detections, kinks, resnets, training, weights
+from parity import box_ops, detections, kinks, mobilenet, resnets, training, weights
 from parity.figures import Arrays, Figure, print_table
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURE = ROOT / "tests/mask_rcnn/torchvision.safetensors"
+MOBILENET_FIXTURE = FIXTURE.with_name("mobilenet.safetensors")
 FIXTURE_SIZE = 128
 
 
@@ -27,13 +28,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides run")
     parser.add_argument("--driver", type=Path, help="a built ebbtide-parity; by default cargo builds it")
     parser.add_argument("--size", type=int, default=FIXTURE_SIZE, help="of the shorter side (default: %(default)s)")
-    parser.add_argument("--backbone", type=Path, help="an ImageNet ResNet-50, as a safetensors file")
+    parser.add_argument("--mobilenet", action="store_true", help="build the detector on MobileNetV3, not ResNet-50")
+    parser.add_argument("--backbone", type=Path, help="a file of ImageNet weights for the backbone")
     parser.add_argument("--write-fixture", action="store_true", help="keep torchvision's results for tests/mask_rcnn")
     args = parser.parse_args()
     if args.size < 64:
         parser.error("--size is at least 64")
-    if args.write_fixture and (args.backbone or args.size != FIXTURE_SIZE or args.device != "cpu"):
-        parser.error("the fixture is written on the CPU, at the default size and without --backbone")
+    if args.write_fixture and (args.backbone or args.mobilenet or args.size != FIXTURE_SIZE or args.device != "cpu"):
+        parser.error("the fixture is written on the CPU, at the default size and on a random ResNet-50")
     return args
 
 
@@ -46,6 +48,7 @@ class Driver:
         self.command = [args.driver.resolve()] if args.driver else cargo
         self.command += ["--size", str(args.size)]
         self.command += ["--cuda"] if args.device == "cuda" else []
+        self.command += ["--mobilenet"] if args.mobilenet else []
         self.command += ["--backbone", args.backbone.resolve()] if args.backbone else []
 
     def run(self, turn: str) -> None:
@@ -66,8 +69,8 @@ def write_arrays(arrays: Arrays, path: Path) -> None:
 
 def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
     driver.run("prepare")
-    figures = weights.compare(driver.read("initial"))
-    model = weights.mask_rcnn(driver.read("model"), args.size).to(args.device)
+    figures = [] if args.mobilenet else weights.compare(driver.read("initial"))
+    model = weights.mask_rcnn(driver.read("model"), args.size, args.mobilenet).to(args.device)
     images, targets = training.unpack_batch(driver.read("batch"), args.device)
     fixture = {"size": torch.tensor(args.size)}
     if args.write_fixture:
@@ -80,18 +83,22 @@ def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
     found = detections.Found(model, images)
     ops = box_ops.Reference(model, images, targets)
     logits = resnets.Reference(driver.read, args.device)
+    small = mobilenet.Reference(driver.read("mobilenet"), driver.read("batch")["mobilenet.images"], args.device)
     driver.write("given", step.samples | ops.inputs | logits.inputs)
     driver.run("compute")
     ours = driver.read("results")
 
     # Rounding flips a few ReLUs, which can move one parameter's gradient far more than the whole.
     figures += step.compare(ours, each_gradient_within=1e-3 if args.write_fixture else 3e-2)
-    figures += found.compare(ours) + ops.compare(ours) + logits.compare(ours)
+    figures += found.compare(ours) + ops.compare(ours) + logits.compare(ours) + small.compare(ours)
     if args.write_fixture and all(figure.holds for figure in figures):
         driver.write("gradients", step.gradients)
         driver.run("sketch")
         write_arrays(fixture | step.samples | step.losses | driver.read("sketches") | found.summary(), FIXTURE)
-        print(f"wrote {FIXTURE.relative_to(ROOT)}")
+        driver.write("gradients", small.results)
+        driver.run("sketch")
+        write_arrays(driver.read("sketches"), MOBILENET_FIXTURE)
+        print(f"wrote {FIXTURE.relative_to(ROOT)} and {MOBILENET_FIXTURE.name}")
     return figures
 
 

@@ -23,7 +23,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from safetensors import safe_open
 from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.backbone_utils import mobilenet_backbone, resnet_fpn_backbone
 from torchvision.transforms.functional import pil_to_tensor
 
 Entry = dict[str, Any]
@@ -52,6 +52,11 @@ def build_model(state: dict[str, torch.Tensor], metadata: dict[str, str], size: 
     backbone = metadata.get("backbone", "resnet50")
     if backbone == "resnet50":
         model = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, **options)
+    elif backbone == "mobilenet-v3":
+        body = mobilenet_backbone(
+            backbone_name="mobilenet_v3_large", weights=None, fpn=True, returned_layers=[1, 2, 3, 5]
+        )
+        model = MaskRCNN(body, **options)
     else:
         model = MaskRCNN(resnet_fpn_backbone(backbone_name=backbone, weights=None), **options)
     model.load_state_dict(state, strict=True)

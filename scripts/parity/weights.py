@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.models import resnet50
 from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
-from torchvision.models.detection.backbone_utils import _resnet_fpn_extractor
+from torchvision.models.detection.backbone_utils import _resnet_fpn_extractor, mobilenet_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from .figures import Arrays, Figure, exact, worst
@@ -17,9 +17,14 @@ MOST_SAMPLED = 50_000
 LAST_NORM_SCALE = 0.2
 
 
-def mask_rcnn(weights: Arrays, size: int) -> MaskRCNN:
-    """`maskrcnn_resnet50_fpn` as it is built for a pretrained backbone: frozen norms, stem and layer1."""
-    backbone = _resnet_fpn_extractor(resnet50(norm_layer=FrozenBatchNorm2d), trainable_layers=3)
+def mask_rcnn(weights: Arrays, size: int, mobilenet: bool) -> MaskRCNN:
+    """As it is built for a pretrained backbone: the norms are frozen, and the layers up to a stride of 4."""
+    if mobilenet:
+        backbone = mobilenet_backbone(
+            backbone_name="mobilenet_v3_large", weights=None, fpn=True, trainable_layers=4, returned_layers=[1, 2, 3, 5]
+        )
+    else:
+        backbone = _resnet_fpn_extractor(resnet50(norm_layer=FrozenBatchNorm2d), trainable_layers=3)
     model = MaskRCNN(backbone, CLASSES, min_size=size, max_size=size * 5 // 3)
     model.load_state_dict(weights, strict=True)
     return model

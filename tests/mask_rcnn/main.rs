@@ -2,6 +2,7 @@
 
 mod chunks;
 mod files;
+mod mobilenet;
 mod support;
 mod targets;
 mod torchvision;
@@ -9,6 +10,14 @@ mod training;
 
 fn main() {
     ebbtide_testing::run(
-        [torchvision::cases(), training::cases(), chunks::cases(), targets::cases(), files::cases()].concat(),
+        [
+            torchvision::cases(),
+            training::cases(),
+            chunks::cases(),
+            targets::cases(),
+            files::cases(),
+            mobilenet::cases(),
+        ]
+        .concat(),
     );
 }

@@ -1,9 +1,11 @@
-//! ResNet, FPN and Mask R-CNN, under torchvision's parameter names, with the data sets and scores that go with them.
+//! ResNet, MobileNetV3, FPN and Mask R-CNN, under torchvision's parameter names, with the data sets and scores that go
+//! with them.
 
 mod batch;
 mod fpn;
 mod init;
 mod mask_rcnn;
+mod mobilenet;
 #[doc(hidden)]
 pub mod ops;
 mod resnet;
@@ -14,7 +16,8 @@ pub use ebbtide_data as data;
 pub use fpn::Fpn;
 #[doc(hidden)]
 pub use mask_rcnn::GivenSamples;
-pub use mask_rcnn::{Losses, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn};
+pub use mask_rcnn::{Backbone, Losses, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn};
+pub use mobilenet::MobileNetV3;
 pub use resnet::{Depth, ResNet};
 
 /// The ImageNet ResNet-50 that Mask R-CNN starts from by default, as a name for [`data::hub::fetch`].

@@ -80,11 +80,23 @@ fn fine_tuning_names_what_it_skips_and_resumes_without_the_first_file() {
 }
 
 #[test]
+fn a_mobilenet_run_records_its_backbone_and_resumes() {
+    let project = Project::new();
+    let flags = "--backbone mobilenet-v3 --backbone-weights none --channels 8 --size 32 --batch 2 --steps 3";
+    project.train("straight", &format!("{flags} --stop-at 2"));
+    project.train("halves", &format!("{flags} --stop-at 1"));
+    project.assert_refused("halves", "--resume --backbone resnet18", r#"--backbone is "mobilenet-v3""#);
+    project.train("halves", "--resume --stop-at 2");
+    project.assert_same_runs(["straight", "halves"]);
+}
+
+#[test]
 fn flags_that_make_no_run_are_refused() {
     let project = Project::new();
     for (flags, cause) in [
         ("--steps 2 --epochs 2", "cannot be used with"),
         ("--weights a --backbone resnet18", "cannot be used with"),
+        ("--backbone mobilenet-v3", "needs --backbone-weights"),
         ("--weights absent.pth", "absent.pth"),
         ("--channels 12", "a multiple of 8"),
         ("--scale-jitter 2", "two numbers"),

@@ -2,6 +2,7 @@
 //! pass between Rust and Python, and a way to keep a gradient in a few numbers.
 
 mod arrays;
+pub mod mobilenet;
 pub mod scene;
 mod sketch;
 

@@ -2,7 +2,7 @@
 
 use ebbtide_autograd::no_grad;
 use ebbtide_data::{Dataset, Detection, Scorer, Scores};
-use ebbtide_device::Result;
+use ebbtide_device::{DeviceKind, Result};
 
 use super::{
     Framing, MaskRcnn,
@@ -17,6 +17,8 @@ const NMS_IOU: f32 = 0.5;
 
 impl MaskRcnn {
     /// Each image's objects, the best first, in the image's own pixels. It records nothing on the tape.
+    ///
+    /// The dry device finds nothing, but takes the memory that the most detections would.
     pub fn detect(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
         if images.is_empty() { Ok(Vec::new()) } else { no_grad(|| self.detect_some(images)) }
     }
@@ -40,6 +42,11 @@ impl MaskRcnn {
         let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals);
         let (min_score, most) = (self.options.min_score, self.options.most_detections);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
+        if self.device.kind() == DeviceKind::Dry {
+            let (rows, roi) = (found.labels.count(), PositiveRoi { row: 0, image: 0, object: 0, label: 0 });
+            let masks = self.mask_head.predict(&pyramid, &found.boxes.reshape([rows, 4]), &vec![roi; rows.min(CHUNK)]);
+            return masks.sigmoid().check().map(|()| vec![Vec::new(); images.len()]);
+        }
 
         let (counts, labels) = (found.counts.to_vec::<i32>()?, found.labels.to_vec::<i32>()?);
         let (edges, scores) = (found.boxes.to_vec::<f32>()?, found.scores.to_vec::<f32>()?);

@@ -40,7 +40,7 @@ impl MaskRcnn {
     /// Writes one safetensors file with the weights, the names of the classes, the preprocessing and the architecture.
     /// It appears whole or not at all, and torchvision loads it with `strict=True`.
     pub fn save_model(&self, path: impl AsRef<Path>, classes: &[String]) -> Result<()> {
-        let MaskRcnnOptions { classes_with_background, depth, channels, resize, .. } = self.options;
+        let MaskRcnnOptions { classes_with_background, backbone, channels, resize, .. } = self.options;
         if classes.len() + 1 != classes_with_background {
             let (given, expected) = (classes.len(), classes_with_background - 1);
             return Err(Error::file(path.as_ref(), format!("{given} names were given for {expected} classes")));
@@ -49,7 +49,7 @@ impl MaskRcnn {
             ("model", KIND.to_owned()),
             ("model_version", VERSION.to_string()),
             ("classes", json!(classes).to_string()),
-            ("backbone", format!("{depth:?}").to_lowercase()),
+            ("backbone", backbone.name()),
             ("channels", channels.to_string()),
             ("min_size", resize.shorter.to_string()),
             ("max_size", resize.longest.to_string()),

@@ -1,5 +1,6 @@
 //! Mask R-CNN (He et al. 2017), computing what torchvision's `maskrcnn_resnet50_fpn` computes.
 
+mod backbone;
 mod box_head;
 mod detect;
 mod file;
@@ -13,10 +14,12 @@ mod samples;
 
 use std::path::Path;
 
+pub use backbone::Backbone;
+use backbone::Body;
 use box_head::BoxHead;
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, Result, scope};
-use ebbtide_nn::{Init, Module, Weights};
+use ebbtide_nn::{Init, Module};
 pub use file::OpenedMaskRcnn;
 use framing::Framing;
 pub use losses::Losses;
@@ -25,14 +28,14 @@ pub use options::MaskRcnnOptions;
 use rpn::Rpn;
 pub use samples::GivenSamples;
 
-use crate::{Fpn, Image, ResNet, ops::features::roi_align};
+use crate::{Fpn, Image, ops::features::roi_align};
 
 /// Finds objects, with a box and a mask for each. Train it with [`losses`](Self::losses), and use it with
 /// [`detect`](Self::detect). Its parameters have torchvision's names and shapes.
 #[derive(Module)]
 pub struct MaskRcnn {
     #[module(name = "backbone.body")]
-    body: ResNet,
+    body: Body,
     #[module(name = "backbone.fpn")]
     fpn: Fpn,
     #[module(name = "rpn.head")]
@@ -53,13 +56,10 @@ struct Pyramid(Vec<Tensor>);
 impl MaskRcnn {
     /// With random weights.
     pub fn new(options: MaskRcnnOptions, init: &mut Init) -> Self {
-        let MaskRcnnOptions { depth, channels, classes_with_background: classes, .. } = options;
-        let mut body = ResNet::with_frozen_norms(depth, init);
-        body.freeze_first(options.frozen_parts);
-        body.set_checkpointed(options.checkpointed);
+        let MaskRcnnOptions { backbone, channels, classes_with_background: classes, .. } = options;
         Self {
-            body,
-            fpn: Fpn::new(&depth.channels(), channels, init),
+            body: Body::new(&options, init),
+            fpn: Fpn::new(&backbone.channels(), channels, init),
             rpn: Rpn::new(channels, init),
             box_head: BoxHead::new(channels, classes, init),
             mask_head: MaskHead::new(channels, classes, init),
@@ -68,10 +68,11 @@ impl MaskRcnn {
         }
     }
 
-    /// Loads an ImageNet ResNet into the backbone, from a weight file or by its name on the Hugging Face Hub,
-    /// such as [`IMAGENET_RESNET50`](crate::IMAGENET_RESNET50). Its classifier is ignored.
+    /// Loads an ImageNet classifier into the backbone, from a weight file or by its name on the Hugging Face Hub,
+    /// such as [`IMAGENET_RESNET50`](crate::IMAGENET_RESNET50). Its last layers are ignored. For MobileNetV3 it takes
+    /// a state dict of torchvision's `mobilenet_v3_large`.
     pub fn load_backbone(&mut self, name_or_path: impl AsRef<Path>) -> Result<()> {
-        Weights::open(ebbtide_data::hub::fetch(name_or_path)?)?.load_part_into(&self.body)
+        self.body.load_classifier(&ebbtide_data::hub::fetch(name_or_path)?)
     }
 
     /// What it was built with, such as to build its twin on a dry device.

@@ -1,7 +1,7 @@
 use ebbtide_data::Resize;
 use ebbtide_device::DType;
 
-use crate::Depth;
+use crate::{Backbone, Depth};
 
 /// How a [`MaskRcnn`](super::MaskRcnn) is built and run. The defaults are those of torchvision's
 /// `maskrcnn_resnet50_fpn` with a pretrained backbone.
@@ -9,7 +9,7 @@ use crate::Depth;
 #[must_use]
 pub struct MaskRcnnOptions {
     pub(super) classes_with_background: usize,
-    pub(super) depth: Depth,
+    pub(super) backbone: Backbone,
     pub(super) channels: usize,
     pub(super) frozen_parts: usize,
     pub(super) resize: Resize,
@@ -28,7 +28,7 @@ impl MaskRcnnOptions {
         assert!(classes > 0, "Mask R-CNN needs at least one class");
         Self {
             classes_with_background: classes + 1,
-            depth: Depth::ResNet50,
+            backbone: Depth::ResNet50.into(),
             channels: 256,
             frozen_parts: 2,
             resize: Resize::new(800),
@@ -42,8 +42,8 @@ impl MaskRcnnOptions {
     }
 
     /// The backbone; ResNet-50 by default.
-    pub fn backbone(self, depth: Depth) -> Self {
-        Self { depth, ..self }
+    pub fn backbone(self, backbone: impl Into<Backbone>) -> Self {
+        Self { backbone: backbone.into(), ..self }
     }
 
     /// The channels of the pyramid and the mask head, a multiple of 8; 256 by default. The box head is four times as
@@ -73,7 +73,7 @@ impl MaskRcnnOptions {
         Self { dtype, ..self }
     }
 
-    /// Whether each backbone stage, the pyramid and each chunk of the heads runs in a checkpoint. Off by default.
+    /// Whether the backbone's stages or blocks, the pyramid and the heads' chunks run in checkpoints. Off by default.
     pub fn checkpointed(self, checkpointed: bool) -> Self {
         Self { checkpointed, ..self }
     }

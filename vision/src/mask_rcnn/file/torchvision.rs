@@ -5,12 +5,11 @@ use ebbtide_device::Result;
 use ebbtide_nn::Weights;
 
 use super::{MOST_CHANNELS, MOST_CLASSES};
-use crate::{Depth, MaskRcnnOptions};
+use crate::{Backbone, Depth, MaskRcnnOptions, mask_rcnn::backbone::EPS};
 
 const STEM: &str = "backbone.body.conv1.weight";
+const MOBILENET_STEM: &str = "backbone.body.0.0.weight";
 const CLASSIFIER: &str = "roi_heads.box_predictor.cls_score.weight";
-/// What the model's batch norms add to the variance.
-const EPS: f64 = 1e-5;
 
 /// By category id, from 1. An empty place is an id that COCO does not use.
 const COCO_CLASSES: &str = "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,,\
@@ -30,10 +29,14 @@ pub(super) fn coco_classes() -> Vec<String> {
 /// whether any were the older ones.
 pub(super) fn under_current_names(weights: Weights) -> Result<(Weights, bool), String> {
     // Beside the model there may be an average of it, whose key is the longer one: `model_ema`.
-    let prefix = weights.names().filter_map(|name| name.strip_suffix(STEM)).min_by_key(|prefix| prefix.len());
+    let prefixes = weights.names().filter_map(|name| name.strip_suffix(STEM).or(name.strip_suffix(MOBILENET_STEM)));
+    let prefix = prefixes.min_by_key(|prefix| prefix.len());
     let Some(prefix) = prefix.map(String::from) else {
         let hint = match weights.names().next() {
             _ if weights.shape("layer1.0.conv1.weight").is_some() => "It is a ResNet, which can be a backbone".into(),
+            _ if weights.shape("features.1.block.0.0.weight").is_some() => {
+                "It is a MobileNet, which can be a backbone".into()
+            }
             Some(first) => format!("Its first tensor is `{first}`"),
             None => "It holds no tensors".into(),
         };
@@ -80,16 +83,18 @@ pub(super) fn architecture(weights: &Weights) -> Result<MaskRcnnOptions, String>
     if !(8..=MOST_CHANNELS).contains(&channels) || !width.is_multiple_of(32) {
         return Err(format!("its box head is {width} wide, not a multiple of 32 up to {}", 4 * MOST_CHANNELS));
     }
-    let depth = if has("backbone.body.layer3.6.conv1.weight") {
+    let backbone = if has(MOBILENET_STEM) {
+        Backbone::MobileNetV3
+    } else if has("backbone.body.layer3.6.conv1.weight") {
         return Err("its backbone is deeper than ResNet-50, the deepest that ebbtide has".into());
     } else if has("backbone.body.layer1.0.conv3.weight") {
-        Depth::ResNet50
+        Depth::ResNet50.into()
     } else if has("backbone.body.layer1.2.conv1.weight") {
-        Depth::ResNet34
+        Depth::ResNet34.into()
     } else {
-        Depth::ResNet18
+        Depth::ResNet18.into()
     };
-    Ok(MaskRcnnOptions::new(classes).backbone(depth).channels(channels))
+    Ok(MaskRcnnOptions::new(classes).backbone(backbone).channels(channels))
 }
 
 /// The published COCO file was trained with norms that add nothing to the variance. Scaling each norm's weight gives
@@ -99,7 +104,7 @@ pub(super) fn make_up_for_eps(weights: &Weights, parameters: &[(String, Param)])
         let variance = name.strip_suffix("weight").map(|norm| format!("{norm}running_var"));
         let Some(variance) = variance.filter(|variance| weights.shape(variance).is_some()) else { continue };
         let scale = |(weight, variance): (f32, f32)| match f64::from(variance) {
-            variance if variance > 0.0 => (f64::from(weight) * (1.0 + EPS / variance).sqrt()) as f32,
+            variance if variance > 0.0 => (f64::from(weight) * (1.0 + f64::from(EPS) / variance).sqrt()) as f32,
             _ => weight,
         };
         let scaled: Vec<_> = weights.floats(name)?.into_iter().zip(weights.floats(&variance)?).map(scale).collect();
