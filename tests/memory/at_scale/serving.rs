@@ -1,0 +1,51 @@
+//! The worst case of `examples/serve.rs`: all six threads are at their peaks at the same moment.
+
+use ebbtide::{
+    prelude::*,
+    vision::{Backbone, Depth, Image, MaskRcnn, MaskRcnnOptions},
+};
+
+use crate::standard_step::{GIB, MIB};
+
+/// The CUDA context and the code that the libraries load.
+const OUTSIDE_ALLOCATOR: usize = 450 * MIB;
+const MARGIN: usize = 128 * MIB;
+
+#[test]
+fn six_models_that_peak_together_fit_2_gib() {
+    let device = Device::dry();
+    let mut init = Init::new(&device, 0);
+    let server = |backbone| {
+        let model = MaskRcnn::new(MaskRcnnOptions::new(90).backbone(backbone).dtype(DType::BF16), &mut init);
+        model.freeze_as(DType::BF16).unwrap();
+        (model, [Image::new("image", Tensor::zeros([3, 800, 800], DType::F32, &device))])
+    };
+    let servers: Vec<_> = [Backbone::MobileNetV3, Depth::ResNet50.into()].repeat(3).into_iter().map(server).collect();
+    let at_rest = device.memory_stats().allocated.0;
+
+    let peak = |(model, images): &(MaskRcnn, [Image; 1])| {
+        device.reset_peak();
+        model.detect(images).unwrap();
+        assert_eq!(device.memory_stats().allocated.0, at_rest);
+        device.memory_stats().peak_allocated.0 - at_rest
+    };
+    let peaks: Vec<_> = servers.iter().map(peak).collect();
+    let _all_at_once: Vec<_> = peaks.iter().map(|&bytes| Tensor::zeros([bytes], DType::U8, &device)).collect();
+    // Gaps can take the allocator 4% past what it has handed out.
+    let whole = device.memory_stats().peak_reserved.0 * 104 / 100 + OUTSIDE_ALLOCATOR;
+    println!("{} at rest, peaks of {:?}, {} in all", Bytes(at_rest), [peaks[0], peaks[1]].map(Bytes), Bytes(whole));
+    assert!(whole + MARGIN <= 2 * GIB, "{}", Bytes(whole));
+}
+
+#[test]
+fn the_dry_device_assumes_the_most_detections() {
+    let peak = |most| {
+        let device = Device::dry();
+        let model = MaskRcnn::new(MaskRcnnOptions::new(1).size(64).most_detections(most), &mut Init::new(&device, 0));
+        device.reset_peak();
+        model.detect(&[Image::new("image", Tensor::zeros([3, 64, 64], DType::U8, &device))]).unwrap();
+        device.memory_stats().peak_allocated.0
+    };
+    // Each further detection has at least its 28 × 28 × 256 features in `f32`.
+    assert!(peak(512) - peak(256) >= 256 * 28 * 28 * 256 * 4);
+}
