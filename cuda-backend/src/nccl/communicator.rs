@@ -71,36 +71,16 @@ impl Communicator {
     ) -> Result<Self> {
         // NCCL takes the card from the current context.
         let (nccl, stream) = (nccl::require()?, Stream::new(ordinal as i32)?);
-        result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, STACK_BYTES)
-            .during("cuCtxSetLimit")?;
-        let shared = Arc::new(Shared {
-            nccl,
-            handle: Mutex::default(),
-            check_job: Box::new(check_job),
-        });
+        result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, STACK_BYTES).during("cuCtxSetLimit")?;
+        let shared = Arc::new(Shared { nccl, handle: Mutex::default(), check_job: Box::new(check_job) });
         let (mut config, slot) = (Config::NOT_BLOCKING, shared.handle.lock());
         // SAFETY: the slot lives until the abort, and the configuration until the start has ended.
-        let status = unsafe {
-            (nccl.init)(
-                slot.as_ptr(),
-                size as c_int,
-                UniqueId(id),
-                rank as c_int,
-                &mut config,
-            )
-        };
+        let status = unsafe { (nccl.init)(slot.as_ptr(), size as c_int, UniqueId(id), rank as c_int, &mut config) };
         drop(slot);
-        let ((ask, asked), (answer, answered), watched) =
-            (mpsc::channel(), mpsc::channel(), shared.clone());
+        let ((ask, asked), (answer, answered), watched) = (mpsc::channel(), mpsc::channel(), shared.clone());
         thread::spawn(move || answer.send(watched.watch(&asked)));
-        let this = Self {
-            shared,
-            watcher: Mutex::new(Some((ask, answered))),
-            stream,
-        };
-        check(nccl, status)
-            .and_then(|_| this.wait(|| Ok(true)))
-            .map(|()| this)
+        let this = Self { shared, watcher: Mutex::new(Some((ask, answered))), stream };
+        check(nccl, status).and_then(|_| this.wait(|| Ok(true))).map(|()| this)
     }
 
     /// Sums or broadcasts in place after `written`, and waits. On an error too, the card has let go of the memory.
@@ -124,14 +104,9 @@ impl Communicator {
         };
         // SAFETY: the caller vouches for the memory and the event, and the stream is ours.
         let run = || unsafe {
-            result::stream::wait_event(
-                stream,
-                written,
-                sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT,
-            )
-            .during("cuStreamWaitEvent")?;
-            self.shared
-                .call(|handle| call(data, data, count, kind, argument, handle, stream))?;
+            result::stream::wait_event(stream, written, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)
+                .during("cuStreamWaitEvent")?;
+            self.shared.call(|handle| call(data, data, count, kind, argument, handle, stream))?;
             self.wait(|| match sys::cuStreamQuery(stream) {
                 sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
                 status => status.during("cuStreamQuery").map(|()| true),
@@ -188,9 +163,7 @@ impl Shared {
     /// Aborts when the job ends, or when `asked` closes. It has a thread of its own because any call to the driver can
     /// block behind one, such as loading a kernel, that itself waits for a collective with a lost rank.
     fn watch(&self, asked: &Receiver<()>) -> Status {
-        while asked.recv_timeout(WATCH) == Err(RecvTimeoutError::Timeout)
-            && (self.check_job)().is_ok()
-        {}
+        while asked.recv_timeout(WATCH) == Err(RecvTimeoutError::Timeout) && (self.check_job)().is_ok() {}
         let handle = self.handle.lock().swap(ptr::null_mut(), Ordering::Relaxed);
         // SAFETY: this is the handle's last use, and NCCL does nothing with a null one.
         unsafe { (self.nccl.abort)(handle) }
@@ -204,12 +177,7 @@ fn check(nccl: &Nccl, status: Status) -> Result<bool> {
     }
     // SAFETY: both give strings of NCCL's own that last, and the second ignores its handle.
     let [meaning, detail] = unsafe {
-        [(nccl.meaning)(status), (nccl.last_error)(ptr::null_mut())]
-            .map(|text| CStr::from_ptr(text).to_string_lossy())
+        [(nccl.meaning)(status), (nccl.last_error)(ptr::null_mut())].map(|text| CStr::from_ptr(text).to_string_lossy())
     };
-    Err(Error::Driver(
-        format!("NCCL failed with {meaning}. {detail}")
-            .trim_end()
-            .into(),
-    ))
+    Err(Error::Driver(format!("NCCL failed with {meaning}. {detail}").trim_end().into()))
 }
