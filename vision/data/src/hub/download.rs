@@ -11,7 +11,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
-use super::{Settings, WEIGHTS};
+use super::Settings;
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
@@ -36,7 +36,7 @@ fn follow(
     url: &str,
     settings: &Settings,
 ) -> Result<(Option<String>, Body), String> {
-    let agent = agent(settings);
+    let (agent, file) = (agent(settings), url.rsplit('/').next().unwrap_or(url));
     let (mut at, mut commit) = (url.to_owned(), None);
     for _ in 0..=MAX_REDIRECTS {
         let mut request = method(&agent, at.clone());
@@ -55,7 +55,7 @@ fn follow(
             (300..=399, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&at)),
             (300..=399, Some(to)) => to.to_owned(),
             (401 | 403, _) => return Err(format!("{answer}: check the name, or set HF_TOKEN for a private model")),
-            (404, _) => return Err(format!("{answer}: there is no such model, or it has no {WEIGHTS}")),
+            (404, _) => return Err(format!("{answer}: there is no such model, or it has no {file}")),
             _ => return Err(answer),
         };
     }
@@ -83,16 +83,24 @@ fn origin(url: &str) -> &str {
     url.match_indices('/').nth(2).map_or(url, |(end, _)| &url[..end])
 }
 
-pub(super) fn save_weights(body: Body, to: &mut NamedTempFile) -> Result<(), String> {
+/// Checks what came against the kind of file that `name` says, where it knows that kind.
+pub(super) fn save(body: Body, name: &str, to: &mut NamedTempFile) -> Result<(), String> {
     if let Some(length) = body.content_length().filter(|&length| length > MAX_BYTES) {
         return Err(format!("{length} bytes are past the limit of {} GiB", MAX_BYTES >> 30));
     }
     let mut body = body.into_with_config().limit(MAX_BYTES).reader();
     let length = io::copy(&mut body, to).map_err(|cause| format!("the download broke off ({cause})"))?;
-    if stated_length(to.as_file_mut()) != Some(length) {
+    if name.ends_with(".safetensors") && stated_length(to.as_file_mut()) != Some(length) {
         return Err(format!("the {length} bytes that came are not a whole safetensors file"));
     }
+    if name.ends_with(".json") && !is_json(to.as_file_mut()) {
+        return Err(format!("the {length} bytes that came are not a whole JSON file"));
+    }
     Ok(())
+}
+
+fn is_json(file: &mut File) -> bool {
+    file.rewind().is_ok() && serde_json::from_reader::<_, serde::de::IgnoredAny>(io::BufReader::new(file)).is_ok()
 }
 
 /// The length that a safetensors file's header gives it. A login page or half a file must not stay in the cache.

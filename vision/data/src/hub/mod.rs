@@ -21,8 +21,13 @@ const WEIGHT_EXTENSIONS: [&str; 5] = ["safetensors", "pth", "pt", "bin", "ckpt"]
 /// make no request. It honours `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_HUB_OFFLINE` and
 /// `HF_HUB_DOWNLOAD_TIMEOUT`, the proxy variables and the system's certificates.
 pub fn fetch(name_or_path: impl AsRef<Path>) -> Result<PathBuf> {
+    fetch_file(name_or_path, WEIGHTS)
+}
+
+/// Like [`fetch`], for any file at the top of a model's folder or of its repository on the Hub, such as `config.json`.
+pub fn fetch_file(name_or_folder: impl AsRef<Path>, file: &str) -> Result<PathBuf> {
     let settings = Settings { proxy: ureq::Proxy::try_from_env(), ..Settings::read(|name| std::env::var_os(name)) };
-    fetch_with(name_or_path.as_ref(), &settings)
+    fetch_with(name_or_folder.as_ref(), file, &settings)
 }
 
 struct Settings {
@@ -56,20 +61,30 @@ impl Settings {
     }
 }
 
-fn fetch_with(path: &Path, settings: &Settings) -> Result<PathBuf> {
+fn fetch_with(path: &Path, file: &str, settings: &Settings) -> Result<PathBuf> {
     let refuse = |cause: String| Error::Hub { name: path.display().to_string(), cause };
-    if let Some(file) = [path.to_path_buf(), path.join(WEIGHTS)].into_iter().find(|file| file.is_file()) {
-        return Ok(file);
+    if !is_plain_name(file) {
+        return Err(refuse(format!("{file:?} is no plain file name")));
+    }
+    if path.join(file).is_file() {
+        return Ok(path.join(file));
     }
     if path.is_dir() {
-        return Err(refuse(format!("this folder holds no {WEIGHTS}")));
+        return Err(refuse(format!("this folder holds no {file}")));
+    }
+    if path.is_file() {
+        return if file == WEIGHTS {
+            Ok(path.into())
+        } else {
+            Err(refuse(format!("it is no folder that holds {file}")))
+        };
     }
     let Some((owner, model)) = model_name(path) else {
         return Err(refuse("no such file, and not a Hugging Face name such as timm/resnet50.a1_in1k".into()));
     };
     let cache = settings.cache.as_ref().ok_or_else(|| refuse("there is no home folder; set HF_HOME".into()))?;
     let folder = cache.join(format!("models--{owner}--{model}"));
-    let snapshot = |commit: &str| folder.join("snapshots").join(commit).join(WEIGHTS);
+    let snapshot = |commit: &str| folder.join("snapshots").join(commit).join(file);
     let reference = folder.join("refs").join("main");
     if let Ok(commit) = fs::read_to_string(&reference)
         && snapshot(commit.trim()).is_file()
@@ -79,22 +94,26 @@ fn fetch_with(path: &Path, settings: &Settings) -> Result<PathBuf> {
     if settings.offline {
         return Err(refuse(format!("not in the cache {}, and HF_HUB_OFFLINE is set", cache.display())));
     }
-    let url = format!("{}/{owner}/{model}/resolve/main/{WEIGHTS}", settings.endpoint);
+    let url = format!("{}/{owner}/{model}/resolve/main/{file}", settings.endpoint);
     let (commit, body) = download::request(&url, settings).map_err(refuse)?;
-    let file = snapshot(&commit);
-    download::write_atomically(&file, |to| download::save_weights(body, to).map_err(refuse))?;
+    let cached = snapshot(&commit);
+    download::write_atomically(&cached, |to| download::save(body, file, to).map_err(refuse))?;
     download::write_atomically(&reference, |to| fs::write(to.path(), &commit).map_err(Error::io(&reference)))?;
-    Ok(file)
+    Ok(cached)
+}
+
+/// Whether it is safe as one part of a path and of a URL.
+fn is_plain_name(part: &str) -> bool {
+    (1..=96).contains(&part.len())
+        && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && !part.starts_with(['.', '-'])
+        && !part.contains("--")
 }
 
 /// Splits `owner/model`. A mistyped path to a weight file is no name, so it is never sent to a server.
 fn model_name(path: &Path) -> Option<(&str, &str)> {
-    let valid = |part: &str| {
-        (1..=96).contains(&part.len())
-            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-            && !part.starts_with(['.', '-'])
-            && !part.contains("--")
-    };
     let is_file_name = path.extension().is_some_and(|own| WEIGHT_EXTENSIONS.iter().any(|known| own == *known));
-    path.to_str()?.split_once('/').filter(|(owner, model)| valid(owner) && valid(model) && !is_file_name)
+    path.to_str()?
+        .split_once('/')
+        .filter(|(owner, model)| is_plain_name(owner) && is_plain_name(model) && !is_file_name)
 }

@@ -36,8 +36,12 @@ impl Mock {
     }
 
     fn fetch(&self, name: impl AsRef<Path>, home: &TempDir, more: &[(&str, &str)]) -> Result<PathBuf> {
+        self.fetch_file(name, WEIGHTS, home, more)
+    }
+
+    fn fetch_file(&self, name: impl AsRef<Path>, file: &str, home: &TempDir, more: &[(&str, &str)]) -> Result<PathBuf> {
         let own = [("HF_ENDPOINT", &*self.url), ("HF_HOME", home.path().to_str().unwrap())];
-        fetch_with(name.as_ref(), &settings(&[&own, more].concat()))
+        fetch_with(name.as_ref(), file, &settings(&[&own, more].concat()))
     }
 }
 
@@ -77,6 +81,18 @@ fn downloads_once_into_the_shared_cache() {
     let [request] = &hub.requests.lock()[..] else { panic!("not one request") };
     assert!(request.starts_with("get /lab/net.v1/resolve/main/model.safetensors "));
     assert!(!request.contains("authorization"));
+}
+
+#[test]
+fn other_files_lie_beside_the_weights() {
+    let hub = Mock::new([&weights()[..], b"{\"cut", b"{}"].map(|body| reply(200, &[&commit()], body)).into());
+    let home = tempdir().unwrap();
+    let (weights, fetch) =
+        (hub.fetch("lab/net", &home, &[]).unwrap(), |file| hub.fetch_file("lab/net", file, &home, &[]));
+    assert!(fetch("../config.json").unwrap_err().to_string().contains("no plain file name"));
+    assert!(fetch("config.json").unwrap_err().to_string().contains("not a whole JSON file"));
+    assert_eq!(fetch("config.json").unwrap(), weights.with_file_name("config.json"));
+    assert!(hub.requests.lock()[2].starts_with("get /lab/net/resolve/main/config.json "));
 }
 
 #[test]
