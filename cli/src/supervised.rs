@@ -2,6 +2,7 @@
 
 use ebbtide::{
     Result,
+    language::{Gpt2, Gpt2Config},
     prelude::*,
     scope,
     vision::{Depth, ResNet},
@@ -38,6 +39,18 @@ pub fn resnet50(workload: &Workload, checkpointed: bool, device: &Device) -> imp
         dtype,
         loss: |model, images, labels, _| model.forward(images).cross_entropy(labels),
     }
+}
+
+/// GPT-2 small, with more positions if the texts need them, and AdamW.
+pub fn gpt2(workload: &Workload, checkpointed: bool, device: &Device) -> impl Trainer + use<> {
+    let (mut config, shape) = (Gpt2Config::small(), [workload.batch, workload.size]);
+    config.context = config.context.max(workload.size);
+    let init = &mut Init::new(device, 0);
+    let mut model = Gpt2::new(config, init);
+    model.set_checkpointed(checkpointed);
+    let [inputs, labels] = [(); 2].map(|()| random_labels(shape, config.vocabulary, init, device));
+    let optimizer = Box::new(AdamW::new(1e-4));
+    Supervised { model, optimizer, inputs, labels, dtype: workload.dtype.into(), loss: Gpt2::loss }
 }
 
 impl<M: Module> Trainer for Supervised<M> {

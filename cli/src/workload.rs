@@ -120,7 +120,8 @@ impl Workload {
     pub fn trainer(&self, checkpointed: bool, device: &Device) -> Box<dyn Trainer> {
         match self.model {
             Model::MaskRcnn => Box::new(self.detector(checkpointed, device)),
-            Model::Resnet50 | Model::Gpt2 => Box::new(supervised::resnet50(self, checkpointed, device)),
+            Model::Resnet50 => Box::new(supervised::resnet50(self, checkpointed, device)),
+            Model::Gpt2 => Box::new(supervised::gpt2(self, checkpointed, device)),
         }
     }
 
