@@ -22,7 +22,8 @@ fn main() -> Result<()> {
         compare(&device, 1, 320, DType::F32, "416MiB".parse()?)?;
         device = Device::dry();
     }
-    let chart = compare(&device, 36, 800, DType::BF16, "5GiB".parse()?)?;
+    let dtype = if device.has_bf16() { DType::BF16 } else { DType::F16 };
+    let chart = compare(&device, 36, 800, dtype, "5GiB".parse()?)?;
     fs::write(CHART, chart).map_err(|cause| Error::file(CHART, cause))?;
     println!("wrote {CHART}");
     Ok(())

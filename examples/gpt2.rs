@@ -55,7 +55,7 @@ fn main() -> Result<()> {
     }
 
     let device = Device::best()?;
-    let dtype = if device.kind() == DeviceKind::Cuda { DType::BF16 } else { DType::F32 };
+    let dtype = if device.kind() == DeviceKind::Cuda && device.has_bf16() { DType::BF16 } else { DType::F32 };
     let config = Gpt2Config::open(hub::fetch_file(&name, "config.json")?)?;
     if config.context < LENGTH {
         return Err(Error::file(name, format!("it takes {} tokens at a time, of {LENGTH} needed", config.context)));

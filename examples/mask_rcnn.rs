@@ -33,7 +33,7 @@ fn main() -> ebbtide::Result<()> {
 
     let mut options = MaskRcnnOptions::new(train.classes().len()).size(size);
     options = if on_gpu {
-        options.dtype(DType::BF16).checkpointed(true)
+        options.dtype(if device.has_bf16() { DType::BF16 } else { DType::F32 }).checkpointed(true)
     } else {
         options.backbone(Depth::ResNet18).channels(32).rois_per_image(64)
     };

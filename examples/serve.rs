@@ -49,10 +49,11 @@ struct Server {
 impl Server {
     /// With no least score, even random weights fill the detections, so the mask head has all its work to do.
     fn new(backbone: Backbone, size: usize, seed: u64, device: &Device) -> Result<Self> {
-        let options = MaskRcnnOptions::new(90).backbone(backbone).size(size).dtype(DType::BF16).min_score(0.0);
+        let dtype = if device.has_bf16() { DType::BF16 } else { DType::F16 };
+        let options = MaskRcnnOptions::new(90).backbone(backbone).size(size).dtype(dtype).min_score(0.0);
         let mut init = Init::new(device, seed);
         let model = MaskRcnn::new(options.most_detections(DETECTIONS), &mut init);
-        model.freeze_as(DType::BF16)?;
+        model.freeze_as(dtype)?;
         let images = [Image::new("noise", Tensor::uniform([3, size, size], 0.0, 1.0, init.generator(), device))];
         let alone = model.detect(&images)?;
         match alone[0].len() {

@@ -7,7 +7,9 @@ mod open_device;
 pub mod parallel;
 pub mod plan;
 
-pub use ebbtide_autograd::{AttentionOptions, ConvOptions, Generator, Gradients, Operand, Order, Pair, Param, PoolOptions, Tensor};
+pub use ebbtide_autograd::{
+    AttentionOptions, ConvOptions, Generator, Gradients, Operand, Order, Pair, Param, PoolOptions, Tensor,
+};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_device::{
@@ -35,6 +37,6 @@ pub mod prelude {
     pub use crate::nn::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
     pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
-    pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
     pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
+    pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
 }

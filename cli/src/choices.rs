@@ -28,17 +28,23 @@ impl DeviceChoice {
     }
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     F32,
     Bf16,
+    /// For cards without bf16. Training scales the loss
+    F16,
 }
 
 impl Precision {
-    /// The default for training and predicting: the faster of the two on this device.
+    /// The default for training and predicting: the fastest on this device.
     pub fn usual_on(device: &Device) -> Self {
-        if device.kind() == DeviceKind::Cuda { Self::Bf16 } else { Self::F32 }
+        match device.kind() {
+            DeviceKind::Cuda if device.has_bf16() => Self::Bf16,
+            DeviceKind::Cuda => Self::F16,
+            _ => Self::F32,
+        }
     }
 }
 
@@ -47,6 +53,7 @@ impl From<Precision> for DType {
         match precision {
             Precision::F32 => Self::F32,
             Precision::Bf16 => Self::BF16,
+            Precision::F16 => Self::F16,
         }
     }
 }

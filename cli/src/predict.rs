@@ -57,7 +57,7 @@ pub struct Predict {
     /// Where to run
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
-    /// The precision of the activations [default: bf16 on a GPU, f32 on the CPU]
+    /// The precision of the activations [default: bf16 on a GPU, or f16 without it; f32 on the CPU]
     #[arg(long)]
     dtype: Option<Precision>,
     /// End with the result as one line of JSON

@@ -5,8 +5,8 @@ use std::any::Any;
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
 
 use crate::{
-    attention, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, rows,
-    sample_norm, softmax, sum,
+    attention, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, rows, sample_norm,
+    softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {

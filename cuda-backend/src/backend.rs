@@ -98,7 +98,7 @@ impl Cuda {
         call: &CudaCall<'_>,
         start: impl FnOnce() -> Result<T>,
     ) -> Result<MappedMutexGuard<'a, T>> {
-        if self.arch < FIRST_BF16_ARCH && call.inputs[0].dtype == DType::BF16 {
+        if !self.has_bf16() && call.inputs[0].dtype == DType::BF16 {
             return Err(Error::Unavailable(format!(
                 "bf16 convolutions and matrix products need an Ampere card (sm_80) or later, and {} is sm_{}: use f16 or f32",
                 self.name, self.arch
@@ -196,6 +196,10 @@ unsafe impl Backend for Cuda {
     fn take_marks(&self) -> Result<Vec<Duration>> {
         self.stream.make_current()?;
         self.clock.lock().take_marks(&self.stream)
+    }
+
+    fn has_bf16(&self) -> bool {
+        self.arch >= FIRST_BF16_ARCH
     }
 
     fn used_by_driver(&self) -> Option<usize> {

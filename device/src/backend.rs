@@ -24,6 +24,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// A name for people, such as the card's model.
     fn name(&self) -> String;
 
+    /// Whether it has convolutions and matrix products in `bf16`.
+    fn has_bf16(&self) -> bool {
+        true
+    }
+
     /// The first address of the range.
     fn base(&self) -> u64;
 

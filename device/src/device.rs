@@ -75,6 +75,11 @@ impl Device {
         self.0.unread_error.lock().take().map_or(Ok(()), Err)
     }
 
+    /// Whether it has convolutions and matrix products in `bf16`. Only cards before sm_80 do not.
+    pub fn has_bf16(&self) -> bool {
+        self.0.backend.has_bf16()
+    }
+
     /// Whether `f32` convolutions and matrix products on a GPU may round their operands to TF32. They may by default.
     pub fn tf32(&self) -> bool {
         self.0.tf32.load(Ordering::Relaxed)

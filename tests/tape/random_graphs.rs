@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ebbtide::{DType, Device, Error, Generator, Param, PoolOptions, Result, Tensor, no_grad};
+use ebbtide::{AttentionOptions, DType, Device, Error, Generator, Order, Param, PoolOptions, Result, Tensor, no_grad};
 use ebbtide_testing::{Case, assert_values_close, cases};
 
 use crate::{
@@ -42,7 +42,7 @@ impl Program<'_> {
 
     fn op(&mut self) -> Tensor {
         let ([first, second, scale, shift], x) = (self.params, self.operand());
-        match self.below(19) {
+        match self.below(27) {
             0 => x.relu(),
             1 => x.tanh(),
             2 => x.clamp(-0.5, 0.5).exp(),
@@ -66,6 +66,17 @@ impl Program<'_> {
                 self.values.extend(outputs);
                 first
             }
+            18 => {
+                let residual = (self.below(2) == 0).then(|| self.operand());
+                x.normalize_batch([scale.tensor(), shift.tensor()], 0.1, residual, true)[0].clone()
+            }
+            19 => x.transpose(1, 3).layer_norm(scale.tensor(), Some(shift.tensor()), 0.1).transpose(1, 3),
+            20 => x.group_norm(2, scale.tensor(), shift.tensor(), 0.1).gelu(),
+            21 => x.attention(self.operand(), self.operand(), AttentionOptions::new().causal()),
+            22 => x.clone().gt(0.0).if_else(x, self.operand().silu()),
+            23 => x.sort(1, Order::Descending).0,
+            24 => x.adaptive_avg_pool2d(3).upsample_bilinear(4, false),
+            25 => Tensor::cat(x.chunk(1, 2).into_iter().rev(), 1),
             _ => x * random(MAP, 5, first.tensor().device()).cast(self.values[0].dtype()),
         }
     }

@@ -25,7 +25,8 @@ const WARM_UP_STEPS: usize = 3;
 /// Measures the time and memory of one training step
 ///
 /// A step is forward, backward and the optimiser, on random weights and a random batch that is already on the
-/// device. The time is the median after three steps of warm-up. The peaks cover the warm-up too.
+/// device. The time is the median after three steps of warm-up. The peaks cover the warm-up too. No loss is
+/// scaled in f16.
 #[derive(Args, Serialize)]
 pub struct Bench {
     /// Where to run

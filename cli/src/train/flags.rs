@@ -8,7 +8,7 @@ use crate::choices::{Precision, batch_size, image_size, step_count, within};
 #[derive(Args)]
 #[command(next_help_heading = "Recipe")]
 pub struct RecipeFlags {
-    /// The precision of the activations [default: bf16 on a GPU, f32 on the CPU]
+    /// The precision of the activations [default: bf16 on a GPU, or f16 without it; f32 on the CPU]
     #[arg(long)]
     dtype: Option<Precision>,
     /// Recompute activations in backward, to save memory

@@ -173,7 +173,10 @@ impl Recipe {
     }
 
     fn adjust(&self, options: MaskRcnnOptions, device: &Device) -> MaskRcnnOptions {
-        let usual = Precision::usual_on(device);
-        options.size(self.size).dtype(self.dtype.unwrap_or(usual).into()).checkpointed(self.checkpoint)
+        options.size(self.size).dtype(self.precision_on(device).into()).checkpointed(self.checkpoint)
+    }
+
+    pub fn precision_on(&self, device: &Device) -> Precision {
+        self.dtype.unwrap_or(Precision::usual_on(device))
     }
 }

@@ -34,17 +34,18 @@ impl<'a> Splitter<'a> {
         (self.images < self.share).then_some(self.images)
     }
 
-    /// This rank's losses, and the gradients of all. The losses are weighted so that their mean over the ranks counts
+    /// This rank's losses, and the gradients of all times `loss_scale`. The losses are weighted so that their mean over the ranks counts
     /// each image alike, though the shares may differ by one.
     pub fn gradients(
         &mut self,
         model: &MaskRcnn,
         batch: &Batch,
+        loss_scale: f32,
         generator: &mut Generator,
     ) -> Result<(Losses, Gradients)> {
         let (world, weight) = (self.world, (self.share * self.world.size()) as f32 / self.recipe.batch as f32);
         loop {
-            let forward = world.agree(model.until_last_backward(batch, self.images, weight, generator));
+            let forward = world.agree(model.until_last_backward(batch, self.images, [weight, loss_scale], generator));
             let passed =
                 forward.and_then(|(losses, last, earlier)| Ok((losses, world.backward_onto(model, last, earlier)?)));
             // All ranks try again, unless one that failed has no smaller parts to offer.

@@ -1,6 +1,7 @@
 //! One training step, and the state that leads from one to the next.
 
 use std::{
+    fmt::Display,
     iter::Take,
     path::Path,
     sync::Arc,
@@ -20,7 +21,7 @@ use ebbtide::{
 use serde::{Deserialize, Serialize};
 
 use super::{recipe::Recipe, splitter::Splitter};
-use crate::run_folder::RunFolder;
+use crate::{choices::Precision, run_folder::RunFolder};
 
 const POSITION_KEY: &str = "run_position";
 
@@ -34,6 +35,8 @@ pub struct Trainer<'a> {
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
     generator: Generator,
+    /// In `f16`.
+    loss_scale: Option<LossScale>,
     loader: Take<Loader>,
     staged: Option<Result<Batch>>,
 }
@@ -43,6 +46,8 @@ pub struct Trainer<'a> {
 struct Position {
     step: usize,
     generator: [u64; 2],
+    /// The factor and the clean steps.
+    loss_scale: Option<(f32, u64)>,
 }
 
 pub struct Outcome {
@@ -81,7 +86,10 @@ impl<'a> Trainer<'a> {
         } else {
             recipe.first_model(photos.classes(), &mut init)?
         };
+        let saved_scale = position.as_ref().and_then(|position| position.loss_scale);
+        let loss_scale = saved_scale.map_or_else(LossScale::new, |(factor, steps)| LossScale::resume(factor, steps));
         Ok(Self {
+            loss_scale: (recipe.precision_on(world.device()) == Precision::F16).then_some(loss_scale),
             model,
             world,
             step,
@@ -101,11 +109,7 @@ impl<'a> Trainer<'a> {
         let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch");
         let batch = self.world.agree(batch)?;
         let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
-        let mut generator = self.generator.clone();
-        // Each rank samples its own way, from a state that all share and that is saved once.
-        let mut own = (self.world.size() > 1).then(|| Generator::new(generator.next_u64() ^ self.world.rank() as u64));
-        let (losses, gradients) =
-            self.splitter.gradients(&self.model, &batch, own.as_mut().unwrap_or(&mut generator))?;
+        let (losses, gradients, generator) = self.gradients(&batch)?;
         drop(batch);
         // Alone, the host stages the next photos while the device is busy with backward.
         self.staged = self.stage(&mut data_wait);
@@ -120,8 +124,31 @@ impl<'a> Trainer<'a> {
         Ok(Outcome { losses: values, lr, mask_rois, data_wait, skipped })
     }
 
+    /// Also gives the generator's next state. It takes the step again for as long as scaled gradients overflow.
+    fn gradients(&mut self, batch: &Batch) -> Result<(Losses, Gradients, Generator)> {
+        loop {
+            let (world, mut generator) = (self.world, self.generator.clone());
+            // Each rank samples its own way, from a state that all share and that is saved once.
+            let mut own = (world.size() > 1).then(|| Generator::new(generator.next_u64() ^ world.rank() as u64));
+            let factor = self.loss_scale.as_ref().map_or(1.0, LossScale::factor);
+            let (losses, gradients) =
+                self.splitter.gradients(&self.model, batch, factor, own.as_mut().unwrap_or(&mut generator))?;
+            let gradients = match &mut self.loss_scale {
+                // A loss that is not finite is no fault of the scale, and its step is skipped.
+                Some(scale) if world.all_reduce(losses.total())?.item::<f32>()?.is_finite() => {
+                    scale.unscale(gradients)?
+                }
+                _ => Some(gradients),
+            };
+            if let Some(gradients) = gradients {
+                return Ok((losses, gradients, generator));
+            }
+        }
+    }
+
     pub fn save(&self, path: &Path) -> Result<()> {
-        let position = serde_json::json!(Position { step: self.step, generator: self.generator.state() });
+        let loss_scale = self.loss_scale.as_ref().map(|scale| (scale.factor(), scale.clean_steps()));
+        let position = serde_json::json!(Position { step: self.step, generator: self.generator.state(), loss_scale });
         self.optimizer.save(&self.model, path, &[(POSITION_KEY, &position.to_string())])
     }
 
@@ -155,6 +182,9 @@ fn at_fault(own: Vec<String>, losses: &Losses, world: &World) -> Result<Vec<Stri
 impl Position {
     fn read(state: &Weights, path: &Path) -> Result<Self> {
         let text = state.metadata(POSITION_KEY).ok_or_else(|| Error::file(path, "it is no saved state of a run"))?;
-        serde_json::from_str(text).map_err(|cause| Error::file(path, format!("its {POSITION_KEY} is damaged: {cause}")))
+        let damaged = |cause: &dyn Display| Error::file(path, format!("its {POSITION_KEY} is damaged: {cause}"));
+        let position: Self = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
+        let has_sound_scale = position.loss_scale.is_none_or(|(factor, _)| factor.is_normal() && factor > 0.0);
+        has_sound_scale.then_some(position).ok_or_else(|| damaged(&"the loss scale is not positive"))
     }
 }

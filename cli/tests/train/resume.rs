@@ -4,7 +4,9 @@ use crate::{Project, SMALL};
 
 #[test]
 fn four_steps_equal_two_a_resume_and_two_more() {
-    for more in ["", "--optimizer sgd --lr 1e-5 --scale-jitter 0.5,2 --group-by-aspect --checkpoint --seed 3"] {
+    for more in
+        ["--dtype f16", "--optimizer sgd --lr 1e-5 --scale-jitter 0.5,2 --group-by-aspect --checkpoint --seed 3"]
+    {
         let (project, flags) = (Project::new(), format!("{SMALL} --steps 4 {more}"));
         let (straight, _) = project.train("straight", &flags);
         let (half, _) = project.train("halves", &format!("{flags} --stop-at 2"));

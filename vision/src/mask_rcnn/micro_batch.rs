@@ -15,6 +15,8 @@ impl MaskRcnn {
     /// normalisers, as long as each image fills its quota of samples, which all but tiny ones do. The mask loss cannot:
     /// the batch's count of mask RoIs is not known until the last part has run. It is the mean of the parts' own
     /// means, weighted by their numbers of images with objects.
+    ///
+    /// It does not scale the loss. In `f16`, use [`losses`](Self::losses) with a [`LossScale`](ebbtide_nn::LossScale).
     #[track_caller]
     pub fn gradients(
         &self,
@@ -22,19 +24,19 @@ impl MaskRcnn {
         micro_batch: usize,
         generator: &mut Generator,
     ) -> Result<(Losses, Gradients)> {
-        let (losses, last, earlier) = self.until_last_backward(batch, micro_batch, 1.0, generator)?;
+        let (losses, last, earlier) = self.until_last_backward(batch, micro_batch, [1.0; 2], generator)?;
         Ok((losses, last.backward_onto(earlier)?))
     }
 
     /// All of `gradients` but the last backward pass, with the losses times `weight`. It gives them, the last part's
-    /// total, and the other parts' gradients.
+    /// total, and the other parts' gradients. Those two are also times `loss_scale`.
     #[doc(hidden)]
     #[track_caller]
     pub fn until_last_backward(
         &self,
         batch: &Batch,
         micro_batch: usize,
-        weight: f32,
+        [weight, loss_scale]: [f32; 2],
         generator: &mut Generator,
     ) -> Result<(Losses, Tensor, Gradients)> {
         assert!(micro_batch > 0, "a micro-batch has at least one image");
@@ -53,7 +55,7 @@ impl MaskRcnn {
             let seeds = [generator.next_u64(), generator.next_u64()];
             let part = self.losses_of_part(images, targets, &framing, seeds, None, share)?;
             let part = part.scaled(share * weight, mask_share * weight);
-            last = Some(part.total());
+            last = Some(part.total() * loss_scale);
             sum = Some(sum.into_iter().fold(part.detached(), Losses::plus));
         }
         let (sum, last) = sum.zip(last).expect("a batch has an image");
