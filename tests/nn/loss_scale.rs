@@ -48,4 +48,5 @@ fn a_diverged_model_is_an_error(device: &Device) {
     let (model, mut scale) = (layers(device), LossScale::new());
     let error = (0..40).find_map(|_| is_taken(&mut scale, loss(&model, DType::F16, f32::NAN)).err());
     assert!(error.unwrap().to_string().contains("not finite at any loss scale"));
+    assert_eq!(scale, LossScale::new(), "the least factor would round later gradients to zero");
 }

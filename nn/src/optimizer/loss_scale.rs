@@ -65,7 +65,7 @@ impl LossScale {
     }
 
     /// The true gradients, or `None` if one overflowed: skip that step, or take it again. Call it once a step, before
-    /// any clipping. It waits for the device, and gives an error once no factor makes the gradients finite.
+    /// any clipping. It waits for the device. Once no factor makes them finite, it gives an error and starts anew.
     pub fn unscale(&mut self, mut gradients: Gradients) -> Result<Option<Gradients>> {
         gradients.scale(self.factor.recip());
         gradients.check()?;
@@ -78,6 +78,8 @@ impl LossScale {
             return Ok(Some(gradients));
         }
         if self.factor <= FACTORS[0] {
+            // A run that went on or was saved with this factor would lose every gradient for thousands of steps.
+            *self = Self::new();
             return Err(Error::invalid(
                 "the gradients are not finite at any loss scale: the model diverged, or an activation passed 65,504 in f16",
             ));
