@@ -17,7 +17,8 @@ fn point(index: usize) -> Result<([f32; 2], i32)> {
 fn main() -> Result<()> {
     let world = World::join()?;
     let device = world.device();
-    let init = &mut Init::new(device, 0);
+    // With its own seed, each rank would have its own dropout masks. The broadcast makes the weights equal.
+    let init = &mut Init::new(device, world.rank() as u64);
     let (mut net, mut optimizer) = ([Linear::new(2, 64, init), Linear::new(64, 2, init)], AdamW::new(0.02));
     world.broadcast(&net)?;
 

@@ -157,7 +157,9 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
                 launcher.size, launcher.local_size
             ))
         })?;
-        Ok(Some(host).filter(|host| !matches!(host.as_str(), "localhost" | "127.0.0.1" | "::1")))
+        // Any other name for the loopback is taken for this host's own, and makes rank 0 listen on all addresses.
+        let is_localhost = host.split('.').next().is_some_and(|first| first.eq_ignore_ascii_case("localhost"));
+        Ok(Some(host).filter(|host| !is_localhost && !matches!(host.as_str(), "127.0.0.1" | "::1" | "ip6-localhost")))
     }
 
     fn job(&self, launcher: &Launcher) -> u64 {

@@ -18,6 +18,8 @@ const POLL: Duration = Duration::from_millis(10);
 /// A connection that is no rank's holds the others up for this long. A rank that was so slow tries again.
 const LONGEST_HELLO: Duration = Duration::from_secs(2);
 const MOST_VERSION_BYTES: usize = 32;
+/// `EMFILE`, which has no `ErrorKind`.
+const TOO_MANY_OPEN_FILES: i32 = 24;
 
 /// To each other rank from rank 0, and to rank 0 from the others.
 pub(super) struct Lines {
@@ -76,6 +78,9 @@ fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
                 if let Err(fault) = admit(line, launch, &mut seats) {
                     break Err(fault);
                 }
+            }
+            Err(cause) if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) => {
+                break Err(format!("rank 0 needs two open files for each rank, so raise `ulimit -n`: {cause}"));
             }
             Err(_) => thread::sleep(POLL),
         }

@@ -5,7 +5,9 @@
 //!
 //! // Without torchrun, mpirun or srun, this is a world of one.
 //! let world = World::join()?;
-//! let (mut net, mut optimizer) = (Linear::new(1, 1, &mut Init::new(world.device(), 0)), Sgd::new(0.1));
+//! // With its own seed, each rank has its own dropout masks. The broadcast makes the weights equal.
+//! let mut init = Init::new(world.device(), world.rank() as u64);
+//! let (mut net, mut optimizer) = (Linear::new(1, 1, &mut init), Sgd::new(0.1));
 //! world.broadcast(&net)?;
 //! let loader = DataLoader::new(64, 16, |index| Ok(index as f32 / 64.0)).shard(world.rank(), world.size());
 //! for batch in loader.epoch(0)? {

@@ -7,8 +7,8 @@ use crate::{DType, Device, DeviceKind, Gradients, OpenDevice, Result, Tensor, nn
 
 /// The processes that train one model together, as one of them sees it. Each is a *rank*.
 ///
-/// All ranks must make the same calls in the same order, and each call waits for all of them. It gives `Ok` on every
-/// rank or on none:
+/// All ranks must make the same calls in the same order, and each call waits for all of them. While the job lasts, it
+/// gives `Ok` on every rank or on none:
 /// - A rank that fails, such as for memory, gets its own error, and the others get
 ///   [`Error::RankFailed`](crate::Error::RankFailed). All are still in step.
 /// - If a rank is killed, falls silent, drops its `World` or makes another call than the rest, this call and all later
@@ -57,6 +57,9 @@ impl World {
     }
 
     /// Gives every rank the weights and the state, such as running statistics, that `model` has on rank 0.
+    ///
+    /// Dropout's generators stay each rank's own, so a model that is built from a seed for each rank gets other masks on
+    /// each.
     #[track_caller]
     pub fn broadcast(&self, model: &dyn Module) -> Result<()> {
         let Some(peers) = &self.peers else { return Ok(()) };

@@ -69,8 +69,9 @@ pub struct Train {
 impl Train {
     pub fn run(&self) -> Result<()> {
         let world = self.ranks.join(self.device)?;
-        // An error reaches the other ranks here. And none ends before rank 0 has saved, since a launcher kills the rest.
-        let stopped = world.agree(self.train(&world))?;
+        // No rank may end before rank 0 has saved, since a launcher then kills the rest. One that fails alone tells the
+        // others in whichever call they make next, so it waits once more, for them to get here.
+        let stopped = world.agree(self.train(&world)).inspect_err(|_| drop(world.barrier()))?;
         drop(world);
         stopped.inspect(StopRequest::end_process_if_asked);
         Ok(())

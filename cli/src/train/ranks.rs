@@ -58,13 +58,14 @@ pub fn align(world: &World, trainer: &Trainer<'_>, recipe: &Recipe) -> Result<()
     if world.size() == 1 {
         return Ok(());
     }
-    let run = serde_json::json!([recipe, trainer.step, trainer.photos]).to_string();
+    let run =
+        serde_json::json!([recipe, recipe.precision_on(world.device()), trainer.step, trainer.photos]).to_string();
     let own = crc32c::crc32c(run.as_bytes()) as i32;
     let first = Param::state(Tensor::from_slice(&[own], [1], world.device()));
     world.broadcast(&first)?;
     if first.tensor().item::<i32>()? != own {
         return Err(Error::invalid(
-            "its flags, data or saved step are not rank 0's: all ranks need the same DATA and RUN",
+            "its flags, data or saved step are not rank 0's: all ranks need the same DATA, RUN and --dtype",
         ));
     }
     world.broadcast(&trainer.model)

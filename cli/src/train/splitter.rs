@@ -34,8 +34,8 @@ impl<'a> Splitter<'a> {
         (self.images < self.share).then_some(self.images)
     }
 
-    /// This rank's losses, and the gradients of all times `loss_scale`. The losses are weighted so that their mean over the ranks counts
-    /// each image alike, though the shares may differ by one.
+    /// This rank's losses, and the gradients of all times `loss_scale`. The losses are weighted so that their mean
+    /// over the ranks counts each image alike, though the shares may differ by one.
     pub fn gradients(
         &mut self,
         model: &MaskRcnn,

@@ -26,6 +26,7 @@ fn the_innermost_launcher_places_the_rank() {
         (format!("PMI_RANK=2 PMI_SIZE=4 {STEP}"), (2, 4, 0, Some("r1-gpu07"))),
         (format!("SLURM_STEP_TASKS_PER_NODE=4 {STEP}"), (2, 4, 0, None)),
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost".into(), (1, 2, 1, None)),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=LocalHost.localdomain".into(), (1, 2, 1, None)),
     ] {
         let Launch { rank, size, local_rank, host, .. } = launch(&variables);
         assert_eq!((rank, size, local_rank.unwrap(), host.as_deref()), expected, "{variables}");
@@ -35,7 +36,9 @@ fn the_innermost_launcher_places_the_rank() {
 #[test]
 fn a_batch_script_and_an_interactive_shell_are_alone() {
     let interactive = format!("SLURM_STEP_ID=4294967290 {STEP}");
-    for variables in ["", "MASTER_ADDR=a", "RANK=0 WORLD_SIZE=1", "SLURM_PROCID=0 SLURM_NTASKS=4", &interactive] {
+    let apart = format!("WORLD_SIZE=1 PMI_RANK=2 PMI_SIZE=4 {STEP}");
+    for variables in ["", "MASTER_ADDR=a", "RANK=0 WORLD_SIZE=1", "SLURM_PROCID=0 SLURM_NTASKS=4", &interactive, &apart]
+    {
         assert_eq!(launch_with(variables, false).unwrap(), None, "{variables}");
     }
     assert_eq!(launch_with(STEP, true).unwrap(), None);

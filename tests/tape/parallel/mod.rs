@@ -2,6 +2,7 @@
 
 mod faults;
 mod gradients;
+mod state;
 
 use std::{
     env, fs,
@@ -29,13 +30,14 @@ const LONGEST_CASE: Duration = Duration::from_secs(90);
 type Body = (&'static str, fn(World) -> Result<()>);
 
 pub fn cases() -> Vec<Case> {
-    [gradients::cases(), faults::cases()].concat()
+    [gradients::cases(), state::cases(), faults::cases()].concat()
 }
 
 /// In a process that a case has started, runs the rank and exits.
 pub fn run_if_a_rank() {
     let Ok(name) = env::var(BODY) else { return };
-    let (_, body) = gradients::BODIES.iter().chain(faults::BODIES).find(|(own, _)| *own == name).unwrap();
+    let (_, body) =
+        [gradients::BODIES, state::BODIES, faults::BODIES].into_iter().flatten().find(|(own, _)| *own == name).unwrap();
     let kind = if env::var_os(ON_A_CARD).is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu };
     let timeout = Duration::from_secs(env::var(TIMEOUT).map_or(60, |seconds| seconds.parse().unwrap()));
     let world = World::join_with(WorldOptions::default().device(kind).bucket(BUCKET).timeout(timeout));
