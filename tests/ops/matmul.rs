@@ -11,6 +11,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         matrices,
         batches_broadcast,
+        one_matrix_on_the_right_is_not_repeated,
         empty_products,
         linear,
         linear_with_odd_sizes,
@@ -55,7 +56,18 @@ fn batches_broadcast(device: &Device) {
     check_matmul(device, &[3, 3, 5], &[3, 5, 7]);
     check_matmul(device, &[2, 8, 16], &[16, 8]);
     check_matmul(device, &[3, 4], &[2, 4, 5]);
+    check_matmul(device, &[2, 3, 4], &[1, 1, 4, 5]);
     check_matmul(device, &[2, 1, 3, 4], &[3, 4, 2]);
+}
+
+fn one_matrix_on_the_right_is_not_repeated(_: &Device) {
+    let peak = |shape: &[usize]| {
+        let dry = Device::dry();
+        let [x, weight] = [shape, &[1024, 1024]].map(|shape| Tensor::zeros(shape, DType::F32, &dry).tracked());
+        x.matmul(weight).sum_all().backward().unwrap();
+        dry.memory_stats().peak_allocated
+    };
+    assert_eq!(peak(&[64, 16, 1024]), peak(&[64 * 16, 1024]));
 }
 
 fn empty_products(device: &Device) {

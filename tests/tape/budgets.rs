@@ -1,12 +1,13 @@
 //! What a budget evicts, what it leaves alone, and how much it replays.
 
-use ebbtide::{DType, Device, Param, Tensor, checkpoint};
+use ebbtide::{DType, Device, Order, Param, PoolOptions, Tensor, checkpoint};
 use ebbtide_testing::{Case, cases};
 
 use crate::{
     kernels::{Halve, launches},
     support::{
-        BLOCK, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, random, within_room,
+        BLOCK, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, peak_of, random,
+        within_room,
     },
 };
 
@@ -15,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         a_chain_needs_room_for_three_values,
         a_held_value_is_never_evicted,
         a_recipe_keeps_only_small_operands,
+        a_copy_within_an_op_does_not_stop_eviction,
         an_evicted_value_is_remade_from_the_old_weight,
         an_abandoned_pass_frees_what_eviction_held,
         room_for_the_square_root_replays_within_n_log_n,
@@ -61,6 +63,39 @@ fn a_recipe_keeps_only_small_operands(device: &Device) {
         drop(y);
         let expected = is_kept.then(|| gradient(&x, model).unwrap());
         assert_eq!(within_room(5 * UNIT, device, || gradient(&x, model)), expected);
+    }
+}
+
+/// Each op gets a view that it has to copy before its kernel can run.
+fn a_copy_within_an_op_does_not_stop_eviction(device: &Device) {
+    const SHAPE: [usize; 4] = [2, 8, 8, 8];
+    let weights = random([8, 8], 2, device).broadcast_to(SHAPE) * 0.5;
+    let labels = Tensor::zeros([128], DType::I32, device);
+    let ops: [(&str, &dyn Fn(Tensor) -> Tensor); 9] = [
+        ("reshape", &|x| x.flatten(1).reshape(SHAPE)),
+        ("matmul", &|x| x.matmul(weights.clone())),
+        ("sort", &|x| x.sort(3, Order::Ascending).0),
+        ("max_pool2d", &|x| x.max_pool2d(PoolOptions::new(1))),
+        ("avg_pool2d", &|x| x.avg_pool2d(PoolOptions::new(1))),
+        ("adaptive_max_pool2d", &|x| x.adaptive_max_pool2d(8)),
+        ("upsample_nearest", &|x| x.upsample_nearest(8)),
+        ("upsample_bilinear", &|x| x.upsample_bilinear(8, false)),
+        ("cross_entropy_each", &|x| {
+            let logits = x.clone().transpose(1, 2).reshape([8, 128]).transpose(0, 1);
+            logits.cross_entropy_each(labels.clone()).reshape([2, 8, 8, 1]) * 0.1 + x
+        }),
+    ];
+    let x = input(device).reshape(SHAPE).tracked();
+    for (name, op) in ops {
+        let model = |x| chain(x, &[24], &|x| op(x.transpose(1, 2)).tanh());
+        let step = || gradient(&x, model);
+        let (expected, before, output) = (step().unwrap(), allocated(device), model(x.clone()));
+        let saved = allocated(device) - before;
+        drop(output);
+        // The peak includes a GPU's workspaces.
+        let room = peak_of(device, step) - saved * 5 / 8;
+        let actual = within_room(room, device, step).unwrap_or_else(|| panic!("{name} ran out of memory"));
+        assert_same(&actual, &expected, DType::F32, device);
     }
 }
 

@@ -17,7 +17,8 @@ impl Tensor {
     pub fn gather(self, axis: usize, indices: Tensor) -> Self {
         self.expect_indices("gather", axis, &indices);
         let may_repeat = indices.shape()[axis] > 1;
-        self.pick(axis, indices, may_repeat)
+        let entry = TapeEntry::new([&self]);
+        self.pick(entry, axis, indices, may_repeat)
     }
 
     /// Adds each of `values` to the element that [`gather`](Self::gather) would pick for its index. An index outside
@@ -46,10 +47,11 @@ impl Tensor {
         })
     }
 
-    /// `gather`. Unless two indices `may_repeat` a place, the gradient adds nothing up, and so needs no `f32`.
+    /// `gather`, recorded in `entry`. Unless two indices `may_repeat` a place, the gradient adds nothing up, and so
+    /// needs no `f32`.
     #[track_caller]
-    pub(super) fn pick(self, axis: usize, indices: Tensor, may_repeat: bool) -> Self {
-        let (entry, dtype, whole) = (TapeEntry::new([&self]), self.dtype(), self.layout());
+    pub(super) fn pick(self, entry: TapeEntry, axis: usize, indices: Tensor, may_repeat: bool) -> Self {
+        let (dtype, whole) = (self.dtype(), self.layout());
         let table = self.with_layout(reach(whole, axis, &indices));
         let call = Call::new(table.device(), Gather { axis }).inputs([&table, &indices]);
         let picked = call.output_with_layout(indices.layout().packed(), dtype).run();

@@ -31,7 +31,7 @@ impl Tensor {
         let fits = self.shape().len() == 2 && labels.shape() == [self.shape()[0]] && labels.dtype() == DType::I32;
         assert!(fits && self.dtype().is_float(), "cross_entropy needs [R, C] and i32 [R], got {self:?} and {labels:?}");
         let entry = TapeEntry::new([&self]);
-        let (logits, labels) = (self.contiguous(), labels.contiguous());
+        let (logits, labels) = (self.detach().contiguous(), labels.contiguous());
         let [rows, classes] = logits.dims();
         let call = Call::new(logits.device(), CrossEntropy { classes }).inputs([&logits, &labels]);
         let [losses, normalisers] = call.output([rows], DType::F32).output([rows, 2], DType::F32).run_array();

@@ -22,7 +22,8 @@ pub(super) fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
 }
 
 impl Tensor {
-    /// The matrix product of `[…, M, K]` and `[…, K, N]`, whose leading axes broadcast.
+    /// The matrix product of `[…, M, K]` and `[…, K, N]`, whose leading axes broadcast. A factor that is broadcast is
+    /// copied for each product, unless it is a single matrix on the right.
     /// Saves each factor if the other's gradient is wanted.
     #[track_caller]
     pub fn matmul(self, other: Tensor) -> Self {
@@ -37,13 +38,17 @@ impl Tensor {
             panic!("matmul needs […, M, K] and […, K, N] of one float dtype, got {self:?} and {other:?}")
         };
         let with_batch = |matrix: [usize; 2]| Shape::from_iter(batch.iter().copied().chain(matrix));
-        let count = batch.count();
-        let a = self.broadcast_to(with_batch([m, k])).reshape([count, m, k]);
-        let b = other.broadcast_to(with_batch([k, n])).reshape([count, k, n]);
+        let (a, shape) = (self.broadcast_to(with_batch([m, k])), with_batch([m, n]));
+        // One matrix on the right meets all the rows at once, so neither it nor its gradient is repeated.
+        let (count, m, b) = match right[..right.len() - 2].iter().all(|&size| size == 1) {
+            true => (1, batch.count() * m, other),
+            false => (batch.count(), m, other.broadcast_to(with_batch([k, n]))),
+        };
+        let (a, b) = (a.reshape([count, m, k]), b.reshape([count, k, n]));
 
         let (entry, kernel, dtype) = (TapeEntry::new([&a, &b]), product_on(&a), a.dtype());
         let (for_a, for_b) = (entry.save_for(0, &b), entry.save_for(1, &a));
-        let product = multiply(kernel, a, b).output([count, m, n], dtype).run();
+        let product = multiply(kernel, a.detach(), b.detach()).output([count, m, n], dtype).run();
         let product = entry.record(product, move |dy, slots| {
             if let Some(a) = for_b {
                 slots.add(1, multiply(kernel, a.take().transpose(1, 2), dy.clone()).output([count, k, n], dtype).run());
@@ -52,7 +57,7 @@ impl Tensor {
                 slots.add(0, multiply(kernel, dy, b.take().transpose(1, 2)).output([count, m, k], dtype).run());
             }
         });
-        product.reshape(with_batch([m, n]))
+        product.reshape(shape)
     }
 
     /// `self […, K] · weightᵀ + bias`, for a weight `[N, K]` and a bias `[N]`, which are cast to this tensor's dtype.

@@ -52,7 +52,7 @@ impl Tensor {
     #[track_caller]
     pub fn max_pool2d(self, options: PoolOptions) -> Self {
         let (shape, x_shape, dtype) = (options.output_shape("max_pool2d", &self), self.dims(), self.dtype());
-        let (entry, x) = (TapeEntry::new([&self]), self.channels_last());
+        let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let call = Call::new(x.device(), MaxPool(options.0)).input(&x).output_channels_last(shape, dtype);
         if !entry.wants_any() {
             return call.run();
@@ -70,7 +70,7 @@ impl Tensor {
     #[track_caller]
     pub fn avg_pool2d(self, options: PoolOptions) -> Self {
         let (shape, x_shape, dtype) = (options.output_shape("avg_pool2d", &self), self.dims(), self.dtype());
-        let (entry, x) = (TapeEntry::new([&self]), self.channels_last());
+        let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), AvgPool(options.0)).input(&x).output_channels_last(shape, dtype).run();
         entry.record(y, move |dy, slots| {
             let call = Call::new(dy.device(), AvgPoolBackward(options.0)).input(&dy.channels_last());
@@ -84,7 +84,7 @@ impl Tensor {
         let (x_shape @ [n, c, h, w], Pair([p, q]), dtype) =
             (self.expect_map("upsample_nearest"), size.into(), self.dtype());
         assert!(![h, w, p, q].contains(&0), "upsample_nearest: cannot resize {self:?} to {p}×{q}");
-        let (entry, x) = (TapeEntry::new([&self]), self.channels_last());
+        let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), UpsampleNearest).input(&x).output_channels_last([n, c, p, q], dtype).run();
         entry.record(y, move |dy, slots| {
             let partial = slots.take(0);

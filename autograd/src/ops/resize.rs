@@ -27,7 +27,7 @@ impl Tensor {
         let (shape, dtype) = (self.resized_shape("adaptive_max_pool2d", size.into()), self.dtype());
         let x_shape @ [_, _, h, w] = self.dims();
         assert!(h * w <= i32::MAX as usize, "adaptive_max_pool2d: one channel of {self:?} has 2³¹ elements or more");
-        let (entry, x) = (TapeEntry::new([&self]), self.channels_last());
+        let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let call = Call::new(x.device(), AdaptiveMaxPool).input(&x).output_channels_last(shape, dtype);
         if !entry.wants_any() {
             return call.run();
@@ -59,7 +59,7 @@ impl Tensor {
     #[track_caller]
     fn resize(self, filter: Filter, shape: [usize; 4]) -> Self {
         let (x_shape, dtype) = (self.dims(), self.dtype());
-        let (entry, x) = (TapeEntry::new([&self]), self.channels_last());
+        let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), Resize(filter)).input(&x).output_channels_last(shape, dtype).run();
         entry.record(y, move |dy, slots| {
             let call = Call::new(dy.device(), ResizeBackward(filter)).input(&dy.channels_last());

@@ -1,6 +1,6 @@
 use ebbtide_device::{DType, kernels::Sort};
 
-use crate::{Call, Tensor};
+use crate::{Call, TapeEntry, Tensor};
 
 /// The direction of a sort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,13 +35,14 @@ impl Tensor {
     #[track_caller]
     fn first_in_order(self, op: &str, axis: usize, kept: usize, order: Order) -> (Self, Self) {
         self.expect_indexable(op, axis);
-        let last = self.shape().len() - 1;
+        // The entry covers the sort too, so that a budget can evict the indices.
+        let (entry, last) = (TapeEntry::new([&self]), self.shape().len() - 1);
         let x = self.clone().detach().transpose(axis, last).contiguous();
         let (mut shape, rows, columns) = (x.shape(), x.shape()[..last].iter().product(), x.shape()[last]);
         shape[last] = kept;
         let sort = Call::new(self.device(), Sort { rows, columns, kept, descending: order == Order::Descending });
         let sort = sort.input(&x.reshape([rows, columns])).output([rows, kept], DType::I32);
         let indices = sort.run().reshape(shape).transpose(axis, last);
-        (self.pick(axis, indices.clone(), false), indices)
+        (self.pick(entry, axis, indices.clone(), false), indices)
     }
 }

@@ -20,7 +20,7 @@ impl Tensor {
             return self.unchanged();
         }
         let entry = TapeEntry::new([&self]);
-        let source = if self.layout().reshape(shape).is_some() { self } else { self.contiguous() };
+        let source = if self.layout().reshape(shape).is_some() { self } else { self.detach().contiguous() };
         let layout = source.layout().reshape(shape).expect("row-major data takes any shape");
         entry.record(source.with_layout(layout), move |dy, slots| slots.add(0, dy.reshape(old)))
     }
