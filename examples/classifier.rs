@@ -11,7 +11,7 @@ use ebbtide::{Error, Result, nn::Weights, prelude::*};
 const EPOCHS: usize = 3;
 const BATCH: usize = 16;
 const SIDE: usize = 224;
-const EXTENSIONS: [&str; 7] = ["jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp"];
+const EXTENSIONS: [&str; 8] = ["jpg", "jpeg", "jfif", "png", "bmp", "tif", "tiff", "webp"];
 
 /// The paths in a folder that are not hidden and pass `keep`, sorted.
 fn list(folder: &Path, keep: fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
@@ -21,6 +21,11 @@ fn list(folder: &Path, keep: fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
     let mut paths: Vec<_> = shown.map(|entry| entry.path()).filter(|path| keep(path)).collect();
     paths.sort();
     Ok(paths)
+}
+
+/// A zip file from a Mac unpacks with a folder of metadata beside the real ones.
+fn is_class(path: &Path) -> bool {
+    path.is_dir() && !path.ends_with("__MACOSX")
 }
 
 fn is_image(path: &Path) -> bool {
@@ -45,9 +50,13 @@ fn upload(batch: &[(Photo, i32)], device: &Device) -> (Tensor, Tensor) {
 
 fn main() -> Result<()> {
     let folder = PathBuf::from(std::env::args_os().nth(1).ok_or(Error::invalid("usage: classifier FOLDER"))?);
-    let (classes, mut training, mut held_out) = (list(&folder, Path::is_dir)?, Vec::new(), Vec::new());
+    let (classes, mut training, mut held_out) = (list(&folder, is_class)?, Vec::new(), Vec::new());
     for (label, class) in (0..).zip(&classes) {
-        for (index, path) in list(class, is_image)?.into_iter().enumerate() {
+        let images = list(class, is_image)?;
+        if images.is_empty() {
+            return Err(Error::file(class, "a class needs JPEG, PNG, TIFF, BMP or WebP images directly in its folder"));
+        }
+        for (index, path) in images.into_iter().enumerate() {
             if index % 5 == 4 { &mut held_out } else { &mut training }.push((path, label));
         }
     }

@@ -44,7 +44,9 @@ fn main() -> Result<()> {
     let name = arguments.next().unwrap_or("distilbert/distilgpt2".into());
 
     let (text, vocabulary) = (read_text(path.as_ref())?, hub::fetch_file(&name, "tokenizer.json")?);
-    let tokenizer = Tokenizer::from_file(&vocabulary).map_err(|cause| Error::file(&vocabulary, cause))?;
+    let mut tokenizer = Tokenizer::from_file(&vocabulary).map_err(|cause| Error::file(&vocabulary, cause))?;
+    // A tokenizer that was saved after use remembers a length, and would cut or pad the whole text to it.
+    tokenizer.with_padding(None).with_truncation(None).map_err(|cause| Error::file(&vocabulary, cause))?;
     let encode = |text: &str| -> Result<Vec<i32>> {
         let encoded = tokenizer.encode_fast(text, false).map_err(Error::invalid)?;
         Ok(encoded.get_ids().iter().map(|token| token.cast_signed()).collect())
@@ -59,6 +61,10 @@ fn main() -> Result<()> {
     let config = Gpt2Config::open(hub::fetch_file(&name, "config.json")?)?;
     if config.context < LENGTH {
         return Err(Error::file(name, format!("it takes {} tokens at a time, of {LENGTH} needed", config.context)));
+    }
+    if let Some(token) = tokens.iter().find(|&&token| token as usize >= config.vocabulary) {
+        let cause = format!("it gives token {token}, and the model knows only {} tokens", config.vocabulary);
+        return Err(Error::file(vocabulary, cause));
     }
     let mut model = Gpt2::new(config, &mut Init::new(&device, 0));
     model.load_published(hub::fetch(&name)?)?;
