@@ -1,4 +1,48 @@
 //! A training framework whose autograd is built around GPU memory.
+//!
+//! Models are plain structs, and the loop is yours. This one learns whether two numbers have the same sign:
+//!
+//! ```
+//! use ebbtide::prelude::*;
+//!
+//! #[derive(Module)]
+//! struct Net {
+//!     hidden: Linear,
+//!     head: Linear,
+//! }
+//!
+//! impl Net {
+//!     fn forward(&self, x: Tensor) -> Tensor {
+//!         self.head.forward(self.hidden.forward(x).gelu())
+//!     }
+//! }
+//!
+//! let device = Device::best()?;
+//! let init = &mut Init::new(&device, 0);
+//! let mut net = Net { hidden: Linear::new(2, 32, init), head: Linear::new(32, 2, init) };
+//! let points = init.normal([256, 2], 1.0);
+//! let labels = (points.clone().slice(1, ..1) * points.clone().slice(1, 1..)).gt(0).cast(DType::I32).squeeze(1);
+//!
+//! let mut optimizer = AdamW::new(0.02);
+//! for _ in 0..100 {
+//!     let loss = net.forward(points.clone()).cross_entropy(labels.clone());
+//!     optimizer.step(&mut net, loss.backward()?)?;
+//! }
+//!
+//! let accuracy = no_grad(|| net.forward(points)).argmax(1).eq(labels).mean_all();
+//! assert!(accuracy.item::<f32>()? > 0.95);
+//! # Ok::<(), ebbtide::Error>(())
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | Compute, and take gradients | [`Tensor`], [`Tensor::backward`], [`no_grad`] |
+//! | Build, train and save a model | [`nn`], [`DataLoader`] |
+//! | Need less memory | [`Device::set_budget`], [`checkpoint`], [`Tensor::backward_onto`] |
+//! | See where memory goes, or predict it without a GPU | [`Device::memory_report`], [`plan`](mod@plan) |
+//! | Start from a known model | [`vision`], [`language`] |
+//! | Add an op | [`op`] |
+//! | Train on several GPUs | [`parallel`] |
 
 #[cfg(feature = "burn")]
 pub mod burn;
@@ -26,6 +70,9 @@ pub use ebbtide_vision::data::{DataLoader, Epoch};
 pub use open_device::OpenDevice;
 
 /// What an op of your own is made of. The built-in ops use the same parts.
+///
+/// A [`Kernel`](op::Kernel) computes, a [`Call`](op::Call) runs it on tensors, and a [`TapeEntry`](op::TapeEntry) holds
+/// the derivative, which [`grad_check`](op::grad_check) tests. The example `custom_op` has them all, with a CUDA kernel.
 pub mod op {
     pub use ebbtide_autograd::{Call, Saved, Slots, TapeEntry, grad_check};
     pub use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, HostInput, HostOutput, Kernel};

@@ -12,6 +12,23 @@ use crate::{
 /// Inputs reach the kernel as they lie, with their strides: call [`Tensor::contiguous`] or [`Tensor::channels_last`]
 /// first for a known layout. Outputs come back in the order in which they were declared, and off the tape: see
 /// [`TapeEntry`](crate::TapeEntry).
+///
+/// ```
+/// # use ebbtide_autograd::*;
+/// # use ebbtide_device::{DType, Device};
+/// # struct Softplus;
+/// # impl ebbtide_device::Kernel for Softplus { fn name(&self) -> &'static str { "softplus" } }
+/// /// Its derivative is `sigmoid(x)`. Saves `x`.
+/// fn softplus(x: Tensor) -> Tensor {
+///     let entry = TapeEntry::new([&x]);
+///     let x = x.detach().contiguous();
+///     let y = Call::new(x.device(), Softplus).input(&x).output(x.shape(), x.dtype()).run();
+///     let Some(x) = entry.save_for(0, &x) else { return y };
+///     entry.record(y, move |dy, slots| slots.add(0, dy * x.take().sigmoid()))
+/// }
+/// # softplus(Tensor::ones([4], DType::F32, &Device::dry()).tracked()).sum_all().backward()?;
+/// # Ok::<(), ebbtide_device::Error>(())
+/// ```
 #[must_use]
 pub struct Call {
     device: Device,

@@ -14,6 +14,17 @@ use crate::{
 ///
 /// A mistake of shape or dtype panics at the caller's line. An op that runs out of memory does not: its output keeps
 /// its shape and carries the error, later ops pass it on, and it comes out of the next call that returns a `Result`.
+///
+/// ```
+/// # use ebbtide_autograd::*;
+/// # use ebbtide_device::{DType, Device};
+/// # let device = Device::dry();
+/// let x = Tensor::from_slice(&[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], &device);
+/// let centred = x.clone() - x.mean_keep_axes([1]);
+/// let products = centred.clone().matmul(centred.transpose(0, 1)) / 3.0;
+/// assert_eq!(products.dims(), [2, 2]);
+/// println!("{products}");
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Tensor {

@@ -130,6 +130,15 @@ impl Device {
     /// device's free memory acts as one.
     ///
     /// It fails, and keeps the old cap, if the live tensors already need more.
+    ///
+    /// ```
+    /// # let device = ebbtide_device::Device::dry();
+    /// device.set_budget("5GiB".parse()?)?;
+    /// // Train as before. Afterwards:
+    /// let stats = device.memory_stats();
+    /// println!("a peak of {}, for which {} were evicted", stats.peak_reserved, stats.evicted);
+    /// # Ok::<(), ebbtide_device::Error>(())
+    /// ```
     pub fn set_budget(&self, budget: Bytes) -> Result<()> {
         let mut arena = self.lock_unpinned();
         if arena.stats().reserved > budget {

@@ -7,6 +7,23 @@ use crate::{CudaCall, DType, Error, HostInput, HostOutput, Layout, Result, Shape
 /// A kernel is a pure function of its inputs and of the outputs that it updates: a checkpoint keeps it and runs it
 /// again. So randomness comes from a seed in a field. New outputs start with arbitrary contents, and a kernel is not
 /// run when all of its outputs are empty.
+///
+/// ```
+/// # use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
+/// struct Floor;
+///
+/// impl Kernel for Floor {
+///     fn name(&self) -> &'static str {
+///         "floor"
+///     }
+///
+///     fn cpu(&self, inputs: &[HostInput<'_>], outputs: &mut [HostOutput<'_>]) -> Result<()> {
+///         let x = inputs[0].to_f32();
+///         outputs[0].with_f32(|y| y.iter_mut().zip(x.iter()).for_each(|(y, x)| *y = x.floor()));
+///         Ok(())
+///     }
+/// }
+/// ```
 pub trait Kernel: Any + Send + Sync {
     /// Names it in errors.
     fn name(&self) -> &'static str;

@@ -113,7 +113,8 @@ impl Tensor {
         entry.record(y, |dy, slots| slots.add(0, dy / saved.take() * 0.5))
     }
 
-    /// Limits the values to `min..=max`. Saves its input.
+    /// Limits floats to `min..=max`. Saves its input. For integers, use [`maximum`](Self::maximum) and
+    /// [`minimum`](Self::minimum).
     #[track_caller]
     pub fn clamp(self, min: f32, max: f32) -> Self {
         assert!(min <= max, "clamp needs min <= max, got {min} and {max}");

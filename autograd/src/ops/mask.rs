@@ -16,7 +16,7 @@ impl Tensor {
     /// Every comparison with a NaN is false, but for [`ne`](Self::ne). Integers compare exactly with integers, and as
     /// `f32` with an `f32`.
     ///
-    /// ```no_run
+    /// ```
     /// # use ebbtide_autograd::Tensor;
     /// fn accuracy(logits: Tensor, labels: Tensor) -> Tensor {
     ///     logits.argmax(1).eq(labels).mean_all()

@@ -34,6 +34,17 @@ thread_local! {
 /// It replays kernel calls, not the closure. So the closure may borrow anything, dropout draws the same mask,
 /// running statistics move once, and the gradients are those of the plain pass. Regions nest. A region covers the
 /// calling thread, and under [`no_grad`](crate::no_grad) it does nothing.
+///
+/// ```
+/// # use ebbtide_autograd::*;
+/// # use ebbtide_device::{DType, Device};
+/// # let device = Device::dry();
+/// let x = Tensor::ones([1 << 18], DType::F32, &device).tracked();
+/// let y = checkpoint(|| x.clone().tanh().exp().sin());
+/// assert_eq!(device.memory_stats().allocated, "2MiB".parse()?, "x and y, and nothing between them");
+/// let gradients = y.sum_all().backward()?;
+/// # Ok::<(), ebbtide_device::Error>(())
+/// ```
 pub fn checkpoint<R>(region: impl FnOnce() -> R) -> R {
     static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 

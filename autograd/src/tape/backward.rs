@@ -13,6 +13,18 @@ impl Tensor {
     ///
     /// Each entry of the tape runs once, newest first, and frees what it saved at once. So the graph is gone
     /// afterwards, and on an error too.
+    ///
+    /// ```
+    /// # use ebbtide_autograd::*;
+    /// # use ebbtide_device::{DType, Device};
+    /// # let device = Device::dry();
+    /// let weight = Param::new(Tensor::ones([3], DType::F32, &device));
+    /// let x = Tensor::ones([8, 3], DType::F32, &device).tracked();
+    /// let gradients = (x.clone() * weight.tensor()).tanh().mean_all().backward()?;
+    /// assert_eq!(gradients.get(&weight).unwrap().dims(), [3]);
+    /// assert_eq!(gradients.of(&x).unwrap().dims(), [8, 3]);
+    /// # Ok::<(), ebbtide_device::Error>(())
+    /// ```
     #[track_caller]
     pub fn backward(self) -> Result<Gradients> {
         self.backward_onto(Gradients::default())

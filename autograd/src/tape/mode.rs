@@ -5,6 +5,15 @@ thread_local! {
 }
 
 /// Runs `work` with the tape off on this thread: ops save nothing, and their results have no gradient.
+///
+/// ```
+/// # use ebbtide_autograd::*;
+/// # use ebbtide_device::{DType, Device};
+/// # let device = Device::dry();
+/// let weight = Param::new(Tensor::ones([3], DType::F32, &device));
+/// assert!(weight.tensor().exp().is_tracked());
+/// assert!(!no_grad(|| weight.tensor().exp()).is_tracked());
+/// ```
 pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
     struct Restore(bool);
     impl Drop for Restore {

@@ -3,6 +3,15 @@ use ebbtide_autograd::{ConvEpilogue, ConvOptions, Pair, Param, Tensor};
 use crate::{Epilogue, Init, Module};
 
 /// A convolution. By default it has a bias, a stride of 1 and no padding.
+///
+/// ```
+/// # use ebbtide_nn::*;
+/// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+/// let stem = Conv2d::new(3, 16, 3, init).stride(2).padding(1);
+/// let depthwise = Conv2d::grouped(16, 16, 3, 16, init).dilation(2).padding(2).without_bias();
+/// let images = init.normal([8, 3, 64, 64], 1.0);
+/// assert_eq!(depthwise.forward(stem.forward(images).relu()).dims(), [8, 16, 32, 32]);
+/// ```
 #[derive(Debug, Module)]
 #[non_exhaustive]
 #[must_use]

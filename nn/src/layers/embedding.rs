@@ -4,6 +4,17 @@ use ebbtide_device::{DType, Shape};
 use crate::{Init, Linear, Module};
 
 /// A table with one learnt vector for each index, such as a token.
+///
+/// ```
+/// # use ebbtide_autograd::Tensor;
+/// # use ebbtide_device::{DType, Device};
+/// # use ebbtide_nn::*;
+/// # let device = Device::dry();
+/// let table = Embedding::new(1000, 64, &mut Init::new(&device, 0));
+/// let head = table.tied_output();
+/// let vectors = table.forward(Tensor::from_slice(&[5, 42, 7], [1, 3], &device), DType::BF16);
+/// assert_eq!(head.forward(vectors).dims(), [1, 3, 1000]);
+/// ```
 #[derive(Debug, Module)]
 #[non_exhaustive]
 #[must_use]

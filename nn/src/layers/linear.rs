@@ -3,6 +3,13 @@ use ebbtide_autograd::{Param, Tensor};
 use crate::{Epilogue, Init, Module};
 
 /// `x · weightᵀ + bias`.
+///
+/// ```
+/// # use ebbtide_nn::*;
+/// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+/// let layer = Linear::new(8, 32, init);
+/// assert_eq!(layer.forward(init.normal([4, 10, 8], 1.0)).dims(), [4, 10, 32]);
+/// ```
 #[derive(Debug, Module)]
 #[non_exhaustive]
 #[must_use]

@@ -9,6 +9,17 @@ use crate::{Module, Weights};
 const NAMES: Names = Names { kind: "AdamW", buffers: &["mean", "mean_square"] };
 
 /// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two tensors for each weight.
+///
+/// ```
+/// # use ebbtide_nn::*;
+/// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+/// # let (mut model, x, y) = (Linear::new(8, 1, init), init.normal([4, 8], 1.0), init.normal([4, 1], 1.0));
+/// let mut optimizer = AdamW::new(3e-4).betas(0.9, 0.95).weight_decay(0.1);
+/// let mut gradients = model.forward(x).mse(y).backward()?;
+/// gradients.clip_norm(1.0);
+/// optimizer.step(&mut model, gradients)?;
+/// # Ok::<(), ebbtide_device::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct AdamW {

@@ -10,6 +10,16 @@ use crate::{Module, Weights};
 /// `velocity = momentum * velocity + gradient + weight_decay * weight`, then `weight -= lr * velocity`.
 ///
 /// With momentum it keeps one tensor for each weight, and without it none.
+///
+/// ```
+/// # use ebbtide_nn::*;
+/// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+/// # let (mut model, x, y) = (Linear::new(8, 1, init), init.normal([4, 8], 1.0), init.normal([4, 1], 1.0));
+/// let mut optimizer = Sgd::new(0.1).momentum(0.9).weight_decay(1e-4);
+/// let gradients = model.forward(x).mse(y).backward()?;
+/// optimizer.step(&mut model, gradients)?;
+/// # Ok::<(), ebbtide_device::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Sgd {
