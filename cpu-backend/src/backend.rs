@@ -74,7 +74,7 @@ unsafe impl Backend for Cpu {
             .map_err(|cause| Error::Driver(format!("cannot give memory back to the system: {cause}")))
     }
 
-    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+    unsafe fn move_bytes(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         // SAFETY: both ranges are mapped and this thread's alone, and `copy` allows an overlap.
         unsafe { ptr::copy(self.pointer(from), self.pointer(to), bytes) };
         Ok(())

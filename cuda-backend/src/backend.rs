@@ -146,10 +146,10 @@ unsafe impl Backend for Cuda {
         unsafe { self.range.unmap(address, bytes) }
     }
 
-    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+    unsafe fn move_bytes(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         self.stream.make_current()?;
         // SAFETY: the caller gives the same guarantees.
-        unsafe { memory::move_down(from, to, bytes, &self.stream, &self.launcher) }
+        unsafe { memory::move_bytes(from, to, bytes, &self.stream, &self.launcher) }
     }
 
     unsafe fn upload(&self, address: u64, data: &[u8]) -> Result<()> {

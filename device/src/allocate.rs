@@ -8,6 +8,8 @@ use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work};
 
 /// Moving this much takes about as long as a small kernel.
 const NEGLIGIBLE_MOVE: usize = 32 << 20;
+/// Busy threads must not keep a request that can never fit waiting for ever.
+const MOST_VAIN_TRIES: usize = 16;
 
 /// Frees memory that can be made again. The tape gives each device one.
 pub trait Reclaim: Any + Send + Sync {
@@ -28,21 +30,28 @@ impl Device {
         let (backend, mut arena) = (&*self.0.backend, self.0.arena.lock());
         let reserved_before = arena.stats().reserved;
         let could_fit = bytes <= arena.limit(backend);
-        let mut can_reclaim = could_fit;
+        let (mut can_reclaim, mut vain_tries) = (could_fit, 0);
         if !arena.take_injected_failure() {
             loop {
+                // With no byte to spare every gap has to be joined, which can move the whole arena. Evicting a little
+                // more is cheaper, and a growing tape would soon need that room anyway.
+                if can_reclaim
+                    && let Some(moves) = arena.moves_under_pressure(bytes)
+                    && moves > (2 * bytes).max(NEGLIGIBLE_MOVE)
+                {
+                    let cost_of_moving = Work { bytes: 2 * moves, operations: 0 }.cost();
+                    MutexGuard::unlocked(&mut arena, || self.reclaim(bytes, Some(cost_of_moving)));
+                }
                 if let Some(block) = arena.allocate(bytes, backend)? {
                     return Ok(Buffer::new(self, Some(block), bytes));
                 }
                 let shortfall = arena.shortfall(bytes, backend);
                 if can_reclaim && shortfall > 0 {
-                    can_reclaim = MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, None)) > 0;
-                    // With no byte to spare every gap has to be joined, which can move the whole arena. Evicting a
-                    // little more is cheaper, and a growing tape would soon need that room anyway.
-                    let moves = arena.bytes_to_move(bytes, 0).unwrap_or(0);
-                    if can_reclaim && moves > (2 * bytes).max(NEGLIGIBLE_MOVE) {
-                        let cost_of_moving = Work { bytes: 2 * moves, operations: 0 }.cost();
-                        MutexGuard::unlocked(&mut arena, || self.reclaim(bytes + moves / 12, Some(cost_of_moving)));
+                    let allocations = arena.stats().allocations;
+                    if MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, None)) == 0 {
+                        // If other threads ran in the meantime, they may have saved values that it did not see.
+                        vain_tries += 1;
+                        can_reclaim = arena.stats().allocations != allocations && vain_tries < MOST_VAIN_TRIES;
                     }
                 } else if arena.has_pins() && shortfall == 0 {
                     // The pins are other threads': a thread never allocates while it holds one.

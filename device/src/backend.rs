@@ -44,11 +44,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// It is one whole chunk from `map`, and nothing will use it again.
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()>;
 
-    /// Moves bytes down to a lower address. The ranges may overlap, and all three numbers are multiples of 256.
+    /// Moves bytes. The ranges may overlap if the target is the lower one, and all three numbers are multiples of 256.
     ///
     /// # Safety
     /// Both ranges are mapped, and no other thread is using them.
-    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()>;
+    unsafe fn move_bytes(&self, from: u64, to: u64, bytes: usize) -> Result<()>;
 
     /// Copies from the host. `data` is free again on return.
     ///

@@ -29,7 +29,7 @@ unsafe impl Backend for Dry {
         Ok(())
     }
 
-    unsafe fn move_down(&self, _: u64, _: u64, _: usize) -> Result<()> {
+    unsafe fn move_bytes(&self, _: u64, _: u64, _: usize) -> Result<()> {
         Ok(())
     }
 

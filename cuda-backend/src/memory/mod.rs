@@ -6,6 +6,6 @@ mod range;
 mod staging;
 
 pub(crate) use apart::launch_apart;
-pub(crate) use move_down::move_down;
+pub(crate) use move_down::move_bytes;
 pub(crate) use range::AddressRange;
 pub(crate) use staging::Staging;

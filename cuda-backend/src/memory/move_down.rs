@@ -18,9 +18,9 @@ const LONG_COPY: usize = 32 << 20;
 const FEW_COPIES: usize = 4;
 
 /// # Safety
-/// As for [`ebbtide_device::Backend::move_down`].
-pub(crate) unsafe fn move_down(from: u64, to: u64, bytes: usize, stream: &Stream, launcher: &Launcher) -> Result<()> {
-    let shift = (from - to) as usize;
+/// As for [`ebbtide_device::Backend::move_bytes`].
+pub(crate) unsafe fn move_bytes(from: u64, to: u64, bytes: usize, stream: &Stream, launcher: &Launcher) -> Result<()> {
+    let shift = from.abs_diff(to) as usize;
     if shift == 0 {
         return Ok(());
     }
@@ -32,6 +32,7 @@ pub(crate) unsafe fn move_down(from: u64, to: u64, bytes: usize, stream: &Stream
                 .during("cuMemcpyDtoDAsync")
         });
     }
+    assert!(to < from, "ranges overlap only in a move down");
     let function = launcher.function(&SOURCE, "move_down")?;
     let blocks = stream.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     let mut values = [from, to, (bytes / VECTOR_BYTES) as u64];

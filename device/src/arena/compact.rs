@@ -4,11 +4,14 @@ use super::Arena;
 use crate::{Backend, Result};
 
 impl Arena {
-    /// Joins the run of gaps that gives `size` for the fewest bytes moved. False if there is no such run.
+    /// Opens a gap of `size` for the fewest bytes moved. False if it cannot.
     pub(super) fn open_gap(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
         let gaps = self.gaps.to_vec();
-        let Some((_, first, last)) = self.cheapest_run(&gaps, size) else { return Ok(false) };
-        self.slide_together(&gaps[first..=last], backend)?;
+        let Some((sliding, first, last)) = self.cheapest_run(&gaps, size) else { return Ok(false) };
+        match self.plan_vacating(size, self.stats.reserved.0, sliding) {
+            Some(plan) => self.vacate(plan, backend)?,
+            None => self.slide_together(&gaps[first..=last], backend)?,
+        }
         Ok(true)
     }
 
@@ -16,7 +19,8 @@ impl Arena {
     pub fn bytes_to_move(&self, size: usize, reserved: usize) -> Option<usize> {
         let (mut gaps, top) = (self.gaps.to_vec(), self.stats.reserved.0);
         gaps.extend((reserved > top).then(|| (top, reserved - top)));
-        self.cheapest_run(&gaps, size).map(|(moved, ..)| moved)
+        let (sliding, ..) = self.cheapest_run(&gaps, size)?;
+        Some(self.plan_vacating(size, reserved.max(top), sliding).map_or(sliding, |plan| plan.cost))
     }
 
     /// The bytes between the gaps of the best run, and its first and last gap.
@@ -47,7 +51,7 @@ impl Arena {
             let from = to + shift;
             assert!(!self.is_pinned_between(from, end), "a pinned block cannot move");
             // SAFETY: the source is blocks that no thread has pinned, and below them is a gap of `shift` bytes.
-            unsafe { backend.move_down(backend.base() + from as u64, backend.base() + to as u64, end - from) }?;
+            unsafe { backend.move_bytes(backend.base() + from as u64, backend.base() + to as u64, end - from) }?;
             let run: Vec<_> = self.by_offset.range(from..end).map(|(&offset, &id)| (offset, id)).collect();
             for (offset, id) in run {
                 self.by_offset.remove(&offset);

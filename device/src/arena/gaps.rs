@@ -1,7 +1,10 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 /// The free ranges of an arena, merged with their neighbours.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Gaps {
     by_offset: BTreeMap<usize, usize>,
     by_size: BTreeSet<(usize, usize)>,
@@ -31,6 +34,21 @@ impl Gaps {
         let size = self.by_offset.remove(&offset).unwrap_or(0);
         self.by_size.remove(&(size, offset));
         size
+    }
+
+    /// Cuts a range out of the gaps that it touches.
+    pub fn remove_range(&mut self, range: Range<usize>) {
+        while let Some((&offset, &size)) = self.by_offset.range(..range.end).next_back()
+            && offset + size > range.start
+        {
+            self.remove(offset);
+            self.insert(offset, range.start.saturating_sub(offset));
+            self.insert(range.end, (offset + size).saturating_sub(range.end));
+        }
+    }
+
+    pub fn largest(&self) -> usize {
+        self.by_size.last().map_or(0, |&(size, _)| size)
     }
 
     /// `end` itself if no gap ends there.

@@ -4,6 +4,7 @@ mod compact;
 mod gaps;
 #[cfg(test)]
 mod tests;
+mod vacate;
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -40,6 +41,8 @@ pub(crate) struct Arena {
     pins: usize,
     /// The most allocated since the cache was last emptied.
     high_water: usize,
+    /// What was reserved when the tape last evicted, under the present budget.
+    full_at: Option<Bytes>,
     stats: MemoryStats,
     pub ledger: Ledger,
     /// The requests that a test wants refused, counted from the next.
@@ -69,6 +72,16 @@ impl Arena {
 
     pub fn note_eviction(&mut self, bytes: usize) {
         self.stats.evicted.0 += bytes;
+        if bytes > 0 {
+            self.full_at = Some(self.stats.reserved);
+        }
+    }
+
+    /// What an allocation would move, if the arena is full and already evicting. `None` if it would not fit.
+    pub fn moves_under_pressure(&self, bytes: usize) -> Option<usize> {
+        let size = bytes.next_multiple_of(ALIGNMENT);
+        (self.full_at == Some(self.stats.reserved) && self.gaps.largest() < size)
+            .then(|| self.bytes_to_move(size, 0))?
     }
 
     /// Counts a request, and says whether it is one of `failing`.
@@ -103,6 +116,7 @@ impl Arena {
 
     pub fn set_budget(&mut self, budget: Option<Bytes>) {
         self.stats.budget = budget;
+        self.full_at = None;
     }
 
     pub fn has_pins(&self) -> bool {
@@ -163,7 +177,7 @@ impl Arena {
         // Blocks move only between gaps, so those that reach the very top need an empty one above them.
         gaps.extend((self.gaps.start_of_gap_ending_at(top) == top).then_some((top, 0)));
         self.slide_together(&gaps, backend)?;
-        self.high_water = self.stats.allocated.0;
+        (self.high_water, self.full_at) = (self.stats.allocated.0, None);
         self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
     }
 
@@ -180,7 +194,7 @@ impl Arena {
         let (least, most) = (chunk_ceiling(needed), chunk_ceiling(end_on_top).min(allowed).min(limit));
         // The slack is there to spare moves. Where it would spare none, it is not taken.
         let moves = |reserved| self.bytes_to_move(size, reserved).unwrap_or(usize::MAX);
-        let helps = most >= end_on_top || moves(most) < moves(least);
+        let helps = most >= end_on_top || (most > least.max(self.stats.reserved.0) && moves(most) < moves(least));
         self.grow_to(if helps { most } else { least }, backend)?;
         Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)?)
     }

@@ -45,8 +45,8 @@ unsafe impl Backend for Model {
         cells.truncate(address as usize / ALIGNMENT);
         Ok(())
     }
-    unsafe fn move_down(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
-        assert!(to < from);
+    unsafe fn move_bytes(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        assert!(to < from || to >= from + bytes as u64);
         let from = from as usize / ALIGNMENT;
         self.cells.lock().copy_within(from..from + bytes / ALIGNMENT, to as usize / ALIGNMENT);
         Ok(())
@@ -115,6 +115,22 @@ fn a_repeated_pattern_makes_no_driver_call() {
         calls.push(arena.stats.driver_calls);
     }
     assert_eq!(calls, [calls[0]; 3]);
+}
+
+#[test]
+fn a_block_in_the_way_moves_to_a_distant_gap_and_the_rest_stay() {
+    for is_pinned in [false, true] {
+        let (backend, mut arena) = (model(128 * MIB), Arena::default());
+        let ids = [16, 8, 96, 8].map(|mib| arena.allocate(mib * MIB, &backend).unwrap().unwrap());
+        backend.cells.lock()[cells_of(&arena, ids[1])].fill(7);
+        [ids[0], ids[3]].into_iter().for_each(|id| arena.free(id));
+        if is_pinned {
+            arena.pin(ids[1]);
+        }
+        assert_eq!(arena.allocate(24 * MIB, &backend).unwrap().is_none(), is_pinned);
+        assert_eq!(arena.stats.moved.0, if is_pinned { 0 } else { 8 * MIB });
+        assert!(backend.cells.lock()[cells_of(&arena, ids[1])].iter().all(|&cell| cell == 7));
+    }
 }
 
 #[test]

@@ -41,7 +41,7 @@ unsafe impl Backend for SharedCard {
         Ok(())
     }
 
-    unsafe fn move_down(&self, _: u64, _: u64, _: usize) -> Result<()> {
+    unsafe fn move_bytes(&self, _: u64, _: u64, _: usize) -> Result<()> {
         Ok(())
     }
 

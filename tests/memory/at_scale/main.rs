@@ -4,6 +4,7 @@ mod full_device;
 mod heap;
 mod huge_tensors;
 mod long_runs;
+mod moves;
 mod on_a_card;
 mod peaks;
 mod planning;
