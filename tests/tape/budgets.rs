@@ -1,6 +1,6 @@
 //! What a budget evicts, what it leaves alone, and how much it replays.
 
-use ebbtide::{DType, Device, Order, Param, PoolOptions, Tensor, checkpoint};
+use ebbtide::{DType, Device, Order, Param, PoolOptions, Tensor, checkpoint, op::TapeEntry};
 use ebbtide_testing::{Case, cases};
 
 use crate::{
@@ -71,7 +71,10 @@ fn a_copy_within_an_op_does_not_stop_eviction(device: &Device) {
     const SHAPE: [usize; 4] = [2, 8, 8, 8];
     let weights = random([8, 8], 2, device).broadcast_to(SHAPE) * 0.5;
     let labels = Tensor::zeros([128], DType::I32, device);
-    let ops: [(&str, &dyn Fn(Tensor) -> Tensor); 9] = [
+    let ops: [(&str, &dyn Fn(Tensor) -> Tensor); 10] = [
+        ("a user's op that copies on the tape", &|x| {
+            TapeEntry::new([&x]).record(x.contiguous() * 0.9, |dy, slots| slots.add(0, dy * 0.9))
+        }),
         ("reshape", &|x| x.flatten(1).reshape(SHAPE)),
         ("matmul", &|x| x.matmul(weights.clone())),
         ("sort", &|x| x.sort(3, Order::Ascending).0),

@@ -94,15 +94,21 @@ impl EntrySpan {
         })
     }
 
+    /// An entry that is open around this one shares them, since its op may drop this one's result and so this entry.
     pub fn take_recipes(&self) -> Vec<Arc<Recipe>> {
-        RECORDING.with_borrow_mut(|Recording { of_entries, .. }| of_entries.split_off(self.first.min(of_entries.len())))
+        RECORDING.with_borrow_mut(|Recording { of_entries, open_entries, .. }| {
+            let first = self.first.min(of_entries.len());
+            if *open_entries > 1 { of_entries[first..].to_vec() } else { of_entries.split_off(first) }
+        })
     }
 }
 
 impl Drop for EntrySpan {
     fn drop(&mut self) {
-        drop(self.take_recipes());
-        RECORDING.with_borrow_mut(|recording| recording.open_entries = recording.open_entries.saturating_sub(1));
+        let _unowned = RECORDING.with_borrow_mut(|Recording { of_entries, open_entries, .. }| {
+            *open_entries = open_entries.saturating_sub(1);
+            (*open_entries == 0).then(|| mem::take(of_entries))
+        });
     }
 }
 

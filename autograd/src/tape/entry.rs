@@ -91,9 +91,6 @@ impl Drop for Entry {
 /// Puts an op on the tape. Make it from the op's inputs, [`save`](Tensor::save) the least that the wanted gradients
 /// need, compute the result with a [`Call`](crate::Call), and then `record` the backward rule.
 ///
-/// [`detach`](Tensor::detach) an input before another op reads it, even `contiguous`. That op would otherwise have an
-/// entry of its own, and once that is gone a budget cannot make the result again.
-///
 /// ```
 /// use ebbtide_autograd::{TapeEntry, Tensor};
 ///

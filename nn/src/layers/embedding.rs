@@ -35,14 +35,16 @@ impl Embedding {
         Linear { weight: self.weight.clone(), bias: None }
     }
 
-    /// `i32` indices `[…]` to their vectors `[…, width]` in `dtype`. An index outside the table, such as -1 for
-    /// padding, gives zeros. Saves the indices.
+    /// `i32` indices `[…]` to their vectors `[…, width]` in `dtype`. A negative index, as for padding, gives zeros.
+    /// One past the table gives NaN, so that the loss shows the mistake. Saves the indices.
     #[track_caller]
     pub fn forward(&self, indices: Tensor, dtype: DType) -> Tensor {
         let fits = indices.dtype() == DType::I32 && dtype.is_float();
         assert!(fits, "Embedding needs i32 indices and a float dtype, got {indices:?} and {dtype}");
         let (table, count) = (self.weight.tensor(), indices.count());
         let shape = Shape::from_iter(indices.shape().iter().copied().chain([table.shape()[1]]));
-        table.select_rows(indices.reshape([count])).cast(dtype).reshape(shape)
+        let is_past =
+            indices.clone().reshape([count, 1]).gt(i32::try_from(table.shape()[0]).map_or(i32::MAX, |rows| rows - 1));
+        table.select_rows(indices.reshape([count])).cast(dtype).masked_fill(is_past, f32::NAN).reshape(shape)
     }
 }
