@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    thread,
 };
 
 use ebbtide_cuda::compile;
@@ -36,15 +37,15 @@ fn with_headers(file: &Path) -> String {
 fn every_kernel_in_the_workspace_compiles() {
     let files = kernel_files(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
     assert!(files.iter().any(|file| file.ends_with("move_down.cu")));
-    let mut failures = Vec::new();
-    for file in files {
-        for arch in [75, 80, 86, 89, 90, 120] {
-            match compile(&file.to_string_lossy(), &with_headers(&file), arch) {
-                Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF")),
-                Err(error) => failures.push(error.to_string()),
-            }
-        }
-    }
+    let failures_for = |arch| {
+        let compiled = files.iter().map(|file| compile(&file.to_string_lossy(), &with_headers(file), arch));
+        let checked = compiled.map(|result| result.map(|cubin| assert!(cubin.starts_with(b"\x7fELF"))));
+        Vec::from_iter(checked.filter_map(Result::err).map(|error| error.to_string()))
+    };
+    let failures = thread::scope(|scope| {
+        let threads = [75, 80, 86, 89, 90, 120].map(|arch| scope.spawn(move || failures_for(arch)));
+        threads.map(|thread| thread.join().unwrap()).concat()
+    });
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
