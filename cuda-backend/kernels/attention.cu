@@ -115,13 +115,13 @@ DEVICE void write_tile(Rows<DTYPE> to, const Task& task, const Patch& values) {
 }
 
 // Heads a function body that uses the constant `DTYPE`, and makes one kernel of it for each float type.
-#define FLOAT_KERNEL(name, parameters, arguments)                                            \
-    template <int DTYPE>                                                                     \
-    DEVICE void name parameters;                                                             \
-    KERNEL __launch_bounds__(BLOCK_THREADS) name##_f32 parameters { name<F32> arguments; }   \
-    KERNEL __launch_bounds__(BLOCK_THREADS) name##_bf16 parameters { name<BF16> arguments; } \
-    KERNEL __launch_bounds__(BLOCK_THREADS) name##_f16 parameters { name<F16> arguments; }   \
-    template <int DTYPE>                                                                     \
+#define FLOAT_KERNEL(name, parameters, arguments)                                                  \
+    template <int DTYPE>                                                                           \
+    DEVICE void name parameters;                                                                   \
+    KERNEL __launch_bounds__(BLOCK_THREADS) VARIANT(name##_f32, parameters, name<F32> arguments)   \
+    KERNEL __launch_bounds__(BLOCK_THREADS) VARIANT(name##_bf16, parameters, name<BF16> arguments) \
+    KERNEL __launch_bounds__(BLOCK_THREADS) VARIANT(name##_f16, parameters, name<F16> arguments)   \
+    template <int DTYPE>                                                                           \
     DEVICE void name parameters
 
 // The softmax is online: what has been summed so far shrinks whenever a row's greatest score grows.

@@ -61,15 +61,24 @@ struct Eight {
     }
 };
 
+// A file's variants together take seconds to compile, and a program uses few. So each is a module of its own, in which
+// `ONLY_VARIANT` names it and the others are empty.
+constexpr bool are_equal(const char* a, const char* b) { return *a == *b && (*a == 0 || are_equal(a + 1, b + 1)); }
+#ifdef ONLY_VARIANT
+#define VARIANT(name, parameters, call) name parameters { if constexpr (are_equal(#name, ONLY_VARIANT)) call; }
+#else
+#define VARIANT(name, parameters, call) name parameters { call; }
+#endif
+
 // Heads a function body that uses the type `Pack`, and makes one kernel of it for each kind of pack. See `pack.rs`.
-#define PACKED_KERNEL(name, parameters, arguments)                 \
-    template <class Pack>                                          \
-    DEVICE void name parameters;                                   \
-    KERNEL name##_single parameters { name<Single> arguments; }    \
-    KERNEL name##_f32 parameters { name<Eight<F32>> arguments; }   \
-    KERNEL name##_bf16 parameters { name<Eight<BF16>> arguments; } \
-    KERNEL name##_f16 parameters { name<Eight<F16>> arguments; }   \
-    template <class Pack>                                          \
+#define PACKED_KERNEL(name, parameters, arguments)                       \
+    template <class Pack>                                                \
+    DEVICE void name parameters;                                         \
+    KERNEL VARIANT(name##_single, parameters, name<Single> arguments)    \
+    KERNEL VARIANT(name##_f32, parameters, name<Eight<F32>> arguments)   \
+    KERNEL VARIANT(name##_bf16, parameters, name<Eight<BF16>> arguments) \
+    KERNEL VARIANT(name##_f16, parameters, name<Eight<F16>> arguments)   \
+    template <class Pack>                                                \
     DEVICE void name parameters
 
 #define EACH(j) UNROLLED(j, Pack::WIDTH)

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use crate::{
     compiler::compile_cached,
+    kernels::only_variant,
     libraries,
     stream::{During, Stream},
 };
@@ -37,8 +38,8 @@ unsafe impl Sync for Launcher {}
 
 #[derive(Default)]
 struct Loaded {
-    /// By their code, since a source that is a `const` has an address for each use.
-    modules: HashMap<&'static str, Module>,
+    /// By their code, since a source that is a `const` has an address for each use, and by what was put before it.
+    modules: HashMap<(&'static str, String), Module>,
     /// By the source's address, so that a launch hashes no code.
     functions: HashMap<(*const CudaSource, &'static str), Function>,
 }
@@ -98,9 +99,12 @@ impl Loaded {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,
         };
-        let module = match self.modules.entry(source.code()) {
+        let module = match self.modules.entry((source.code(), only_variant(source, name))) {
             Entry::Occupied(found) => found.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Module::load(source, arch)?),
+            Entry::Vacant(slot) => {
+                let module = Module::load(source, &slot.key().1, arch)?;
+                slot.insert(module)
+            }
         };
         let symbol = CString::new(name).map_err(Error::invalid)?;
         // SAFETY: the module is loaded.
@@ -118,8 +122,8 @@ impl Loaded {
 }
 
 impl Module {
-    fn load(source: &CudaSource, arch: u32) -> Result<Self> {
-        let cubin = compile_cached(source.name(), source.code(), arch)?;
+    fn load(source: &CudaSource, before: &str, arch: u32) -> Result<Self> {
+        let cubin = compile_cached(source.name(), &[before, source.code()].concat(), arch)?;
         let ([major, minor], driver) = (libraries::nvrtc()?, libraries::driver()?);
         let call = format!("cuModuleLoadData of {} (NVRTC {major}.{minor}, driver {driver})", source.name());
         // SAFETY: it is a whole cubin, and the driver keeps its own copy.

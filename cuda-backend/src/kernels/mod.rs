@@ -43,7 +43,7 @@ mod walk;
 
 use std::any::Any;
 
-use ebbtide_device::{CudaArg, CudaCall, Kernel, Result};
+use ebbtide_device::{CudaArg, CudaCall, CudaSource, Kernel, Result};
 
 pub(crate) use self::{attention::attention, depthwise::depthwise, map::map};
 
@@ -94,6 +94,15 @@ pub(crate) fn launch(kernel: &dyn Kernel, call: &CudaCall) -> Option<Result<()>>
         random::random,
         random::integers,
     )
+}
+
+/// What to put before `source` so that, of its variants, only `function` is compiled. See `VARIANT` in `common.cuh`.
+pub(crate) fn only_variant(source: &CudaSource, function: &str) -> String {
+    if !source.code().starts_with(include_str!("../../kernels/common.cuh")) {
+        return String::new();
+    }
+    let is_variant = ["_single", "_f32", "_bf16", "_f16"].iter().any(|suffix| function.ends_with(suffix));
+    format!("#define ONLY_VARIANT {:?}\n", if is_variant { function } else { "" })
 }
 
 /// A struct whose fields are all 64 bits wide, so that it has no padding.
