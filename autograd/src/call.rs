@@ -99,6 +99,22 @@ impl Call {
         self
     }
 
+    /// The operands and the output of a kernel that overwrites the operand `in_place`, if any.
+    #[track_caller]
+    pub(crate) fn operands_and_output(
+        mut self,
+        operands: impl IntoIterator<Item = Tensor>,
+        in_place: Option<usize>,
+        layout: Layout,
+        dtype: DType,
+    ) -> Self {
+        for (index, operand) in operands.into_iter().enumerate() {
+            self =
+                if in_place == Some(index) { self.update(operand.with_layout(layout)) } else { self.input(&operand) };
+        }
+        if in_place.is_none() { self.output_with_layout(layout, dtype) } else { self }
+    }
+
     /// The output of a kernel that adds into a partial gradient, if there is one.
     pub(crate) fn update_or_output(self, partial: Option<Tensor>, layout: Layout, dtype: DType) -> Self {
         match partial {

@@ -25,13 +25,22 @@ fn class_of(label: i32, classes: usize) -> Result<usize, f32> {
     }
 }
 
-pub fn softmax<T: Number>(_: &Softmax, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+/// A row's largest value, and the sum of the exponentials once that is subtracted.
+fn normaliser_of<T: Number>(row: &[T]) -> (f32, f64) {
+    let largest = largest(row);
+    (largest, sum_slice(row, &|value: T| (value.widen() - largest).exp().into()))
+}
+
+fn row_by_row<T: Number>(inputs: &[HostInput], outputs: &mut [HostOutput], fill: impl Fn(&[T], &mut [f32]) + Sync) {
     let ([x], [y]) = (exactly(inputs), exactly_mut(outputs));
     let [rows, width] = row_major(x);
     assert_eq!(row_major(y), [rows, width]);
     let x = x.slice::<T>();
-    edit_rows(y.slice::<T>(), width, width * TRANSCENDENTAL, |row, y| {
-        let x = &x[row * width..][..width];
+    edit_rows(y.slice::<T>(), width, width * TRANSCENDENTAL, |row, y| fill(&x[row * width..][..width], y));
+}
+
+pub fn softmax<T: Number>(_: &Softmax, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    row_by_row::<T>(inputs, outputs, |x, y| {
         let largest = largest(x);
         y.iter_mut().zip(x).for_each(|(y, x)| *y = (x.widen() - largest).exp());
         let total = sum_slice(y, &f64::from) as f32;
@@ -40,14 +49,9 @@ pub fn softmax<T: Number>(_: &Softmax, inputs: &[HostInput], outputs: &mut [Host
 }
 
 pub fn log_softmax<T: Number>(_: &LogSoftmax, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([x], [y]) = (exactly(inputs), exactly_mut(outputs));
-    let [rows, width] = row_major(x);
-    assert_eq!(row_major(y), [rows, width]);
-    let x = x.slice::<T>();
-    edit_rows(y.slice::<T>(), width, width * TRANSCENDENTAL, |row, y| {
-        let x = &x[row * width..][..width];
-        let largest = largest(x);
-        let log_total = sum_slice(x, &|x: T| (x.widen() - largest).exp().into()).ln() as f32;
+    row_by_row::<T>(inputs, outputs, |x, y| {
+        let (largest, total) = normaliser_of(x);
+        let log_total = total.ln() as f32;
         y.iter_mut().zip(x).for_each(|(y, x)| *y = x.widen() - largest - log_total);
     });
 }
@@ -57,8 +61,7 @@ fn measure<T: Number>(logits: &[T], [width, classes]: [usize; 2], labels: &[i32]
     let ([losses, normalisers], of_row) = (results, |row: usize| &logits[row * width..][..classes]);
     edit_rows(normalisers, 2, classes * TRANSCENDENTAL, |row, normaliser| {
         let logits = if class_of(labels[row], classes).is_ok() { of_row(row) } else { &[] };
-        let largest = largest(logits);
-        let total = sum_slice(logits, &|logit: T| (logit.widen() - largest).exp().into());
+        let (largest, total) = normaliser_of(logits);
         normaliser.copy_from_slice(&[largest, total as f32]);
     });
     for (row, (loss, [largest, total])) in losses.iter_mut().zip(normalisers.as_chunks().0).enumerate() {

@@ -4,7 +4,7 @@ use ebbtide_testing::{Case, assert_close, cases, random_values, tolerance};
 use crate::{
     check::{Check, split},
     failure::named,
-    input::activation,
+    input::{FLOATS, activation},
     reference::{Array, Real},
 };
 
@@ -107,8 +107,6 @@ impl Scene {
         assert_eq!(ebbtide_cuda::attention_refusal(), None, "after {self:?}");
     }
 }
-
-const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
 fn small_shapes_in_every_layout(device: &Device) {
     scene(2, [2, 2], [5, 5], 8, true).check_against_the_formula(device);

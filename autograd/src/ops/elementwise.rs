@@ -18,17 +18,10 @@ pub(crate) fn map<const N: usize>(op: MapOp, operands: [Tensor; N], dtype: DType
     let is_spare = |spare: &Tensor| spare.dtype() == dtype && spare.layout().matches(&layout) && spare.can_overwrite();
     let in_place = operands.iter().position(is_spare);
 
-    let mut call = Call::new(operands[0].device(), Map { op, in_place });
-    for (index, operand) in operands.into_iter().enumerate() {
-        call = if in_place == Some(index) {
-            call.update(operand.with_layout(layout))
-        } else {
-            let broadcast = operand.layout().broadcast_to(shape).expect("the shape came from broadcasting");
-            call.input(&operand.with_layout(broadcast))
-        };
-    }
-    if in_place.is_none() {
-        call = call.output_with_layout(layout, dtype);
-    }
-    call.run()
+    let call = Call::new(operands[0].device(), Map { op, in_place });
+    let broadcast = operands.map(|operand| {
+        let layout = operand.layout().broadcast_to(shape).expect("the shape came from broadcasting");
+        operand.with_layout(layout)
+    });
+    call.operands_and_output(broadcast, in_place, layout, dtype).run()
 }

@@ -30,22 +30,19 @@ impl Tensor {
     /// The mask of `self != other`. See [`eq`](Self::eq).
     #[track_caller]
     pub fn ne(self, other: impl Operand) -> Self {
-        let [a, b] = self.comparands("ne", other.value());
-        map(MapOp::NotEqual, [a, b], DType::U8)
+        map(MapOp::NotEqual, self.comparands("ne", other.value()), DType::U8)
     }
 
     /// The mask of `self < other`. See [`eq`](Self::eq).
     #[track_caller]
     pub fn lt(self, other: impl Operand) -> Self {
-        let [a, b] = self.comparands("lt", other.value());
-        map(MapOp::Less, [a, b], DType::U8)
+        map(MapOp::Less, self.comparands("lt", other.value()), DType::U8)
     }
 
     /// The mask of `self <= other`. See [`eq`](Self::eq).
     #[track_caller]
     pub fn le(self, other: impl Operand) -> Self {
-        let [a, b] = self.comparands("le", other.value());
-        map(MapOp::LessOrEqual, [a, b], DType::U8)
+        map(MapOp::LessOrEqual, self.comparands("le", other.value()), DType::U8)
     }
 
     /// The mask of `self > other`. See [`eq`](Self::eq).

@@ -1,7 +1,7 @@
 //! The arithmetic of batch norm, for the layer to use. Its vectors are `f32 [C]`.
 
 use ebbtide_device::{
-    DType,
+    DType, Layout,
     kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize},
 };
 
@@ -72,13 +72,8 @@ impl Tensor {
             let [dweight, dbias] = per_channel(call).run_array();
             if slots.wants(0) {
                 let in_place = maps.iter().position(Self::can_overwrite);
-                let mut call = Call::new(maps[0].device(), NormInputGrad { eps, relu, in_place });
-                for (at, map) in maps.into_iter().enumerate() {
-                    call = if in_place == Some(at) { call.update(map) } else { call.input(&map) };
-                }
-                if in_place.is_none() {
-                    call = call.output_channels_last(shape, dtype);
-                }
+                let call = Call::new(maps[0].device(), NormInputGrad { eps, relu, in_place });
+                let call = call.operands_and_output(maps, in_place, Layout::channels_last(shape.into()), dtype);
                 slots.add(0, call.inputs(&vectors).inputs([&dweight, &dbias]).run());
             }
             slots.add(1, dweight);

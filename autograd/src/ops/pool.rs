@@ -81,11 +81,10 @@ impl Tensor {
     /// Resizes `[N, C, H, W]` to a height and a width. Position `i` reads `floor(i * old / new)`.
     #[track_caller]
     pub fn upsample_nearest(self, size: impl Into<Pair>) -> Self {
-        let (x_shape @ [n, c, h, w], Pair([p, q]), dtype) =
-            (self.expect_map("upsample_nearest"), size.into(), self.dtype());
-        assert!(![h, w, p, q].contains(&0), "upsample_nearest: cannot resize {self:?} to {p}×{q}");
+        let (shape, x_shape, dtype) =
+            (self.resized_shape("upsample_nearest", size.into()), self.dims::<4>(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
-        let y = Call::new(x.device(), UpsampleNearest).input(&x).output_channels_last([n, c, p, q], dtype).run();
+        let y = Call::new(x.device(), UpsampleNearest).input(&x).output_channels_last(shape, dtype).run();
         entry.record(y, move |dy, slots| {
             let partial = slots.take(0);
             let call = Call::new(dy.device(), UpsampleNearestBackward { accumulate: partial.is_some() });

@@ -50,7 +50,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn resized_shape(&self, op: &str, Pair([p, q]): Pair) -> [usize; 4] {
+    pub(super) fn resized_shape(&self, op: &str, Pair([p, q]): Pair) -> [usize; 4] {
         let [n, c, h, w] = self.expect_map(op);
         assert!(![h, w, p, q].contains(&0), "{op}: cannot resize {self:?} to {p}×{q}");
         [n, c, p, q]

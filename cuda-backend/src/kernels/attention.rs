@@ -2,13 +2,12 @@
 
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
 
-use super::words;
+use super::{tiling::BLOCK_THREADS, words};
 use crate::attention::Job;
 
 static SOURCE: CudaSource = source!("attention.cu");
 
 const TILE: usize = 64;
-const THREADS: usize = 256;
 
 /// The function that a `FLOAT_KERNEL` of this name has for this dtype.
 macro_rules! of_dtype {
@@ -23,7 +22,7 @@ macro_rules! of_dtype {
 
 /// Blocks loop over any further tasks.
 fn grid(tasks: usize) -> CudaGrid {
-    CudaGrid::new([tasks.min(1 << 24), 1, 1], THREADS)
+    CudaGrid::new([tasks.min(1 << 24), 1, 1], BLOCK_THREADS)
 }
 
 fn tiles_of(output: &Array) -> CudaGrid {
@@ -49,7 +48,7 @@ pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
         return launch(of_dtype!("forward", dtype), tiles_of(&job.y), &arguments);
     };
     let [dy, dq, dk, dv] = [&gradients.dy, &gradients.dq, &gradients.dk, &gradients.dv].map(view);
-    let warps = grid(job.lse.count().div_ceil(THREADS / 32));
+    let warps = grid(job.lse.count().div_ceil(BLOCK_THREADS / 32));
     launch(of_dtype!("mean_slopes", dtype), warps, &[sizes, words(&y), words(&dy), call.workspace.into()])?;
     let saved = [[q, k, v, dy].as_flattened(), &[job.lse.address, call.workspace]].concat();
     let saved = words(&saved);

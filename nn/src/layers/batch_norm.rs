@@ -1,5 +1,6 @@
 use ebbtide_autograd::{Param, Tensor, fold_norm};
 
+use super::sample_norm::checked_eps;
 use crate::{Epilogue, Init, Module, Visitor};
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel.
@@ -42,8 +43,7 @@ impl BatchNorm2d {
     /// What is added to the variance.
     #[track_caller]
     pub fn eps(self, eps: f32) -> Self {
-        assert!(eps >= 0.0, "BatchNorm2d needs an eps of at least 0, got {eps}");
-        Self { eps, ..self }
+        Self { eps: checked_eps("BatchNorm2d", eps), ..self }
     }
 
     /// The share that each batch gets in the running statistics.

@@ -7,7 +7,7 @@ use crate::{Init, Module};
 const DEFAULT_EPS: f32 = 1e-5;
 
 #[track_caller]
-fn checked_eps(layer: &str, eps: f32) -> f32 {
+pub(super) fn checked_eps(layer: &str, eps: f32) -> f32 {
     assert!(eps >= 0.0, "{layer} needs an eps of at least 0, got {eps}");
     eps
 }
