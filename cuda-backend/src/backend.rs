@@ -1,6 +1,10 @@
 //! One device on a card: it routes each request to the part that serves it.
 
-use std::{any::Any, time::Duration};
+use std::{
+    any::Any,
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
 
 use cudarc::driver::result;
 use ebbtide_device::{
@@ -31,6 +35,8 @@ pub(crate) struct Cuda {
     convolutions: Mutex<Option<Convolutions>>,
     products: Mutex<Option<Products>>,
     attention: Mutex<Option<FusedAttention>>,
+    /// How many moves have been enqueued. The allocator's lock orders this with the launches on a moved block.
+    moves: AtomicU64,
     launcher: Launcher,
     staging: Mutex<Staging>,
     clock: Mutex<Clock>,
@@ -49,6 +55,7 @@ impl Cuda {
             convolutions: Mutex::default(),
             products: Mutex::default(),
             attention: Mutex::default(),
+            moves: AtomicU64::new(0),
             launcher: Launcher::new(&stream)?,
             staging: Mutex::default(),
             clock: Mutex::default(),
@@ -71,9 +78,9 @@ impl Cuda {
         } else if let Some(product) = any.downcast_ref::<MatMul>() {
             self.library(&self.products, call, || Products::new(&self.stream))?.multiply(product, call)
         } else if let Some(written) = any.downcast_ref::<Written>() {
-            written.note(call, &self.stream).map(drop)
+            written.note(call, &self.stream, self.moves.load(Ordering::Relaxed)).map(drop)
         } else if let Some(collective) = any.downcast_ref::<Collective>() {
-            collective.run(call, &self.stream)
+            collective.run(call, &self.stream, self.moves.load(Ordering::Relaxed))
         } else if let Some(&AttentionForward(sizes)) = any.downcast_ref() {
             self.attend(&attention::Job::forward(sizes, call), kernel, call)
         } else if let Some(&AttentionBackward(sizes)) = any.downcast_ref() {
@@ -149,7 +156,9 @@ unsafe impl Backend for Cuda {
     unsafe fn move_bytes(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         self.stream.make_current()?;
         // SAFETY: the caller gives the same guarantees.
-        unsafe { memory::move_bytes(from, to, bytes, &self.stream, &self.launcher) }
+        let enqueued = unsafe { memory::move_bytes(from, to, bytes, &self.stream, &self.launcher) };
+        self.moves.fetch_add(1, Ordering::Relaxed);
+        enqueued
     }
 
     unsafe fn upload(&self, address: u64, data: &[u8]) -> Result<()> {

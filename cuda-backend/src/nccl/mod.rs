@@ -23,6 +23,8 @@ pub struct Written(Arc<Mutex<Option<Point>>>);
 struct Point {
     event: sys::CUevent,
     address: u64,
+    /// How many moves the device had enqueued by then.
+    moves: u64,
 }
 
 // SAFETY: the driver lets any thread use an event.
@@ -36,14 +38,14 @@ impl Drop for Point {
 }
 
 impl Written {
-    /// A block only ever moves down, so at the same address no move has been enqueued since the point.
-    pub(crate) fn note(&self, call: &CudaCall<'_>, stream: &Stream) -> Result<sys::CUevent> {
+    /// The point holds only until the next move, since a block can leave its address and come back to it.
+    pub(crate) fn note(&self, call: &CudaCall<'_>, stream: &Stream, moves: u64) -> Result<sys::CUevent> {
         let (mut noted, address) = (self.0.lock(), call.outputs[0].address);
-        if let Some(point) = noted.as_ref().filter(|point| point.address == address) {
+        if let Some(point) = noted.as_ref().filter(|point| point.address == address && point.moves == moves) {
             return Ok(point.event);
         }
         let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
-        *noted = Some(Point { event, address });
+        *noted = Some(Point { event, address, moves });
         // SAFETY: the event and the stream are alive.
         unsafe { result::event::record(event, stream.raw()) }.during("cuEventRecord").map(|()| event)
     }
@@ -68,11 +70,11 @@ pub struct Collective {
 }
 
 impl Collective {
-    pub(crate) fn run(&self, call: &CudaCall<'_>, stream: &Stream) -> Result<()> {
+    pub(crate) fn run(&self, call: &CudaCall<'_>, stream: &Stream, moves: u64) -> Result<()> {
         let (array, Range { start, end }) = (&call.outputs[0], self.elements.clone());
         assert!(array.layout().is_dense() && start <= end && end <= array.count(), "a collective passes its array");
         let (written, address) =
-            (self.written.note(call, stream)?, array.address + (start * array.dtype.size()) as u64);
+            (self.written.note(call, stream, moves)?, array.address + (start * array.dtype.size()) as u64);
         // SAFETY: the elements lie in the launch's output, and `self.written` keeps the event alive.
         unsafe { self.communicator.exchange(address, end - start, array.dtype, self.sums, written) }
     }
