@@ -7,7 +7,6 @@ each figure beside its limit, and exits with 1 if any misses. It needs torch, to
 
 import argparse
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,8 +14,8 @@ from pathlib import Path
 import torch
 import torchvision
 import transformers
-from compare_torchvision import ROOT, write_arrays
 from huggingface_hub import hf_hub_download
+from parity.driver import ROOT, Driver, add_driver_arguments, write_arrays
 from parity.figures import Arrays, Figure, distance, largest_gap, print_table, worst
 from safetensors.torch import load_file
 from torch import Tensor
@@ -30,8 +29,7 @@ BATCH, LENGTH = 2, 200
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides run")
-    parser.add_argument("--driver", type=Path, help="a built ebbtide-parity; by default cargo builds it")
+    add_driver_arguments(parser)
     parser.add_argument("--random", action="store_true", help="use seeded random weights, and no network")
     parser.add_argument("--write-fixture", action="store_true", help="only renew the tiny GPT-2 of tests/nn")
     return parser.parse_args()
@@ -94,20 +92,13 @@ def run_resnet(weights: Path, images: Tensor, labels: Tensor) -> Arrays:
     return {"resnet18.logits": logits, "resnet18.loss": torch.nn.functional.cross_entropy(logits, labels)}
 
 
-def run_driver(args: argparse.Namespace, folder: Path) -> Arrays:
-    cargo = ["cargo", "run", "--quiet", "--manifest-path", ROOT / "testing/parity/Cargo.toml", "--"]
-    command = [args.driver.resolve()] if args.driver else cargo
-    command += ["--cuda"] if args.device == "cuda" else []
-    if status := subprocess.run([*command, "published", folder], check=False).returncode:
-        sys.exit(f"the driver failed with status {status}")
-    return load_file(folder / "results.safetensors")
-
-
 def compare(args: argparse.Namespace, folder: Path) -> list[Figure]:
     given = with_targets(make_random(folder) if args.random else fetch_published(folder))
     given |= {"images": torch.randn(4, 3, 224, 224), "labels": torch.randint(1000, (4,))}
-    write_arrays(given, folder / "given.safetensors")
-    ours = run_driver(args, folder)
+    driver = Driver(args, folder)
+    driver.write("given", given)
+    driver.run("published")
+    ours = driver.read("results")
     tokens, images, labels = (given[name].to(args.device) for name in ("tokens", "images", "labels"))
     theirs = run_gpt2(folder / "gpt2", tokens) | run_resnet(folder / "resnet18.safetensors", images, labels)
 

@@ -6,7 +6,6 @@ beside its limit, and exits with 1 if any misses. It needs torch, torchvision, s
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,10 +13,9 @@ from pathlib import Path
 import torch
 import torchvision
 from parity import box_ops, detections, kinks, mobilenet, resnets, training, weights
-from parity.figures import Arrays, Figure, print_table
-from safetensors.torch import load_file, save_file
+from parity.driver import ROOT, Driver, add_driver_arguments, write_arrays
+from parity.figures import Figure, print_table
 
-ROOT = Path(__file__).resolve().parent.parent
 FIXTURE = ROOT / "tests/mask_rcnn/torchvision.safetensors"
 MOBILENET_FIXTURE = FIXTURE.with_name("mobilenet.safetensors")
 FIXTURE_SIZE = 128
@@ -25,8 +23,7 @@ FIXTURE_SIZE = 128
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides run")
-    parser.add_argument("--driver", type=Path, help="a built ebbtide-parity; by default cargo builds it")
+    add_driver_arguments(parser)
     parser.add_argument("--size", type=int, default=FIXTURE_SIZE, help="of the shorter side (default: %(default)s)")
     parser.add_argument("--mobilenet", action="store_true", help="build the detector on MobileNetV3, not ResNet-50")
     parser.add_argument("--backbone", type=Path, help="a file of ImageNet weights for the backbone")
@@ -39,32 +36,11 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-class Driver:
-    """The Rust side, and the folder through which the two pass arrays."""
-
-    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
-        cargo = ["cargo", "run", "--quiet", "--manifest-path", ROOT / "testing/parity/Cargo.toml", "--"]
-        self.folder = folder
-        self.command = [args.driver.resolve()] if args.driver else cargo
-        self.command += ["--size", str(args.size)]
-        self.command += ["--cuda"] if args.device == "cuda" else []
-        self.command += ["--mobilenet"] if args.mobilenet else []
-        self.command += ["--backbone", args.backbone.resolve()] if args.backbone else []
-
-    def run(self, turn: str) -> None:
-        if status := subprocess.run([*self.command, turn, self.folder], check=False).returncode:
-            sys.exit(f"the driver's turn `{turn}` failed with status {status}")
-
-    def read(self, name: str) -> Arrays:
-        return load_file(self.folder / f"{name}.safetensors")
-
-    def write(self, name: str, arrays: Arrays) -> None:
-        write_arrays(arrays, self.folder / f"{name}.safetensors")
-
-
-def write_arrays(arrays: Arrays, path: Path) -> None:
-    narrowed = {name: array.int() if array.dtype == torch.int64 else array for name, array in arrays.items()}
-    save_file({name: array.cpu().contiguous().clone() for name, array in narrowed.items()}, path)
+def model_flags(args: argparse.Namespace) -> list[str | Path]:
+    flags: list[str | Path] = ["--size", str(args.size)]
+    flags += ["--mobilenet"] if args.mobilenet else []
+    flags += ["--backbone", args.backbone.resolve()] if args.backbone else []
+    return flags
 
 
 def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
@@ -111,7 +87,7 @@ def main() -> None:
     backbone = args.backbone.name if args.backbone else "random"
     print(f"torchvision {torchvision.__version__} on {device}, size {args.size}, backbone: {backbone}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        figures = compare(args, Driver(args, Path(folder)))
+        figures = compare(args, Driver(args, Path(folder), model_flags(args)))
     print_table(figures)
     sys.exit(0 if all(figure.holds for figure in figures) else 1)
 

@@ -1,1 +1,1 @@
-"""The parts of compare_torchvision.py. Each runs torchvision, and turns both sides' results into figures."""
+"""The parts of the comparison scripts. Most run torchvision, and turn both sides' results into figures."""
