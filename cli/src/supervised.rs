@@ -21,10 +21,6 @@ struct Supervised<M> {
     loss: fn(&M, Tensor, Tensor, DType) -> Tensor,
 }
 
-fn random_labels(shape: impl Into<ebbtide::Shape>, count: usize, init: &mut Init, device: &Device) -> Tensor {
-    Tensor::uniform(shape, 0.0, (count - 1) as f32, init.generator(), device).cast(DType::I32)
-}
-
 /// With batch norms that train, and SGD with momentum.
 pub fn resnet50(workload: &Workload, checkpointed: bool, device: &Device) -> impl Trainer + use<> {
     let (&Workload { batch, size, .. }, dtype) = (workload, workload.dtype.into());
@@ -35,7 +31,7 @@ pub fn resnet50(workload: &Workload, checkpointed: bool, device: &Device) -> imp
         model,
         optimizer: Box::new(Sgd::new(1e-4).momentum(0.9).weight_decay(1e-4)),
         inputs: scope("batch", || init.normal([batch, 3, size, size], 1.0).cast(dtype).channels_last()),
-        labels: random_labels([batch], IMAGENET_CLASSES, init, device),
+        labels: Tensor::random_integers([batch], 0..IMAGENET_CLASSES as i32, init.generator(), device),
         dtype,
         loss: |model, images, labels, _| model.forward(images).cross_entropy(labels),
     }
@@ -48,7 +44,8 @@ pub fn gpt2(workload: &Workload, checkpointed: bool, device: &Device) -> impl Tr
     let init = &mut Init::new(device, 0);
     let mut model = Gpt2::new(config, init);
     model.set_checkpointed(checkpointed);
-    let [inputs, labels] = [(); 2].map(|()| random_labels(shape, config.vocabulary, init, device));
+    let random_tokens = |()| Tensor::random_integers(shape, 0..config.vocabulary as i32, init.generator(), device);
+    let [inputs, labels] = [(); 2].map(random_tokens);
     let optimizer = Box::new(AdamW::new(1e-4));
     Supervised { model, optimizer, inputs, labels, dtype: workload.dtype.into(), loss: Gpt2::loss }
 }
