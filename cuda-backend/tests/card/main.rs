@@ -1,6 +1,7 @@
 //! Memory, launches, convolutions and matrix products on a real card. Without one, each test says so and ends.
 
 mod attention;
+mod collective;
 mod compare;
 mod conv;
 mod launch;
