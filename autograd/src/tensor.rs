@@ -99,8 +99,12 @@ impl Tensor {
 
     /// The same values in a buffer that nobody else holds, so that an update will allocate nothing.
     #[doc(hidden)]
+    #[track_caller]
     pub fn exclusive(&self) -> Self {
-        if self.can_overwrite() { self.clone() } else { self.clone().copy_as(self.dtype(), self.layout().packed()) }
+        if self.can_overwrite() {
+            return self.clone();
+        }
+        Self { edge: self.edge.clone(), ..self.clone().copy_as(self.dtype(), self.layout().packed()) }
     }
 
     /// The result of an op that has nothing to do. Like any other result, it is off the tape under `no_grad`.

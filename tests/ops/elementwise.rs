@@ -17,7 +17,7 @@ pub fn cases() -> Vec<Case> {
         operators_broadcast,
         one_tensor_on_both_sides,
         casts_between_floats,
-        lerp,
+        running_average,
         a_million_elements,
         nans_are_kept,
         extreme_inputs_saturate,
@@ -118,13 +118,13 @@ fn casts_between_floats(device: &Device) {
     }
 }
 
-fn lerp(device: &Device) {
+fn running_average(device: &Device) {
     for shape in SHAPES {
-        Check::new("lerp", [activation(shape), always_f32(shape)]).off_the_tape().run(
+        Check::new("running_average", [activation(shape), always_f32(shape)]).off_the_tape().run(
             device,
             |x| {
                 let [a, b] = split(x);
-                a.lerp(b, 0.25)
+                ebbtide_autograd::running_average(a, b, 0.25)
             },
             |x| x[0].zip(&x[1], |a, b| a * 0.75 + b * 0.25),
         );

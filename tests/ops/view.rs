@@ -103,6 +103,7 @@ fn overlapping_slices(device: &Device) {
 fn changes_of_layout(device: &Device) {
     for shape in [[2, 1, 3, 4], [2, 3, 4, 5], [2, 16, 8, 8], [0, 8, 2, 2], [3, 40, 33, 35]] {
         Check::new("contiguous", [activation(&shape)]).run(device, |x| only(x).contiguous(), |x| x[0].clone());
+        Check::new("exclusive", [activation(&shape)]).run(device, |x| x[0].clone().exclusive(), |x| x[0].clone());
         Check::new("channels_last", [activation(&shape)]).run(device, |x| only(x).channels_last(), |x| x[0].clone());
     }
 }

@@ -33,7 +33,7 @@ mod view;
 pub use attention::AttentionOptions;
 pub use conv::{ConvEpilogue, ConvOptions};
 pub(crate) use elementwise::map;
-pub use norm::fold_norm;
+pub use norm::{fold_norm, running_average};
 pub use operand::Operand;
 pub use pair::Pair;
 pub use pool::PoolOptions;

@@ -21,6 +21,13 @@ pub fn fold_norm(weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, e
     call.output(shape, DType::F32).output(shape, DType::F32).run_array()
 }
 
+/// `average + (latest - average) * weight`, off the tape.
+#[track_caller]
+pub fn running_average(average: Tensor, latest: Tensor, weight: f32) -> Tensor {
+    let dtype = average.dtype();
+    map(MapOp::Lerp { weight }, [average, latest], dtype)
+}
+
 impl Tensor {
     /// `self * scale + shift` for each channel. Saves the input only if the scale's gradient is wanted.
     #[doc(hidden)]
@@ -83,14 +90,6 @@ impl Tensor {
             }
         });
         [y, mean, variance]
-    }
-
-    /// `self + (other - self) * weight`, off the tape.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn lerp(self, other: Tensor, weight: f32) -> Self {
-        let dtype = self.dtype();
-        map(MapOp::Lerp { weight }, [self, other], dtype)
     }
 
     #[track_caller]

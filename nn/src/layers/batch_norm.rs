@@ -1,4 +1,4 @@
-use ebbtide_autograd::{Param, Tensor, fold_norm};
+use ebbtide_autograd::{Param, Tensor, fold_norm, running_average};
 
 use super::sample_norm::checked_eps;
 use crate::{Epilogue, Init, Module, Visitor};
@@ -85,8 +85,8 @@ impl BatchNorm2d {
         let [y, mean, variance] =
             x.normalize_batch([self.weight.tensor(), self.bias.tensor()], self.eps, residual, relu);
         let unbiased = variance * (count as f64 / (count - 1) as f64) as f32;
-        let mean = self.running_mean.tensor().lerp(mean, self.momentum);
-        let variance = self.running_var.tensor().lerp(unbiased, self.momentum);
+        let mean = running_average(self.running_mean.tensor(), mean, self.momentum);
+        let variance = running_average(self.running_var.tensor(), unbiased, self.momentum);
         if ![&y, &mean, &variance].into_iter().any(Tensor::has_failed) {
             self.running_mean.update(|_| mean);
             self.running_var.update(|_| variance);
