@@ -1,10 +1,15 @@
 use ebbtide::{nn::LossScale, prelude::*};
-use ebbtide_testing::{Case, cases, relative_distance};
+use ebbtide_testing::{Case, cases, new_device_like, relative_distance};
 
 use crate::support::{random, read};
 
 pub fn cases() -> Vec<Case> {
-    cases![small_gradients_survive, the_factor_follows_overflows, a_diverged_model_is_an_error]
+    cases![
+        small_gradients_survive,
+        the_factor_follows_overflows,
+        a_diverged_model_is_an_error,
+        an_overflow_of_a_tracked_input_counts
+    ]
 }
 
 fn layers(device: &Device) -> [Linear; 2] {
@@ -49,4 +54,19 @@ fn a_diverged_model_is_an_error(device: &Device) {
     let error = (0..40).find_map(|_| is_taken(&mut scale, loss(&model, DType::F16, f32::NAN)).err());
     assert!(error.unwrap().to_string().contains("not finite at any loss scale"));
     assert_eq!(scale, LossScale::new(), "the least factor would round later gradients to zero");
+}
+
+fn an_overflow_of_a_tracked_input_counts(device: &Device) {
+    for (home, is_trainable) in [(device.clone(), false), (device.clone(), true), (new_device_like(device), true)] {
+        let (x, weight) = (random([4], 0, &home).tracked(), Param::new(random([4], 1, device)));
+        weight.set_trainable(is_trainable);
+        let mut scale = LossScale::new();
+        let mut step = || {
+            let half = x.clone().to_device(device).cast(DType::F16) * 4.0;
+            let loss = half.cast(DType::F32).sum_all() + weight.tensor().sum_all();
+            scale.unscale(scale.scale(loss).backward().unwrap()).unwrap()
+        };
+        let gradients = (0..10).find_map(|_| step()).unwrap();
+        assert_eq!((read(gradients.of(&x).unwrap()), scale.factor()), (vec![4.0; 4], 8192.0));
+    }
 }

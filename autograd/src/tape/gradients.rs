@@ -1,6 +1,6 @@
 use std::{collections::BTreeMap, mem};
 
-use ebbtide_device::{DType, Result, kernels::MapOp};
+use ebbtide_device::{DType, DeviceKind, Result, kernels::MapOp};
 
 use super::entry::{Edge, Leaf};
 use crate::{Param, Tensor, ops::map};
@@ -69,6 +69,21 @@ impl Gradients {
     pub fn norm(&self) -> Option<Tensor> {
         let of_params = self.0.iter().filter(|(leaf, _)| leaf.is_param).map(|(_, gradient)| gradient);
         Some(of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total)))?.sqrt())
+    }
+
+    /// Whether the squares of all gradients, those of tracked inputs too, have a finite sum. It waits for each device.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn are_finite(&self) -> Result<bool> {
+        self.check()?;
+        // An input can lie on another device than the weights.
+        let mut totals = Vec::<Tensor>::new();
+        for gradient in self.0.values().filter(|gradient| gradient.device().kind() != DeviceKind::Dry) {
+            let total = totals.iter().position(|total| total.device() == gradient.device());
+            let total = total.map(|index| totals.swap_remove(index));
+            totals.push(gradient.add_squares_to(total));
+        }
+        totals.iter().try_fold(true, |finite, total| Ok(total.item::<f32>()?.is_finite() && finite))
     }
 
     /// Scales the parameters' gradients down so that their [`norm`](Self::norm) is at most `max_norm`, and gives the

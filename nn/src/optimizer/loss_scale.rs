@@ -1,5 +1,5 @@
 use ebbtide_autograd::{Gradients, Tensor};
-use ebbtide_device::{DType, DeviceKind, Error, Result};
+use ebbtide_device::{DType, Error, Result};
 
 /// Keeps the small gradients of an `f16` model from rounding to zero: it multiplies the loss before backward, and
 /// divides the `f32` gradients afterwards. The factor halves when a gradient overflows, and doubles after 2,000 steps
@@ -66,11 +66,10 @@ impl LossScale {
 
     /// The true gradients, or `None` if one overflowed: skip that step, or take it again. Call it once a step, before
     /// any clipping. It waits for the device. Once no factor makes them finite, it gives an error and starts anew.
+    #[track_caller]
     pub fn unscale(&mut self, mut gradients: Gradients) -> Result<Option<Gradients>> {
         gradients.scale(self.factor.recip());
-        gradients.check()?;
-        let norm = gradients.norm().filter(|norm| norm.device().kind() != DeviceKind::Dry);
-        if norm.map_or(Ok(0.0), |norm| norm.item())?.is_finite() {
+        if gradients.are_finite()? {
             self.clean_steps += 1;
             if self.clean_steps >= STEPS_BEFORE_DOUBLING {
                 *self = Self::resume((self.factor * 2.0).min(FACTORS[1]), 0);
