@@ -28,7 +28,7 @@ fn sum_terms<T: Number>(kernel: &Sum, x: &HostInput, y: &mut HostOutput, term: i
     let x = x.slice::<T>();
     let store = |y: &mut f32, total: f64| {
         let before = if kernel.accumulate { f64::from(*y) } else { 0.0 };
-        *y = (before + f64::from(kernel.scale) * total) as f32;
+        *y = (before + total / kernel.divisor as f64) as f32;
     };
 
     let sum_tile = |places: Range<usize>, mut y: &mut [f32]| {

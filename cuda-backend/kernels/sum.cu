@@ -1,8 +1,8 @@
 // Sums down the columns of a tiling. Split `s` of the grid writes the `s`th set of results.
 
 // With `fold`, a row is one pack whose elements all belong to one sum.
-PACKED_KERNEL(sum, (Array x, Array out, Tiling tiling, int fold, int squares, float scale, int accumulate),
-              (x, out, tiling, fold, squares, scale, accumulate)) {
+PACKED_KERNEL(sum, (Array x, Array out, Tiling tiling, int fold, int squares, float divisor, int accumulate),
+              (x, out, tiling, fold, squares, divisor, accumulate)) {
     const int IN_FLIGHT = 4;
     Column column(tiling);
     float totals[Pack::WIDTH] = {};
@@ -26,5 +26,5 @@ PACKED_KERNEL(sum, (Array x, Array out, Tiling tiling, int fold, int squares, fl
     if (fold) EACH(j) if (j > 0) totals[0] += totals[j];
     int results = fold ? 1 : Pack::WIDTH;
     long long first = ((blockIdx.y * tiling.outer + column.outer) * tiling.packs + column.pack) * results;
-    EACH(j) if (j < results) store(out, first + j, scale * totals[j] + (accumulate ? load(out, first + j) : 0.0f));
+    EACH(j) if (j < results) store(out, first + j, totals[j] / divisor + (accumulate ? load(out, first + j) : 0.0f));
 }

@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         nans_are_kept,
         extreme_inputs_saturate,
         gradients_at_kinks,
+        a_quotient_by_a_number_is_rounded_once
     ]
 }
 
@@ -181,4 +182,19 @@ fn a_number_over_a_tensor(device: &Device) {
     }
     let edges = Tensor::from_slice(&[0.0, -0.0, f32::INFINITY, f32::NAN], [4], device);
     assert_exactly("2 / x", &(2.0 / edges), &[f32::INFINITY, f32::NEG_INFINITY, 0.0, f32::NAN]);
+}
+
+fn a_quotient_by_a_number_is_rounded_once(device: &Device) {
+    let values = Vec::from_iter((0..=255_u8).map(f32::from));
+    // 16 bits hold neither 257 nor 1e5, and `f32` does not hold the reciprocal of 1e-39.
+    for (dtype, divisor) in FLOATS.into_iter().flat_map(|dtype| [41.0, -3.0, 257.0, 1e5, 1e-39].map(|by| (dtype, by))) {
+        let rounded = |values: &[f32]| Tensor::from_slice(values, [values.len()], device).cast(dtype);
+        let expected = rounded(&Vec::from_iter(values.iter().map(|value| value / divisor))).to_vec().unwrap();
+        let x = rounded(&values).tracked();
+        let y = x.clone() / divisor;
+        assert_exactly(&format!("{dtype} / {divisor}"), &y, &expected);
+        assert_exactly("its gradient", y.backward_from(rounded(&values)).unwrap().of(&x).unwrap(), &expected);
+    }
+    let one = (Tensor::from_slice(&[41.0_f32], [1], device) / 41).cast(DType::I32);
+    assert_eq!(one.item::<i32>().unwrap(), 1);
 }

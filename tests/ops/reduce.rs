@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Case> {
         sums_repeat_bit_for_bit,
         softmax,
         softmax_of_extreme_logits,
+        means_of_whole_numbers_are_exact
     ]
 }
 
@@ -86,6 +87,23 @@ fn bf16_is_summed_in_f32(device: &Device) {
     let ones = Tensor::full([4096, 8], 1.0, DType::BF16, device);
     assert_exactly("sum of ones", &ones.clone().sum([0]), &[4096.0; 8]);
     assert_exactly("sum_all of ones", &ones.sum_all(), &[32_768.0]);
+}
+
+/// The reciprocals of these counts round down in `f32`. The last two take two stages on a GPU, and pass `f16`'s range.
+fn means_of_whole_numbers_are_exact(device: &Device) {
+    for count in [41, 47, 55, 61, 41 << 10, 47 << 11] {
+        for (dtype, value) in FLOATS.into_iter().flat_map(|dtype| [(dtype, 1.0), (dtype, 7.0)]) {
+            let (x, label) = (Tensor::full([count, 2], value.into(), dtype, device), format!("{count} × {dtype}"));
+            assert_exactly(&format!("mean of {label}"), &x.clone().mean([0]), &[value; 2]);
+            assert_exactly(&format!("mean_all of {label}"), &x.clone().mean_all(), &[value]);
+            assert_exactly(&format!("variance of {label}"), &x.variance([0], 1), &[0.0; 2]);
+        }
+        let x = Tensor::zeros([count], DType::F32, device).tracked();
+        let gradients = (x.clone().mean_all() * count as f32).backward().unwrap();
+        assert_exactly("the mean's gradient", gradients.of(&x).unwrap(), &vec![1.0; count]);
+    }
+    let signs = Tensor::from_slice(&[1.0_f32, -1.0].repeat(41), [82], device);
+    assert_exactly("the variance of signs", &signs.variance([0], 0), &[1.0]);
 }
 
 fn sums_repeat_bit_for_bit(device: &Device) {

@@ -23,6 +23,15 @@ impl Tensor {
         })
     }
 
+    /// `self / divisor`. A product with the rounded reciprocal would make 41 / 41 less than 1.
+    #[track_caller]
+    fn over(self, divisor: f32) -> Self {
+        self.expect_float("/");
+        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let scalar = Self::full([], divisor.into(), DType::F32, self.device());
+        entry.record(map(MapOp::Div, [self, scalar], dtype), move |dy, slots| slots.add(0, dy / divisor))
+    }
+
     /// The product of any two floats, rounded once to `dtype`. Saves each if the other's gradient is wanted.
     #[track_caller]
     pub(super) fn mul_as(self, other: Self, dtype: DType) -> Self {
@@ -155,7 +164,7 @@ with_scalar! {
     Add::add(x: Tensor, c: f32) = x.affine(1.0, c);
     Sub::sub(x: Tensor, c: f32) = x.affine(1.0, -c);
     Mul::mul(x: Tensor, c: f32) = x.affine(c, 0.0);
-    Div::div(x: Tensor, c: f32) = x.affine(c.recip(), 0.0);
+    Div::div(x: Tensor, c: f32) = x.over(c);
     Add::add(c: f32, x: Tensor) = x.affine(1.0, c);
     Sub::sub(c: f32, x: Tensor) = x.affine(-1.0, c);
     Mul::mul(c: f32, x: Tensor) = x.affine(c, 0.0);

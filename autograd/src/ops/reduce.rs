@@ -29,8 +29,8 @@ impl Reduction {
     }
 }
 
-fn scaled_sum(scale: f32) -> Sum {
-    Sum { scale, squares: false, accumulate: false }
+fn sum_over(divisor: usize) -> Sum {
+    Sum { divisor, squares: false, accumulate: false }
 }
 
 impl Tensor {
@@ -102,10 +102,10 @@ impl Tensor {
                 if is_mean { (Reduce::IntegerMean, DType::F32) } else { (Reduce::IntegerSum, DType::I32) };
             return self.reduce_to(kept, kernel, dtype).reshape(result);
         }
-        let scale = if is_mean { (terms as f32).recip() } else { 1.0 };
+        let kernel = sum_over(if is_mean { terms } else { 1 });
         let entry = TapeEntry::new([&self]);
-        entry.record(self.reduce_to(kept, scaled_sum(scale), dtype).reshape(result), move |dy, slots| {
-            let dy = if is_mean { dy * scale } else { dy };
+        entry.record(self.reduce_to(kept, kernel, dtype).reshape(result), move |dy, slots| {
+            let dy = if is_mean { dy / terms as f32 } else { dy };
             slots.add(0, dy.reshape(kept).broadcast_to(shape));
         })
     }
@@ -116,15 +116,18 @@ impl Tensor {
         let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
         let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
         let distances = move |x: Tensor| {
-            let mean = x.clone().reduce_to(kept, scaled_sum((terms as f32).recip()), DType::F32);
+            let mean = x.clone().reduce_to(kept, sum_over(terms), DType::F32);
             map(MapOp::Sub, [x, mean], DType::F32)
         };
-        let (saved, scale) = (entry.save_for(0, &self), (terms.saturating_sub(correction) as f32).recip());
-        let squares = Sum { squares: true, ..scaled_sum(scale) };
+        let (saved, divisor) = (entry.save_for(0, &self), terms.saturating_sub(correction));
+        let squares = Sum { squares: true, ..sum_over(divisor) };
         let variance = distances(self).reduce_to(kept, squares, dtype).reshape(result);
         let Some(x) = saved else { return variance };
         entry.record(variance, move |dy, slots| {
-            slots.add(0, map(MapOp::Mul { scale: 2.0 * scale }, [distances(x.take()), dy.reshape(kept)], dtype));
+            slots.add(
+                0,
+                map(MapOp::Mul { scale: 2.0 / divisor as f32 }, [distances(x.take()), dy.reshape(kept)], dtype),
+            );
         })
     }
 
@@ -132,7 +135,7 @@ impl Tensor {
     pub(crate) fn sum_to(self, shape: Shape, dtype: DType) -> Self {
         let added = self.shape().len() - shape.len();
         let kept = Shape::from_iter(std::iter::repeat_n(1, added).chain(shape.iter().copied()));
-        self.reduce_to(kept, scaled_sum(1.0), dtype).reshape(shape)
+        self.reduce_to(kept, sum_over(1), dtype).reshape(shape)
     }
 
     /// Runs a kernel of `[outer, reduced, inner]` along the axes that `kept` shrinks to 1, off the tape. It copies
@@ -158,7 +161,7 @@ impl Tensor {
     /// Adds the sum of its squares to an `f32` scalar, off the tape.
     pub(crate) fn add_squares_to(&self, total: Option<Self>) -> Self {
         let x = self.clone().detach().flat_as(self.layout().packed(), [1, self.count(), 1]);
-        let sum = Call::new(x.device(), Sum { scale: 1.0, squares: true, accumulate: total.is_some() }).input(&x);
+        let sum = Call::new(x.device(), Sum { divisor: 1, squares: true, accumulate: total.is_some() }).input(&x);
         sum.update_or_output(total, Layout::contiguous(Shape::default()), DType::F32).run()
     }
 

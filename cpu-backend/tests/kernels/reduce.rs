@@ -26,7 +26,7 @@ fn sums_across_the_edges_of_tasks() {
             expected[index / (reduced * inner) * inner + index % inner] += 0.5 * x;
         }
         let x = Data::new(&device, &x, row_major([outer, reduced, inner]));
-        launch(&device, Sum { scale: 0.5, squares: false, accumulate: true }, &[&x], [&mut y]);
+        launch(&device, Sum { divisor: 2, squares: false, accumulate: true }, &[&x], [&mut y]);
         assert_same(&y.read(), &expected, &format!("{:?}", x.layout.shape));
     }
 }
@@ -54,7 +54,7 @@ fn long_sums_stay_accurate() {
     let count = 1 << 20;
     let tenths = |shape: [usize; 3]| Data::new(&device, &vec![0.1_f32; shape.iter().product()], row_major(shape));
     let mut y = tenths([1, 1, 2]);
-    launch(&device, Sum { scale: 1.0, squares: false, accumulate: false }, &[&tenths([1, count, 2])], [&mut y]);
+    launch(&device, Sum { divisor: 1, squares: false, accumulate: false }, &[&tenths([1, count, 2])], [&mut y]);
     assert_eq!(y.read::<f32>(), [0.1 * count as f32; 2]);
     // Added one by one, this is off by more than one part in a hundred.
     launch(&device, PRODUCT, &[&tenths([1, 1, count]), &tenths([1, count, 2])], [&mut y]);
@@ -95,7 +95,7 @@ fn bits_depend_on_neither_addresses_nor_threads() {
             assert_repeats(PRODUCT, &[row_major([1, m, k]), b], row_major([1, m, n]));
         }
     }
-    assert_repeats(Sum { scale: 1.0, squares: true, accumulate: false }, &[row_major([1, 99_999, 3])], row_major([3]));
+    assert_repeats(Sum { divisor: 1, squares: true, accumulate: false }, &[row_major([1, 99_999, 3])], row_major([3]));
     let [dy, x, dw] = [[4, 9, 50, 50], [4, 8, 50, 50], [9, 8, 3, 3]].map(|shape| Layout::channels_last(shape.into()));
     let settings = ConvSettings { stride: [1, 1], padding: [1, 1], dilation: [1, 1], groups: 1, tf32: false };
     assert_repeats(ConvWeightGrad { settings }, &[dy, x], dw);

@@ -86,7 +86,7 @@ unsafe fn sum_products(
     unsafe {
         call.launch(&SOURCE, function, tiling.grid(), &arguments)?;
         if tiling.splits > 1 {
-            let plain = Sum { scale: 1.0, squares: false, accumulate: false };
+            let plain = Sum { divisor: 1, squares: false, accumulate: false };
             add_up_splits(plain, products, tiling.splits, &outputs[0], call)?;
             add_up_splits(plain, sums, tiling.splits, &outputs[1], call)?;
         }

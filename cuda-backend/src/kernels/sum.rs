@@ -35,7 +35,7 @@ pub(super) fn sum(kernel: &Sum, call: &CudaCall) -> Result<()> {
     (partials.address, partials.dtype) = (call.workspace, DType::F32);
     // SAFETY: the workspace has room for a set of results from each split.
     unsafe {
-        first.launch(Sum { scale: 1.0, accumulate: false, ..*kernel }, x, &partials, call)?;
+        first.launch(Sum { divisor: 1, accumulate: false, ..*kernel }, x, &partials, call)?;
         add_up_splits(Sum { squares: false, ..*kernel }, call.workspace, tiling.splits, out, call)
     }
 }
@@ -63,7 +63,7 @@ impl Stage {
     unsafe fn launch(&self, sum: Sum, x: &Array, out: &Array, call: &CudaCall) -> Result<()> {
         let tiling = self.tiling.words();
         let [fold, squares, accumulate] = [self.fold, sum.squares, sum.accumulate].map(Into::into);
-        let arguments = [x.into(), out.into(), words(&tiling), fold, squares, sum.scale.into(), accumulate];
+        let arguments = [x.into(), out.into(), words(&tiling), fold, squares, (sum.divisor as f32).into(), accumulate];
         // SAFETY: the caller vouches for the arrays.
         unsafe { call.launch(&SOURCE, packed!("sum", self.pack), self.tiling.grid(), &arguments) }
     }

@@ -2,11 +2,11 @@
 
 use super::REDUCTION_WORKSPACE;
 
-/// `x [outer, reduced, inner]` → `scale * Σ x`, or `scale * Σ x²`, in a dense output of `outer * inner` elements that
+/// `x [outer, reduced, inner]` → `Σ x / divisor`, or `Σ x² / divisor`, in a dense output of `outer * inner` elements that
 /// is read as flat. Each of the two is any float. The order of the additions is fixed, on a GPU too.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum {
-    pub scale: f32,
+    pub divisor: usize,
     pub squares: bool,
     pub accumulate: bool,
 }
