@@ -1,14 +1,14 @@
-use ebbtide::{Device, Tensor};
+use ebbtide::{DType, Device, Tensor};
 use ebbtide_testing::{Case, cases};
 
 use crate::{
-    check::{Check, only},
-    input::{Lie, activation},
+    check::{Check, assert_exactly, only},
+    input::{FLOATS, Lie, activation},
     reference::{Array, Real},
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![cat, select_rows, integers_are_joined_and_selected_exactly]
+    cases![cat, select_rows, integers_are_joined_and_selected_exactly, single_picks_add_into_one_gradient]
 }
 
 fn cat_reference(parts: &[Array], axis: usize) -> Array {
@@ -40,7 +40,10 @@ fn cat(device: &Device) {
 
 fn select_rows(device: &Device) {
     let many: Vec<_> = (0..3000).map(|i| i * 7 % 13 - 1).collect();
-    let picks: [(&[usize], &[i32]); 9] = [
+    let picks: [(&[usize], &[i32]); 12] = [
+        (&[5, 3], &[2]),
+        (&[5, 3], &[-1]),
+        (&[4, 8, 3, 2], &[3]),
         (&[5], &[4, 0, 4, 2]),
         (&[5, 3], &[1, -1, 1, 5, 3, i32::MAX, i32::MIN]),
         (&[4, 16], &[3, 3, 3, -1, 0]),
@@ -81,5 +84,25 @@ fn integers_are_joined_and_selected_exactly(device: &Device) {
         let picked = table.clone().select_rows(indices.clone()).to_vec::<u8>().unwrap();
         assert_eq!(picked, [&bytes[2 * width..], &vec![0; width], &bytes[..width]].concat(), "u8 [3, {width}]");
         assert_eq!(Tensor::cat([table.clone(), table], 0).to_vec::<u8>().unwrap(), bytes.repeat(2), "[3, {width}]");
+    }
+}
+
+/// Otherwise each pick would pass over the whole table, and backward would take quadratic time.
+fn single_picks_add_into_one_gradient(device: &Device) {
+    const SHAPE: [usize; 4] = [64, 8, 4, 4];
+    for (dtype, lie) in FLOATS.into_iter().flat_map(|dtype| [(dtype, Lie::RowMajor), (dtype, Lie::ChannelsLast)]) {
+        let count = SHAPE.iter().product();
+        let x = lie.floats(&vec![0.0; count], &SHAPE, dtype, device).tracked();
+        let pick = |row: i32| {
+            let picked = x.clone().transpose(1, 1).index_select(0, Tensor::from_slice(&[row % 64], [1], device));
+            picked.cast(DType::F32).sum_all()
+        };
+        let loss = (0..128).map(pick).reduce(|a, b| a + b).unwrap();
+        let (gradients, profile) = device.profile(|| loss.backward()).unwrap();
+        assert_exactly("the gradient", gradients.of(&x).unwrap(), &vec![2.0; count]);
+        // A kernel that updates the table is charged for all of it, though it touches one row.
+        let others = profile.by_op.iter().filter(|row| !["a lookup's gradient", "scatter_add"].contains(&&*row.name));
+        let bytes: usize = others.map(|row| row.bytes.0).sum();
+        assert!(bytes < 16 * count * size_of::<f32>(), "{dtype}, {lie:?}: {profile}");
     }
 }

@@ -123,7 +123,8 @@ fn views_copy_nothing(device: &Device) {
 /// Otherwise a dtype or a layout would decide whether a gradient flows.
 fn ops_that_change_nothing_obey_no_grad(device: &Device) {
     let x = Tensor::zeros([1, 2, 3, 4], DType::F32, device).tracked();
-    let ops: [fn(Tensor) -> Tensor; 9] = [
+    let ops: [fn(Tensor) -> Tensor; 10] = [
+        |x| x.permute([0, 1, 2, 3]),
         |x| x.cast(DType::F32),
         |x| x.contiguous(),
         |x| x.channels_last(),

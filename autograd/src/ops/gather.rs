@@ -67,7 +67,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn add_at(self, axis: usize, indices: &Tensor, values: &Tensor) -> Self {
+    pub(super) fn add_at(self, axis: usize, indices: &Tensor, values: &Tensor) -> Self {
         let call = Call::new(self.device(), ScatterAdd { axis }).inputs([values, indices]);
         call.update_part(self, |whole| reach(whole, axis, indices)).run()
     }

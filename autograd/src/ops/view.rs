@@ -40,6 +40,9 @@ impl Tensor {
         let inverse: Shape = (0..axes.len()).filter_map(|axis| axes.iter().position(|&from| from == axis)).collect();
         let is_valid = axes.len() == self.shape().len() && inverse.len() == axes.len();
         assert!(is_valid, "permute: {axes:?} is not an order of the axes of {self:?}");
+        if axes.is_sorted() {
+            return self.unchanged();
+        }
         let (entry, layout) = (TapeEntry::new([&self]), self.layout().permute(&axes));
         entry.record(self.with_layout(layout), move |dy, slots| slots.add(0, dy.permute(inverse)))
     }
