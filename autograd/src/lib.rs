@@ -21,7 +21,7 @@ pub use generator::Generator;
 pub use grad_check::grad_check;
 pub use ops::{AttentionOptions, ConvOptions, Operand, Order, Pair, PoolOptions};
 #[doc(hidden)]
-pub use ops::{ConvEpilogue, fold_norm, running_average};
+pub use ops::{ConvEpilogue, fold_norm, running_average, select_rows_as};
 pub use param::Param;
 pub use recompute::{Saved, checkpoint};
 pub use tape::{Gradients, Slots, TapeEntry, is_grad_enabled, no_grad};

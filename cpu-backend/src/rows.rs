@@ -7,7 +7,7 @@ use ebbtide_device::{
 
 use crate::{
     check::{exactly, exactly_mut, row_major},
-    number::{Number, add_to, with_number},
+    number::{Number, add_to, with_float, with_number},
     parallel::{self, edit_tiles, items_per_task},
 };
 
@@ -18,15 +18,32 @@ pub fn select(_: &SelectRows, inputs: &[HostInput], outputs: &mut [HostOutput]) 
     let ([table, indices], [y]) = (exactly(inputs), exactly_mut(outputs));
     let ([_, width], [rows]) = (row_major(table), row_major(indices));
     assert_eq!(row_major(y), [rows, width]);
-    with_number!(table.dtype, T => select_from::<T>(table.slice(), width, indices.slice(), y.slice()));
+    let indices = indices.slice();
+    if y.dtype == table.dtype {
+        with_number!(y.dtype, T => select_from::<T, T>(table.slice(), width, indices, y.slice(), <[T]>::copy_from_slice));
+    } else {
+        with_float!(table.dtype, S => with_float!(y.dtype, T => {
+            select_from(table.slice(), width, indices, y.slice(), cast_row::<S, T>)
+        }));
+    }
 }
 
-fn select_from<T: Number>(table: &[T], width: usize, indices: &[i32], y: &mut [T]) {
+fn cast_row<S: Number, T: Number>(y: &mut [T], row: &[S]) {
+    y.iter_mut().zip(row).for_each(|(y, value)| *y = T::narrow(value.widen()));
+}
+
+fn select_from<S: Number, T: Number>(
+    table: &[S],
+    width: usize,
+    indices: &[i32],
+    y: &mut [T],
+    copy: fn(&mut [T], &[S]),
+) {
     let (height, work) = (items_per_task(width), y.len());
     parallel::for_each(y.chunks_mut(height * width).zip(indices.chunks(height)), work, |(y, indices)| {
         for (y, &index) in y.chunks_exact_mut(width).zip(indices) {
             match usize::try_from(index).ok().and_then(|index| table.chunks_exact(width).nth(index)) {
-                Some(row) => y.copy_from_slice(row),
+                Some(row) => copy(y, row),
                 None => y.fill(T::zeroed()),
             }
         }

@@ -20,6 +20,15 @@ KERNEL select_rows(const void* table, const int* indices, void* out, long long t
     else copy_unit<unsigned char>(table, from, found, out, to);
 }
 
+// From one float to another.
+KERNEL select_and_cast_rows(Array table, const int* indices, Array out, long long table_rows, Divisor width,
+                            long long count) {
+    long long to = thread_index(), row = to;
+    if (to >= count) return;
+    long long column = width.split(row), index = indices[row];
+    store(out, to, index >= 0 && index < table_rows ? load(table, index * width.value + column) : 0.0f);
+}
+
 // One element a thread, so that a warp's atomics fall on neighbouring addresses.
 KERNEL add_rows(Array rows, const int* indices, float* table, long long table_rows, Divisor width, long long count) {
     long long from = thread_index(), row = from;

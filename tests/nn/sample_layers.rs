@@ -13,7 +13,8 @@ pub fn cases() -> Vec<Case> {
         norms_start_plain,
         an_embedding_looks_up_rows,
         a_tied_table_gets_both_gradients,
-        a_tied_table_is_saved_and_loaded
+        a_tied_table_is_saved_and_loaded,
+        an_embedding_needs_only_its_output_and_sums_in_f32
     ]
 }
 
@@ -50,6 +51,21 @@ fn an_embedding_looks_up_rows(device: &Device) {
     let gradients = vectors.sum_all().backward().unwrap();
     assert_eq!(read(gradients.get(&table.weight).unwrap()), [1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 2.0, 2.0]);
     assert!(read(&table.forward(Tensor::from_slice(&[4], [1], device), DType::F32)).iter().all(|value| value.is_nan()));
+}
+
+fn an_embedding_needs_only_its_output_and_sums_in_f32(device: &Device) {
+    // Neither 16-bit float holds this count.
+    const PICKS: usize = 4097;
+    let table = Embedding::new(2, 256, &mut Init::new(device, 0));
+    for dtype in [DType::BF16, DType::F16] {
+        let indices = Tensor::ones([PICKS], DType::I32, device);
+        let before = device.memory_stats().allocated.0;
+        device.reset_peak();
+        let vectors = table.forward(indices, dtype);
+        assert!(device.memory_stats().peak_allocated.0 - before < vectors.count() * dtype.size() * 11 / 10);
+        let gradients = vectors.sum_all().backward().unwrap();
+        assert_eq!(read(gradients.get(&table.weight).unwrap()), [[0.0; 256], [PICKS as f32; 256]].concat());
+    }
 }
 
 fn a_tied_table_gets_both_gradients(device: &Device) {

@@ -8,7 +8,13 @@ use crate::{
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![cat, select_rows, integers_are_joined_and_selected_exactly, single_picks_add_into_one_gradient]
+    cases![
+        cat,
+        select_rows,
+        integers_are_joined_and_selected_exactly,
+        single_picks_add_into_one_gradient,
+        rows_are_cast_as_they_are_selected
+    ]
 }
 
 fn cat_reference(parts: &[Array], axis: usize) -> Array {
@@ -104,5 +110,24 @@ fn single_picks_add_into_one_gradient(device: &Device) {
         let others = profile.by_op.iter().filter(|row| !["a lookup's gradient", "scatter_add"].contains(&&*row.name));
         let bytes: usize = others.map(|row| row.bytes.0).sum();
         assert!(bytes < 16 * count * size_of::<f32>(), "{dtype}, {lie:?}: {profile}");
+    }
+}
+
+fn rows_are_cast_as_they_are_selected(device: &Device) {
+    let all = Tensor::from_slice(&Vec::from_iter((0..900).map(|i| i * 5 % 13 - 1)), [900], device);
+    for (from, to) in FLOATS.into_iter().flat_map(|from| FLOATS.map(|to| (from, to))) {
+        for (width, picks) in [(1, 900), (37, 900), (64, 1), (8, 0)] {
+            let indices = all.clone().slice(0, 900 - picks..);
+            let table = (Tensor::arange(0..11 * width as i32, DType::F32, device) / 7.0).reshape([11, width]);
+            let table = table.cast(from).tracked();
+            let [fused, plain] = [
+                ebbtide_autograd::select_rows_as(table.clone(), indices.clone(), to),
+                table.clone().select_rows(indices).cast(to),
+            ];
+            assert_eq!(fused.dtype(), to);
+            assert_exactly(&format!("{from} to {to}"), &fused, &plain.to_vec().unwrap());
+            let [fused, plain] = [fused, plain].map(|y| y.sum_all().backward().unwrap().of(&table).unwrap().clone());
+            assert_exactly(&format!("the gradient of {from} to {to}"), &fused, &plain.to_vec().unwrap());
+        }
     }
 }

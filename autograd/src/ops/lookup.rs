@@ -7,6 +7,18 @@ use ebbtide_device::{
 
 use crate::{Call, TapeEntry, Tensor};
 
+/// `table.select_rows(indices).cast(dtype)` for floats, without the rows in between.
+#[track_caller]
+pub fn select_rows_as(table: Tensor, indices: Tensor, dtype: DType) -> Tensor {
+    table.expect_axis("select_rows", 0);
+    let is_valid = indices.dtype() == DType::I32 && indices.shape().len() == 1;
+    assert!(is_valid, "select_rows needs i32 indices [R], got {indices:?}");
+    let converts = dtype == table.dtype() || (dtype.is_float() && table.dtype().is_float());
+    assert!(converts, "select_rows cannot give {dtype} from {table:?}");
+    let order = Shape::from_iter(0..table.shape().len());
+    table.look_up(order, indices, dtype)
+}
+
 impl Tensor {
     /// The slices of `axis` at `i32` indices `[R]`. An index outside the axis, such as -1, gives zeros.
     /// Saves the indices.
@@ -18,25 +30,22 @@ impl Tensor {
         self.expect_axis("index_select", axis);
         let is_valid = indices.dtype() == DType::I32 && indices.shape().len() == 1;
         assert!(is_valid, "index_select needs i32 indices [R], got {indices:?}");
-        let mut order = self.layout().packed().order();
+        let (mut order, dtype) = (self.layout().packed().order(), self.dtype());
         order.sort_by_key(|&other| other != axis);
-        self.look_up(order, indices)
+        self.look_up(order, indices, dtype)
     }
 
     /// The slices of the first axis at `i32` indices `[R]`. An index outside the axis, such as -1, gives zeros.
     /// Saves the indices.
     #[track_caller]
     pub fn select_rows(self, indices: Tensor) -> Self {
-        self.expect_axis("select_rows", 0);
-        let is_valid = indices.dtype() == DType::I32 && indices.shape().len() == 1;
-        assert!(is_valid, "select_rows needs i32 indices [R], got {indices:?}");
-        let order = Shape::from_iter(0..self.shape().len());
-        self.look_up(order, indices)
+        let dtype = self.dtype();
+        select_rows_as(self, indices, dtype)
     }
 
     /// Picks along the axis `order[0]`, from a table whose axes lie in that order.
     #[track_caller]
-    fn look_up(self, order: Shape, indices: Tensor) -> Self {
+    fn look_up(self, order: Shape, indices: Tensor, dtype: DType) -> Self {
         let mut inverse = Shape::from_iter(0..order.len());
         inverse.sort_by_key(|&position| order[position]);
         // The entry comes before the views, so that its slot is the one that the table's other readers add into.
@@ -47,7 +56,7 @@ impl Tensor {
 
         let (table, indices) = (table.reshape([rows, width]).contiguous(), indices.contiguous());
         let call = Call::new(table.device(), SelectRows).inputs([&table, &indices]);
-        let picked = call.output([picks, width], own).run();
+        let picked = call.output([picks, width], dtype).run();
         let picked = picked.reshape(Shape::from_iter([picks].into_iter().chain(shape[1..].iter().copied())));
         let picked = picked.permute(inverse);
         let Some(indices) = entry.save_for(0, &indices) else { return picked };

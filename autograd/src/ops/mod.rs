@@ -34,6 +34,7 @@ mod view;
 pub use attention::AttentionOptions;
 pub use conv::{ConvEpilogue, ConvOptions};
 pub(crate) use elementwise::map;
+pub use lookup::select_rows_as;
 pub use norm::{fold_norm, running_average};
 pub use operand::Operand;
 pub use pair::Pair;

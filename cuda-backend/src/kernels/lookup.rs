@@ -10,9 +10,17 @@ static SOURCE: CudaSource = source!("lookup.cu");
 pub(super) fn select_rows(_: &SelectRows, call: &CudaCall) -> Result<()> {
     let ([table, indices], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let ([table_rows, _], [rows, columns]) = (table.dims(), out.dims());
-    check::row_major(table, out.dtype, &[table_rows, columns]);
+    check::row_major(table, table.dtype, &[table_rows, columns]);
     check::row_major(indices, DType::I32, &[rows]);
-    check::row_major(out, table.dtype, &[rows, columns]);
+    check::row_major(out, out.dtype, &[rows, columns]);
+    if out.dtype != table.dtype {
+        assert!(table.dtype.is_float() && out.dtype.is_float(), "a lookup cannot take {table:?} to {out:?}");
+        let (width, count) = (divisor(columns), out.count());
+        let arguments =
+            [table.into(), indices.address.into(), out.into(), table_rows.into(), words(&width), count.into()];
+        // SAFETY: the shapes agree, and the kernel checks each index.
+        return unsafe { call.launch(&SOURCE, "select_and_cast_rows", CudaGrid::covering(count), &arguments) };
+    }
 
     let row_bytes = columns * table.dtype.size();
     let divides_all = |unit: &usize| (row_bytes as u64 | table.address | out.address).is_multiple_of(*unit as u64);

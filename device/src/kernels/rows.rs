@@ -44,6 +44,7 @@ pub struct CrossEntropyToGradient {
 }
 
 /// `table [V, D]` of any dtype, `indices [R]` → those rows `[R, D]`. An index outside `0..V` gives zeros.
+/// The rows of a float table may be any float.
 #[derive(Clone, Copy, Debug)]
 pub struct SelectRows;
 

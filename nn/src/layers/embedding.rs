@@ -1,4 +1,4 @@
-use ebbtide_autograd::{Param, Tensor};
+use ebbtide_autograd::{Param, Tensor, select_rows_as};
 use ebbtide_device::{DType, Shape};
 
 use crate::{Init, Linear, Module};
@@ -45,6 +45,6 @@ impl Embedding {
         let shape = Shape::from_iter(indices.shape().iter().copied().chain([table.shape()[1]]));
         let is_past =
             indices.clone().reshape([count, 1]).gt(i32::try_from(table.shape()[0]).map_or(i32::MAX, |rows| rows - 1));
-        table.select_rows(indices.reshape([count])).cast(dtype).masked_fill(is_past, f32::NAN).reshape(shape)
+        select_rows_as(table, indices.reshape([count]), dtype).masked_fill(is_past, f32::NAN).reshape(shape)
     }
 }
