@@ -3,7 +3,7 @@ use std::path::Path;
 use ebbtide_autograd::Param;
 use ebbtide_device::{DType, Result};
 
-use crate::{Weights, weights::save_parameters};
+use crate::{Weights, save_weights};
 
 /// A tree of named parameters. Derive it, and write `forward` as a plain method with any signature.
 ///
@@ -80,12 +80,12 @@ pub trait Module {
         Ok(())
     }
 
-    /// Writes a safetensors file, as [`save_weights`](crate::save_weights) does.
+    /// Writes a safetensors file, as [`save_weights`] does.
     fn save(&self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
-        save_parameters(&self.parameters(), path.as_ref(), &[])
+        save_weights(self, path, &[])
     }
 
     /// Reads a safetensors file that holds exactly its parameters, as [`Weights::load_into`] does.

@@ -1,4 +1,4 @@
-use ebbtide::{Error, Result, prelude::*};
+use ebbtide::{Category, Error, MemoryReport, Result, nn::Weights, prelude::*};
 use ebbtide_testing::{Case, cases};
 
 use crate::support::{crowd, random, read, snapshot};
@@ -10,6 +10,7 @@ pub fn cases() -> Vec<Case> {
         a_step_without_room_changes_nothing,
         a_failed_gradient_changes_nothing,
         a_loop_survives_running_out_of_memory,
+        state_is_booked_as_state
     ]
 }
 
@@ -139,4 +140,27 @@ fn a_loop_survives_running_out_of_memory(device: &Device) {
         }
     }
     assert!(losses.len() == 3 && losses.is_sorted_by(|earlier, later| earlier > later), "{losses:?}");
+}
+
+fn state_is_booked_as_state(device: &Device) {
+    const WEIGHT_BYTES: usize = 1024;
+    let booked = |report: &MemoryReport| {
+        [Category::Weights, Category::OptimizerState].map(|category| report.categories[&category].0 / WEIGHT_BYTES)
+    };
+    let (mut model, mut adamw) = ([0, 1].map(|seed| Param::new(random([256], seed, device))), AdamW::new(0.1));
+    let gradients = |[a, b]: &[Param; 2]| (a.tensor() * b.tensor()).sum_all().backward().unwrap();
+    let (attempt, retry) = (gradients(&model), gradients(&model));
+    let ballast = crowd(device, 3 * WEIGHT_BYTES);
+    let Err(Error::OutOfMemory(failure)) = adamw.step(&mut model, attempt) else { panic!("four buffers fit") };
+    assert_eq!(booked(&failure.report), [2, 3]);
+    drop(ballast);
+    device.clear_budget();
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state.safetensors");
+    adamw.step(&mut model, retry).unwrap();
+    adamw.save(&model, &path, &[]).unwrap();
+    assert_eq!(booked(&device.memory_report()), [2, 4]);
+    adamw.load(&model, &Weights::open(&path).unwrap()).unwrap();
+    assert_eq!(booked(&device.memory_report()), [2, 4]);
 }

@@ -3,10 +3,13 @@
 use std::{collections::HashSet, path::Path};
 
 use ebbtide_autograd::Param;
-use ebbtide_device::{Error, Result};
+use ebbtide_device::{Category, Error, Result};
 
 use super::states::{State, States};
-use crate::{Module, Visitor, Weights, save_weights};
+use crate::{
+    Module, Visitor, Weights,
+    weights::{save_tensors, tensors_of},
+};
 
 const KIND_KEY: &str = "optimizer";
 const VERSION_KEY: &str = "optimizer_format_version";
@@ -20,17 +23,17 @@ pub(super) struct Names {
 
 impl States {
     pub(super) fn save(&self, names: &Names, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-        let mut contents = Contents(model.parameters());
+        let mut tensors = tensors_of(model);
         let mut own = vec![(KIND_KEY.to_owned(), names.kind.to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
         for (name, param) in distinct_parameters(model) {
             let Some(state) = self.0.get(&param.id()) else { continue };
             own.push((key("steps", &name), state.steps.to_string()));
             for (buffer, tensor) in names.buffers.iter().zip(&state.buffers) {
-                contents.0.push((key(buffer, &name), Param::state(tensor.clone())));
+                tensors.push((key(buffer, &name), tensor.clone()));
             }
         }
         let own = own.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        save_weights(&contents, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
+        save_tensors(tensors, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
     }
 
     pub(super) fn load(names: &Names, model: &dyn Module, file: &Weights) -> Result<Self> {
@@ -57,7 +60,8 @@ impl States {
         }
         file.load_into(&contents)?;
         let state = |(id, buffers, steps): (u64, Vec<Param>, u64)| {
-            (id, State { buffers: buffers.iter().map(Param::tensor).collect(), steps })
+            let buffers = buffers.iter().map(|buffer| buffer.tensor().booked_as(Category::OptimizerState));
+            (id, State { buffers: buffers.collect(), steps })
         };
         Ok(Self(found.into_iter().map(state).collect()))
     }

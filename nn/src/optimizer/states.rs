@@ -74,7 +74,8 @@ impl States {
             let state = self.0.get(&param.id());
             let kernel = kernel(&name, state.map_or(0, |state| state.steps) + 1);
             let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers);
-            let new_buffers = (!has_buffers).then(|| (0..buffers).map(|_| weight.zeros_like()).collect::<Vec<_>>());
+            let new_buffer = |_| weight.zeros_like().booked_as(Category::OptimizerState);
+            let new_buffers = (!has_buffers).then(|| (0..buffers).map(new_buffer).collect::<Vec<_>>());
             new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
             updates.push(Update { kernel, param, gradient, new_buffers });
         }

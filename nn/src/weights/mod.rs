@@ -8,11 +8,10 @@ mod save;
 
 use std::{collections::HashSet, path::Path};
 
-use ebbtide_autograd::Param;
 use ebbtide_device::{Error, Result};
 pub use open::Weights;
-pub(crate) use save::save_parameters;
 pub use save::save_weights;
+pub(crate) use save::{save_tensors, tensors_of};
 
 const VERSION_KEY: &str = "ebbtide_format_version";
 const VERSION: u32 = 1;
@@ -21,7 +20,7 @@ const VERSION: u32 = 1;
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
 /// Flattened or renamed fields can collide, and a file has one tensor a name.
-fn expect_distinct_names(parameters: &[(String, Param)], path: &Path) -> Result<()> {
+fn expect_distinct_names<T>(parameters: &[(String, T)], path: &Path) -> Result<()> {
     let mut seen = HashSet::new();
     match parameters.iter().find(|(name, _)| !seen.insert(name)) {
         Some((name, _)) => Err(Error::file(path, format!("the module has two parameters named `{name}`"))),

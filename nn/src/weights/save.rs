@@ -1,6 +1,6 @@
 use std::{cmp::Reverse, collections::BTreeMap, fs::File, io::Write, path::Path};
 
-use ebbtide_autograd::{Param, Tensor};
+use ebbtide_autograd::Tensor;
 use ebbtide_device::{DType, Element, Error, Result, bf16, f16};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
@@ -13,11 +13,15 @@ use crate::Module;
 /// Tensors are row-major, and a tied one is written under each of its names. Beside `metadata`, the file holds the
 /// keys `format` and `ebbtide_format_version`, which are reserved. The same values give the same bytes.
 pub fn save_weights(module: &dyn Module, path: impl AsRef<Path>, metadata: &[(&str, &str)]) -> Result<()> {
-    save_parameters(&module.parameters(), path.as_ref(), metadata)
+    save_tensors(tensors_of(module), path.as_ref(), metadata)
 }
 
-pub(crate) fn save_parameters(parameters: &[(String, Param)], path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-    expect_distinct_names(parameters, path)?;
+pub(crate) fn tensors_of(module: &dyn Module) -> Vec<(String, Tensor)> {
+    module.parameters().into_iter().map(|(name, param)| (name, param.tensor())).collect()
+}
+
+pub(crate) fn save_tensors(mut tensors: Vec<(String, Tensor)>, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+    expect_distinct_names(&tensors, path)?;
     let mut notes = BTreeMap::from([("format".into(), "pt".into()), (VERSION_KEY.into(), VERSION.to_string())]);
     for &(key, value) in metadata {
         if notes.insert(key.to_owned(), value.to_owned()).is_some() {
@@ -25,8 +29,7 @@ pub(crate) fn save_parameters(parameters: &[(String, Param)], path: &Path, metad
         }
     }
     // Wider elements go first, so that every tensor is aligned.
-    let mut tensors: Vec<_> = parameters.iter().map(|(name, param)| (name, param.tensor())).collect();
-    tensors.sort_by_key(|&(name, ref tensor)| (Reverse(tensor.dtype().size()), name));
+    tensors.sort_by_cached_key(|(name, tensor)| (Reverse(tensor.dtype().size()), name.clone()));
     let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!(notes))]), 0);
     for (name, tensor) in &tensors {
         let offsets = [end, end + tensor.count() * tensor.dtype().size()];
