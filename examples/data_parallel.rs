@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     world.broadcast(&net)?;
 
     // The batch is that of all ranks together, so their number does not change what is learnt.
-    let loader = DataLoader::new(4800, 240, point).shuffle(0).shard(world.rank(), world.size());
+    let loader = DataLoader::new(4800, 240, |index| Ok(point(index)?)).shuffle(0).shard(world.rank(), world.size());
     for epoch in 0..5 {
         let (batches, mut total) = (loader.epoch(epoch)?, Tensor::zeros([], DType::F32, device));
         let count = batches.len() * world.size();

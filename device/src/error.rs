@@ -1,4 +1,4 @@
-use std::{fmt, path::PathBuf, sync::Arc};
+use std::{error, fmt, ops::Deref, path::PathBuf, sync::Arc};
 
 use crate::{Bytes, MemoryReport};
 
@@ -39,6 +39,15 @@ pub enum Error {
     /// A setting or a piece of data cannot be used.
     #[error("{0}")]
     Invalid(String),
+    /// A data loader's function failed with an error that is not ebbtide's. That error is this one's `source()`.
+    #[error("item {index} failed to load: {}", &**source)]
+    #[non_exhaustive]
+    Item {
+        /// The index that the function was given.
+        index: usize,
+        #[doc(hidden)]
+        source: Foreign,
+    },
     /// Another rank of a data-parallel job has failed in this call. All are still in step, so the loop can go on.
     #[error("rank {rank} failed: {cause}")]
     #[non_exhaustive]
@@ -53,6 +62,18 @@ pub enum Error {
     JobEnded(String),
 }
 
+/// An `Arc` of an error is an error too, so as a source it would hide the one inside from `downcast_ref`.
+#[derive(Clone)]
+pub struct Foreign(Arc<dyn error::Error + Send + Sync>);
+
+impl Deref for Foreign {
+    type Target = dyn error::Error + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
 impl Error {
     /// An [`Error::File`].
     pub fn file(path: impl Into<PathBuf>, cause: impl fmt::Display) -> Self {
@@ -62,6 +83,11 @@ impl Error {
     /// An [`Error::Invalid`].
     pub fn invalid(message: impl fmt::Display) -> Self {
         Self::Invalid(message.to_string())
+    }
+
+    #[doc(hidden)]
+    pub fn item(index: usize, source: Box<dyn error::Error + Send + Sync>) -> Self {
+        Self::Item { index, source: Foreign(source.into()) }
     }
 
     #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use std::iter::FusedIterator;
 use std::sync::Arc;
-use std::{fmt, vec};
+use std::{error, fmt, vec};
 
 use ebbtide_device::Result;
 use rand::seq::SliceRandom;
@@ -37,7 +37,15 @@ pub struct DataLoader<T> {
 
 impl<T: Send + 'static> DataLoader<T> {
     /// Batches of `batch` items, from `load(0)` to `load(len - 1)` in order, with a thread for each core.
-    pub fn new(len: usize, batch: usize, load: impl Fn(usize) -> Result<T> + Send + Sync + 'static) -> Self {
+    ///
+    /// `load` may use `?` on any error. Those of ebbtide reach the loop as they are, and any other as the source of an
+    /// [`Error::Item`](ebbtide_device::Error::Item).
+    pub fn new(
+        len: usize,
+        batch: usize,
+        load: impl Fn(usize) -> Result<T, Box<dyn error::Error + Send + Sync>> + Send + Sync + 'static,
+    ) -> Self {
+        let load = move |index| load(index).map_err(|error| unbox(error, index));
         let threads = thread_for_each_core();
         Self { len, batch, load: Arc::new(load), seed: None, drop_last: false, threads, shard: [0, 1] }
     }
@@ -88,6 +96,12 @@ impl<T: Send + 'static> DataLoader<T> {
         let items = Prefetcher::start(self.threads, batch.min(order.len()), self.load.clone())?;
         Ok(Epoch { batch, unrequested: order.into_iter(), items })
     }
+}
+
+fn unbox(error: Box<dyn error::Error + Send + Sync>, index: usize) -> ebbtide_device::Error {
+    let own = error.downcast::<ebbtide_device::Error>().map(|own| *own);
+    let own = own.or_else(|other| other.downcast::<Error>().map(|of_data| (*of_data).into()));
+    own.unwrap_or_else(|foreign| ebbtide_device::Error::item(index, foreign))
 }
 
 impl<T> fmt::Debug for DataLoader<T> {

@@ -1,9 +1,10 @@
+use std::error::Error as _;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::thread;
 use std::time::Duration;
+use std::{fs, io, thread};
 
-use ebbtide_data::DataLoader;
+use ebbtide_data::{DataLoader, Photo};
 use ebbtide_device::Error;
 
 use crate::loader::wait_for;
@@ -115,9 +116,25 @@ fn the_items_of_a_batch_load_at_the_same_time() {
 
 #[test]
 fn a_bad_item_fails_its_own_batch_only() {
-    let loader = DataLoader::new(5, 2, |index| if index == 2 { Err(Error::invalid("torn")) } else { Ok(index) });
+    let loader = DataLoader::new(5, 2, |index| if index == 2 { Err(Error::invalid("torn").into()) } else { Ok(index) });
     let all: Vec<_> = loader.epoch(0).unwrap().map(|batch| batch.map_err(|error| error.to_string())).collect();
     assert_eq!(all, [Ok(vec![0, 1]), Err("torn".into()), Ok(vec![4])]);
+}
+
+#[test]
+fn own_errors_pass_through_and_others_become_the_source() {
+    let folder = tempfile::tempdir().unwrap();
+    let missing = folder.path().join("missing");
+    let loader = DataLoader::new(3, 1, move |index| match index {
+        0 => Err(Error::NoData)?,
+        1 => Ok(Photo::open(&missing)?.rgb().len()),
+        _ => Ok(fs::read(&missing)?.len()),
+    });
+    let errors: Vec<_> = loader.epoch(0).unwrap().map(Result::unwrap_err).collect();
+    assert!(matches!(errors[..], [Error::NoData, Error::File { .. }, Error::Item { index: 2, .. }]), "{errors:?}");
+    let source = errors[2].source().unwrap().downcast_ref::<io::Error>().unwrap();
+    assert_eq!(source.kind(), io::ErrorKind::NotFound);
+    assert_eq!(errors[2].to_string(), format!("item 2 failed to load: {source}"));
 }
 
 #[test]
