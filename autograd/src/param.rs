@@ -63,8 +63,7 @@ impl Param {
     #[track_caller]
     pub fn set(&self, value: Tensor) -> ebbtide_device::Result<()> {
         let old = self.tensor();
-        let fits = value.shape() == old.shape() && value.dtype() == old.dtype() && value.device() == old.device();
-        assert!(fits, "Param::set: {value:?} cannot replace {old:?}");
+        assert!(value.is_like(&old), "Param::set: {value:?} cannot replace {old:?}");
         let value = own_storage(value, old.layout().packed());
         value.check()?;
         *self.0.value.lock() = Some(value.booked_as(Category::Weights));

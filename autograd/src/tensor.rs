@@ -124,6 +124,10 @@ impl Tensor {
         Self { storage: self.storage, view: View { layout, ..self.view }, edge: None }
     }
 
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.shape() == other.shape() && self.dtype() == other.dtype() && self.device() == other.device()
+    }
+
     pub(crate) fn fills_storage(&self) -> bool {
         let whole = self.storage.buffer.as_ref().map_or(true, |buffer| buffer.bytes() == self.view.bytes());
         whole && self.layout().offset == 0 && self.layout().is_dense()

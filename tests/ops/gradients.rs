@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         norm,
         clip_norm,
         no_parameters_have_no_norm,
+        a_gradient_can_be_replaced
     ]
 }
 
@@ -107,4 +108,13 @@ fn clip_norm(device: &Device) {
 fn no_parameters_have_no_norm(device: &Device) {
     let mut gradients = vector(&[1.0], device).tracked().backward().unwrap();
     assert!(gradients.len() == 1 && gradients.norm().is_none() && gradients.clip_norm(1.0).is_none());
+}
+
+fn a_gradient_can_be_replaced(device: &Device) {
+    let weight = Param::new(vector(&[1.0, 2.0], device));
+    let mut gradients = with_slopes([(weight.tensor(), vector(&[0.5, -3.0], device))]);
+    let clipped = gradients.get(&weight).unwrap().clone().clamp(-1.0, 1.0);
+    gradients.insert(&weight, clipped * weight.tensor());
+    assert_exactly("the new gradient", gradients.get(&weight).unwrap(), &[0.5, -2.0]);
+    assert!(gradients.len() == 1 && !gradients.get(&weight).unwrap().is_tracked());
 }

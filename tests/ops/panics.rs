@@ -1,6 +1,6 @@
 //! A mistake of shape or dtype panics at the caller's line, and names the op and the shapes.
 
-use ebbtide::{AttentionOptions, ConvOptions, DType, Device, Generator, Param, PoolOptions, Tensor, op::grad_check};
+use ebbtide::{op::grad_check, prelude::*};
 use ebbtide_testing::{Case, cases};
 
 use crate::failure::{Failure, catch};
@@ -92,6 +92,7 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["item", "[2]"], || x(&[2]).item::<f32>());
     expect_panic(&["backward", "[2]"], || x(&[2]).tracked().backward());
     expect_panic(&["backward_from", "[2]", "[3]"], || x(&[2]).tracked().backward_from(x(&[3])));
+    expect_panic(&["insert", "[2]", "[3]"], || Gradients::default().insert(&Param::new(x(&[2])), x(&[3])));
     expect_panic(&["Param::set", "[2]", "[3]"], || Param::new(x(&[2])).set(x(&[3])));
 }
 
@@ -117,6 +118,7 @@ fn wrong_dtypes(device: &Device) {
     expect_panic(&["grad_check", "bf16[2, 2]"], || grad_check(&[float.clone(), half.clone()], |x| x[0].clone()));
     expect_panic(&["cross_entropy", "f32[2]"], || float.clone().cross_entropy(float.clone().sum([0])));
     expect_panic(&["tracked", "i32[2, 2]"], || int.clone().tracked());
+    expect_panic(&["insert", "bf16[2, 2]"], || Gradients::default().insert(&Param::new(float.clone()), half.clone()));
     expect_panic(&["Param::new", "i32[2, 2]"], || Param::new(int.clone()));
 }
 
@@ -138,6 +140,7 @@ fn settings_out_of_range(device: &Device) {
 fn operands_on_two_devices(device: &Device) {
     let [here, there] = [device, &Device::dry()].map(|device| Tensor::zeros([1, 1, 2, 2], DType::F32, device));
     let (words, plain) = (["another device", "on dry"], ConvOptions::new());
+    expect_panic(&["insert", "on dry"], || Gradients::default().insert(&Param::new(here.clone()), there.clone()));
     expect_panic(&words, || here.clone() + there.clone());
     expect_panic(&words, || here.clone().matmul(there.clone()));
     expect_panic(&words, || here.clone().linear(there.clone().reshape([2, 2]), None));

@@ -21,9 +21,23 @@ impl Gradients {
         self.0.remove(&param.leaf())
     }
 
-    #[doc(hidden)]
+    /// Sets a parameter's gradient, which must have its shape, dtype and device.
+    ///
+    /// ```
+    /// # use ebbtide_autograd::*;
+    /// # use ebbtide_device::{DType, Device};
+    /// # let weight = Param::new(Tensor::ones([3], DType::F32, &Device::dry()));
+    /// let mut gradients = weight.tensor().exp().sum_all().backward()?;
+    /// if let Some(gradient) = gradients.remove(&weight) {
+    ///     gradients.insert(&weight, gradient.clamp(-1.0, 1.0));
+    /// }
+    /// # Ok::<(), ebbtide_device::Error>(())
+    /// ```
+    #[track_caller]
     pub fn insert(&mut self, param: &Param, gradient: Tensor) {
-        self.0.insert(param.leaf(), gradient);
+        let value = param.tensor();
+        assert!(gradient.is_like(&value), "Gradients::insert: {gradient:?} is no gradient of {value:?}");
+        self.0.insert(param.leaf(), gradient.detach());
     }
 
     /// The gradient of a tensor from [`Tensor::tracked`] or [`Param::tensor`].
