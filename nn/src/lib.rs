@@ -6,6 +6,7 @@
 // The derive names this crate by its absolute path.
 extern crate self as ebbtide_nn;
 
+mod containers;
 mod init;
 mod layers;
 mod module;

@@ -4,7 +4,13 @@ use ebbtide_testing::{Case, cases};
 use crate::support::{names, random, read};
 
 pub fn cases() -> Vec<Case> {
-    cases![fields_give_names, generics_tuples_and_enums, modes_reach_every_layer, freezing_stops_gradients]
+    cases![
+        fields_give_names,
+        generics_tuples_and_enums,
+        modes_reach_every_layer,
+        freezing_stops_gradients,
+        tuples_and_borrows_are_modules
+    ]
 }
 
 fn fields_give_names(device: &Device) {
@@ -81,4 +87,19 @@ fn freezing_stops_gradients(device: &Device) {
     second.unfreeze();
     assert_eq!(gradients().len(), 4);
     assert!(!second.running_mean.is_trainable());
+}
+
+fn tuples_and_borrows_are_modules(device: &Device) {
+    let init = &mut Init::new(device, 0);
+    let mut encoder = vec![(Linear::new(1, 1, init), RmsNorm::new(1, init), Dropout::new(1.0, init))];
+    let mut decoder = Param::new(init.constant([1], 3.0));
+    encoder[0].1.weight.set(init.constant([1], 2.0)).unwrap();
+    let gradients = (encoder[0].1.weight.tensor() * decoder.tensor()).backward().unwrap();
+
+    let mut both = (&mut encoder, &mut decoder);
+    assert_eq!(names(&both), ["0.0.0.weight", "0.0.0.bias", "0.0.1.weight", "1"]);
+    both.set_training(false);
+    Sgd::new(1.0).step(&mut both, gradients).unwrap();
+    assert_eq!([read(&encoder[0].1.weight.tensor()), read(&decoder.tensor())], [[-1.0], [1.0]]);
+    assert_eq!(read(&encoder[0].2.forward(decoder.tensor())), [1.0]);
 }
