@@ -28,7 +28,7 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["linear", "[2, 3]", "[3, 5]"], || x(&[2, 3]).linear(x(&[3, 5]), None));
     expect_panic(&["layer_norm", "[2, 3]", "[4]"], || x(&[2, 3]).layer_norm(x(&[3]), Some(x(&[4])), 0.0));
     expect_panic(&["rms_norm", "[2, 3]", "[2]"], || x(&[2, 3]).rms_norm(x(&[2]), 0.0));
-    expect_panic(&["group_norm", "[1, 3, 4, 5]", "2 groups"], || map().group_norm(2, x(&[3]), x(&[3]), 0.0));
+    expect_panic(&["group_norm", "[1, 3, 4, 5]", "2 groups"], || map().group_norm(2, x(&[3]), None, 0.0));
     let labels = Tensor::zeros([7], DType::I32, device);
     expect_panic(&["linear_cross_entropy", "[2, 3]", "[7]"], || x(&[2, 3]).linear_cross_entropy(x(&[5, 3]), labels));
     expect_panic(&["linear", "[5, 3]", "[4]"], || x(&[2, 3]).linear(x(&[5, 3]), Some(x(&[4]))));

@@ -72,12 +72,20 @@ fn group_norm(device: &Device) {
     for (shape @ [_, channels, height, width], groups) in maps {
         let op = |x| {
             let [x, weight, bias] = split(x);
-            x.group_norm(groups, weight, bias, EPS)
+            x.group_norm(groups, weight, Some(bias), EPS)
         };
         Check::new("group_norm", [off_centre(&shape), weight(&[channels]), weight(&[channels])]).run(device, op, |x| {
             let [weight, bias] = [&x[1], &x[2]].map(|vector| vector.reshape(&[channels, 1, 1]));
             let x = normalised(&x[0], channels / groups * height * width, true);
             x.zip(&weight, |x, weight| x * weight).zip(&bias, |x, bias| x + bias)
+        });
+        let op = |x| {
+            let [x, weight] = split(x);
+            x.group_norm(groups, weight, None, EPS)
+        };
+        Check::new("group_norm without a bias", [off_centre(&shape), weight(&[channels])]).run(device, op, |x| {
+            let weight = x[1].reshape(&[channels, 1, 1]);
+            normalised(&x[0], channels / groups * height * width, true).zip(&weight, |x, weight| x * weight)
         });
     }
 }
@@ -87,7 +95,7 @@ fn a_large_mean_costs_no_digits(device: &Device) {
     let expected = normalised(&Array::new(&[512], &values), 256, true).to_f32();
     let (x, ones) = (Tensor::from_slice(&values, [2, 256], device), |len| Tensor::ones([len], DType::F32, device));
     assert_close(&x.clone().layer_norm(ones(256), None, EPS), &expected, 1e-3);
-    assert_close(&x.reshape([1, 8, 8, 8]).group_norm(2, ones(8), ones(8) * 0.0, EPS), &expected, 1e-3);
+    assert_close(&x.reshape([1, 8, 8, 8]).group_norm(2, ones(8), None, EPS), &expected, 1e-3);
 }
 
 fn a_residual_gradient_is_added_in_place(device: &Device) {

@@ -71,7 +71,7 @@ impl Program<'_> {
                 x.normalize_batch([scale.tensor(), shift.tensor()], 0.1, residual, true)[0].clone()
             }
             19 => x.transpose(1, 3).layer_norm(scale.tensor(), Some(shift.tensor()), 0.1).transpose(1, 3),
-            20 => x.group_norm(2, scale.tensor(), shift.tensor(), 0.1).gelu(),
+            20 => x.group_norm(2, scale.tensor(), Some(shift.tensor()), 0.1).gelu(),
             21 => x.attention(self.operand(), self.operand(), AttentionOptions::new().causal()),
             22 => x.clone().gt(0.0).if_else(x, self.operand().silu()),
             23 => x.sort(1, Order::Descending).0,

@@ -13,6 +13,12 @@ use crate::{Call, TapeEntry, Tensor};
 struct Grouping([usize; 3]);
 
 impl Grouping {
+    /// A vector `[C]` as `f32 [groups, members]`, off the tape.
+    #[track_caller]
+    fn by_group(self, vector: Tensor) -> Tensor {
+        vector.detach().cast(DType::F32).reshape(&self.0[1..])
+    }
+
     /// One value for each channel of each image, in a shape that broadcasts against the map.
     #[track_caller]
     fn spread(self, values: Tensor) -> Tensor {
@@ -44,29 +50,36 @@ impl Grouping {
 }
 
 impl Tensor {
-    /// `(x - mean) / sqrt(variance + eps) * weight + bias` for `[N, C, H, W]`, with a weight and a bias `[C]`. Each
+    /// `(x - mean) / sqrt(variance + eps) * weight + bias` for `[N, C, H, W]`, with a weight and any bias `[C]`. Each
     /// image has a mean and a variance for each of `groups` runs of channels. The result lies channels-last.
     /// Saves the input, the weight, and two numbers a group.
     #[track_caller]
-    pub fn group_norm(self, groups: usize, weight: Tensor, bias: Tensor, eps: f32) -> Self {
+    pub fn group_norm(self, groups: usize, weight: Tensor, bias: Option<Tensor>, eps: f32) -> Self {
         let ([images, channels, height, width], dtype) = (self.expect_map("group_norm"), self.dtype());
         assert!(groups > 0 && channels % groups == 0, "group_norm: the channels of {self:?} make no {groups} groups");
-        let fits = weight.shape() == [channels] && bias.shape() == [channels];
-        assert!(fits, "group_norm needs a weight and a bias [C], got {self:?}, {weight:?} and {bias:?}");
+        let fits = bias.iter().chain([&weight]).all(|vector| vector.shape() == [channels]);
+        assert!(fits, "group_norm needs a weight and any bias [C], got {self:?}, {weight:?} and {bias:?}");
         assert!(eps >= 0.0, "group_norm needs an eps of at least 0, got {eps}");
         if self.count() == 0 {
-            return self + (weight.cast(dtype) + bias.cast(dtype)).reshape([channels, 1, 1]);
+            // This gives each vector a gradient of zeros.
+            return bias
+                .into_iter()
+                .chain([weight])
+                .fold(self, |y, vector| y + vector.cast(dtype).reshape([channels, 1, 1]));
         }
         let (grouping, pixels) = (Grouping([images, groups, channels / groups]), (height * width) as f32);
 
-        let entry = TapeEntry::new([&self, &weight, &bias]);
+        let entry = TapeEntry::new([Some(&self), Some(&weight), bias.as_ref()]);
         let x = self.detach().channels_last();
-        let [weight, bias] = [weight, bias].map(|vector| vector.detach().cast(DType::F32).reshape(&grouping.0[1..]));
+        let weight = grouping.by_group(weight);
         let [mean, variance] = grouping.moments(&x, pixels);
         let gain = 1.0 / (variance + eps).sqrt();
         let saved = entry.wants_any().then(|| [&x, &weight, &mean, &gain].map(Tensor::save));
         let scale = gain * weight;
-        let shift = bias - mean * scale.clone();
+        let shift = match bias {
+            Some(bias) => grouping.by_group(bias) - mean * scale.clone(),
+            None => -mean * scale.clone(),
+        };
         let y = map(MapOp::MulAdd, [x, grouping.spread(scale), grouping.spread(shift)], dtype);
         let Some(saved) = saved else { return y };
 

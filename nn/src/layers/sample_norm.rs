@@ -116,6 +116,6 @@ impl GroupNorm {
     /// `[N, channels, H, W]` to the same shape. Saves the input.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
-        x.group_norm(self.groups, self.weight.tensor(), self.bias.tensor(), self.eps)
+        x.group_norm(self.groups, self.weight.tensor(), Some(self.bias.tensor()), self.eps)
     }
 }
