@@ -31,7 +31,7 @@ fn a_loaded_optimizer_takes_the_same_steps(device: &Device) {
     for (make, stop) in makers.into_iter().flat_map(|make| [0, 1, 2].map(|stop| (make, stop))) {
         let (mut first, mut straight) = (make(), model(0, device));
         train(&mut *first, &mut straight, 0..stop);
-        first.save(&straight, &path, &[("note", "kept")]).unwrap();
+        first.save(&straight, path.to_str().unwrap(), &[("note", "kept")]).unwrap();
         train(&mut *first, &mut straight, stop..4);
 
         let (mut second, mut resumed, file) = (make(), model(5, device), Weights::open(&path).unwrap());

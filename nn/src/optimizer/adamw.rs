@@ -88,7 +88,7 @@ impl Optimizer for AdamW {
         self.lr = non_negative("a learning rate", lr);
     }
 
-    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+    fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
         self.states.save(&NAMES, model, path, metadata)
     }
 

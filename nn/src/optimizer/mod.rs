@@ -21,23 +21,33 @@ use crate::{Module, Weights};
 /// Moves a model's weights along their gradients.
 ///
 /// What the methods promise holds for [`Sgd`] and [`AdamW`]. One of your own can compute new values under `no_grad` and
-/// store them with `Param::set`, and need not implement `save` and `load`.
+/// store them with `Param::set`, and need not implement `save_to` and `load`.
 pub trait Optimizer {
     /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`.
     ///
     /// It allocates before it writes: if a gradient carries an error or memory runs out, no weight and no state has
     /// changed, and the loop can go on. It overwrites each weight in place, unless a tensor still holds the old value.
+    #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()>;
 
     /// The learning rate, before any [`ParamGroup`]'s factor.
     fn lr(&self) -> f32;
 
     /// Sets the learning rate from the next step on, such as to [`Schedule::at`].
+    #[track_caller]
     fn set_lr(&mut self, lr: f32);
 
     /// Writes `model`'s parameters and their state in this optimiser as one safetensors file, which appears whole or
     /// not at all. Settings such as the learning rate are not in it. Keys that start with `optimizer` are reserved.
-    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+    fn save(&self, model: &dyn Module, path: impl AsRef<Path>, metadata: &[(&str, &str)]) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.save_to(model, path.as_ref(), metadata)
+    }
+
+    /// What [`save`](Self::save) calls. It is the one to implement, and the one that a `&dyn Optimizer` has.
+    fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
         let _ = (model, metadata);
         Err(Error::file(path, "this optimiser cannot save its state"))
     }
@@ -48,6 +58,28 @@ pub trait Optimizer {
     fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
         let _ = model;
         Err(Error::file(&file.path, "this optimiser cannot load its state"))
+    }
+}
+
+impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
+    fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
+        O::step(self, model, gradients)
+    }
+
+    fn lr(&self) -> f32 {
+        O::lr(self)
+    }
+
+    fn set_lr(&mut self, lr: f32) {
+        O::set_lr(self, lr);
+    }
+
+    fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+        O::save_to(self, model, path, metadata)
+    }
+
+    fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
+        O::load(self, model, file)
     }
 }
 

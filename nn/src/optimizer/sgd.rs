@@ -79,7 +79,7 @@ impl Optimizer for Sgd {
         self.kernel.lr = non_negative("a learning rate", lr);
     }
 
-    fn save(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+    fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
         self.states.save(&self.names(), model, path, metadata)
     }
 
