@@ -1,8 +1,8 @@
-use ebbtide::{DType, Device, Tensor, no_grad};
-use ebbtide_testing::{Case, cases};
+use ebbtide::{DType, Device, Error, Gradients, Tensor, no_grad};
+use ebbtide_testing::{Case, cases, new_device_like};
 
 use crate::{
-    check::{Check, only},
+    check::{Check, assert_exactly, only},
     input::activation,
     reference::Array,
 };
@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         changes_of_layout,
         views_copy_nothing,
         ops_that_change_nothing_obey_no_grad,
+        views_and_copies_of_a_leaf_serve_many_passes
     ]
 }
 
@@ -138,4 +139,20 @@ fn ops_that_change_nothing_obey_no_grad(device: &Device) {
     for (index, op) in ops.into_iter().enumerate() {
         assert!(op(x.clone()).is_tracked() && !no_grad(|| op(x.clone())).is_tracked(), "op {index}");
     }
+}
+
+fn views_and_copies_of_a_leaf_serve_many_passes(device: &Device) {
+    let x = Tensor::arange(0..6, DType::F32, device).reshape([2, 3]).tracked();
+    let share = |x: Tensor| {
+        let copied = x.cast(DType::BF16).transpose(0, 1).contiguous().to_device(&new_device_like(device));
+        copied.reshape([6]).slice(0, 2..).unsqueeze(0).broadcast_to([2, 4])
+    };
+    let pass = |shared: &Tensor, earlier| (shared.clone() * shared.clone()).sum_all().backward_onto(earlier);
+    let shared = share(x.clone());
+    let gradients = (0..3).fold(Gradients::default(), |earlier, _| pass(&shared, earlier).unwrap());
+    assert_exactly("three passes", gradients.of(&x).unwrap(), &[0.0, 12.0, 24.0, 0.0, 48.0, 60.0]);
+
+    let shared = share(x.tanh());
+    let gradients = pass(&shared, Gradients::default()).unwrap();
+    assert!(matches!(pass(&shared, gradients), Err(Error::GraphConsumed)));
 }

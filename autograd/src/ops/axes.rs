@@ -14,7 +14,7 @@ impl Tensor {
         let stride = (axis..shape.len()).map(|later| shape[later].max(1) * strides[later]).max().unwrap_or(1);
         let with = |old: Shape, new| old[..axis].iter().chain(&[new]).chain(&old[axis..]).copied().collect();
         let layout = Layout { shape: with(shape, 1), strides: with(strides, stride), offset };
-        TapeEntry::new([&self]).record(self.with_layout(layout), move |dy, slots| slots.add(0, dy.squeeze(axis)))
+        TapeEntry::new([&self]).record_view(self.with_layout(layout), move |dy, slots| slots.add(0, dy.squeeze(axis)))
     }
 
     /// A view without `axis`, whose size must be 1. Saves nothing.

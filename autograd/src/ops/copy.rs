@@ -19,7 +19,7 @@ impl Tensor {
         }
         let entry = TapeEntry::new([dtype.is_float().then_some(&self)]);
         let layout = self.layout().packed();
-        entry.record(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
+        entry.record_view(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
     }
 
     /// The same values, row-major in memory and 16-byte aligned. It copies only if they are not.
@@ -47,7 +47,7 @@ impl Tensor {
             same.view.layout = Layout { offset, ..layout };
             return same;
         }
-        TapeEntry::new([&self]).record(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
+        TapeEntry::new([&self]).record_view(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
     }
 
     #[track_caller]

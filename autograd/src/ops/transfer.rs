@@ -40,7 +40,7 @@ impl Tensor {
         let mut bytes = vec![0; self.view.bytes()];
         let read = self.read_into(&mut bytes, self.dtype());
         let moved = Self::from_bytes(read.map(|()| &bytes[..]), self.shape(), self.dtype(), device);
-        entry.record(moved, move |dy, slots| slots.add(0, dy.to_device(&home)))
+        entry.record_view(moved, move |dy, slots| slots.add(0, dy.to_device(&home)))
     }
 
     #[track_caller]

@@ -22,7 +22,7 @@ impl Tensor {
         let entry = TapeEntry::new([&self]);
         let source = if self.layout().reshape(shape).is_some() { self } else { self.detach().contiguous() };
         let layout = source.layout().reshape(shape).expect("row-major data takes any shape");
-        entry.record(source.with_layout(layout), move |dy, slots| slots.add(0, dy.reshape(old)))
+        entry.record_view(source.with_layout(layout), move |dy, slots| slots.add(0, dy.reshape(old)))
     }
 
     /// Merges the axes from `first` on into one. It copies when [`reshape`](Self::reshape) does.
@@ -44,7 +44,7 @@ impl Tensor {
             return self.unchanged();
         }
         let (entry, layout) = (TapeEntry::new([&self]), self.layout().permute(&axes));
-        entry.record(self.with_layout(layout), move |dy, slots| slots.add(0, dy.permute(inverse)))
+        entry.record_view(self.with_layout(layout), move |dy, slots| slots.add(0, dy.permute(inverse)))
     }
 
     /// A view with two axes swapped.
@@ -66,7 +66,7 @@ impl Tensor {
         let Some(layout) = self.layout().broadcast_to(shape) else {
             panic!("{self:?} does not broadcast to {shape:?}")
         };
-        TapeEntry::new([&self]).record(self.with_layout(layout), |dy, slots| slots.add(0, dy))
+        TapeEntry::new([&self]).record_view(self.with_layout(layout), |dy, slots| slots.add(0, dy))
     }
 
     /// A view of `len` positions along `axis`, from `start`.
@@ -91,7 +91,7 @@ impl Tensor {
         }
         let part = move |whole: Layout| whole.slice(axis, start, len, step);
         let (entry, whole) = (TapeEntry::new([&self]), self.layout());
-        entry.record(self.with_layout(part(whole)), move |dy, slots| {
+        entry.record_view(self.with_layout(part(whole)), move |dy, slots| {
             let total = slots.take(0).unwrap_or_else(|| Tensor::filled(whole.packed(), 0.0, dy.dtype(), dy.device()));
             let add = Call::new(dy.device(), Map { op: MapOp::Add, in_place: Some(0) });
             slots.add(0, add.input(&dy).update_part(total, part).run());

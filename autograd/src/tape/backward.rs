@@ -12,7 +12,7 @@ impl Tensor {
     /// The gradients of this loss, which has one element.
     ///
     /// Each entry of the tape runs once, newest first, and frees what it saved at once. So the graph is gone
-    /// afterwards, and on an error too.
+    /// afterwards, and on an error too. Only views, casts and other copies of a parameter or a tracked input last.
     ///
     /// ```
     /// # use ebbtide_autograd::*;

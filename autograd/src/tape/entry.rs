@@ -167,6 +167,21 @@ impl TapeEntry {
         self.record_outputs(outputs, Box::new(rule), None)
     }
 
+    /// Like `record`, for a view or a copy of one input. Its rule saves nothing, so it serves any number of passes.
+    pub(crate) fn record_view(
+        self,
+        view: Tensor,
+        rule: impl Fn(Tensor, &mut Slots<'_>) + Clone + Send + Sync + 'static,
+    ) -> Tensor {
+        if !self.wants_any() {
+            return view.detach();
+        }
+        let rule = move |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
+            rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
+        };
+        self.record_views(vec![view], rule).remove(0)
+    }
+
     /// Like `record_many`, for a rule that saves nothing. Each output may then have a backward pass of its own.
     pub(crate) fn record_views(
         self,
