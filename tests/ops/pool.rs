@@ -89,7 +89,8 @@ fn a_nan_wins(device: &Device) {
 }
 
 fn avg_pool(device: &Device) {
-    for (shape, window) in POOLS {
+    let large = [([1, 8, 32, 32], [[32, 32], [32, 32], [0, 0]]), ([2, 3, 20, 33], [[17, 31], [3, 2], [8, 1]])];
+    for (shape, window) in POOLS.into_iter().chain(large) {
         let mean = |values: Vec<Real>| values.into_iter().sum::<Real>() / (window[0][0] * window[0][1]) as f64;
         let check = Check::new(format!("avg_pool2d with {window:?}"), [activation(&shape)]);
         check.run(device, |x| only(x).avg_pool2d(options(window)), |x| pool(&x[0], window, mean));

@@ -7,7 +7,9 @@ use super::{Pair, pair::window_count};
 use crate::{Call, TapeEntry, Tensor};
 
 /// A byte names the winner within a window.
-const MOST_WINDOW_POSITIONS: usize = 256;
+const MOST_FOR_MAXIMUM: usize = 256;
+/// A GPU counts a window's positions in an `i32`.
+const MOST_FOR_MEAN: usize = 1 << 30;
 
 /// A pooling window. By default its stride is its size, and there is no padding.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +17,7 @@ const MOST_WINDOW_POSITIONS: usize = 256;
 pub struct PoolOptions(Window);
 
 impl PoolOptions {
-    /// A window of at most 256 positions.
+    /// A window of this height and width. Max pooling takes at most 256 positions.
     pub fn new(size: impl Into<Pair>) -> Self {
         let Pair(size) = size.into();
         Self(Window { size, stride: size, padding: [0; 2] })
@@ -32,12 +34,12 @@ impl PoolOptions {
     }
 
     #[track_caller]
-    fn output_shape(self, op: &str, x: &Tensor) -> [usize; 4] {
+    fn output_shape(self, op: &str, x: &Tensor, most: usize) -> [usize; 4] {
         let ([n, c, h, w], Window { size, stride, padding }) = (x.expect_map(op), self.0);
-        let is_valid = size[0] * size[1] <= MOST_WINDOW_POSITIONS && (0..2).all(|axis| 2 * padding[axis] <= size[axis]);
+        let is_valid = size[0].saturating_mul(size[1]) <= most && (0..2).all(|axis| padding[axis] <= size[axis] / 2);
         assert!(
             is_valid,
-            "{op}: a window has at most 256 positions, and padding of at most half its size: {:?}",
+            "{op}: a window has at most {most} positions, and padding of at most half its size: {:?}",
             self.0
         );
         match window_count([h, w], size, stride, padding).filter(|_| h > 0 && w > 0) {
@@ -51,7 +53,8 @@ impl Tensor {
     /// The largest value in each window of `[N, C, H, W]`. Saves a byte for each output.
     #[track_caller]
     pub fn max_pool2d(self, options: PoolOptions) -> Self {
-        let (shape, x_shape, dtype) = (options.output_shape("max_pool2d", &self), self.dims(), self.dtype());
+        let (shape, x_shape, dtype) =
+            (options.output_shape("max_pool2d", &self, MOST_FOR_MAXIMUM), self.dims(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let call = Call::new(x.device(), MaxPool(options.0)).input(&x).output_channels_last(shape, dtype);
         if !entry.wants_any() {
@@ -69,7 +72,8 @@ impl Tensor {
     /// The mean of each window of `[N, C, H, W]`, where padding counts as zeros.
     #[track_caller]
     pub fn avg_pool2d(self, options: PoolOptions) -> Self {
-        let (shape, x_shape, dtype) = (options.output_shape("avg_pool2d", &self), self.dims(), self.dtype());
+        let (shape, x_shape, dtype) =
+            (options.output_shape("avg_pool2d", &self, MOST_FOR_MEAN), self.dims(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), AvgPool(options.0)).input(&x).output_channels_last(shape, dtype).run();
         entry.record(y, move |dy, slots| {

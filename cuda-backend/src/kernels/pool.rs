@@ -23,13 +23,14 @@ fn window_fields(window: Window, pooled: &Array) -> Vec<u64> {
             && padding[axis] <= size[axis] / 2
             && pooled.shape[2 + axis].saturating_sub(1) * stride[axis] <= MAX_SIDE
     };
-    assert!(fits(0) && fits(1) && size[0] * size[1] <= 256, "{window:?} cannot make {pooled:?}");
+    assert!(fits(0) && fits(1) && size[0] * size[1] <= MAX_SIDE, "{window:?} cannot make {pooled:?}");
     let plain = [size, padding].map(|pair| pair.map(|value| value as u64));
     [plain.as_flattened(), stride.map(divisor).as_flattened()].concat()
 }
 
 #[track_caller]
-fn winners_address(winners: &Array, pooled: &Array) -> u64 {
+fn winners_address(winners: &Array, pooled: &Array, window: Window) -> u64 {
+    assert!(window.size[0] * window.size[1] <= 256, "a byte cannot name the winner in {window:?}");
     check::laid_out_like(winners, DType::U8, pooled);
     assert!(winners.count() == 0 || winners.address.is_multiple_of(8), "the winners {winners:?} are not aligned");
     winners.address
@@ -39,7 +40,7 @@ pub(super) fn max_pool(&MaxPool(window): &MaxPool, call: &CudaCall) -> Result<()
     let [x] = check::exactly(call.inputs);
     let (y, winners) = match call.outputs {
         [y] => (y, 0),
-        [y, winners] => (y, winners_address(winners, y)),
+        [y, winners] => (y, winners_address(winners, y, window)),
         outputs => panic!("max pooling has one or two outputs, got {outputs:?}"),
     };
     let (maps, window) = (Maps::new(x, y), window_fields(window, y));
@@ -50,8 +51,9 @@ pub(super) fn max_pool(&MaxPool(window): &MaxPool, call: &CudaCall) -> Result<()
 
 pub(super) fn max_pool_backward(&MaxPoolBackward(window): &MaxPoolBackward, call: &CudaCall) -> Result<()> {
     let ([dy, winners], [dx]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let winners = winners_address(winners, dy, window);
     let (maps, window) = (Maps::new(dy, dx), window_fields(window, dy));
-    let arguments = [dy.into(), winners_address(winners, dy).into(), dx.into(), words(&maps.fields), words(&window)];
+    let arguments = [dy.into(), winners.into(), dx.into(), words(&maps.fields), words(&window)];
     // SAFETY: each thread writes its own pack, and clips its reads to `dy`. A winner is compared, never followed.
     unsafe { call.launch(&SOURCE, packed!("max_pool_backward", maps.pack), maps.grid, &arguments) }
 }

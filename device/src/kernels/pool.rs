@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
-    /// At most 256 positions in all.
+    /// At most 2³⁰ positions in all, and 256 in max pooling.
     pub size: [usize; 2],
     pub stride: [usize; 2],
     /// At most half of the size.

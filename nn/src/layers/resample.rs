@@ -38,7 +38,7 @@ impl MaxPool2d {
 pub struct AvgPool2d(#[module(skip)] PoolOptions);
 
 impl AvgPool2d {
-    /// A window of at most 256 positions.
+    /// A window of this height and width.
     pub fn new(size: impl Into<Pair>) -> Self {
         Self(PoolOptions::new(size))
     }
