@@ -57,7 +57,9 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["transpose", "[2, 3]"], || x(&[2, 3]).transpose(2, 0));
     expect_panic(&["broadcast", "[2, 3]", "[3]"], || x(&[2, 3]).broadcast_to([3]));
     expect_panic(&["narrow", "[2, 3]"], || x(&[2, 3]).narrow(1, 2, usize::MAX));
-    expect_panic(&["4 axes", "[2, 3]"], || x(&[2, 3]).channels_last());
+    expect_panic(&["BatchNorm2d", "[2, 3]"], || BatchNorm2d::new(3, &mut Init::new(device, 0)).forward(x(&[2, 3])));
+    expect_panic(&["Upsample", "[2, 3]"], || Upsample::new(2).forward(x(&[2, 3])));
+    expect_panic(&["channels_last", "4 axes", "[2, 3]"], || x(&[2, 3]).channels_last());
     expect_panic(&["cat", "[2, 3]", "[2, 4]"], || Tensor::cat([x(&[2, 3]), x(&[2, 4])], 0));
     expect_panic(&["cat", "[2, 3]", "[2]"], || Tensor::cat([x(&[2, 3]), x(&[2])], 1));
     expect_panic(&["stack", "[2, 3]", "[2, 4]"], || Tensor::stack([x(&[2, 3]), x(&[2, 4])], 0));

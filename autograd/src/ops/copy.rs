@@ -33,7 +33,8 @@ impl Tensor {
     /// Convolutions and pooling do this themselves, and their results lie so.
     #[track_caller]
     pub fn channels_last(self) -> Self {
-        let layout = Layout::channels_last(self.dims::<4>().into());
+        assert!(self.shape().len() == 4, "channels_last needs 4 axes, got {self:?}");
+        let layout = Layout::channels_last(self.shape());
         self.to_layout(layout)
     }
 

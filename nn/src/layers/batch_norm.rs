@@ -71,6 +71,7 @@ impl BatchNorm2d {
     /// The norm and the rest of an epilogue, which in training share one pass.
     #[track_caller]
     pub(super) fn forward_then(&self, x: Tensor, residual: Option<Tensor>, relu: bool) -> Tensor {
+        assert!(x.shape().len() == 4, "BatchNorm2d needs [N, C, H, W], got {x:?}");
         let [n, channels, height, width] = x.dims();
         let count = n * height * width;
         if !self.uses_batch_statistics() || count == 0 {

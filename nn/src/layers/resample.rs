@@ -122,6 +122,7 @@ impl Upsample {
     /// `[N, C, H, W]` to `[N, C, H * factor, W * factor]`. Saves nothing.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
+        assert!(x.shape().len() == 4, "Upsample needs [N, C, H, W], got {x:?}");
         let ([_, _, height, width], Pair([down, across])) = (x.dims(), self.factor);
         let size = [height * down, width * across];
         match self.align_corners {
