@@ -22,7 +22,8 @@ pub fn cases() -> Vec<Case> {
         nans_are_kept,
         extreme_inputs_saturate,
         gradients_at_kinks,
-        a_quotient_by_a_number_is_rounded_once
+        a_quotient_by_a_number_is_rounded_once,
+        gradients_at_bounds_and_at_nan
     ]
 }
 
@@ -197,4 +198,13 @@ fn a_quotient_by_a_number_is_rounded_once(device: &Device) {
     }
     let one = (Tensor::from_slice(&[41.0_f32], [1], device) / 41).cast(DType::I32);
     assert_eq!(one.item::<i32>().unwrap(), 1);
+}
+
+fn gradients_at_bounds_and_at_nan(device: &Device) {
+    for dtype in FLOATS {
+        let x = Lie::RowMajor.floats(&[-1.0, 0.0, 1.0, 2.0, f32::NAN], &[5], dtype, device).tracked();
+        let gradient = |y: Tensor| y.sum_all().backward().unwrap().of(&x).unwrap().clone();
+        assert_exactly("relu", &gradient(x.clone().relu()), &[0.0, 0.0, 1.0, 1.0, 0.0]);
+        assert_exactly("clamp", &gradient(x.clone().clamp(0.0, 1.0)), &[0.0, 1.0, 1.0, 0.0, 0.0]);
+    }
 }

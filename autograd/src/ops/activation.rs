@@ -14,7 +14,7 @@ enum Reads {
 }
 
 impl Tensor {
-    /// `max(x, 0)`. Saves its output.
+    /// `max(x, 0)`. A NaN stays NaN. The gradient is 0 there, and at 0. Saves its output.
     #[track_caller]
     pub fn relu(self) -> Self {
         self.unary(MapOp::Relu, MapOp::ReluBackward, Reads::Output)
@@ -113,8 +113,8 @@ impl Tensor {
         entry.record(y, |dy, slots| slots.add(0, dy / saved.take() * 0.5))
     }
 
-    /// Limits floats to `min..=max`. Saves its input. For integers, use [`maximum`](Self::maximum) and
-    /// [`minimum`](Self::minimum).
+    /// Limits floats to `min..=max`. The whole gradient passes at either bound, and none at a NaN, which stays NaN.
+    /// Saves its input. For integers, use [`maximum`](Self::maximum) and [`minimum`](Self::minimum).
     #[track_caller]
     pub fn clamp(self, min: f32, max: f32) -> Self {
         assert!(min <= max, "clamp needs min <= max, got {min} and {max}");
