@@ -24,6 +24,7 @@ mod matmul;
 mod norm;
 mod panics;
 mod parts;
+mod places;
 mod pool;
 mod print;
 mod random;
@@ -65,6 +66,7 @@ fn main() {
         gradients::cases(),
         grad_check::cases(),
         panics::cases(),
+        places::cases(),
         #[cfg(feature = "burn")]
         burn_data::cases(),
         #[cfg(feature = "burn-flex")]

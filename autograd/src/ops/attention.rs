@@ -3,6 +3,7 @@ use ebbtide_device::{
     kernels::{Attention, AttentionBackward, AttentionForward, HEADS_INSIDE},
 };
 
+use super::as_caller;
 use super::copy::ALIGNMENT;
 use crate::{Call, Saved, TapeEntry, Tensor};
 
@@ -88,7 +89,7 @@ impl Tensor {
     pub fn attention(self, keys: Tensor, values: Tensor, options: AttentionOptions) -> Self {
         let sizes = options.describe(&self, &keys, &values);
         let (q, k, v) = (self.with_plain_rows(), keys.with_plain_rows(), values.with_plain_rows());
-        let lengths = options.key_lengths.map(Self::contiguous);
+        let lengths = as_caller(|| options.key_lengths.map(Self::contiguous));
         let (query_layout, key_layout) = (heads_inside(sizes.query_shape()), heads_inside(sizes.key_shape()));
 
         let entry = TapeEntry::new([&q, &k, &v]);

@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, MapOp},
 };
 
-use super::{Pair, map, pair::window_count};
+use super::{Pair, as_caller, map, pair::window_count};
 use crate::{Call, TapeEntry, Tensor};
 
 /// How a convolution steps over its input. By default the stride, the dilation and the groups are 1, and there is no
@@ -129,10 +129,11 @@ impl Tensor {
             Some(scale) => weight.mul_as(scale.reshape([k, 1, 1, 1]), dtype),
             None => weight.cast(dtype),
         };
-        let (x, weight, residual) = (self.channels_last(), weight.channels_last(), residual.map(Self::channels_last));
+        let (x, weight) = (self.channels_last(), weight.channels_last());
+        let residual = as_caller(|| residual.map(Self::channels_last));
         let entry = TapeEntry::new([Some(&x), Some(&weight), bias.as_ref(), residual.as_ref()]);
         let bias_dtype = bias.as_ref().map_or(dtype, Self::dtype);
-        let bias = bias.map(|bias| bias.detach().cast(dtype).contiguous());
+        let bias = as_caller(|| bias.map(|bias| bias.detach().cast(dtype).contiguous()));
         let kernel = ConvForward { settings, bias: bias.is_some(), residual: residual.is_some(), relu };
         let y = forward(kernel, &[Some(&x), Some(&weight), bias.as_ref(), residual.as_ref()], shape);
         let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));

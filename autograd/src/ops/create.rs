@@ -40,6 +40,7 @@ impl Tensor {
     }
 
     /// Zeros of this tensor's shape, dtype, device and order of axes in memory.
+    #[track_caller]
     pub fn zeros_like(&self) -> Self {
         Self::filled(self.layout().packed(), 0.0, self.dtype(), self.device())
     }

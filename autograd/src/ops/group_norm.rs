@@ -5,7 +5,7 @@ use ebbtide_device::{
     kernels::{GroupNormSums, MapOp},
 };
 
-use super::map;
+use super::{as_caller, map};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The shape of a map's channels, image by image and group by group.
@@ -40,7 +40,7 @@ impl Grouping {
     fn moments(self, x: &Tensor, pixels: f32) -> [Tensor; 2] {
         // Distances from the first pixel are of the size of the spread, so a large mean does not use up the digits.
         let origins = x.clone().narrow(2, 0, 1).narrow(3, 0, 1).cast(DType::F32).reshape(self.0);
-        let [squares, offsets] = self.sums(x, origins.clone(), None).map(|sums| sums / pixels);
+        let [squares, offsets] = as_caller(|| self.sums(x, origins.clone(), None).map(|sums| sums / pixels));
         let within_channels = (squares - offsets.clone() * offsets.clone()).relu();
         let of_channels = offsets + origins;
         let mean = of_channels.clone().mean_keep_axes([2]);

@@ -5,6 +5,7 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
+use super::as_caller;
 use crate::{Call, TapeEntry, Tensor};
 
 impl Tensor {
@@ -49,6 +50,6 @@ impl Tensor {
             let fits = part.shape() == first.shape() && part.dtype() == first.dtype();
             assert!(fits, "stack needs one shape and dtype, got {first:?} and {part:?}");
         }
-        Self::cat(parts.into_iter().map(|part| part.unsqueeze(axis)), axis)
+        Self::cat(as_caller(|| Vec::from_iter(parts.into_iter().map(|part| part.unsqueeze(axis)))), axis)
     }
 }

@@ -6,6 +6,7 @@ use ebbtide_device::{
 };
 
 use super::{
+    as_caller,
     loss::mean_over_labelled,
     map,
     matmul::{multiply, product_on},
@@ -67,7 +68,8 @@ fn run_chunks([x, weight, labels]: [Tensor; 3], product: MatMul, wanted: [bool; 
     let weight = padded(weight, width, dtype).reshape([1, width, k]);
 
     let mut total = Tensor::zeros([], DType::F32, &device);
-    let (mut dx, mut dweight) = (wanted[0].then(|| Tensor::zeros([1, rows, k], DType::F32, &device)), None);
+    let (mut dx, mut dweight) =
+        (as_caller(|| wanted[0].then(|| Tensor::zeros([1, rows, k], DType::F32, &device))), None);
     let height = chunk_height(rows, k, width * dtype.size());
     for start in (0..rows.max(1)).step_by(height) {
         let len = height.min(rows - start);

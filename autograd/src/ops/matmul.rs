@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{MapOp, MatMul},
 };
 
-use super::map;
+use super::{as_caller, map};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The plain product, with the device's present precision.
@@ -14,10 +14,11 @@ pub(super) fn product_on(x: &Tensor) -> MatMul {
 /// Starts a call on `a [B, M, K]` and `b [B, K, N]`. Transposed views are read as they lie.
 #[track_caller]
 pub(super) fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
-    let operands = [a, b].map(|matrices| {
+    let readable = |matrices: Tensor| {
         let transposed = Layout::in_order(matrices.shape(), &[0, 2, 1]);
         if matrices.layout().matches(&transposed) { matrices.to_layout(transposed) } else { matrices.contiguous() }
-    });
+    };
+    let operands = as_caller(|| [a, b].map(readable));
     Call::new(operands[0].device(), kernel).inputs(&operands)
 }
 
@@ -93,8 +94,9 @@ impl Tensor {
         let weight_dtype = if weight.dtype() == dtype { dtype } else { DType::F32 };
         let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
         let as_matrix = move |weight: Tensor| weight.detach().cast(dtype).reshape([1, n, k]);
-        let bias = bias.map(|bias| bias.detach().cast(dtype).contiguous());
-        let call = multiply(MatMul { bias: bias.is_some(), relu, ..plain }, x, as_matrix(weight).transpose(1, 2));
+        let bias = as_caller(|| bias.map(|bias| bias.detach().cast(dtype).contiguous()));
+        let weight = as_caller(|| as_matrix(weight));
+        let call = multiply(MatMul { bias: bias.is_some(), relu, ..plain }, x, weight.transpose(1, 2));
         let y = call.inputs(&bias).output([1, rows, n], dtype).run();
         let activated = (relu && entry.wants_any()).then(|| y.save());
 

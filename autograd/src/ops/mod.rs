@@ -4,6 +4,7 @@ mod activation;
 mod arithmetic;
 mod attention;
 mod axes;
+mod caller;
 mod conv;
 mod copy;
 mod create;
@@ -32,6 +33,7 @@ mod transfer;
 mod view;
 
 pub use attention::AttentionOptions;
+pub(crate) use caller::as_caller;
 pub use conv::{ConvEpilogue, ConvOptions};
 pub(crate) use elementwise::map;
 pub use lookup::select_rows_as;

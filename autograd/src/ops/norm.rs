@@ -5,7 +5,7 @@ use ebbtide_device::{
     kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize},
 };
 
-use super::map;
+use super::{as_caller, map};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The scale and the shift that normalising by fixed statistics comes to.
@@ -15,7 +15,7 @@ pub fn fold_norm(weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, e
         let scale = weight / (variance + eps).sqrt();
         return [scale.clone(), bias - mean * scale];
     }
-    let vectors = [weight, bias, mean, variance].map(Tensor::contiguous);
+    let vectors = as_caller(|| [weight, bias, mean, variance].map(Tensor::contiguous));
     let shape = vectors[0].shape();
     let call = Call::new(vectors[0].device(), FoldNorm { eps }).inputs(&vectors);
     call.output(shape, DType::F32).output(shape, DType::F32).run_array()
@@ -34,7 +34,7 @@ impl Tensor {
     #[track_caller]
     pub fn scale_channels(self, scale: Tensor, shift: Tensor) -> Self {
         let (channels, dtype) = (self.expect_channels([&scale, &shift]), self.dtype());
-        let [scale, shift] = [scale, shift].map(|vector| vector.reshape([channels, 1, 1]));
+        let [scale, shift] = [scale.reshape([channels, 1, 1]), shift.reshape([channels, 1, 1])];
         let entry = TapeEntry::new([&self, &scale, &shift]);
         let (for_x, for_scale) = (entry.save_for(0, &scale), entry.save_for(1, &self));
         entry.record(map(MapOp::MulAdd, [self, scale, shift], dtype), move |dy, slots| {
@@ -55,7 +55,7 @@ impl Tensor {
     pub fn normalize_batch(self, [weight, bias]: [Self; 2], eps: f32, residual: Option<Self>, relu: bool) -> [Self; 3] {
         let (channels, shape, dtype) = (self.expect_channels([&weight, &bias]), self.dims(), self.dtype());
         let per_channel = move |call: Call| call.output([channels], DType::F32).output([channels], DType::F32);
-        let (x, residual) = (self.channels_last(), residual.map(Self::channels_last));
+        let (x, residual) = (self.channels_last(), as_caller(|| residual.map(Self::channels_last)));
         let entry = TapeEntry::new([Some(&x), Some(&weight), Some(&bias), residual.as_ref()]);
         let [mean, variance] = per_channel(Call::new(x.device(), ChannelMoments).input(&x)).run_array();
         let vectors = [weight.detach().contiguous(), bias.detach().contiguous(), mean.clone(), variance.clone()];

@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{MapOp, Reduce, Sum},
 };
 
-use super::map;
+use super::{as_caller, map};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The shapes of a reduction.
@@ -121,7 +121,7 @@ impl Tensor {
         };
         let (saved, divisor) = (entry.save_for(0, &self), terms.saturating_sub(correction));
         let squares = Sum { squares: true, ..sum_over(divisor) };
-        let variance = distances(self).reduce_to(kept, squares, dtype).reshape(result);
+        let variance = as_caller(|| distances(self)).reduce_to(kept, squares, dtype).reshape(result);
         let Some(x) = saved else { return variance };
         entry.record(variance, move |dy, slots| {
             slots.add(
@@ -132,6 +132,7 @@ impl Tensor {
     }
 
     /// Undoes a broadcast from `shape`, off the tape.
+    #[track_caller]
     pub(crate) fn sum_to(self, shape: Shape, dtype: DType) -> Self {
         let added = self.shape().len() - shape.len();
         let kept = Shape::from_iter(std::iter::repeat_n(1, added).chain(shape.iter().copied()));
@@ -159,6 +160,7 @@ impl Tensor {
     }
 
     /// Adds the sum of its squares to an `f32` scalar, off the tape.
+    #[track_caller]
     pub(crate) fn add_squares_to(&self, total: Option<Self>) -> Self {
         let x = self.clone().detach().flat_as(self.layout().packed(), [1, self.count(), 1]);
         let sum = Call::new(x.device(), Sum { divisor: 1, squares: true, accumulate: total.is_some() }).input(&x);
@@ -166,6 +168,7 @@ impl Tensor {
     }
 
     /// Its memory in a dense layout, seen as three row-major axes.
+    #[track_caller]
     fn flat_as(self, layout: Layout, parts: [usize; 3]) -> Self {
         let dense = self.to_layout(layout);
         let offset = dense.layout().offset;

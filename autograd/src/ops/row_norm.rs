@@ -5,6 +5,7 @@ use ebbtide_device::{
     kernels::{RowNorm, RowNormInputGrad, RowNormParamGrads},
 };
 
+use super::as_caller;
 use crate::{Call, TapeEntry, Tensor};
 
 impl Tensor {
@@ -35,7 +36,8 @@ impl Tensor {
         };
         let entry = TapeEntry::new([Some(&self), Some(&weight), bias.as_ref()]);
         let as_vector = |vector: Tensor| vector.detach().cast(DType::F32).contiguous();
-        let (x, weight, bias) = (self.detach().contiguous().reshape(matrix), as_vector(weight), bias.map(as_vector));
+        let x = self.detach().contiguous().reshape(matrix);
+        let (weight, bias) = as_caller(|| (as_vector(weight), bias.map(as_vector)));
         let call = Call::new(x.device(), kernel).inputs([&x, &weight]).inputs(&bias);
         let [y, statistics] = call.output(matrix, dtype).output([rows, 2], DType::F32).run_array();
         let y = y.reshape(shape);

@@ -17,6 +17,7 @@ impl Tensor {
     }
 
     /// The values in row-major order, cast to `T`. It waits for the device.
+    #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.check()?;
         let mut values = vec![T::zeroed(); self.count()];
@@ -32,6 +33,7 @@ impl Tensor {
     }
 
     /// The same values on another device, by way of the host. The gradient goes back the same way.
+    #[track_caller]
     pub fn to_device(self, device: &Device) -> Self {
         if self.device() == device {
             return self.unchanged();
@@ -54,6 +56,7 @@ impl Tensor {
         Self { storage: Storage::new(device, buffer, None).publish(), view, edge: None }
     }
 
+    #[track_caller]
     fn read_into(&self, bytes: &mut [u8], dtype: DType) -> Result<()> {
         let (mut source, row_major) = (self.clone().detach(), Layout::contiguous(self.shape()));
         if source.dtype() != dtype || !source.layout().matches(&row_major) {

@@ -85,6 +85,7 @@ impl Tensor {
         self.positions(axis, 0, size.div_ceil(step), step.min(size.max(1)))
     }
 
+    #[track_caller]
     fn positions(self, axis: usize, start: usize, len: usize, step: usize) -> Self {
         if len == self.shape()[axis] {
             return self.unchanged();

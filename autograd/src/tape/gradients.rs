@@ -3,7 +3,10 @@ use std::{collections::BTreeMap, mem};
 use ebbtide_device::{DType, DeviceKind, Result, kernels::MapOp};
 
 use super::entry::{Edge, Leaf};
-use crate::{Param, Tensor, ops::map};
+use crate::{
+    Param, Tensor,
+    ops::{as_caller, map},
+};
 
 /// What [`backward`](Tensor::backward) returns: a gradient for each trainable parameter and tracked input that the
 /// loss depends on. There is no `zero_grad`: an optimiser's step consumes this.
@@ -64,6 +67,7 @@ impl Gradients {
     }
 
     /// Adds the gradients of another pass. [`Tensor::backward_onto`] does the same in less memory.
+    #[track_caller]
     pub fn accumulate(&mut self, other: Self) {
         for (leaf, gradient) in other.0 {
             let total = match self.0.remove(&leaf) {
@@ -75,14 +79,17 @@ impl Gradients {
     }
 
     /// Multiplies every gradient.
+    #[track_caller]
     pub fn scale(&mut self, factor: f32) {
-        self.0 = mem::take(&mut self.0).into_iter().map(|(leaf, gradient)| (leaf, gradient * factor)).collect();
+        let scaled = mem::take(&mut self.0).into_iter().map(|(leaf, gradient)| (leaf, gradient * factor));
+        self.0 = as_caller(|| scaled.collect());
     }
 
     /// The Euclidean norm of all the parameters' gradients together, as an `f32` scalar. `None` if there are none.
+    #[track_caller]
     pub fn norm(&self) -> Option<Tensor> {
         let of_params = self.0.iter().filter(|(leaf, _)| leaf.is_param).map(|(_, gradient)| gradient);
-        Some(of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total)))?.sqrt())
+        Some(as_caller(|| of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total))))?.sqrt())
     }
 
     /// Whether the squares of all gradients, those of tracked inputs too, have a finite sum. It waits for each device.
@@ -119,7 +126,7 @@ impl Gradients {
                 },
             )
         };
-        self.0 = mem::take(&mut self.0).into_iter().map(clip).collect();
+        self.0 = as_caller(|| mem::take(&mut self.0).into_iter().map(clip).collect());
         Some(norm)
     }
 }

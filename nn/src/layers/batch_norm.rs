@@ -27,6 +27,7 @@ pub struct BatchNorm2d {
 
 impl BatchNorm2d {
     /// A norm in training, with an `eps` of 1e-5 and a momentum of 0.1.
+    #[track_caller]
     pub fn new(channels: usize, init: &mut Init) -> Self {
         Self {
             weight: Param::new(init.constant([channels], 1.0)),
