@@ -45,7 +45,13 @@ fn transposed(taps: Taps, old: usize) -> Taps {
     readers
 }
 
-fn blend<T: Number>(inputs: &[HostInput], outputs: &mut [HostOutput], taps: impl Fn(usize, usize) -> Taps) {
+/// If it `averages`, it divides a plain sum, since the rounded weights do not add up to 1.
+fn blend<T: Number>(
+    inputs: &[HostInput],
+    outputs: &mut [HostOutput],
+    averages: bool,
+    taps: impl Fn(usize, usize) -> Taps,
+) {
     let ([source], [target]) = (exactly(inputs), exactly_mut(outputs));
     let ((from, to), source) = (shapes(source, target), source.slice::<T>());
     let [rows, columns] = [0, 1].map(|axis| taps(from.size[axis], to.size[axis]));
@@ -54,19 +60,24 @@ fn blend<T: Number>(inputs: &[HostInput], outputs: &mut [HostOutput], taps: impl
         totals.fill(0.0);
         for &(row, down) in &rows[at[0]] {
             for &(column, across) in &columns[at[1]] {
-                let (values, weight) = (from.pixel(source, image, [row, column]), down * across);
+                let (values, weight) =
+                    (from.pixel(source, image, [row, column]), if averages { 1.0 } else { down * across });
                 totals.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
             }
+        }
+        if averages {
+            let area = (rows[at[0]].len() * columns[at[1]].len()) as f32;
+            totals.iter_mut().for_each(|total| *total /= area);
         }
     });
 }
 
 pub fn forward<T: Number>(&Resize(filter): &Resize, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    blend::<T>(inputs, outputs, |old, new| taps(filter, old, new));
+    blend::<T>(inputs, outputs, filter == Filter::Mean, |old, new| taps(filter, old, new));
 }
 
 pub fn backward<T: Number>(kernel: &ResizeBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    blend::<T>(inputs, outputs, |new, old| transposed(taps(kernel.0, old, new), old));
+    blend::<T>(inputs, outputs, false, |new, old| transposed(taps(kernel.0, old, new), old));
 }
 
 fn overlapping(at: [usize; 2], written: MapShape, read: MapShape) -> impl Iterator<Item = [usize; 2]> {

@@ -50,8 +50,9 @@ struct Linear {
     }
 };
 
+// If it `averages`, it divides a plain sum, since the rounded weights do not add up to 1.
 template <class Pack, class Filter>
-DEVICE void blend(Array from, Array to, const Maps& maps, const Lines& lines, bool backward) {
+DEVICE void blend(Array from, Array to, const Maps& maps, const Lines& lines, bool backward, bool averages) {
     if (thread_index() >= maps.count) return;
     Site site(maps, Pack::WIDTH);
     const Line &vertical = lines.along[0], &horizontal = lines.along[1];
@@ -67,20 +68,21 @@ DEVICE void blend(Array from, Array to, const Maps& maps, const Lines& lines, bo
             if (across <= 0.0f) continue;
             float values[Pack::WIDTH];
             Pack::read(from, site.at(row, column), values);
-            EACH(j) totals[j] += down * across * values[j];
+            EACH(j) totals[j] += (averages ? 1.0f : down * across) * values[j];
         }
     }
+    if (averages) EACH(j) totals[j] /= (float)(rows.end - rows.first) * (columns.end - columns.first);
     Pack::write(to, site.own, totals);
 }
 
 PACKED_KERNEL(resize_mean, (Array from, Array to, Maps maps, Lines lines, int backward),
               (from, to, maps, lines, backward)) {
-    blend<Pack, Mean>(from, to, maps, lines, backward);
+    blend<Pack, Mean>(from, to, maps, lines, backward, !backward);
 }
 
 PACKED_KERNEL(resize_linear, (Array from, Array to, Maps maps, Lines lines, int backward),
               (from, to, maps, lines, backward)) {
-    blend<Pack, Linear>(from, to, maps, lines, backward);
+    blend<Pack, Linear>(from, to, maps, lines, backward, false);
 }
 
 // `winners` may be null.

@@ -1,4 +1,4 @@
-use ebbtide::{Device, Tensor};
+use ebbtide::{DType, Device, Tensor};
 use ebbtide_testing::{Case, cases};
 
 use crate::{
@@ -41,6 +41,8 @@ fn adaptive_avg_pool(device: &Device) {
         let check = Check::new(format!("adaptive_avg_pool2d to {size:?}"), [activation(&shape)]);
         check.run(device, |x| only(x).adaptive_avg_pool2d(size), |x| pool(&x[0], size, mean));
     }
+    let ones = Tensor::ones([1, 8, 82, 7], DType::F32, device);
+    assert_exactly("the means of ones", &ones.adaptive_avg_pool2d([2, 3]), &[1.0; 48]);
 }
 
 /// Few distinct values, so that the first of equals has to win.
