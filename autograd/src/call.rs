@@ -4,7 +4,7 @@ use ebbtide_device::{DType, Device, Kernel, Layout, Place, Shape};
 
 use crate::{
     Tensor, recompute,
-    storage::{Storage, Target, View, execute},
+    storage::{Storage, Target, View},
 };
 
 /// One run of a kernel. Every op, built in or not, computes through this, so checkpoints can replay any of them.
@@ -154,13 +154,7 @@ impl Call {
     /// Runs a call with any number of outputs.
     pub fn run_vec(self) -> Vec<Tensor> {
         let Self { device, place, kernel, inputs, outputs, results } = self;
-        let storages: Vec<_> = place.enter(|| match recompute::record(&device, kernel, &inputs, &outputs) {
-            Ok(recipe) => recipe.run(inputs, outputs),
-            Err(kernel) => {
-                let buffers = execute(&device, &*kernel, inputs, outputs);
-                buffers.into_iter().map(|buffer| Storage::new(&device, buffer, None)).collect()
-            }
-        });
+        let storages = place.enter(|| recompute::run(&device, kernel, inputs, outputs));
         let tensor = |(storage, view): (Arc<Storage>, View)| Tensor { storage: storage.publish(), view, edge: None };
         storages.into_iter().zip(results).map(tensor).collect()
     }

@@ -14,8 +14,8 @@ pub(crate) struct Storage {
     pub device: Device,
     /// The error, if the op that should have made it failed.
     pub buffer: Result<Buffer>,
-    /// How to make it again, if it was made in a checkpoint or by a tracked op.
-    pub origin: Option<Origin>,
+    /// How to make it again.
+    pub origin: Origin,
 }
 
 /// How a kernel or a tensor sees a storage.
@@ -41,7 +41,7 @@ impl<S> Target<S> {
 }
 
 impl Storage {
-    pub fn new(device: &Device, buffer: Result<Buffer>, origin: Option<Origin>) -> Arc<Self> {
+    pub fn new(device: &Device, buffer: Result<Buffer>, origin: Origin) -> Arc<Self> {
         Arc::new(Self { device: device.clone(), buffer, origin })
     }
 

@@ -1,6 +1,6 @@
 //! What a budget evicts, what it leaves alone, and how much it replays.
 
-use ebbtide::{DType, Device, Order, Param, PoolOptions, Tensor, checkpoint, op::TapeEntry};
+use ebbtide::{DType, Device, Generator, Order, Param, PoolOptions, Tensor, checkpoint, op::TapeEntry};
 use ebbtide_testing::{Case, cases};
 
 use crate::{
@@ -16,10 +16,13 @@ pub fn cases() -> Vec<Case> {
         a_chain_needs_room_for_three_values,
         a_held_value_is_never_evicted,
         a_recipe_keeps_only_small_operands,
+        zeros_and_noise_are_made_again,
+        what_a_checkpoint_has_made_again_can_be_evicted,
+        a_budget_keeps_no_large_input_of_a_checkpoint_longer,
         a_copy_within_an_op_does_not_stop_eviction,
         an_evicted_value_is_remade_from_the_old_weight,
         an_abandoned_pass_frees_what_eviction_held,
-        room_for_the_square_root_replays_within_n_log_n,
+        room_for_the_square_root_replays_about_once,
         the_least_room_replays_at_most_quadratically,
         forks_and_joins_do_not_multiply_replays,
     ]
@@ -64,6 +67,54 @@ fn a_recipe_keeps_only_small_operands(device: &Device) {
         let expected = is_kept.then(|| gradient(&x, model).unwrap());
         assert_eq!(within_room(5 * UNIT, device, || gradient(&x, model)), expected);
     }
+}
+
+fn zeros_and_noise_are_made_again(device: &Device) {
+    let (x, shape) = (input(device).tracked(), [UNIT / 4]);
+    let everywhere = Tensor::arange(0..shape[0] as i32, DType::I32, device);
+    let ops: [&dyn Fn(Tensor) -> Tensor; 2] =
+        [&|x| x + Tensor::normal(shape, 0.0, 0.1, &mut Generator::new(3), device), &|x| {
+            x.zeros_like().scatter_add(0, everywhere.clone(), x)
+        }];
+    for op in ops {
+        let step = || gradient(&x, |x| chain(x, &[20], &|x| op(x).tanh()));
+        let (expected, room) = (step().unwrap(), peak_of(device, step) - 12 * UNIT);
+        assert_same(&within_room(room, device, step).unwrap(), &expected, DType::F32, device);
+    }
+}
+
+/// Passes the gradient on, and needs this many units more while it does.
+fn greedy_in_backward(x: Tensor, units: usize) -> Tensor {
+    TapeEntry::new([&x]).record(x, move |dy, slots| {
+        let scratch = Tensor::zeros([units * UNIT], DType::U8, dy.device());
+        slots.add(0, if scratch.check().is_ok() { dy } else { scratch.slice(0, ..UNIT / 4).cast(DType::F32) });
+    })
+}
+
+/// The region's replay fits in each room but the least, and only later does backward run short.
+fn what_a_checkpoint_has_made_again_can_be_evicted(device: &Device) {
+    let x = input(device).tracked();
+    let region = |x| greedy_in_backward(chain(x, &[12], &Tensor::tanh), 6).tanh();
+    let step = || gradient(&x, |x| checkpoint(|| region(x)));
+    let expected = step().unwrap();
+    for units in 10..20 {
+        assert_same(&within_room(units * UNIT, device, step).unwrap(), &expected, DType::F32, device);
+    }
+}
+
+/// Only the region's recipes hold its input, so the input is gone by the time of the peak.
+fn a_budget_keeps_no_large_input_of_a_checkpoint_longer(device: &Device) {
+    let x = input(device).tracked();
+    let region = |wide: Tensor| greedy_in_backward((wide.slice(0, ..UNIT / 4) + x.clone()).tanh(), 12).tanh();
+    let step = || {
+        gradient(&x, |_| {
+            let wide = random([2 * UNIT], 2, device);
+            checkpoint(|| region(wide))
+        })
+    };
+    let (expected, peak) = (step().unwrap(), peak_of(device, step));
+    assert!(peak < 16 * UNIT);
+    assert_same(&within_room(peak, device, step).unwrap(), &expected, DType::F32, device);
 }
 
 /// Each op gets a view that it has to copy before its kernel can run.
@@ -137,10 +188,10 @@ fn chain_replays(length: usize, units: usize, device: &Device) -> usize {
     replays(units, device, |x, halve| chain(x, &[length], &|x| halve.apply(x).tanh()))
 }
 
-fn room_for_the_square_root_replays_within_n_log_n(device: &Device) {
+fn room_for_the_square_root_replays_about_once(device: &Device) {
     for length in [64_usize, 256, 1024] {
         let replays = chain_replays(length, 2 * length.isqrt() + 1, device);
-        assert!((1..=length * length.ilog2() as usize).contains(&replays), "{replays} replays of {length} calls");
+        assert!((1..=length * 5 / 4).contains(&replays), "{replays} replays of {length} calls");
     }
 }
 

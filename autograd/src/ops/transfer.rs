@@ -4,6 +4,7 @@ use ebbtide_device::{DType, Device, Element, Layout, Place, Result, Shape};
 
 use crate::{
     TapeEntry, Tensor,
+    recompute::Origin,
     storage::{Storage, View},
 };
 
@@ -53,7 +54,7 @@ impl Tensor {
             buffer.write(bytes).map(|()| buffer)
         });
         let view = View { dtype, layout: Layout::contiguous(shape) };
-        Self { storage: Storage::new(device, buffer, None).publish(), view, edge: None }
+        Self { storage: Storage::new(device, buffer, Origin::Unknown).publish(), view, edge: None }
     }
 
     #[track_caller]

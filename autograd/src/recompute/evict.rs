@@ -1,36 +1,35 @@
 //! Choosing saved values to drop when a device runs short.
 //!
 //! It drops first what is cheapest to make again for each byte, and needed last (compare Dynamic Tensor
-//! Rematerialization, Kirisame et al. 2021). A value's cost includes that of its evicted neighbours on both sides, so
-//! long runs of evicted values grow dear, and what survives between them acts as a checkpoint.
+//! Rematerialization, Kirisame et al. 2021). A value's cost includes that of the evicted stretches on both sides,
+//! so long stretches grow dear, and what survives between them acts as a checkpoint.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    mem,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Weak},
 };
 
-use ebbtide_device::{Category, Reclaim};
+use ebbtide_device::Reclaim;
 use parking_lot::Mutex;
 
 use super::{
-    Origin, Recipe,
-    keeper::{Dropped, Keeper, State},
-    recipe::Source,
+    Recipe,
+    ancestry::Ancestry,
+    keeper::{Dropped, State},
     replay::ValueId,
 };
-use crate::{deferred_drop::drop_iteratively, storage::Storage};
 
 /// Only the oldest candidates compete at a time, so that a choice takes no longer on a long tape.
 const WINDOW: usize = 1024;
 /// Ranking more candidates than this takes far longer than an op, so one ranking then frees at least 1/32 of their bytes.
 const MANY_CANDIDATES: usize = 256;
 const BATCH_DIVISOR: usize = 32;
-/// A value that lies this many unsaved calls from the last saved one is not worth making again.
-const MOST_CALLS: usize = 4096;
 /// A value is *bulky* if its replay passes through an unsaved one that is this many times larger. Evicting it can raise
 /// the peak, so it goes last. Otherwise a larger budget could evict what a smaller one keeps, and fail for it.
 const BULKY_RATIO: usize = 2;
+/// Nor is it bulky if that one is this many times smaller than the candidates together. Sparing a recurrent net's gates
+/// would leave none of its states to replay from.
+const NEGLIGIBLE_RATIO: usize = 8;
 
 /// A device's saved values that hold bytes and have a recipe.
 #[derive(Default)]
@@ -41,39 +40,12 @@ pub(super) struct Evictor {
     choosing: Mutex<()>,
 }
 
-/// Keeps alive all that an evicted value's replay needs: the calls back to the nearest saved values, and those.
-#[derive(Default)]
-pub(super) struct Holds {
-    recipes: Vec<Arc<Recipe>>,
-    keepers: Vec<Arc<Keeper>>,
-    /// Of the replay as things stood, evicted ancestors included.
-    cost: f64,
-}
-
-impl Drop for Holds {
-    fn drop(&mut self) {
-        drop_iteratively((mem::take(&mut self.recipes), mem::take(&mut self.keepers)));
-    }
-}
-
 struct Candidate {
     recipe: Arc<Recipe>,
     output: usize,
     bytes: usize,
     /// The sequence number of the keeper that needs it first.
     needed: u64,
-}
-
-/// What evicting a value would involve.
-#[derive(Default)]
-struct Ancestry {
-    holds: Holds,
-    /// Saved values that its replay would start from.
-    starts: Vec<(Arc<Recipe>, usize)>,
-    /// Those that it would start from and that have no recipe, such as weights.
-    bases: Vec<Arc<Storage>>,
-    /// The largest unsaved value on the way.
-    largest_between: usize,
 }
 
 impl Evictor {
@@ -106,13 +78,13 @@ impl Evictor {
             && let Some((_, index)) = queue.pop_first()
         {
             let candidate = &candidates[index];
-            let is_allowed = |it: &Ancestry| {
-                it.holds.cost <= most_cost && (bulky || it.largest_between <= BULKY_RATIO * candidate.bytes)
-            };
-            let Some(ancestry) = Ancestry::of(&candidate.recipe).filter(is_allowed) else {
+            let most_between = (BULKY_RATIO * candidate.bytes).max(evictable / NEGLIGIBLE_RATIO);
+            let is_allowed =
+                |it: &Ancestry| (bulky || it.largest_between <= most_between) && it.cost_of_replay() <= most_cost;
+            let Some(ancestry) = Ancestry::of(&candidate.recipe, candidate.output).filter(is_allowed) else {
                 continue;
             };
-            let true_key = key(index, ancestry.holds.cost + candidate.cost_to_dependants());
+            let true_key = key(index, ancestry.cost_with_dependants());
             if queue.first().is_some_and(|next| *next < true_key) {
                 queue.insert(true_key);
             } else {
@@ -157,74 +129,9 @@ impl Candidate {
         (bytes > 0 && Arc::strong_count(&storage) == holders + 1).then_some(Self { recipe, output, bytes, needed })
     }
 
-    fn cost_to_dependants(&self) -> f64 {
-        let mut product = self.recipe.products[self.output].lock();
-        product.dependants.retain(|holds| holds.strong_count() > 0);
-        let dependants: Vec<_> = product.dependants.iter().filter_map(Weak::upgrade).collect();
-        drop(product);
-        dependants.iter().map(|holds| holds.cost).fold(0.0, f64::max)
-    }
-
-    fn evict(&self, Ancestry { mut holds, starts, bases, .. }: Ancestry) {
-        holds.keepers.extend(bases.iter().map(|base| Keeper::new(base, Category::KeptInputs)));
-        let holds = Arc::new(holds);
-        for (recipe, output) in starts {
-            recipe.products[output].lock().dependants.push(Arc::downgrade(&holds));
-        }
-        let dropped = Dropped { recipe: self.recipe.clone(), output: self.output, depth: 0, holds: Some(holds) };
+    fn evict(&self, ancestry: Ancestry) {
+        let holds = Some(ancestry.hold());
+        let dropped = Dropped { recipe: self.recipe.clone(), output: self.output, depth: 0, holds };
         self.recipe.keepers(self.output).iter().for_each(|keeper| keeper.set(State::Dropped(dropped.clone())));
-    }
-}
-
-impl Ancestry {
-    /// Walks back to saved values. `None` if it meets an operand that is gone for good.
-    fn of(recipe: &Arc<Recipe>) -> Option<Self> {
-        let (mut ancestry, mut behind) = (Self::default(), 0.0_f64);
-        let (mut unvisited, mut seen) = (vec![recipe.clone()], HashSet::new());
-        while let Some(recipe) = unvisited.pop() {
-            if !seen.insert(recipe.sequence) {
-                continue;
-            }
-            if seen.len() > MOST_CALLS {
-                return None;
-            }
-            for source in recipe.sources() {
-                let (maker, output) = match source {
-                    Source::Inside(recipe, output) => (recipe.clone(), *output),
-                    Source::Kept(keeper) => {
-                        behind = behind.max(cost_of(keeper));
-                        continue;
-                    }
-                    Source::Loose(storage, origin) => match origin.as_ref().and_then(Origin::upgrade) {
-                        Some(maker) => maker,
-                        None => {
-                            ancestry.bases.push(storage.upgrade()?);
-                            continue;
-                        }
-                    },
-                };
-                if let Some(keeper) = maker.keepers(output).pop() {
-                    behind = behind.max(cost_of(&keeper));
-                    ancestry.holds.keepers.push(keeper);
-                    ancestry.holds.recipes.push(maker.clone());
-                    ancestry.starts.push((maker, output));
-                } else {
-                    ancestry.largest_between = ancestry.largest_between.max(maker.outputs[output].1.bytes());
-                    unvisited.push(maker);
-                }
-            }
-            ancestry.holds.cost += recipe.cost;
-            ancestry.holds.recipes.push(recipe);
-        }
-        // Evicted ancestors share most of their own, so a sum would count those many times over.
-        ancestry.holds.cost += behind;
-        Some(ancestry)
-    }
-}
-
-fn cost_of(keeper: &Keeper) -> f64 {
-    match keeper.state() {
-        State::Held(_) => 0.0,
-        State::Dropped(dropped) => dropped.holds.map_or(dropped.recipe.cost, |holds| holds.cost),
     }
 }

@@ -1,7 +1,7 @@
 use std::{
     mem,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 
 use super::{
     Recipe,
-    evict::{Evictor, Holds},
+    ancestry::Holds,
+    evict::Evictor,
     region::{self, shared_depth},
 };
 use crate::storage::Storage;
@@ -19,6 +20,8 @@ use crate::storage::Storage;
 /// One claim on a value, by a backward rule or by a recipe.
 pub(super) struct Keeper {
     state: Mutex<State>,
+    /// For a value that has its bytes back, and that nothing else would let the tape evict.
+    recipe: OnceLock<Arc<Recipe>>,
     category: Category,
     /// Backward needs those with higher numbers sooner.
     pub sequence: u64,
@@ -54,11 +57,11 @@ impl Keeper {
         };
         state.book(category, 1);
         let sequence = NEXT_SEQUENCE.fetch_add(1, Ordering::Relaxed);
-        let keeper = Arc::new(Self { state: Mutex::new(state), category, sequence });
+        let keeper = Arc::new(Self { state: Mutex::new(state), recipe: OnceLock::new(), category, sequence });
         if let Some((recipe, output)) = maker {
             // The first to keep the bytes shares them with those who went without.
             if depth == 0 && !recipe.device.reclaimer::<Evictor>().offer(&recipe, output) {
-                hand_out(&recipe, output, storage, usize::MAX);
+                hand_out(&recipe, output, storage, usize::MAX, false);
             }
             recipe.products[output].lock().keepers.push(Arc::downgrade(&keeper));
         }
@@ -98,10 +101,21 @@ impl Drop for Keeper {
 }
 
 /// Gives a value to all its keepers, if one of them went without it at `most_depth` or further out.
-pub(super) fn hand_out(recipe: &Arc<Recipe>, output: usize, storage: &Arc<Storage>, most_depth: usize) {
+pub(super) fn hand_out(
+    recipe: &Arc<Recipe>,
+    output: usize,
+    storage: &Arc<Storage>,
+    most_depth: usize,
+    with_recipe: bool,
+) {
     let keepers = recipe.keepers(output);
     if keepers.iter().any(|keeper| matches!(keeper.state(), State::Dropped(dropped) if dropped.depth <= most_depth)) {
-        keepers.iter().for_each(|keeper| keeper.set(State::Held(storage.clone())));
+        for keeper in keepers {
+            if with_recipe {
+                keeper.recipe.get_or_init(|| recipe.clone());
+            }
+            keeper.set(State::Held(storage.clone()));
+        }
         recipe.device.reclaimer::<Evictor>().offer(recipe, output);
     }
 }

@@ -8,15 +8,21 @@
 //!   from outside. The region owns them all while it is open.
 //! - Elsewhere, the op's tape entry owns its recipes, and they own next to nothing, so they cost no memory until
 //!   something is evicted. An evicted value then takes a hold on all that its replay will need.
+//! - Under a budget, a value that a region has made again goes on owning its recipe, so that it can be evicted, unless
+//!   that would keep a large input of the region alive.
+//!
+//! The exception is a value made from nothing, such as zeros or noise. It owns its recipe, which pins nothing.
 
+mod ancestry;
 mod evict;
 mod keeper;
 mod recipe;
 mod region;
 mod replay;
 mod saved;
+mod stretch;
 
-pub(crate) use recipe::{Origin, Recipe, record};
+pub(crate) use recipe::{Origin, Recipe, run};
 pub use region::checkpoint;
 pub(crate) use region::{EntrySpan, is_in_checkpoint, unrecorded, would_keep};
 pub use saved::Saved;

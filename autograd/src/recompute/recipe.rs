@@ -10,18 +10,20 @@ use ebbtide_device::{Category, Device, Kernel, Phase, Place, Work};
 use parking_lot::Mutex;
 
 use super::{
-    evict::{Evictor, Holds},
+    ancestry::Holds,
+    evict::Evictor,
     keeper::Keeper,
     region::{self, Path},
 };
 use crate::{
     deferred_drop::drop_iteratively,
+    is_grad_enabled,
     storage::{Storage, Target, View, execute},
 };
 
 /// A recipe keeps an operand that is this many times smaller than its outputs. Otherwise the loss of a bias or a list of
 /// indices would stop a large value from being evicted.
-const SMALL_OPERAND_RATIO: usize = 16;
+pub(super) const SMALL_OPERAND_RATIO: usize = 16;
 
 /// A kernel call that can run again. See Note [Who owns a recipe].
 pub(crate) struct Recipe {
@@ -54,37 +56,70 @@ pub(super) enum Source {
     /// Saved, as an op would save it.
     Kept(Arc<Keeper>),
     /// Not held in any way: it may live on, be made again, or be gone for good.
-    Loose(Weak<Storage>, Option<Origin>),
+    Loose(Weak<Storage>, Origin),
 }
 
 /// The call and the output that a storage came from.
 #[derive(Clone)]
-pub(crate) struct Origin(Weak<Recipe>, usize);
+pub(crate) enum Origin {
+    Unknown,
+    /// A call in a region or a tracked op.
+    Recorded(Weak<Recipe>, usize),
+    /// Another call that had no operands. It serves only once the storage is gone, and is never a reason to evict it.
+    FromNothing(Arc<Recipe>, usize),
+}
 
 impl Origin {
-    pub(super) fn upgrade(&self) -> Option<(Arc<Recipe>, usize)> {
-        Some((self.0.upgrade()?, self.1))
+    fn maker(&self) -> Option<(Arc<Recipe>, usize)> {
+        let Self::Recorded(recipe, output) = self else { return None };
+        Some((recipe.upgrade()?, *output))
+    }
+
+    /// Where a replay gets the value, if not from the storage itself.
+    pub(super) fn to_remake(&self, storage: &Weak<Storage>) -> Option<(Arc<Recipe>, usize)> {
+        match self {
+            Self::FromNothing(recipe, output) if storage.strong_count() == 0 => Some((recipe.clone(), *output)),
+            _ => self.maker(),
+        }
     }
 }
 
 impl Storage {
     pub(super) fn maker(&self) -> Option<(Arc<Recipe>, usize)> {
-        self.origin.as_ref()?.upgrade()
+        self.origin.maker()
     }
 }
 
-/// Makes a recipe of a call that is about to run in a region or a tracked op. Elsewhere it gives the kernel back.
-pub(crate) fn record(
+/// Runs a call for the first time, and leaves a recipe if one may be needed.
+pub(crate) fn run(
+    device: &Device,
+    kernel: Box<dyn Kernel>,
+    inputs: Vec<(Arc<Storage>, View)>,
+    outputs: Vec<(Target<Arc<Storage>>, View)>,
+) -> Vec<Arc<Storage>> {
+    if region::is_recording() {
+        let recipe = record(device, kernel, &inputs, &outputs);
+        region::hand_to_owner(recipe.clone());
+        return recipe.run(inputs, outputs);
+    }
+    let has_operands = !inputs.is_empty() || outputs.iter().any(|(target, _)| matches!(target, Target::Update(_)));
+    if has_operands || !is_grad_enabled() {
+        let buffers = execute(device, &*kernel, inputs, outputs);
+        return buffers.into_iter().map(|buffer| Storage::new(device, buffer, Origin::Unknown)).collect();
+    }
+    let recipe = record(device, kernel, &inputs, &outputs);
+    let buffers = execute(device, &*recipe.kernel, inputs, outputs).into_iter().enumerate();
+    buffers.map(|(output, buffer)| Storage::new(device, buffer, Origin::FromNothing(recipe.clone(), output))).collect()
+}
+
+fn record(
     device: &Device,
     kernel: Box<dyn Kernel>,
     inputs: &[(Arc<Storage>, View)],
     outputs: &[(Target<Arc<Storage>>, View)],
-) -> Result<Arc<Recipe>, Box<dyn Kernel>> {
+) -> Arc<Recipe> {
     static NEXT_SEQUENCE: AtomicU64 = AtomicU64::new(0);
 
-    if !region::is_recording() {
-        return Err(kernel);
-    }
     let path = region::path();
     let source = |storage: &Arc<Storage>, small: usize| match storage.maker() {
         Some((recipe, output)) if !path.is_empty() && recipe.path.starts_with(&path) => Source::Inside(recipe, output),
@@ -93,7 +128,7 @@ pub(crate) fn record(
     };
     let small = outputs.iter().map(|(_, view)| view.bytes()).sum::<usize>() / SMALL_OPERAND_RATIO;
     let views = inputs.iter().map(|(_, view)| view).chain(outputs.iter().map(|(_, view)| view));
-    let recipe = Arc::new(Recipe {
+    Arc::new(Recipe {
         sequence: NEXT_SEQUENCE.fetch_add(1, Ordering::Relaxed),
         device: device.clone(),
         place: Place::current(),
@@ -103,9 +138,7 @@ pub(crate) fn record(
         outputs: outputs.iter().map(|(target, view)| (target.map(|storage| source(storage, 0)), *view)).collect(),
         products: outputs.iter().map(|_| Mutex::default()).collect(),
         path,
-    });
-    region::hand_to_owner(recipe.clone());
-    Ok(recipe)
+    })
 }
 
 impl Recipe {
@@ -119,12 +152,12 @@ impl Recipe {
         let store = |(output, buffer): (usize, Result<_, _>)| {
             // A failed value has no origin: whoever saves it keeps the error, and does not try again.
             if buffer.is_err() {
-                return Storage::new(&self.device, buffer, None);
+                return Storage::new(&self.device, buffer, Origin::Unknown);
             }
             // When it runs again for the sake of another output, one that is still alive stays the only copy.
             let mut product = self.products[output].lock();
             product.live.upgrade().unwrap_or_else(|| {
-                let storage = Storage::new(&self.device, buffer, Some(Origin(Arc::downgrade(self), output)));
+                let storage = Storage::new(&self.device, buffer, Origin::Recorded(Arc::downgrade(self), output));
                 product.live = Arc::downgrade(&storage);
                 storage
             })

@@ -6,9 +6,8 @@ use std::{
 use ebbtide_device::Error;
 
 use super::{
-    Origin,
     keeper::{Dropped, Keeper, State, hand_out},
-    recipe::{Recipe, Source},
+    recipe::{Recipe, SMALL_OPERAND_RATIO, Source},
     region::shared_depth,
 };
 use crate::storage::{Storage, Target, View};
@@ -60,6 +59,7 @@ fn try_replay(keeper: &Keeper) -> Arc<Storage> {
     let mut plan = Plan::default();
     let wanted = plan.need(&recipe, output);
     plan.visit_all();
+    let stays_evictable = recipe.device.memory_stats().budget.is_some() && plan.recipes_pin_little();
     drop((recipe, holds));
 
     let mut remade = HashMap::new();
@@ -71,11 +71,12 @@ fn try_replay(keeper: &Keeper) -> Arc<Storage> {
             Target::Update(operand) => (Target::Update(fetch(operand)), view),
         });
         let storages = recipe.place_of_replay().enter(|| recipe.run(inputs, outputs.collect()));
+        let with_recipe = stays_evictable && !recipe.path.is_empty();
         for (output, storage) in storages.into_iter().enumerate() {
             if storage.buffer.is_err() {
                 return storage;
             }
-            hand_out(&recipe, output, &storage, shared_depth(&reached, &recipe.path));
+            hand_out(&recipe, output, &storage, shared_depth(&reached, &recipe.path), with_recipe);
             if plan.readers.contains_key(&(recipe.sequence, output)) {
                 remade.insert((recipe.sequence, output), storage);
             }
@@ -118,11 +119,27 @@ impl Plan {
                 State::Held(storage) => Operand::Present(storage),
                 State::Dropped(Dropped { recipe, output, .. }) => self.need(&recipe, output),
             },
-            Source::Loose(storage, origin) => match origin.as_ref().and_then(Origin::upgrade) {
+            Source::Loose(storage, origin) => match origin.to_remake(storage) {
                 Some((recipe, output)) => self.need(&recipe, output),
                 None => Operand::Present(storage.upgrade().expect("an evicted value holds what its replay needs")),
             },
         }
+    }
+
+    /// Whether the operands that live for these recipes alone are small.
+    fn recipes_pin_little(&self) -> bool {
+        let mut kept = HashMap::new();
+        for source in self.steps.values().flat_map(|step| step.recipe.sources()) {
+            if let Source::Kept(keeper) = source
+                && let State::Held(storage) = keeper.state()
+            {
+                kept.entry(Arc::as_ptr(&storage)).or_insert((storage, 0)).1 += 1;
+            }
+        }
+        // Each reading is a keeper and an operand of this plan, and the map has one more handle.
+        let pinned = kept.values().filter(|(storage, readings)| Arc::strong_count(storage) == 2 * readings + 1);
+        let outputs = self.steps.values().flat_map(|step| &step.outputs).map(|(_, view)| view.bytes());
+        pinned.map(|(storage, _)| storage.bytes()).sum::<usize>() <= outputs.max().unwrap_or(0) / SMALL_OPERAND_RATIO
     }
 
     fn visit_all(&mut self) {

@@ -6,6 +6,7 @@ mod huge_tensors;
 mod long_runs;
 mod moves;
 mod on_a_card;
+mod other_models;
 mod peaks;
 mod planning;
 mod serving;
