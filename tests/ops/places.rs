@@ -53,11 +53,13 @@ fn kernels_go_by_the_callers_line(device: &Device) {
     let mut strays = Vec::new();
     for (index, op) in OPS.into_iter().enumerate() {
         let step = || {
-            let mut gradients = op(&input).sum_all().backward()?;
+            let held = Tensor::ones([], DType::F32, device);
+            let mut weight = Param::new(held.clone());
+            let mut gradients = (op(&input).sum_all().cast(DType::F32) * weight.tensor()).backward()?;
             gradients.accumulate(gradients.clone());
             gradients.scale(0.5);
             drop(gradients.clip_norm(1.0));
-            gradients.check()
+            AdamW::new(0.1).step(&mut weight, gradients)
         };
         let rows = device.profile(step).unwrap().1.by_module;
         strays.extend(rows.into_iter().filter(|row| !row.name.starts_with(file!())).map(|row| (index, row.name)));

@@ -6,7 +6,7 @@ use super::{
     off_the_tape,
     slots::Frontier,
 };
-use crate::{Tensor, recompute::unrecorded};
+use crate::{Tensor, ops::as_caller, recompute::unrecorded};
 
 impl Tensor {
     /// The gradients of this loss, which has one element.
@@ -56,7 +56,7 @@ impl Tensor {
             self.count() == 1,
             "backward needs a loss of one element, got {self:?}: reduce it, or use backward_from"
         );
-        unrecorded(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device()))
+        as_caller(|| unrecorded(|| Tensor::full(self.shape(), 1.0, self.dtype(), self.device())))
     }
 
     pub(super) fn into_frontier(mut self, gradient: Tensor, earlier: Gradients) -> Result<Frontier> {

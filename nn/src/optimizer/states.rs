@@ -3,7 +3,7 @@
 use std::{collections::HashMap, mem};
 
 use ebbtide_autograd::{Call, Gradients, Param, Tensor};
-use ebbtide_device::{Category, DType, Kernel, Result};
+use ebbtide_device::{Category, DType, Kernel, Place, Result};
 
 use crate::Module;
 
@@ -40,13 +40,14 @@ impl States {
             let state = self.0.entry(param.id()).or_default();
             let buffers = new_buffers.unwrap_or_else(|| mem::take(&mut state.buffers));
             state.steps += 1;
-            param.update(|weight| {
+            let update = |weight| {
                 let call = Call::new(gradient.device(), kernel).input(&gradient).update(weight);
                 let mut updated = buffers.into_iter().fold(call, Call::update).run_vec().into_iter();
                 let weight = updated.next().expect("it is the first output");
                 state.buffers = updated.map(|buffer| buffer.booked_as(Category::OptimizerState)).collect();
                 weight
-            });
+            };
+            Place::here().enter(|| param.update(update));
             // Only the driver can fail here.
             param.tensor().check()?;
         }
@@ -67,7 +68,7 @@ impl States {
         for (name, param) in model.parameters() {
             // Taking the gradient out leaves none for a tied weight's other names.
             let Some(gradient) = gradients.remove(&param).filter(|_| param.is_trainable()) else { continue };
-            make_exclusive(&param)?;
+            Place::here().enter(|| make_exclusive(&param))?;
             let weight = param.tensor();
             assert!(weight.dtype() == DType::F32, "an optimiser needs f32 weights, and `{name}` is {weight:?}");
             let gradient = gradient.to_layout(weight.layout().packed());
@@ -75,7 +76,8 @@ impl States {
             let kernel = kernel(&name, state.map_or(0, |state| state.steps) + 1);
             let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers);
             let new_buffer = |_| weight.zeros_like().booked_as(Category::OptimizerState);
-            let new_buffers = (!has_buffers).then(|| (0..buffers).map(new_buffer).collect::<Vec<_>>());
+            let new_buffers =
+                Place::here().enter(|| (!has_buffers).then(|| Vec::from_iter((0..buffers).map(new_buffer))));
             new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
             updates.push(Update { kernel, param, gradient, new_buffers });
         }
