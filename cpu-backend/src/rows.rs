@@ -20,7 +20,7 @@ pub fn select(_: &SelectRows, inputs: &[HostInput], outputs: &mut [HostOutput]) 
     assert_eq!(row_major(y), [rows, width]);
     let indices = indices.slice();
     if y.dtype == table.dtype {
-        with_number!(y.dtype, T => select_from::<T, T>(table.slice(), width, indices, y.slice(), <[T]>::copy_from_slice));
+        with_number!(y.dtype, T => select_from(table.slice(), width, indices, y.slice(), <[T]>::copy_from_slice));
     } else {
         with_float!(table.dtype, S => with_float!(y.dtype, T => {
             select_from(table.slice(), width, indices, y.slice(), cast_row::<S, T>)
