@@ -14,7 +14,7 @@ use crate::{
     data::{DataArgs, accept, hold_out, progress_by_photo},
     eval_report::Report,
     figures::print_json,
-    output::show,
+    output::{show, tell},
     progress::Progress,
 };
 
@@ -82,7 +82,7 @@ impl Eval {
             return Err(Error::file(annotations, "--results needs a COCO annotation file; masks can score --weights"));
         }
         let scored = score_results(annotations, results, self.max_detections, progress_by_photo("score"))?;
-        scored.problems.iter().for_each(|problem| eprintln!("warning: {problem}"));
+        scored.problems.iter().for_each(|problem| tell!("warning: {problem}"));
         Ok(scored.scores)
     }
 
@@ -109,7 +109,7 @@ impl Eval {
             None if opened.has_class_names => return Ok(opened.classes.clone()),
             None => {
                 let origin = layout.train.path().display().to_string();
-                eprintln!("{} does not name its classes: they are taken to be those of {origin}", weights.display());
+                tell!("{} does not name its classes: they are taken to be those of {origin}", weights.display());
                 (self.data.check_one(&layout.train, None).into_dataset()?.classes().to_vec(), origin)
             }
         };
@@ -133,7 +133,7 @@ impl Eval {
                 return Err(Error::file(source.path(), "it has too few photos to hold any out"));
             }
         }
-        eprintln!("scoring {} photos of {}", dataset.len(), source.path().display());
+        tell!("scoring {} photos of {}", dataset.len(), source.path().display());
         Ok(dataset)
     }
 }

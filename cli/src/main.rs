@@ -1,5 +1,8 @@
 //! The `ebbtide` command. Results go to standard output, and progress and errors to standard error.
 
+// `println!` and `eprintln!` panic once their reader has left. `output` has what to use instead.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod bench;
 mod check;
 mod choices;
@@ -24,6 +27,7 @@ mod workload;
 use std::process::ExitCode;
 
 use clap::Parser;
+use output::tell;
 
 /// Trains Mask R-CNN in little GPU memory.
 #[derive(Parser)]
@@ -51,7 +55,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            tell!("error: {error}");
             ExitCode::FAILURE
         }
     }

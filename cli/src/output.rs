@@ -1,4 +1,4 @@
-//! Standard output, whose reader may have left early, as `head` does.
+//! Standard output and standard error, whose readers may have left early, as `head` does.
 
 use std::{
     io::{ErrorKind, Write, stdout},
@@ -21,7 +21,7 @@ pub fn show(text: &str) {
     if let Err(error) = stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush())
         && error.kind() != ErrorKind::BrokenPipe
     {
-        eprintln!("error: cannot write to standard output: {error}");
+        tell!("error: cannot write to standard output: {error}");
         std::process::exit(1);
     }
 }
@@ -34,11 +34,20 @@ macro_rules! say {
 }
 pub(crate) use say;
 
-/// `eprintln!`, unless this process is [muted](mute).
+/// `eprintln!` that ignores a failure: Ctrl-C also ends a `tee` that reads it, and the work must still get to save.
+macro_rules! tell {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stderr(), $($text)*).ok();
+    }};
+}
+pub(crate) use tell;
+
+/// [`tell!`], unless this process is [muted](mute).
 macro_rules! note {
     ($($text:tt)*) => {
         if !$crate::output::is_muted() {
-            eprintln!($($text)*)
+            $crate::output::tell!($($text)*)
         }
     };
 }

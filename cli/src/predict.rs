@@ -17,7 +17,7 @@ use serde::Serialize;
 use crate::{
     choices::{DeviceChoice, Precision, image_size, within},
     figures::{print_json, rounded},
-    output::say,
+    output::{say, tell},
     predict_folder::{self, Drawings, PredictionFolder},
     predict_photos::{self, Listed},
     progress::Progress,
@@ -129,7 +129,7 @@ impl Predict {
             }
             None => {
                 if !opened.has_class_names {
-                    eprintln!("{} does not name its {own} classes: --classes names them", self.weights.display());
+                    tell!("{} does not name its {own} classes: --classes names them", self.weights.display());
                 }
                 Ok(opened.classes.clone())
             }
@@ -137,7 +137,7 @@ impl Predict {
     }
 
     fn conclude(&self, report: &Report) -> Result<()> {
-        report.failed.iter().for_each(|failure| eprintln!("error: {}", failure.error));
+        report.failed.iter().for_each(|failure| tell!("error: {}", failure.error));
         let (Report { photos, detections, drawn, seconds, device, .. }, score) = (report, self.drawings.draw_score);
         if self.json {
             print_json(report);

@@ -1,10 +1,8 @@
 //! A bar on a terminal, and an occasional plain line in a log.
 
-use std::io::{self, Write};
-
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use crate::output::is_muted;
+use crate::output::{is_muted, tell};
 
 const LINES_IN_A_LOG: u64 = 20;
 
@@ -36,8 +34,7 @@ impl Progress {
         if bar.is_hidden() && !is_muted() && (done == total || done.is_multiple_of(total.div_ceil(LINES_IN_A_LOG))) {
             let left = HumanDuration(bar.eta());
             let line = format!("{} {done}/{total}, {left:#} left  {message}", bar.prefix());
-            // Ctrl-C also ends a `tee` that reads this, and the work must still get to save.
-            writeln!(io::stderr(), "{}", line.trim_end()).ok();
+            tell!("{}", line.trim_end());
         }
         bar.set_message(message);
     }

@@ -28,7 +28,7 @@ use crate::{
     data::DataArgs,
     figures::print_json,
     memory::MemoryArgs,
-    output::note,
+    output::{note, tell},
     run_folder::RunFolder,
 };
 
@@ -122,7 +122,7 @@ impl Train {
             report.print(&folder);
         }
         if !report.finished {
-            eprintln!("stopped and saved at step {} of {}: add --resume to go on", training.step(), recipe.steps);
+            tell!("stopped and saved at step {} of {}: add --resume to go on", training.step(), recipe.steps);
         }
         drop(training);
         Ok((!report.finished).then_some(stop))

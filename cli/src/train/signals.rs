@@ -2,7 +2,6 @@
 
 use std::{
     ffi::c_int,
-    io::{self, Write},
     sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
@@ -15,7 +14,7 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
-use crate::output::is_muted;
+use crate::output::note;
 
 /// Wrappers such as `timeout` deliver one request twice: to the process, and to its group.
 const ECHO: Duration = Duration::from_secs(1);
@@ -30,9 +29,7 @@ impl StopRequest {
         let listen = move || {
             for signal in &mut signals {
                 if first.set((signal, Instant::now())).is_ok() {
-                    if !is_muted() {
-                        writeln!(io::stderr(), "\nsaving after this step; Ctrl-C again quits without saving").ok();
-                    }
+                    note!("\nsaving after this step; Ctrl-C again quits without saving");
                 } else if signal == SIGINT && first.wait().1.elapsed() > ECHO {
                     emulate_default_handler(signal).ok();
                 }

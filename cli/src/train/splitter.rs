@@ -9,7 +9,10 @@ use ebbtide::{
 };
 
 use super::recipe::Recipe;
-use crate::memory::{MemoryArgs, MicroBatch};
+use crate::{
+    memory::{MemoryArgs, MicroBatch},
+    output::tell,
+};
 
 pub struct Splitter<'a> {
     images: usize,
@@ -61,7 +64,7 @@ impl<'a> Splitter<'a> {
     fn split_finer(&mut self, model: &MaskRcnn, batch: &Batch) -> Result<()> {
         self.images = self.plan(model, batch)?.min(self.images - 1);
         let place = if self.world.size() > 1 { format!(" on rank {}", self.world.rank()) } else { String::new() };
-        eprintln!("the batch does not fit{place}, so from now on it runs {} images at a time", self.images);
+        tell!("the batch does not fit{place}, so from now on it runs {} images at a time", self.images);
         Ok(())
     }
 

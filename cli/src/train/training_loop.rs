@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     figures::{gib, rounded},
+    output::tell,
     progress::Progress,
     run_folder::{History, Journal, Record, RunFolder, Score, Skip, Step, unix_time},
 };
@@ -51,7 +52,7 @@ impl<'a> TrainingLoop<'a> {
     ) -> Result<Self> {
         let (saved_step, journal) = (trainer.step, folder.journal(trainer.step)?);
         if saved_step > 0 {
-            eprintln!("resuming at step {saved_step} of {}", recipe.steps);
+            tell!("resuming at step {saved_step} of {}", recipe.steps);
             trainer.model.save_model(folder.model_path(), valid.classes())?;
         }
         let last = journal.history().steps().next_back();
@@ -146,7 +147,7 @@ impl<'a> TrainingLoop<'a> {
         if skips >= MOST_SKIPS_IN_A_ROW.min(self.recipe.steps.div_ceil(2)) {
             return Err(Error::invalid(format!("{message}\nSteps like it in a row: {skips}. Try a lower --lr")));
         }
-        progress.aside(|| eprintln!("warning: {message}"));
+        progress.aside(|| tell!("warning: {message}"));
         progress.advance("no update".into());
         Ok(())
     }
@@ -167,8 +168,8 @@ impl<'a> TrainingLoop<'a> {
         let is_sound = self.history().skips_in_a_row() == 0;
         if is_sound && self.step() > self.saved_step && !matches!(error, Error::Driver(_)) {
             match self.save() {
-                Ok(()) => eprintln!("saved at step {}: mend what follows, and add --resume to go on", self.step()),
-                Err(error) => eprintln!("warning: the run could not be saved: {error}"),
+                Ok(()) => tell!("saved at step {}: mend what follows, and add --resume to go on", self.step()),
+                Err(error) => tell!("warning: the run could not be saved: {error}"),
             }
         }
     }
@@ -188,7 +189,7 @@ impl<'a> TrainingLoop<'a> {
         let Some(scores) = self.detect_in_all()? else { return Ok(()) };
         let (score, classes) = (Score::new(self.step(), &scores), self.valid.classes());
         let is_best = self.history().best().is_none_or(|best| score.beats(best));
-        eprintln!("step {}: box AP {:.3}, mask AP {:.3}", self.step(), scores.box_ap, scores.mask_ap);
+        tell!("step {}: box AP {:.3}, mask AP {:.3}", self.step(), scores.box_ap, scores.mask_ap);
         if is_best {
             self.trainer.model.save_model(self.folder.best_path(), classes)?;
         }

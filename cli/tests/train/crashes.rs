@@ -29,11 +29,13 @@ fn a_signal_saves_the_last_step_and_a_second_run_is_kept_out() {
 #[test]
 fn a_run_saves_though_nobody_reads_its_progress_any_more() {
     let project = Project::new();
-    let mut child = project.start("run", &format!("{SMALL} --steps 20 --stop-at 4"));
+    let mut child = project.start("run", &format!("{SMALL} --steps 20 --stop-at 4 --eval-every 3"));
     project.wait_for_a_step("run");
     drop(child.stderr.take());
-    child.wait().unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(0));
     assert!(project.train("run", "--resume --stop-at 1").1.contains("resuming at step 4"));
+    // An error that cannot be told keeps its status.
+    assert_eq!(project.start_after("exec 2>/dev/full", "run", SMALL).wait().unwrap().code(), Some(1));
 }
 
 /// A limit on the size of files fails a write part of the way, as a full disk does, and needs no privileges.
