@@ -1,7 +1,8 @@
-//! Ctrl-C and SIGTERM, as a request to save and stop.
+//! Ctrl-C, SIGTERM and SIGHUP, as a request to save and stop.
 
 use std::{
     ffi::c_int,
+    mem, ptr,
     sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
@@ -9,7 +10,7 @@ use std::{
 
 use ebbtide::{Error, Result};
 use signal_hook::{
-    consts::{SIGINT, SIGTERM},
+    consts::{SIGHUP, SIGINT, SIGTERM},
     iterator::Signals,
     low_level::emulate_default_handler,
 };
@@ -24,7 +25,9 @@ pub struct StopRequest(Arc<OnceLock<(c_int, Instant)>>);
 impl StopRequest {
     pub fn listen() -> Result<Self> {
         let refuse = |cause| Error::invalid(format!("cannot listen for Ctrl-C: {cause}"));
-        let (mut signals, request) = (Signals::new([SIGINT, SIGTERM]).map_err(refuse)?, Self(Arc::default()));
+        // Under `nohup` the run is meant to outlive its terminal.
+        let heeded = [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP));
+        let (mut signals, request) = (Signals::new(heeded).map_err(refuse)?, Self(Arc::default()));
         let first = request.0.clone();
         let listen = move || {
             for signal in &mut signals {
@@ -48,5 +51,13 @@ impl StopRequest {
         if let Some(&(signal, _)) = self.0.get() {
             emulate_default_handler(signal).ok();
         }
+    }
+}
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`. Given no new action, the call only writes the present one there.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -11,8 +11,10 @@ use crate::{Project, SMALL, assert_failed, report};
 #[test]
 fn a_signal_saves_the_last_step_and_a_second_run_is_kept_out() {
     let project = Project::new();
-    for (name, number) in [("INT", 2), ("TERM", 15)] {
-        let child = project.start(name, &format!("{SMALL} --steps 500"));
+    for (name, number) in [("INT", 2), ("TERM", 15), ("HUP", 1)] {
+        // The tests themselves may run under `nohup`.
+        let child =
+            project.start_after(r#"set -- env --default-signal=HUP "$@""#, name, &format!("{SMALL} --steps 500"));
         project.wait_for_a_step(name);
         let second = project.start(name, "--resume").wait_with_output().unwrap();
         Command::new("sh").args(["-c", &format!("kill -s {name} {}", child.id())]).status().unwrap();
@@ -24,6 +26,16 @@ fn a_signal_saves_the_last_step_and_a_second_run_is_kept_out() {
         let (_, messages) = project.train(name, &format!("--resume --stop-at {steps}"));
         assert!(messages.contains(&format!("resuming at step {steps} of 500")), "{messages}");
     }
+}
+
+#[test]
+fn a_run_under_nohup_outlives_a_hangup() {
+    let project = Project::new();
+    let child = project.start_after("trap '' HUP", "run", &format!("{SMALL} --steps 20 --stop-at 4"));
+    project.wait_for_a_step("run");
+    Command::new("sh").args(["-c", &format!("kill -s HUP {}", child.id())]).status().unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &report(&output)["step"]), (Some(0), &4.into()));
 }
 
 #[test]
