@@ -60,16 +60,21 @@ impl RunFolder {
         let writable = fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path));
         writable.map_err(|cause| Error::file(path, format!("cannot write the run here: {cause}")))?;
         let folder = Self::lock(path)?;
-        let result = RESULTS.into_iter().find(|name| folder.holds(name));
         if folder.read_settings::<Anything>().is_err() {
-            if let Some(name) = result.or([SETTINGS, LOG, EVENTS].into_iter().find(|name| folder.holds(name))) {
+            if let Some(name) = RESULTS.into_iter().chain([SETTINGS, LOG, EVENTS]).find(|name| folder.holds(name)) {
                 return Err(Error::file(path.join(name), "a run would overwrite this: choose another --out"));
             }
-        } else if result.is_some() || fs::metadata(path.join(LOG)).is_ok_and(|log| log.len() > 0) {
-            // A run that failed before its first step has nothing to lose.
+        } else if Self::has_begun(path) {
             return Err(Error::file(path, "a run is already here: choose another --out, or add --resume to go on"));
         }
         Ok(folder)
+    }
+
+    /// Whether a run is there with something to lose. One that failed before its first step has nothing.
+    pub fn has_begun(path: &Path) -> bool {
+        let folder = Self::to_read(path);
+        let has_logged = fs::metadata(path.join(LOG)).is_ok_and(|log| log.len() > 0);
+        folder.holds(SETTINGS) && (has_logged || RESULTS.iter().any(|name| folder.holds(name)))
     }
 
     /// For a run that goes on.

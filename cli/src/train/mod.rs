@@ -12,7 +12,7 @@ mod training_loop;
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use ebbtide::{Error, Result, parallel::World};
 use flags::RecipeFlags;
 use ranks::RankArgs;
@@ -47,8 +47,8 @@ pub struct Train {
     #[arg(long, value_name = "RUN")]
     out: PathBuf,
     /// Go on with the run in RUN from its last save, with its own settings
-    #[arg(long)]
-    resume: bool,
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "always")]
+    resume: Option<Resume>,
     /// Save and stop at this step, to go on later with --resume
     #[arg(long, value_name = "STEP", value_parser = step_count())]
     stop_at: Option<usize>,
@@ -66,6 +66,14 @@ pub struct Train {
     ranks: RankArgs,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Resume {
+    /// It is an error if RUN holds no run. A bare --resume means this
+    Always,
+    /// Start the run if RUN holds none, so that a job that is restarted can keep its command line
+    Auto,
+}
+
 impl Train {
     pub fn run(&self) -> Result<()> {
         let world = self.ranks.join(self.device)?;
@@ -79,10 +87,16 @@ impl Train {
 
     /// For a run that is not finished, it gives what may have stopped it.
     fn train(&self, world: &World) -> Result<Option<StopRequest>> {
+        // All ranks see the same, since rank 0 writes no file before the barrier below.
+        let resumes = match self.resume {
+            Some(Resume::Always) => true,
+            Some(Resume::Auto) => RunFolder::has_begun(&self.out),
+            None => false,
+        };
         // A folder that is already there is judged before the data, whose check can be long.
-        let existing = (self.resume || self.out.exists()).then(|| self.open_folder(world)).transpose()?;
+        let existing = (resumes || self.out.exists()).then(|| self.open_folder(world, resumes)).transpose()?;
         let earlier: Option<Settings> =
-            existing.as_ref().filter(|_| self.resume).map(RunFolder::read_settings).transpose()?;
+            existing.as_ref().filter(|_| resumes).map(RunFolder::read_settings).transpose()?;
         world.barrier()?;
         let seed = earlier.as_ref().map_or(self.recipe.seed(), |earlier| earlier.recipe.seed);
         let (train, valid) = self.data.open_for_training(seed)?;
@@ -99,7 +113,7 @@ impl Train {
         if let Some(earlier) = &earlier {
             settings.check_continues(earlier)?;
         }
-        let (folder, device) = (existing.map_or_else(|| self.open_folder(world), Ok)?, world.device());
+        let (folder, device) = (existing.map_or_else(|| self.open_folder(world, resumes), Ok)?, world.device());
         let ranks = if world.size() > 1 { format!(", as {} ranks", world.size()) } else { String::new() };
         note!("training on {}{ranks}: {} photos, {} classes", device.name(), train.len(), classes.len());
 
@@ -128,8 +142,8 @@ impl Train {
         Ok((!report.finished).then_some(stop))
     }
 
-    fn open_folder(&self, world: &World) -> Result<RunFolder> {
-        match (world.rank(), self.resume) {
+    fn open_folder(&self, world: &World, resumes: bool) -> Result<RunFolder> {
+        match (world.rank(), resumes) {
             (0, true) => RunFolder::reopen(&self.out),
             (0, false) => RunFolder::create(&self.out),
             _ => Ok(RunFolder::to_read(&self.out)),

@@ -38,8 +38,8 @@ fn two_ranks_share_a_batch_and_resume_bit_for_bit() {
     let report = report(&train(&project, "straight", &flags));
     assert!(report["ranks"] == 2 && report["finished"] == true, "{report}");
     assert_eq!(project.column("straight", "step", "epoch"), [0.6, 1.2]);
-    train(&project, "broken", &format!("{flags} --stop-at 1"));
-    train(&project, "broken", "--resume");
+    train(&project, "broken", &format!("{flags} --resume=auto --stop-at 1"));
+    train(&project, "broken", "--resume=auto");
     project.assert_same_runs(["straight", "broken"]);
 
     // One process sees the same photos with the same weights. It samples other RoIs, and the same positive anchors.

@@ -47,6 +47,24 @@ fn a_resume_may_lengthen_a_run_but_not_make_another_of_it() {
 }
 
 #[test]
+fn one_command_line_starts_a_run_and_goes_on_with_it() {
+    let (project, flags) = (Project::new(), format!("{SMALL} --steps 2 --resume=auto"));
+    // A start that fails before its first step does not settle the recipe.
+    project.assert_refused("run", &format!("{flags} --seed 1 --budget 60MiB"), "out of memory");
+    assert!(project.path("run/settings.json").exists());
+    assert!(!project.train("run", &format!("{flags} --stop-at 1")).1.contains("resuming"));
+    project.assert_refused("run", &format!("{flags} --seed 1"), "the run's --seed is 0, not 1");
+    let (whole, messages) = project.train("run", &flags);
+    assert!(whole["finished"] == true && messages.contains("resuming at step 1"), "{messages}");
+    assert_eq!(project.train("run", &flags).0["loss_by_tenth"], whole["loss_by_tenth"]);
+    project.train("straight", &flags);
+    project.assert_same_runs(["straight", "run"]);
+
+    fs::remove_file(project.path("run/settings.json")).unwrap();
+    project.assert_refused("run", &flags, "a run would overwrite this");
+}
+
+#[test]
 fn a_damaged_run_is_refused_by_name() {
     let project = Project::new();
     project.train("run", &format!("{SMALL} --optimizer sgd --lr 1e-5 --steps 2 --stop-at 1"));
