@@ -17,6 +17,8 @@ use crate::{
 /// COCO's, without the background.
 pub const CLASSES: usize = 90;
 const MOST_MASK_ROIS_AN_IMAGE: usize = 128;
+/// Plans and micro-batches go down to one image, whose last maps must be over 1×1 to have a variance.
+const LEAST_RESNET_SIZE: usize = 33;
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -78,6 +80,12 @@ impl Workload {
     pub fn check(&self) -> Result<()> {
         if self.model != Model::MaskRcnn && self.objects.or(self.mask_rois).is_some() {
             return Err(Error::invalid("--objects and --mask-rois are for --model mask-rcnn"));
+        }
+        if self.model == Model::Resnet50 && self.size < LEAST_RESNET_SIZE {
+            return Err(Error::invalid(format!(
+                "--model resnet50 needs a --size of {LEAST_RESNET_SIZE} or more: a smaller image leaves its last batch \
+                 norms a single pixel"
+            )));
         }
         let most = MOST_MASK_ROIS_AN_IMAGE * self.batch;
         match self.mask_rois {

@@ -98,6 +98,13 @@ fn the_other_models_fit_half_of_their_peak_with_little_recomputation() {
 }
 
 #[test]
+fn resnet50_trains_on_one_image_of_the_least_size() {
+    assert!(
+        number(&json("bench --device dry --model resnet50 --size 33 --batch 1 --steps 1"), "peak_reserved_gib") > 0.0
+    );
+}
+
+#[test]
 fn it_writes_a_report_and_timelines() {
     let report = json(&format!("{DRY} --report"));
     let categories = report["at_peak"]["categories"].as_object().unwrap();
@@ -136,6 +143,8 @@ fn refusals_name_their_cause() {
         ("bench --device cpu --inference --checkpoint", "cannot be used with"),
         ("bench --device dry --model gpt2 --objects 3", "for --model mask-rcnn"),
         ("bench --device cpu --model resnet50 --inference", "for --model mask-rcnn"),
+        ("bench --device dry --model resnet50 --size 32 --batch 1", "--size of 33 or more"),
+        ("plan --model resnet50 --size 32 --card 1GiB", "--size of 33 or more"),
         ("plan --card lots", "like 4GiB"),
         ("plan --batch 2 --mask-rois 257", "over the 256"),
     ] {
