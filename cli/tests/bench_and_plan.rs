@@ -124,6 +124,14 @@ fn it_writes_a_report_and_timelines() {
 }
 
 #[test]
+fn a_timeline_that_cannot_be_written_does_not_cost_the_measurement() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = ebbtide(&format!("{DRY} --json --timeline no/step.json")).current_dir(&folder).output().unwrap();
+    assert!(output.status.code() == Some(1) && output.stderr.starts_with(b"error: no/step.json: "), "{output:?}");
+    assert_has_every_key(&serde_json::from_slice(&output.stdout).unwrap());
+}
+
+#[test]
 fn refusals_name_their_cause() {
     for (arguments, cause) in [
         ("bench --device cpu --mask-rois 5", "--mask-rois needs --device dry"),

@@ -91,7 +91,7 @@ impl Bench {
         let micro_batch = self
             .memory
             .apply(&device, workload.batch, |budget| workload.micro_batch_within(budget, self.checkpoint))?;
-        let report = if self.inference {
+        let (report, timeline_written) = if self.inference {
             self.measure(&device, started, inference::step(workload, &device)?)?
         } else {
             let mut trainer = workload.trainer(self.checkpoint, &device);
@@ -106,15 +106,16 @@ impl Bench {
         } else {
             report.print();
         }
-        Ok(())
+        timeline_written
     }
 
+    /// Whether the timeline could be written comes apart, so that a bad path does not cost the measurement.
     fn measure(
         &self,
         device: &Device,
         started: Instant,
         mut step: impl FnMut() -> Result<Outcome>,
-    ) -> Result<Report<'_>> {
+    ) -> Result<(Report<'_>, Result<()>)> {
         let is_real = device.kind() != DeviceKind::Dry;
         let progress = (is_real && !self.json).then(|| Progress::new("step", WARM_UP_STEPS + self.steps));
         let (mut seconds, mut first_step_s, mut last) = (Vec::new(), None, None);
@@ -133,6 +134,7 @@ impl Bench {
         let (outcome, evicted) = last.expect("a step ran");
         let mut report = Report::new(self, times.unwrap_or_default(), outcome, evicted, device);
 
+        let mut timeline_written = Ok(());
         if self.report || self.timeline.is_some() {
             let (_, timeline) = device.timeline(&mut step)?;
             if let Some(path) = &self.timeline {
@@ -141,7 +143,7 @@ impl Bench {
                 } else {
                     timeline.to_json()
                 };
-                fs::write(path, text).map_err(|cause| Error::file(path, cause))?;
+                timeline_written = fs::write(path, text).map_err(|cause| Error::file(path, cause));
             }
             report.at_peak = self.report.then_some(timeline.at_peak);
         }
@@ -153,7 +155,7 @@ impl Bench {
             device.clear_budget();
             report.profile = Some(profile.against(device.measure_ceilings(self.workload.dtype.into())?));
         }
-        Ok(report)
+        Ok((report, timeline_written))
     }
 
     fn mode(&self) -> &'static str {
