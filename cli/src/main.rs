@@ -22,6 +22,7 @@ mod progress;
 mod run_folder;
 mod supervised;
 mod train;
+mod whole_file;
 mod workload;
 
 use std::process::ExitCode;

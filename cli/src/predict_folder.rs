@@ -16,12 +16,15 @@ use ebbtide::{
 };
 use serde_json::{Value, json};
 
+use crate::whole_file;
+
 const OVERLAYS: &str = "overlays";
 const MASKS: &str = "masks";
 const RESULTS: &str = "results.json";
 const INDEX: &str = "photos.json";
-/// How an index starts, which tells a folder of predictions from one that only has the same names in it.
-const INDEX_START: &str = r#"{"info":{"description":"ebbtide predict"},"#;
+/// Of the folder as a whole. Its key also tells a folder of predictions from one that only has the same names in it.
+const VERSION: u64 = 1;
+const VERSION_KEY: &str = "predict_format_version";
 
 #[derive(Args, Clone, Copy)]
 pub struct Drawings {
@@ -65,7 +68,13 @@ impl PredictionFolder {
     }
 
     pub fn create(path: &Path, classes: Vec<String>, drawings: Drawings) -> Result<Self> {
-        let holds_predictions = fs::read_to_string(path.join(INDEX)).is_ok_and(|text| text.starts_with(INDEX_START));
+        let version = read_version(&path.join(INDEX));
+        if let Some(version) = version.filter(|&version| version > VERSION) {
+            let cause =
+                format!("its format version is {version}, and this ebbtide writes {VERSION}: choose another --out");
+            return Err(Error::file(path.join(INDEX), cause));
+        }
+        let holds_predictions = version.is_some();
         let taken = [OVERLAYS, MASKS, RESULTS, INDEX].into_iter().find(|name| path.join(name).exists());
         if let Some(name) = taken.filter(|_| !holds_predictions) {
             return Err(Error::file(path.join(name), "this is not from `ebbtide predict`: choose another --out"));
@@ -128,11 +137,18 @@ impl PredictionFolder {
     /// A COCO file without annotations, so that COCO's tools can load the results against it.
     fn write_index(&self) -> Result<()> {
         let category = |(name, id): (&String, usize)| json!({"id": id, "name": name});
-        let (images, categories) = (json!(self.photos), Value::from_iter(self.classes.iter().zip(1..).map(category)));
-        let text = format!("{INDEX_START}\"images\":{images},\"categories\":{categories},\"annotations\":[]}}\n");
-        let path = self.path.join(INDEX);
-        fs::write(&path, text).map_err(|cause| Error::file(path, cause))
+        let index = json!({
+            "info": {"description": "ebbtide predict", VERSION_KEY: VERSION},
+            "images": self.photos,
+            "categories": Value::from_iter(self.classes.iter().zip(1..).map(category)),
+            "annotations": [],
+        });
+        whole_file::write(&self.path.join(INDEX), &format!("{index}\n"))
     }
+}
+
+fn read_version(index: &Path) -> Option<u64> {
+    serde_json::from_slice::<Value>(&fs::read(index).ok()?).ok()?["info"][VERSION_KEY].as_u64()
 }
 
 fn make_folder(path: &Path) -> Result<()> {

@@ -151,6 +151,26 @@ fn every_file_stays_inside_the_folder_under_a_name_of_its_own() {
 }
 
 #[test]
+fn an_earlier_folder_is_known_by_its_version() {
+    let place = Place::new();
+    place.photo("a.png", [40, 30]);
+    place.predict("a.png --out out", 0);
+    let mut index = place.json("out/photos.json");
+    assert_eq!(index["info"]["predict_format_version"], 1);
+    for (version, status, cause) in [
+        (json!(1), 0, ""),
+        (json!(2), 1, "photos.json: its format version is 2"),
+        (json!(null), 1, "this is not from `ebbtide predict`"),
+    ] {
+        index["info"]["predict_format_version"] = version;
+        fs::write(place.path("out/photos.json"), format!("{index:#}")).unwrap();
+        let (_, errors) = place.predict("a.png --out out", status);
+        assert!(errors.contains(cause), "{errors}");
+        assert_eq!(place.json("out/photos.json"), index);
+    }
+}
+
+#[test]
 fn mistakes_are_refused_before_anything_is_written() {
     let place = Place::new();
     place.photo("data/masks/a.png", [40, 30]);

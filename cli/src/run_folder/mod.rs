@@ -8,7 +8,7 @@ mod table;
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{self, Read, Write},
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -19,6 +19,8 @@ use ebbtide::{
 pub use history::{History, Record, Score, Skip, Step, unix_time};
 pub use journal::Journal;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::whole_file;
 
 /// Of the folder as a whole: the settings, the log and the position in the saved state.
 const VERSION: u32 = 1;
@@ -176,16 +178,7 @@ impl RunFolder {
         }
     }
 
-    /// The file appears whole or not at all.
     fn write(&self, name: &str, text: &str) -> Result<()> {
-        let path = self.path.join(name);
-        let write = || -> io::Result<()> {
-            // Opened by hand: the usual temporary file is one that only its owner may read.
-            let mut file = tempfile::Builder::new().make_in(&self.path, |path| File::create_new(path))?;
-            file.as_file_mut().write_all(text.as_bytes())?;
-            file.as_file().sync_all()?;
-            Ok(file.persist(&path).map(drop)?)
-        };
-        write().map_err(|cause| Error::file(&path, cause))
+        whole_file::write(&self.path.join(name), text)
     }
 }
