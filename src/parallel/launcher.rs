@@ -26,6 +26,8 @@ pub(super) struct Launch {
     pub port: u16,
     /// Tells jobs apart. It is no secret.
     pub job: u64,
+    /// Whether no variable names the job, so that `job` stands for the process's arguments.
+    pub is_unnamed: bool,
     /// The variable that gave the size.
     pub size_variable: &'static str,
 }
@@ -99,8 +101,11 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         }
         let host = self.host(launcher, size)?;
         local_rank = local_rank.or(host.is_none().then_some(rank));
-        let job = self.job(launcher);
-        Ok(Some(Launch { rank, size, local_rank, host, port: self.port(job)?, job, size_variable: launcher.size }))
+        let name = self.job_name(launcher);
+        // MPICH does not name its jobs. Two that run at once differ in their arguments, if only in where they write.
+        let job = name.unwrap_or_else(|| fingerprint(Vec::from_iter(env::args_os().skip(1))));
+        let (port, is_unnamed) = (self.port(job)?, name.is_none());
+        Ok(Some(Launch { rank, size, local_rank, host, port, job, is_unnamed, size_variable: launcher.size }))
     }
 
     /// The innermost: srun may start mpirun, and either may start torchrun.
@@ -162,10 +167,10 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         Ok(Some(host).filter(|host| !is_localhost && !matches!(host.as_str(), "127.0.0.1" | "::1" | "ip6-localhost")))
     }
 
-    fn job(&self, launcher: &Launcher) -> u64 {
-        let names: Vec<_> = launcher.job.iter().chain(&["EBBTIDE_JOB"]).filter_map(|name| self.text(name)).collect();
-        // MPICH does not name its jobs. Two that run at once differ in their arguments, if only in where they write.
-        if names.is_empty() { fingerprint(Vec::from_iter(env::args_os().skip(1))) } else { fingerprint(names) }
+    fn job_name(&self, launcher: &Launcher) -> Option<u64> {
+        let variables = launcher.job.iter().chain(&["EBBTIDE_JOB", "EBBTIDE_PORT"]);
+        let names: Vec<_> = variables.filter_map(|name| self.text(name)).collect();
+        (!names.is_empty()).then(|| fingerprint(names))
     }
 
     fn port(&self, job: u64) -> Result<u16> {

@@ -32,6 +32,11 @@ pub(super) fn meet(launch: &Launch, timeout: Duration) -> Result<Lines> {
     lines.map_err(|cause| Error::JobEnded(format!("the {} ranks did not meet: {cause}", launch.size)))
 }
 
+/// Ends a message about ranks that miss each other, or take each other for strangers.
+fn naming_advice(launch: &Launch) -> &'static str {
+    if launch.is_unnamed { ". This job has no id, so its ranks need equal arguments, or one EBBTIDE_JOB" } else { "" }
+}
+
 /// In the same order on every host.
 fn addresses(Launch { host, port, .. }: &Launch) -> io::Result<Vec<SocketAddr>> {
     let Some(host) = host else { return Ok(vec![(Ipv4Addr::LOCALHOST, *port).into()]) };
@@ -71,7 +76,8 @@ fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
         }
         if Instant::now() > deadline {
             let (missing, variable, address) = (missing.join(", "), launch.size_variable, listener.local_addr()?);
-            break Err(format!("{missing} did not call {address} in {timeout:?}, though {variable}={}", launch.size));
+            let (size, advice) = (launch.size, naming_advice(launch));
+            break Err(format!("{missing} did not call {address} in {timeout:?}, though {variable}={size}{advice}"));
         }
         match listener.accept() {
             Ok((line, _)) => {
@@ -101,7 +107,10 @@ fn admit(line: TcpStream, launch: &Launch, seats: &mut [[Option<TcpStream>; 2]])
     let Ok(Message { kind: Kind::Hello, numbers, text: version }) = hello else { return Ok(()) };
     let [job_high, job_low, size, rank, purpose @ (0 | 1)] = numbers[..] else { return Ok(()) };
     if u64::from(job_high) << 32 | u64::from(job_low) != launch.job {
-        let fault = format!("port {} belongs to another job. EBBTIDE_PORT chooses another", launch.port);
+        let (port, advice) = (launch.port, naming_advice(launch));
+        let fault = format!(
+            "port {port} belongs to another job, or another EBBTIDE_JOB. EBBTIDE_PORT chooses another port{advice}"
+        );
         Message::new(Kind::Ended, &fault).send(&line).ok();
         return Ok(());
     }
@@ -152,7 +161,7 @@ fn connect(launch: &Launch, purpose: u32, deadline: Instant, timeout: Duration) 
             Err(cause) if Instant::now() > deadline => {
                 let (host, port) = (launch.host.as_deref().unwrap_or("localhost"), launch.port);
                 let fault = format!("rank 0 did not answer rank {rank} at {host}:{port} in {timeout:?}: {cause}");
-                return Err(io::Error::other(fault));
+                return Err(io::Error::other(fault + naming_advice(launch)));
             }
             Err(_) => thread::sleep(pause),
         }

@@ -81,6 +81,20 @@ fn a_rank_that_fails_alone_outlasts_the_save() {
 }
 
 #[test]
+fn ranks_may_differ_in_their_arguments_once_their_job_has_a_name() {
+    let (project, flags) = (Project::new(), format!("{LIGHT} --batch 2 --steps 2 --stop-at 1"));
+    let (own_port, own) = ("export EBBTIDE_PORT=$MASTER_PORT; unset MASTER_PORT", ["", "--budget 1GiB"]);
+    for rank in start_after(own_port, &project, "named", &flags, own) {
+        let output = rank.wait_with_output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+    let mpich = "export PMI_RANK=$RANK PMI_SIZE=2; unset RANK WORLD_SIZE";
+    for rank in start_after(mpich, &project, "unnamed", &format!("{flags} --rank-timeout 1"), own) {
+        assert_failed(rank, "need equal arguments, or one EBBTIDE_JOB");
+    }
+}
+
+#[test]
 fn too_few_open_files_are_named() {
     let project = Project::new();
     // Rank 0 has room for its listener and one connection.
