@@ -3,6 +3,7 @@
 mod chunks;
 mod files;
 mod mobilenet;
+mod overflow;
 mod support;
 mod targets;
 mod torchvision;
@@ -17,6 +18,7 @@ fn main() {
             targets::cases(),
             files::cases(),
             mobilenet::cases(),
+            overflow::cases(),
         ]
         .concat(),
     );

@@ -20,6 +20,7 @@ use super::{
     trainer::{Outcome, Trainer},
 };
 use crate::{
+    choices::Precision,
     figures::{gib, rounded},
     output::tell,
     progress::Progress,
@@ -145,11 +146,22 @@ impl<'a> TrainingLoop<'a> {
         self.journal.add(Record::Skip(Skip { step: self.step(), time: unix_time(), cause, images }))?;
         let skips = self.history().skips_in_a_row();
         if skips >= MOST_SKIPS_IN_A_ROW.min(self.recipe.steps.div_ceil(2)) {
-            return Err(Error::invalid(format!("{message}\nSteps like it in a row: {skips}. Try a lower --lr")));
+            return Err(Error::invalid(format!("{message}\nSteps like it in a row: {skips}. {}", self.advice())));
         }
         progress.aside(|| tell!("warning: {message}"));
         progress.advance("no update".into());
         Ok(())
+    }
+
+    /// For losses that stay not finite. The learning rate can be at fault only once it has been used.
+    fn advice(&self) -> &'static str {
+        let is_f16 = self.recipe.precision_on(self.trainer.world.device()) == Precision::F16;
+        match (is_f16, self.history().steps().next().is_some()) {
+            (true, true) => "f16 holds at most 65,504: try --dtype f32 or bf16, or a lower --lr",
+            (true, false) => "f16 holds at most 65,504: try --dtype f32 or bf16",
+            (false, true) => "Try a lower --lr",
+            (false, false) => "No step has applied an update, so check the weights that the run starts from",
+        }
     }
 
     /// Ends a run whose last loss was not finite. Its weights may be ruined or sound, so both they and the last save stay.

@@ -54,6 +54,18 @@ fn a_loss_that_is_not_finite_applies_no_update_and_is_named_with_its_images() {
 }
 
 #[test]
+fn weights_that_overflow_f16_are_not_blamed_on_the_learning_rate() {
+    let (project, device) = (Project::new(), Device::cpu().unwrap());
+    let model =
+        MaskRcnn::new(MaskRcnnOptions::new(1).backbone(Depth::ResNet18).channels(8), &mut Init::new(&device, 1));
+    let (_, stem) = model.parameters().remove(0);
+    stem.set(stem.tensor().detach() * 1e6).unwrap();
+    model.save_model(project.path("hot.safetensors"), &["other".into()]).unwrap();
+    let flags = "--weights hot.safetensors --size 32 --batch 2 --steps 2 --dtype f16";
+    project.assert_refused("run", flags, "try --dtype f32 or bf16\n");
+}
+
+#[test]
 fn an_image_with_1000_objects_trains() {
     let project = Project::new();
     let objects: Vec<_> = (0..1000).map(|at| (at % 2, [at % 40 * 4, at / 40 * 5, 3, 4])).collect();

@@ -7,7 +7,7 @@ use ebbtide_device::DType;
 use ebbtide_nn::{Epilogue, Init, Linear, Module};
 
 use super::{
-    MaskRcnnOptions, Pyramid,
+    MaskRcnnOptions, OverflowWatch, Pyramid,
     losses::box_loss_sum,
     samples::{Samples, pick},
 };
@@ -75,9 +75,10 @@ impl BoxHead {
     }
 
     /// For proposals `[N, P, 4]`: class probabilities `f32 [N, P, K]` and deltas `[N, P, 4K]`.
-    pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals) -> [Tensor; 2] {
+    pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals, overflow: &mut OverflowWatch) -> [Tensor; 2] {
         let ([images, per_image, _], pass) = (proposals.boxes.dims(), self.pass(pyramid, &proposals.boxes));
         let (logits, deltas): (Vec<_>, Vec<_>) = pass.chunks().map(|rows| pass.predict(rows).into()).unzip();
+        logits.iter().chain(&deltas).for_each(|outputs| overflow.watch(outputs));
         [Tensor::cat(logits, 0).cast(DType::F32).softmax(1), Tensor::cat(deltas, 0)].map(|rows| {
             let [_, width] = rows.dims();
             rows.reshape([images, per_image, width])

@@ -5,7 +5,7 @@ use ebbtide_data::{Dataset, Detection, Scorer, Scores};
 use ebbtide_device::{DeviceKind, Result};
 
 use super::{
-    Framing, MaskRcnn,
+    Framing, MaskRcnn, OverflowWatch,
     mask_head::{CHUNK, MASK_SIDE},
     rpn,
     samples::PositiveRoi,
@@ -17,6 +17,8 @@ const NMS_IOU: f32 = 0.5;
 
 impl MaskRcnn {
     /// Each image's objects, the best first, in the image's own pixels. It records nothing on the tape.
+    ///
+    /// In `f16`, an overflow that reaches a head's outputs is an error.
     ///
     /// The dry device finds nothing, but takes the memory that the most detections would.
     pub fn detect(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
@@ -38,13 +40,15 @@ impl MaskRcnn {
     fn detect_some(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
         let framing = Framing::new(images, self.options.resize);
         let (pyramid, sizes) = (self.pyramid(images, &framing), framing.sizes(&self.device));
-        let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, PROPOSALS);
-        let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals);
+        let mut overflow = OverflowWatch::new(self.options.dtype);
+        let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, PROPOSALS, &mut overflow);
+        let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let (min_score, most) = (self.options.min_score, self.options.most_detections);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
         if self.device.kind() == DeviceKind::Dry {
             let (rows, roi) = (found.labels.count(), PositiveRoi { row: 0, image: 0, object: 0, label: 0 });
             let masks = self.mask_head.predict(&pyramid, &found.boxes.reshape([rows, 4]), &vec![roi; rows.min(CHUNK)]);
+            overflow.watch(&masks);
             return masks.sigmoid().check().map(|()| vec![Vec::new(); images.len()]);
         }
 
@@ -56,7 +60,9 @@ impl MaskRcnn {
 
         let mut detections = vec![Vec::new(); images.len()];
         for rois in rois.chunks(CHUNK) {
-            let masks = self.mask_head.predict(&pyramid, &boxes, rois).sigmoid().to_vec::<f32>()?;
+            let logits = self.mask_head.predict(&pyramid, &boxes, rois);
+            overflow.watch(&logits);
+            let masks = logits.sigmoid().to_vec::<f32>()?;
             for (&PositiveRoi { row, image, label, .. }, mask) in rois.iter().zip(masks.chunks(MASK_SIDE * MASK_SIDE)) {
                 let bbox = framing.to_original(image, edges.as_chunks().0[row]);
                 detections[image].push(Detection::new(
@@ -68,6 +74,6 @@ impl MaskRcnn {
                 ));
             }
         }
-        Ok(detections)
+        overflow.check(images).map(|()| detections)
     }
 }

@@ -4,7 +4,7 @@ use ebbtide_autograd::{Generator, Tensor};
 use ebbtide_data::Target;
 use ebbtide_device::{Error, Result, scope};
 
-use super::{Framing, GivenSamples, MaskRcnn, framing::object_slots, rpn, samples::Samples};
+use super::{Framing, GivenSamples, MaskRcnn, OverflowWatch, framing::object_slots, rpn, samples::Samples};
 use crate::{
     Batch, Image,
     ops::boxes::{sample_anchors, sample_rois},
@@ -84,7 +84,13 @@ impl MaskRcnn {
             let (objects, anchors) = (framing.objects(targets, device), rpn::anchors(&pyramid, framing));
             let proposals = match given {
                 Some(given) => given.proposals(options.rois_per_image, device),
-                None => self.rpn.propose(&pyramid, &anchors, &framing.sizes(device), PROPOSALS),
+                None => self.rpn.propose(
+                    &pyramid,
+                    &anchors,
+                    &framing.sizes(device),
+                    PROPOSALS,
+                    &mut OverflowWatch::default(),
+                ),
             };
             let indices = given.map(|given| given.anchor_indices(ANCHORS_PER_IMAGE, device));
             let (rois, most_positive) = (options.rois_per_image, options.most_mask_rois_per_image());

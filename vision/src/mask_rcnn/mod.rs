@@ -9,6 +9,7 @@ mod losses;
 mod mask_head;
 mod micro_batch;
 mod options;
+mod overflow;
 mod rpn;
 mod samples;
 
@@ -25,6 +26,7 @@ use framing::Framing;
 pub use losses::Losses;
 use mask_head::MaskHead;
 pub use options::MaskRcnnOptions;
+use overflow::OverflowWatch;
 use rpn::Rpn;
 pub use samples::GivenSamples;
 

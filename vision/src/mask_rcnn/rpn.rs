@@ -8,7 +8,7 @@ use ebbtide_device::DType;
 use ebbtide_nn::{Conv2d, Epilogue, Init, Module};
 
 use super::{
-    Framing, Pyramid,
+    Framing, OverflowWatch, Pyramid,
     losses::box_loss_sum,
     samples::{SampledAnchor, pick},
     upload,
@@ -48,14 +48,22 @@ impl Rpn {
     }
 
     /// The best `keep` boxes of each image, whose sizes are `[N, 2]`.
-    pub fn propose(&self, pyramid: &Pyramid, anchors: &Tensor, sizes: &Tensor, keep: usize) -> Proposals {
+    pub fn propose(
+        &self,
+        pyramid: &Pyramid,
+        anchors: &Tensor,
+        sizes: &Tensor,
+        keep: usize,
+        overflow: &mut OverflowWatch,
+    ) -> Proposals {
         no_grad(|| {
             let (weight, bias) = self.predictor();
             let head = |level: &Tensor| {
                 let hidden = self.conv.forward_with(level.clone(), Epilogue::new().relu());
                 hidden.conv2d(weight.clone(), Some(bias.clone()), ConvOptions::new())
             };
-            boxes::propose(&pyramid.0.iter().map(head).collect::<Vec<_>>(), anchors, sizes, keep, NMS_IOU)
+            let heads: Vec<_> = pyramid.0.iter().map(head).inspect(|head| overflow.watch(head)).collect();
+            boxes::propose(&heads, anchors, sizes, keep, NMS_IOU)
         })
     }
 

@@ -1,0 +1,50 @@
+//! Activations that are too large for `f16`, at inference.
+
+use ebbtide::prelude::*;
+use ebbtide_parity::scene;
+use ebbtide_testing::{Case, cases};
+
+use crate::support::{SMALL_SIZE, small_options};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        an_overflow_in_any_head_is_an_error_in_f16_alone,
+        large_finite_outputs_are_no_overflow,
+        the_dry_device_detects_in_f16
+    ]
+}
+
+fn an_overflow_in_any_head_is_an_error_in_f16_alone(device: &Device) {
+    let images = &scene::batch(SMALL_SIZE, device).images[..1];
+    for layer in [
+        "backbone.body.conv1",
+        "rpn.head.cls_logits",
+        "rpn.head.bbox_pred",
+        "roi_heads.box_predictor.cls_score",
+        "roi_heads.box_predictor.bbox_pred",
+        "roi_heads.mask_predictor.mask_fcn_logits",
+    ] {
+        let detect = |dtype| {
+            let model = scene::model(small_options().dtype(dtype), device).unwrap();
+            scene::scale_weights(&model, layer, 1e8).unwrap();
+            model.detect(images).map(drop)
+        };
+        let message = detect(DType::F16).expect_err(layer).to_string();
+        assert!(message.starts_with(images[0].name()) && message.contains("65,504"), "{message}");
+        detect(DType::BF16).unwrap();
+    }
+}
+
+/// Their sum is far past what `f16` holds.
+fn large_finite_outputs_are_no_overflow(device: &Device) {
+    let model = scene::model(small_options().dtype(DType::F16), device).unwrap();
+    let (_, bias) = model.parameters().into_iter().find(|(name, _)| name == "rpn.head.cls_logits.bias").unwrap();
+    bias.set(bias.tensor().detach() + 60_000.0).unwrap();
+    assert!(!model.detect(&scene::batch(SMALL_SIZE, device).images[..1]).unwrap()[0].is_empty());
+}
+
+fn the_dry_device_detects_in_f16(_: &Device) {
+    let device = Device::dry();
+    let model = scene::model(small_options().dtype(DType::F16), &device).unwrap();
+    assert_eq!(model.detect(&scene::batch(SMALL_SIZE, &device).images[..1]).unwrap(), [[]]);
+}
