@@ -4,6 +4,7 @@ use std::{fs, path::PathBuf};
 
 use ebbtide::{
     language::{Gpt2, Gpt2Config},
+    nn::Weights,
     prelude::*,
 };
 use ebbtide_parity::Arrays;
@@ -16,6 +17,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         it_computes_what_transformers_does,
         its_own_file_comes_back,
+        it_publishes_the_file_that_transformers_wrote,
         a_config_that_it_cannot_follow_is_refused,
         tokens_that_do_not_fit_panic,
         a_budget_changes_no_gradient,
@@ -61,6 +63,19 @@ fn its_own_file_comes_back(device: &Device) {
     assert!(other.load_published(&path).unwrap_err().to_string().contains("misshapen"));
     other.load(&path).unwrap();
     assert_eq!(snapshot(&other), snapshot(&model));
+}
+
+fn it_publishes_the_file_that_transformers_wrote(device: &Device) {
+    let folder = tempdir().unwrap();
+    let paths =
+        [folder.path().join("ours"), write(&folder, "theirs", include_bytes!("fixtures/gpt2/model.safetensors"))];
+    tiny(device).save_published(&paths[0]).unwrap();
+    let [ours, theirs] = paths.map(|path| Weights::open(path).unwrap());
+    assert_eq!(Vec::from_iter(ours.names()), Vec::from_iter(theirs.names()));
+    for name in theirs.names() {
+        assert_eq!(ours.shape(name), theirs.shape(name), "{name}");
+        assert_eq!(ours.floats(name).unwrap(), theirs.floats(name).unwrap(), "{name}");
+    }
 }
 
 fn a_config_that_it_cannot_follow_is_refused(_: &Device) {
