@@ -1,35 +1,69 @@
 //! Fine-tunes an ImageNet ResNet-18 on a folder of images with one sub-folder a class, and holds every fifth one out.
 //!
-//! `cargo run --release --example classifier -- FOLDER`
+//! `cargo run --release --example classifier -- FOLDER OUT` writes `model.safetensors` into the new folder `OUT`.
 
-use std::path::{Path, PathBuf};
+use std::{env, ffi::OsStr, fs, path::Path, path::PathBuf};
 
 use ebbtide::vision::data::{Photo, hub};
 use ebbtide::vision::{Depth, ResNet};
-use ebbtide::{Error, Result, nn::Weights, prelude::*};
+use ebbtide::{Error, Result, nn::Weights, nn::save_weights, prelude::*};
+use walkdir::{DirEntry, WalkDir};
 
 const EPOCHS: usize = 3;
 const BATCH: usize = 16;
 const SIDE: usize = 224;
 const EXTENSIONS: [&str; 8] = ["jpg", "jpeg", "jfif", "png", "bmp", "tif", "tiff", "webp"];
 
-/// The paths in a folder that are not hidden and pass `keep`, sorted.
-fn list(folder: &Path, keep: fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let entries = entries.map_err(|cause| Error::file(folder, cause))?;
-    let shown = entries.iter().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-    let mut paths: Vec<_> = shown.map(|entry| entry.path()).filter(|path| keep(path)).collect();
-    paths.sort();
-    Ok(paths)
-}
-
-/// A zip file from a Mac unpacks with a folder of metadata beside the real ones.
-fn is_class(path: &Path) -> bool {
-    path.is_dir() && !path.ends_with("__MACOSX")
+/// What lies in a folder down to `depth`, sorted. It leaves out what is hidden, and the metadata in a Mac's zip file.
+fn list(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
+    let is_shown = |name: &OsStr| !name.as_encoded_bytes().starts_with(b".") && name != "__MACOSX";
+    let walk = WalkDir::new(folder).min_depth(1).max_depth(depth).follow_links(true).sort_by_file_name();
+    let entries = walk.into_iter().filter_entry(|entry| is_shown(entry.file_name()));
+    entries.map(|entry| entry.map(DirEntry::into_path).map_err(Error::invalid)).collect()
 }
 
 fn is_image(path: &Path) -> bool {
     path.extension().is_some_and(|own| EXTENSIONS.iter().any(|known| own.eq_ignore_ascii_case(known)))
+}
+
+#[derive(Default)]
+struct Images {
+    classes: Vec<String>,
+    training: Vec<(PathBuf, i32)>,
+    held_out: Vec<(PathBuf, i32)>,
+    /// The files that are in no class, or in no format that can be read.
+    skipped: Vec<PathBuf>,
+}
+
+fn find_images(folder: &Path) -> Result<Images> {
+    let (classes, skipped): (Vec<_>, _) = list(folder, 1)?.into_iter().partition(|path| path.is_dir());
+    if classes.len() < 2 {
+        return Err(Error::file(folder, "it needs a sub-folder for each of two or more classes"));
+    }
+    let mut found = Images { skipped, ..Images::default() };
+    for (label, class) in (0..).zip(classes) {
+        let files = list(&class, usize::MAX)?.into_iter().filter(|path| path.is_file());
+        let (images, others): (Vec<_>, Vec<_>) = files.partition(|path| is_image(path));
+        if images.len() < 5 {
+            let cause = format!("a class needs five JPEG, PNG, TIFF, BMP or WebP images, and it has {}", images.len());
+            return Err(Error::file(class, cause));
+        }
+        for (index, path) in images.into_iter().enumerate() {
+            if index % 5 == 4 { &mut found.held_out } else { &mut found.training }.push((path, label));
+        }
+        found.classes.push(class.file_name().unwrap_or_default().display().to_string());
+        found.skipped.extend(others);
+    }
+    Ok(found)
+}
+
+/// Makes a folder, or takes an empty one, so that nothing is overwritten.
+fn claim(folder: &Path) -> Result<()> {
+    let entries = fs::create_dir_all(folder).and_then(|()| folder.read_dir());
+    match entries.map_err(|cause| Error::file(folder, cause))?.next() {
+        None => Ok(()),
+        Some(_) => Err(Error::file(folder, "it is not empty: choose another OUT")),
+    }
 }
 
 fn loader(files: Vec<(PathBuf, i32)>) -> DataLoader<(Photo, i32)> {
@@ -49,23 +83,13 @@ fn upload(batch: &[(Photo, i32)], device: &Device) -> (Tensor, Tensor) {
 }
 
 fn main() -> Result<()> {
-    let folder = PathBuf::from(std::env::args_os().nth(1).ok_or(Error::invalid("usage: classifier FOLDER"))?);
-    let (classes, mut training, mut held_out) = (list(&folder, is_class)?, Vec::new(), Vec::new());
-    for (label, class) in (0..).zip(&classes) {
-        let images = list(class, is_image)?;
-        if images.is_empty() {
-            return Err(Error::file(class, "a class needs JPEG, PNG, TIFF, BMP or WebP images directly in its folder"));
-        }
-        for (index, path) in images.into_iter().enumerate() {
-            if index % 5 == 4 { &mut held_out } else { &mut training }.push((path, label));
-        }
+    let arguments = Vec::from_iter(env::args_os().skip(1).map(PathBuf::from));
+    let [folder, out] = &arguments[..] else { return Err(Error::invalid("usage: classifier FOLDER OUT")) };
+    let Images { classes, training, held_out, skipped } = find_images(folder)?;
+    if let Some(first) = skipped.first() {
+        println!("files skipped, as no image of a class: {}, such as {}", skipped.len(), first.display());
     }
-    if classes.len() < 2 || held_out.is_empty() {
-        return Err(Error::file(
-            folder,
-            "it needs a sub-folder of five or more images for each of two or more classes",
-        ));
-    }
+    claim(out)?;
     let (device, trained, tested) = (Device::best()?, training.len(), held_out.len());
     println!("{} classes, {trained} images to train on and {tested} held out, on {}", classes.len(), device.name());
     let (training, held_out) = (loader(training).shuffle(0), loader(held_out));
@@ -98,5 +122,12 @@ fn main() -> Result<()> {
         let (loss, accuracy) = (total_loss / steps as f32, 100.0 * right as f32 / tested as f32);
         println!("epoch {}: loss {loss:.3}, held-out accuracy {accuracy:.1}%", epoch + 1);
     }
+    let path = out.join("model.safetensors");
+    save_weights(&net, &path, &[("classes", &serde_json::json!(classes).to_string())])?;
+    println!("wrote {}", path.display());
     Ok(())
 }
+
+#[cfg(test)]
+#[path = "../tests/examples/classifier.rs"]
+mod tests;

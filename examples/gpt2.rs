@@ -1,26 +1,52 @@
-//! Fine-tunes distilgpt2 on a text file within a memory budget, and prints a sample of what it then writes.
+//! Fine-tunes distilgpt2 on a text file within a memory budget, saves it, and prints a sample of what it then writes.
 //!
-//! `cargo run --release --example gpt2 -- FILE [STEPS] [MODEL]`, where `MODEL` is a name on the Hugging Face Hub, or a
-//! folder with `config.json`, `tokenizer.json` and `model.safetensors`.
+//! `cargo run --release --example gpt2 -- FILE OUT [STEPS] [MODEL]`, where `MODEL` is a name on the Hugging Face Hub, or
+//! a folder with `config.json`, `tokenizer.json` and `model.safetensors`. The new folder `OUT` becomes such a one.
 
-use std::{fs, path::Path};
+use std::{fs, iter, path::Path, path::PathBuf};
 
 use ebbtide::language::{Gpt2, Gpt2Config};
 use ebbtide::vision::data::hub;
 use ebbtide::{Error, Result, prelude::*};
 use tokenizers::Tokenizer;
 
-const USAGE: &str = "usage: gpt2 FILE [STEPS] [MODEL]";
-const BUDGET: &str = "1.5GiB";
-const BATCH: usize = 8;
-const LENGTH: usize = 256;
+const USAGE: &str = "usage: gpt2 FILE OUT [STEPS] [MODEL]";
 
 /// The file's text, whichever system wrote it.
 fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
     let text = str::from_utf8(&bytes).map_err(|cause| Error::file(path, format!("it is not UTF-8 text: {cause}")))?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    if text.contains('\0') {
+        return Err(Error::file(path, "it holds NUL bytes, as UTF-16 does: save it as UTF-8"));
+    }
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     if text.trim().is_empty() { Err(Error::file(path, "it holds no text")) } else { Ok(text) }
+}
+
+/// Cuts a text about every `bytes`, since the tokenizer takes 100 times the memory of what it is given. Each cut is at
+/// the end of a word, which no token of GPT-2's crosses.
+fn pieces(mut text: &str, bytes: usize) -> impl Iterator<Item = &str> {
+    iter::from_fn(move || {
+        let mut gaps = text.match_indices([' ', '\n']).map(|(at, _)| at);
+        let end = gaps.find(|&at| at >= bytes && !text[..at].ends_with(char::is_whitespace));
+        let piece;
+        (piece, text) = text.split_at(end.unwrap_or(text.len()));
+        (!piece.is_empty()).then_some(piece)
+    })
+}
+
+/// The weights, their gradients and AdamW's two moments must fit. Activations that exceed the rest are recomputed.
+fn budget_for(weights: Bytes) -> Bytes {
+    Bytes(4 * weights.0 + weights.0 / 4 + (256 << 20))
+}
+
+/// Makes a folder, or takes an empty one, so that nothing is overwritten.
+fn claim(folder: &Path) -> Result<()> {
+    let entries = fs::create_dir_all(folder).and_then(|()| folder.read_dir());
+    match entries.map_err(|cause| Error::file(folder, cause))?.next() {
+        None => Ok(()),
+        Some(_) => Err(Error::file(folder, "it is not empty: choose another OUT")),
+    }
 }
 
 /// Continues `tokens`, drawing each new one from the model's probabilities.
@@ -39,8 +65,12 @@ fn sample(model: &Gpt2, mut tokens: Vec<i32>, dtype: DType, device: &Device) -> 
 fn main() -> Result<()> {
     let mut arguments = std::env::args_os().skip(1);
     let path = arguments.next().ok_or(Error::invalid(USAGE))?;
+    let out = PathBuf::from(arguments.next().ok_or(Error::invalid(USAGE))?);
+    let device = Device::best()?;
+    let on_gpu = device.kind() == DeviceKind::Cuda;
+    let (batch_size, length, steps) = if on_gpu { (8, 256, 100) } else { (2, 64, 20) };
     let steps =
-        arguments.next().map_or(Some(100), |steps| steps.to_str()?.parse().ok()).ok_or(Error::invalid(USAGE))?;
+        arguments.next().map_or(Some(steps), |steps| steps.to_str()?.parse().ok()).ok_or(Error::invalid(USAGE))?;
     let name = arguments.next().unwrap_or("distilbert/distilgpt2".into());
 
     let (text, vocabulary) = (read_text(path.as_ref())?, hub::fetch_file(&name, "tokenizer.json")?);
@@ -51,16 +81,15 @@ fn main() -> Result<()> {
         let encoded = tokenizer.encode_fast(text, false).map_err(Error::invalid)?;
         Ok(encoded.get_ids().iter().map(|token| token.cast_signed()).collect())
     };
-    let tokens = encode(&text)?;
-    if tokens.len() <= LENGTH {
-        return Err(Error::file(path, format!("it is too short: {} tokens, of {} needed", tokens.len(), LENGTH + 1)));
+    let tokens = pieces(&text, 1 << 16).map(encode).collect::<Result<Vec<_>>>()?.concat();
+    if tokens.len() <= length {
+        return Err(Error::file(path, format!("it is too short: {} tokens, of {} needed", tokens.len(), length + 1)));
     }
 
-    let device = Device::best()?;
-    let dtype = if device.kind() == DeviceKind::Cuda && device.has_bf16() { DType::BF16 } else { DType::F32 };
+    let dtype = if on_gpu && device.has_bf16() { DType::BF16 } else { DType::F32 };
     let config = Gpt2Config::open(hub::fetch_file(&name, "config.json")?)?;
-    if config.context < LENGTH {
-        return Err(Error::file(name, format!("it takes {} tokens at a time, of {LENGTH} needed", config.context)));
+    if config.context < length {
+        return Err(Error::file(name, format!("it takes {} tokens at a time, of {length} needed", config.context)));
     }
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= config.vocabulary) {
         let cause = format!("it gives token {token}, and the model knows only {} tokens", config.vocabulary);
@@ -68,23 +97,37 @@ fn main() -> Result<()> {
     }
     let mut model = Gpt2::new(config, &mut Init::new(&device, 0));
     model.load_published(hub::fetch(&name)?)?;
-    device.set_budget(BUDGET.parse()?)?;
-    println!("{} tokens, in {dtype} on {}", tokens.len(), device.name());
+    let budget = budget_for(device.memory_stats().allocated);
+    device.set_budget(budget)?;
+    claim(&out)?;
+    let note = if on_gpu { "" } else { " (no GPU, so the batches are small)" };
+    println!("{} tokens, in {dtype} on {}{note}", tokens.len(), device.name());
+    println!("{steps} steps of {batch_size} texts of {length} tokens");
 
     let (mut optimizer, mut generator) = (AdamW::new(5e-5), Generator::new(0));
     for step in 1..=steps {
-        let starts = (0..BATCH).map(|_| generator.next_u64() as usize % (tokens.len() - LENGTH));
-        let batch: Vec<_> = starts.flat_map(|start| &tokens[start..=start + LENGTH]).copied().collect();
-        let batch = Tensor::from_slice(&batch, [BATCH, LENGTH + 1], &device);
-        let loss = model.loss(batch.clone().slice(1, ..LENGTH), batch.slice(1, 1..), dtype);
+        let starts = (0..batch_size).map(|_| generator.next_u64() as usize % (tokens.len() - length));
+        let batch: Vec<_> = starts.flat_map(|start| &tokens[start..=start + length]).copied().collect();
+        let batch = Tensor::from_slice(&batch, [batch_size, length + 1], &device);
+        let loss = model.loss(batch.clone().slice(1, ..length), batch.slice(1, 1..), dtype);
         let mut gradients = loss.clone().backward()?;
         gradients.clip_norm(1.0);
         optimizer.step(&mut model, gradients)?;
         println!("step {step}: loss {:.3}", loss.item::<f32>()?);
     }
-    println!("peak {} of a budget of {BUDGET}", device.memory_stats().peak_allocated);
+    println!("peak {} of a budget of {budget}", device.memory_stats().peak_allocated);
+
+    model.save_published(out.join("model.safetensors"))?;
+    for file in ["config.json", "tokenizer.json"] {
+        fs::copy(hub::fetch_file(&name, file)?, out.join(file)).map_err(|cause| Error::file(out.join(file), cause))?;
+    }
+    println!("wrote {}", out.display());
 
     let written = sample(&model, encode("The")?, dtype, &device)?;
     println!("{}", tokenizer.decode(&written, false).map_err(Error::invalid)?);
     Ok(())
 }
+
+#[cfg(test)]
+#[path = "../tests/examples/gpt2.rs"]
+mod tests;
