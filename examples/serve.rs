@@ -14,7 +14,11 @@ const DETECTIONS: usize = 100;
 
 fn main() -> Result<()> {
     let number = |at, usual| env::args().nth(at).map_or(Ok(usual), |text| text.parse().map_err(Error::invalid));
-    let (rounds, size, device) = (number(1, 100)?, number(2, 800)?, Device::best()?);
+    let device = Device::best()?;
+    let (rounds, size) = if device.kind() == DeviceKind::Cuda { (100, 800) } else { (2, 128) };
+    let (rounds, size) = (number(1, rounds)?, number(2, size)?);
+    let note = if device.kind() == DeviceKind::Cuda { "" } else { " (no GPU, so the defaults are small)" };
+    println!("{rounds} rounds at {size} px{note}");
     let backbones = [Backbone::MobileNetV3, Depth::ResNet50.into()].repeat(3);
     let servers = backbones.into_iter().zip(0..).map(|(backbone, seed)| Server::new(backbone, size, seed, &device));
     let servers = servers.collect::<Result<Vec<_>>>()?;
