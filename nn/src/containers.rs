@@ -1,4 +1,6 @@
 //! Containers of modules are modules. Where they hold several, each is named by its position.
+//!
+//! A `&mut M` is none: through one, `Module::save` would silently win over a model's own `save`.
 
 use crate::{Module, Visitor};
 
@@ -43,16 +45,6 @@ impl<M: Module> Module for Option<M> {
 }
 
 impl<M: Module + ?Sized> Module for Box<M> {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        M::visit(self, visitor);
-    }
-
-    fn set_training(&mut self, training: bool) {
-        M::set_training(self, training);
-    }
-}
-
-impl<M: Module + ?Sized> Module for &mut M {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         M::visit(self, visitor);
     }

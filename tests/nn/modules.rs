@@ -9,7 +9,7 @@ pub fn cases() -> Vec<Case> {
         generics_tuples_and_enums,
         modes_reach_every_layer,
         freezing_stops_gradients,
-        tuples_and_borrows_are_modules
+        tuples_are_modules
     ]
 }
 
@@ -89,17 +89,18 @@ fn freezing_stops_gradients(device: &Device) {
     assert!(!second.running_mean.is_trainable());
 }
 
-fn tuples_and_borrows_are_modules(device: &Device) {
+fn tuples_are_modules(device: &Device) {
     let init = &mut Init::new(device, 0);
-    let mut encoder = vec![(Linear::new(1, 1, init), RmsNorm::new(1, init), Dropout::new(1.0, init))];
-    let mut decoder = Param::new(init.constant([1], 3.0));
+    let encoder = vec![(Linear::new(1, 1, init), RmsNorm::new(1, init), Dropout::new(1.0, init))];
+    let decoder = Param::new(init.constant([1], 3.0));
     encoder[0].1.weight.set(init.constant([1], 2.0)).unwrap();
     let gradients = (encoder[0].1.weight.tensor() * decoder.tensor()).backward().unwrap();
 
-    let mut both = (&mut encoder, &mut decoder);
+    let mut both = (encoder, decoder);
     assert_eq!(names(&both), ["0.0.0.weight", "0.0.0.bias", "0.0.1.weight", "1"]);
     both.set_training(false);
     Sgd::new(1.0).step(&mut both, gradients).unwrap();
+    let (encoder, decoder) = both;
     assert_eq!([read(&encoder[0].1.weight.tensor()), read(&decoder.tensor())], [[-1.0], [1.0]]);
     assert_eq!(read(&encoder[0].2.forward(decoder.tensor())), [1.0]);
 }
