@@ -4,7 +4,7 @@ use std::{any::Any, ops::Range, sync::Arc};
 
 use parking_lot::MutexGuard;
 
-use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work};
+use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work, warn};
 
 /// Moving this much takes about as long as a small kernel.
 const NEGLIGIBLE_MOVE: usize = 32 << 20;
@@ -91,7 +91,7 @@ impl Device {
         arena.note_eviction(freed);
         drop(arena);
         if is_news {
-            eprintln!("ebbtide: {} is full, so backward will recompute some activations, which is slower", self.name());
+            warn(format_args!("{} is full, so backward will recompute some activations, which is slower", self.name()));
         }
         freed
     }

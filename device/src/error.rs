@@ -1,4 +1,10 @@
-use std::{error, fmt, ops::Deref, path::PathBuf, sync::Arc};
+use std::{
+    error, fmt,
+    io::{self, Write},
+    ops::Deref,
+    path::PathBuf,
+    sync::Arc,
+};
 
 use crate::{Bytes, MemoryReport};
 
@@ -132,4 +138,9 @@ impl fmt::Display for OutOfMemory {
         }
         write!(f, "\n{report}\nTry {}.", report.advice())
     }
+}
+
+/// Prints a line on standard error. Unlike `eprintln!`, it does not end a run whose terminal has gone.
+pub fn warn(message: fmt::Arguments<'_>) {
+    writeln!(io::stderr(), "ebbtide: {message}").ok();
 }

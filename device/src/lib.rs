@@ -35,6 +35,8 @@ pub use bytes::Bytes;
 pub use cuda_call::{CudaArg, CudaCall, CudaGrid, CudaLauncher, CudaSource};
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Element};
+#[doc(hidden)]
+pub use error::warn;
 pub use error::{Error, OutOfMemory, Result};
 pub use half::{bf16, f16};
 pub use host::{HostInput, HostOutput};

@@ -103,7 +103,7 @@ impl FusedAttention {
             Err(reasons) => {
                 let refusal = describe(&reasons);
                 if FIRST_REFUSAL.set(refusal.clone()).is_ok() {
-                    eprintln!("ebbtide: attention falls back on slower kernels, because {refusal}");
+                    ebbtide_device::warn(format_args!("attention falls back on slower kernels, because {refusal}"));
                 }
                 self.plans.put(problem, None);
                 kernels::attention(job, call)
