@@ -1,6 +1,6 @@
 //! Models that users write from the plain ops meet a budget as they stand, and at a bounded cost.
 
-use ebbtide::{Error, Phase, prelude::*};
+use ebbtide::{Phase, prelude::*};
 
 const WIDTH: usize = 512;
 const BATCH: usize = 256;
@@ -8,7 +8,7 @@ const BATCH: usize = 256;
 /// Runs a step within each share of its plain peak. None may replay more than twice the calls of its forward pass.
 #[track_caller]
 fn assert_meets(percents: impl IntoIterator<Item = usize>, device: &Device, loss: impl Fn() -> Tensor) {
-    let step = || Ok::<_, Error>(drop(loss().backward()?));
+    let step = || loss().backward().map(drop);
     let ((), plain) = device.timeline(step).unwrap();
     let forward = plain.points.iter().filter(|point| point.phase == Phase::Forward).count();
     let peak = device.memory_stats().peak_reserved.0;
