@@ -1,5 +1,7 @@
 //! What a budget evicts, what it leaves alone, and how much it replays.
 
+use std::cell::Cell;
+
 use ebbtide::{DType, Device, Generator, Order, Param, PoolOptions, Tensor, checkpoint, op::TapeEntry};
 use ebbtide_testing::{Case, cases};
 
@@ -23,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         an_evicted_value_is_remade_from_the_old_weight,
         an_abandoned_pass_frees_what_eviction_held,
         room_for_the_square_root_replays_about_once,
+        work_on_another_device_changes_no_choice,
         the_least_room_replays_at_most_quadratically,
         forks_and_joins_do_not_multiply_replays,
     ]
@@ -192,6 +195,23 @@ fn room_for_the_square_root_replays_about_once(device: &Device) {
     for length in [64_usize, 256, 1024] {
         let replays = chain_replays(length, 2 * length.isqrt() + 1, device);
         assert!((1..=length * 5 / 4).contains(&replays), "{replays} replays of {length} calls");
+    }
+}
+
+fn work_on_another_device_changes_no_choice(device: &Device) {
+    let elsewhere = Tensor::zeros([1], DType::F32, &Device::dry()).tracked();
+    let (length, units) = (256, 33);
+    for busy_at in [16, 64, 200] {
+        let layers = Cell::new(0);
+        let disturbed = replays(units, device, |x, halve| {
+            chain(x, &[length], &|x| {
+                if layers.replace(layers.get() + 1) == busy_at {
+                    drop(chain(elsewhere.clone(), &[5000], &Tensor::tanh));
+                }
+                halve.apply(x).tanh()
+            })
+        });
+        assert_eq!(disturbed, chain_replays(length, units, device), "with other work before layer {busy_at}");
     }
 }
 

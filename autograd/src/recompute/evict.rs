@@ -6,7 +6,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use ebbtide_device::Reclaim;
@@ -38,6 +41,7 @@ pub(super) struct Evictor {
     /// One thread chooses at a time. Two would both evict the same value, and each take the other's look at a value
     /// for a tensor that holds it.
     choosing: Mutex<()>,
+    keepers: AtomicU64,
 }
 
 struct Candidate {
@@ -49,6 +53,11 @@ struct Candidate {
 }
 
 impl Evictor {
+    /// The gaps between these numbers weigh in each choice, so other devices' work must not widen them.
+    pub fn number_a_keeper(&self) -> u64 {
+        self.keepers.fetch_add(1, Ordering::Relaxed)
+    }
+
     /// Says whether it was a candidate already.
     pub fn offer(&self, recipe: &Arc<Recipe>, output: usize) -> bool {
         self.values.lock().insert((recipe.sequence, output), Arc::downgrade(recipe)).is_some()

@@ -1,9 +1,6 @@
 use std::{
     mem,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, OnceLock},
 };
 
 use ebbtide_device::Category;
@@ -47,8 +44,7 @@ pub(super) struct Dropped {
 
 impl Keeper {
     pub fn new(storage: &Arc<Storage>, category: Category) -> Arc<Self> {
-        static NEXT_SEQUENCE: AtomicU64 = AtomicU64::new(0);
-
+        let evictor = storage.device.reclaimer::<Evictor>();
         let maker = storage.maker();
         let depth = maker.as_ref().map_or(0, |(recipe, _)| shared_depth(&region::path(), &recipe.path));
         let state = match maker.clone() {
@@ -56,11 +52,11 @@ impl Keeper {
             _ => State::Held(storage.clone()),
         };
         state.book(category, 1);
-        let sequence = NEXT_SEQUENCE.fetch_add(1, Ordering::Relaxed);
+        let sequence = evictor.number_a_keeper();
         let keeper = Arc::new(Self { state: Mutex::new(state), recipe: OnceLock::new(), category, sequence });
         if let Some((recipe, output)) = maker {
             // The first to keep the bytes shares them with those who went without.
-            if depth == 0 && !recipe.device.reclaimer::<Evictor>().offer(&recipe, output) {
+            if depth == 0 && !evictor.offer(&recipe, output) {
                 hand_out(&recipe, output, storage, usize::MAX, false);
             }
             recipe.products[output].lock().keepers.push(Arc::downgrade(&keeper));
