@@ -74,7 +74,7 @@ struct Report {
     failed: Vec<Failure>,
     seconds: f64,
     device: String,
-    results: String,
+    results: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -115,7 +115,9 @@ impl Predict {
             progress.advance(format!("{} objects, {} photos failed", report.detections, report.failed.len()));
         }
         drop(progress);
-        report.results = folder.finish()?.display().to_string();
+        // With nothing to show, an earlier run's results stay.
+        report.results =
+            (report.photos > 0).then(|| folder.finish()).transpose()?.map(|path| path.display().to_string());
         report.seconds = rounded(started.elapsed().as_secs_f64(), 2);
         self.conclude(&report)
     }
@@ -141,7 +143,7 @@ impl Predict {
         let (Report { photos, detections, drawn, seconds, device, .. }, score) = (report, self.drawings.draw_score);
         if self.json {
             print_json(report);
-        } else {
+        } else if *photos > 0 {
             say!("{photos} photos in {seconds:.1} s on {device}: {detections} objects, {drawn} of them above {score}");
             if *drawn == 0 && *detections > 0 {
                 say!("none was drawn: a lower --draw-score shows the less certain ones");

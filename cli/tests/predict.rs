@@ -171,6 +171,18 @@ fn an_earlier_folder_is_known_by_its_version() {
 }
 
 #[test]
+fn a_run_in_which_every_photo_fails_keeps_the_earlier_results() {
+    let place = Place::new();
+    place.photo("a.png", [40, 30]);
+    place.predict("a.png --out out", 0);
+    let state = || (place.files("out"), ["out/photos.json", "out/results.json"].map(|file| place.json(file)));
+    let earlier = state();
+    fs::write(place.path("b.png"), "no picture").unwrap();
+    assert!(place.predict("b.png --out out", 1).1.contains("1 of 1 photos failed"));
+    assert_eq!(state(), earlier);
+}
+
+#[test]
 fn mistakes_are_refused_before_anything_is_written() {
     let place = Place::new();
     place.photo("data/masks/a.png", [40, 30]);
