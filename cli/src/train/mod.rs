@@ -48,6 +48,7 @@ pub struct Train {
     out: PathBuf,
     /// Go on with the run in RUN from its last save, with its own settings
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "always")]
+    #[arg(overrides_with = "resume")]
     resume: Option<Resume>,
     /// Save and stop at this step, to go on later with --resume
     #[arg(long, value_name = "STEP", value_parser = step_count())]

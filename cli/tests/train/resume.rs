@@ -56,7 +56,7 @@ fn one_command_line_starts_a_run_and_goes_on_with_it() {
     project.assert_refused("run", &format!("{flags} --seed 1"), "the run's --seed is 0, not 1");
     let (whole, messages) = project.train("run", &flags);
     assert!(whole["finished"] == true && messages.contains("resuming at step 1"), "{messages}");
-    assert_eq!(project.train("run", &flags).0["loss_by_tenth"], whole["loss_by_tenth"]);
+    assert_eq!(project.train("run", &format!("{flags} --resume")).0["loss_by_tenth"], whole["loss_by_tenth"]);
     project.train("straight", &flags);
     project.assert_same_runs(["straight", "run"]);
 
