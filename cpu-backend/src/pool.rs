@@ -26,6 +26,22 @@ pub fn rectangle(range: impl Fn(usize) -> Range<usize>) -> impl Iterator<Item = 
     range(0).flat_map(move |row| columns.clone().map(move |column| [row, column]))
 }
 
+/// Each row is summed apart, since one long sum would round away its later terms.
+fn add_rectangle<'a, T: Number>(
+    totals: &mut [f32],
+    positions: impl Iterator<Item = [usize; 2]>,
+    pixel: impl Fn([usize; 2]) -> &'a [T],
+) {
+    let (mut of_row, mut positions) = (vec![0.0_f32; totals.len()], positions.peekable());
+    while let Some(position) = positions.next() {
+        add_to(&mut of_row, pixel(position));
+        if positions.peek().is_none_or(|next| next[0] != position[0]) {
+            add_to(totals, &of_row);
+            of_row.fill(0.0);
+        }
+    }
+}
+
 /// The positions of `x` in the window of one position of `y`.
 fn sources(window: Window, x: MapShape, at: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
     rectangle(move |axis| {
@@ -113,7 +129,7 @@ pub fn average<T: Number>(&AvgPool(window): &AvgPool, inputs: &[HostInput], outp
     edit_rows(y.slice::<T>(), to.channels, to.channels * area(window), |pixel, y| {
         let (image, at) = to.locate(pixel);
         y.fill(0.0);
-        sources(window, from, at).for_each(|source| add_to(y, from.pixel(x, image, source)));
+        add_rectangle(y, sources(window, from, at), |source| from.pixel(x, image, source));
         y.iter_mut().for_each(|y| *y /= area(window) as f32);
     });
 }
@@ -124,7 +140,7 @@ pub fn average_backward<T: Number>(kernel: &AvgPoolBackward, inputs: &[HostInput
     edit_rows(dx.slice::<T>(), x.channels, 4 * x.channels, |pixel, dx| {
         let (image, at) = x.locate(pixel);
         dx.fill(0.0);
-        readers(window, y, at).for_each(|reader| add_to(dx, y.pixel(dy, image, reader)));
+        add_rectangle(dx, readers(window, y, at), |reader| y.pixel(dy, image, reader));
         dx.iter_mut().for_each(|dx| *dx /= area(window) as f32);
     });
 }
@@ -155,7 +171,7 @@ pub fn upsample_backward<T: Number>(
         if !kernel.accumulate {
             dx.fill(0.0);
         }
-        rectangle(|axis| first_reader(axis, at[axis])..first_reader(axis, at[axis] + 1))
-            .for_each(|reader| add_to(dx, y.pixel(dy, image, reader)));
+        let readers = rectangle(|axis| first_reader(axis, at[axis])..first_reader(axis, at[axis] + 1));
+        add_rectangle(dx, readers, |reader| y.pixel(dy, image, reader));
     });
 }

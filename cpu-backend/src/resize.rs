@@ -9,7 +9,7 @@ use ebbtide_device::{
 
 use crate::{
     check::{MapShape, exactly, exactly_mut},
-    number::Number,
+    number::{Number, add_to},
     parallel::{self, edit_rows, items_per_task},
     pool::{rectangle, shapes},
 };
@@ -58,12 +58,15 @@ fn blend<T: Number>(
     edit_rows(target.slice::<T>(), to.channels, 4 * to.channels + source.len() / to.pixels(), |pixel, totals| {
         let (image, at) = to.locate(pixel);
         totals.fill(0.0);
+        let mut of_row = vec![0.0_f32; totals.len()];
         for &(row, down) in &rows[at[0]] {
+            of_row.fill(0.0);
             for &(column, across) in &columns[at[1]] {
                 let (values, weight) =
                     (from.pixel(source, image, [row, column]), if averages { 1.0 } else { down * across });
-                totals.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
+                of_row.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
             }
+            add_to(totals, &of_row);
         }
         if averages {
             let area = (rows[at[0]].len() * columns[at[1]].len()) as f32;

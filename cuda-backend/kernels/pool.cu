@@ -29,15 +29,18 @@ DEVICE Span upsampled_from(const Maps& maps, const Site& site, int axis) {
     return {(int)size.divide(rounded_up), (int)size.divide(rounded_up + maps.read[axis])};
 }
 
+// Each row is summed apart, since one long sum would round away its later terms.
 template <class Pack>
 DEVICE void add_rectangle(Array from, const Site& site, Span rows, Span columns, float (&totals)[Pack::WIDTH]) {
     for (int row = rows.first; row < rows.end; row++) {
+        float of_row[Pack::WIDTH] = {};
 #pragma unroll 2
         for (int column = columns.first; column < columns.end; column++) {
             float values[Pack::WIDTH];
             Pack::read(from, site.at(row, column), values);
-            EACH(j) totals[j] += values[j];
+            EACH(j) of_row[j] += values[j];
         }
+        EACH(j) totals[j] += of_row[j];
     }
 }
 

@@ -63,13 +63,15 @@ DEVICE void blend(Array from, Array to, const Maps& maps, const Lines& lines, bo
     for (int row = rows.first; row < rows.end; row++) {
         float down = Filter::weight(vertical, backward ? row : top, backward ? top : row);
         if (down <= 0.0f) continue;
+        float of_row[Pack::WIDTH] = {};
         for (int column = columns.first; column < columns.end; column++) {
             float across = Filter::weight(horizontal, backward ? column : left, backward ? left : column);
             if (across <= 0.0f) continue;
             float values[Pack::WIDTH];
             Pack::read(from, site.at(row, column), values);
-            EACH(j) totals[j] += (averages ? 1.0f : down * across) * values[j];
+            EACH(j) of_row[j] += (averages ? 1.0f : down * across) * values[j];
         }
+        EACH(j) totals[j] += of_row[j];
     }
     if (averages) EACH(j) totals[j] /= (float)(rows.end - rows.first) * (columns.end - columns.first);
     Pack::write(to, site.own, totals);

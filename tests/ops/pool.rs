@@ -1,5 +1,5 @@
-use ebbtide::{Device, PoolOptions};
-use ebbtide_testing::{Case, cases};
+use ebbtide::{DType, Device, PoolOptions, Tensor};
+use ebbtide_testing::{Case, assert_close, cases};
 
 use crate::{
     check::{Check, assert_exactly, only},
@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         a_nan_wins,
         avg_pool,
         upsample_nearest,
+        a_sum_over_a_million_positions_stays_accurate,
     ]
 }
 
@@ -115,5 +116,18 @@ fn upsample_nearest(device: &Device) {
             |x| only(x).upsample_nearest([p, q]),
             |x| Array::from_fn(&[n, c, p, q], |i| x[0].at(&[i[0], i[1], i[2] * h / p, i[3] * w / q])),
         );
+    }
+}
+
+/// One running sum in `f32` would be 1% off.
+fn a_sum_over_a_million_positions_stays_accurate(device: &Device) {
+    const SIDE: usize = 1024;
+    let tenths = |width| Tensor::full([1, 1, SIDE, width], 0.1, DType::F32, device);
+    assert_close(&tenths(SIDE).avg_pool2d(PoolOptions::new(SIDE)), &[0.1], 1e-4);
+    assert_close(&tenths(2 * SIDE).adaptive_avg_pool2d([1, 2]), &[0.1; 2], 1e-4);
+    let pixel = Tensor::ones([1, 1, 1, 1], DType::F32, device).tracked();
+    for large in [pixel.clone().upsample_nearest(SIDE), pixel.clone().upsample_bilinear(SIDE, false)] {
+        let gradients = large.backward_from(tenths(SIDE)).unwrap();
+        assert_close(gradients.of(&pixel).unwrap(), &[0.1 * (SIDE * SIDE) as f32], 1e-4);
     }
 }
