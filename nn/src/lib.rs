@@ -20,4 +20,4 @@ pub use layers::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Epilo
 pub use layers::{Embedding, GroupNorm, LayerNorm, RmsNorm};
 pub use module::{Module, Visitor};
 pub use optimizer::{AdamW, LossScale, Optimizer, ParamGroup, Schedule, Sgd};
-pub use weights::{Weights, save_weights};
+pub use weights::{Weights, save_tensors, save_weights};

@@ -3,7 +3,7 @@ use std::path::Path;
 use super::Gpt2Config;
 use crate::{
     AttentionOptions, DType, Param, Result, Tensor, checkpoint,
-    nn::{Embedding, Init, LayerNorm, Linear, Module, Visitor, Weights},
+    nn::{Embedding, Init, LayerNorm, Linear, Module, Weights, save_tensors},
     scope,
 };
 
@@ -77,16 +77,15 @@ impl Gpt2 {
             .load_into(self)
     }
 
-    /// Writes the weights as `transformers` does, for it and for [`load_published`](Self::load_published). It needs
-    /// room on the device for a copy of the blocks.
+    /// Writes the weights as `transformers` does, for it and for [`load_published`](Self::load_published).
     pub fn save_published(&self, path: impl AsRef<Path>) -> Result<()> {
         let publish = |(name, param): (String, Param)| {
-            let is_swapped = name.starts_with("h.") && param.tensor().shape().len() == 2;
-            let swap = |weight: Tensor| Param::new(weight.detach().transpose(0, 1).contiguous());
-            (format!("transformer.{name}"), if is_swapped { swap(param.tensor()) } else { param })
+            let weight = param.tensor().detach();
+            let is_swapped = name.starts_with("h.") && weight.shape().len() == 2;
+            (format!("transformer.{name}"), if is_swapped { weight.transpose(0, 1) } else { weight })
         };
         let untied = self.parameters().into_iter().filter(|(name, _)| name != "lm_head.weight");
-        Published(untied.map(publish).collect()).save(path)
+        save_tensors(untied.map(publish).collect(), path.as_ref(), &[])
     }
 
     /// Whether each block runs in a [`checkpoint`].
@@ -132,17 +131,6 @@ impl Gpt2 {
         }
         scope("ln_f", || self.norm.forward(x))
     }
-}
-
-/// The weights under the names and in the shapes of `transformers`' files.
-struct Published(Vec<(String, Param)>);
-
-impl Module for Published {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.0.iter().for_each(|(name, param)| visitor.child(name, param));
-    }
-
-    fn set_training(&mut self, _: bool) {}
 }
 
 #[derive(Debug, Module)]

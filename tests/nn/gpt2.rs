@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Case> {
         it_computes_what_transformers_does,
         its_own_file_comes_back,
         it_publishes_the_file_that_transformers_wrote,
+        publishing_copies_one_weight_at_a_time,
         a_config_that_it_cannot_follow_is_refused,
         tokens_that_do_not_fit_panic,
         a_budget_changes_no_gradient,
@@ -76,6 +77,15 @@ fn it_publishes_the_file_that_transformers_wrote(device: &Device) {
         assert_eq!(ours.shape(name), theirs.shape(name), "{name}");
         assert_eq!(ours.floats(name).unwrap(), theirs.floats(name).unwrap(), "{name}");
     }
+}
+
+fn publishing_copies_one_weight_at_a_time(device: &Device) {
+    let (model, folder) = (tiny(device), tempdir().unwrap());
+    let largest = model.parameters().iter().map(|(_, param)| 4 * param.tensor().count()).max().unwrap();
+    device.reset_peak();
+    model.save_published(folder.path().join("ours")).unwrap();
+    let stats = device.memory_stats();
+    assert!(stats.peak_allocated.0 - stats.allocated.0 <= largest.next_multiple_of(256), "{stats}");
 }
 
 fn a_config_that_it_cannot_follow_is_refused(_: &Device) {

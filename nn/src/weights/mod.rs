@@ -10,8 +10,8 @@ use std::{collections::HashSet, path::Path};
 
 use ebbtide_device::{Error, Result};
 pub use open::Weights;
-pub use save::save_weights;
-pub(crate) use save::{save_tensors, tensors_of};
+pub(crate) use save::tensors_of;
+pub use save::{save_tensors, save_weights};
 
 const VERSION_KEY: &str = "ebbtide_format_version";
 const VERSION: u32 = 1;

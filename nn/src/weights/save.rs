@@ -20,7 +20,9 @@ pub(crate) fn tensors_of(module: &dyn Module) -> Vec<(String, Tensor)> {
     module.parameters().into_iter().map(|(name, param)| (name, param.tensor())).collect()
 }
 
-pub(crate) fn save_tensors(mut tensors: Vec<(String, Tensor)>, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+/// Like [`save_weights`]. A view is copied only while it is written.
+#[doc(hidden)]
+pub fn save_tensors(mut tensors: Vec<(String, Tensor)>, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
     expect_distinct_names(&tensors, path)?;
     let mut notes = BTreeMap::from([("format".into(), "pt".into()), (VERSION_KEY.into(), VERSION.to_string())]);
     for &(key, value) in metadata {
