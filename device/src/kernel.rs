@@ -8,6 +8,8 @@ use crate::{CudaCall, DType, Error, HostInput, HostOutput, Layout, Result, Shape
 /// again. So randomness comes from a seed in a field. New outputs start with arbitrary contents, and a kernel is not
 /// run when all of its outputs are empty.
 ///
+/// A kernel can live as long as its outputs do, so large data belongs in an input and not in a field.
+///
 /// ```
 /// # use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
 /// struct Floor;

@@ -11,7 +11,7 @@
 //! - Under a budget, a value that a region has made again goes on owning its recipe, so that it can be evicted, unless
 //!   that would keep a large input of the region alive.
 //!
-//! The exception is a value made from nothing, such as zeros or noise. It owns its recipe, which pins nothing.
+//! The exception is a value made from nothing, such as zeros or noise. It owns its recipe, which pins no tensor.
 
 mod ancestry;
 mod evict;

@@ -38,7 +38,8 @@ pub struct DataLoader<T> {
 impl<T: Send + 'static> DataLoader<T> {
     /// Batches of `batch` items, from `load(0)` to `load(len - 1)` in order, with a thread for each core.
     ///
-    /// `load` may use `?` on any error. Those of ebbtide reach the loop as they are, and any other as the source of an
+    /// `load` may use `?` on any error that is `Send + Sync + 'static`, so pass a function with its own error type as
+    /// `|index| Ok(load(index)?)`. Errors of ebbtide reach the loop as they are, and any other as the source of an
     /// [`Error::Item`](ebbtide_device::Error::Item).
     pub fn new(
         len: usize,
