@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Tensor,
-    tape::{Edge, Leaf},
+    tape::{Changes, Edge, Leaf},
 };
 
 /// A tensor that lasts from step to step: a weight, or state such as a running mean.
@@ -24,6 +24,8 @@ struct Shared {
     leaf: Leaf,
     /// Empty only within `update`.
     value: Mutex<Option<Tensor>>,
+    /// Read and counted under the value's lock.
+    changes: Changes,
     trainable: AtomicBool,
     is_state: bool,
 }
@@ -44,7 +46,8 @@ impl Param {
     fn with_role(value: Tensor, is_state: bool) -> Self {
         let layout = value.layout().packed();
         let value = Mutex::new(Some(own_storage(value, layout).booked_as(Category::Weights)));
-        Self(Arc::new(Shared { leaf: Leaf::new(true), value, trainable: AtomicBool::new(!is_state), is_state }))
+        let trainable = AtomicBool::new(!is_state);
+        Self(Arc::new(Shared { leaf: Leaf::new(true), value, changes: Changes::default(), trainable, is_state }))
     }
 
     /// A number that no other parameter of this process has.
@@ -53,9 +56,13 @@ impl Param {
     }
 
     /// The present value, on the tape if it is trainable.
+    ///
+    /// The tensor and its views do not follow an optimiser's step or [`set`](Self::set), so take them anew after one.
+    /// Backward through an op that read them later gives [`Error::OutdatedWeight`](ebbtide_device::Error::OutdatedWeight).
     pub fn tensor(&self) -> Tensor {
-        let value = self.0.value.lock().clone().expect("a panic in an optimiser step lost this parameter");
-        Tensor { edge: self.is_trainable().then_some(Edge::Leaf(self.0.leaf)), ..value }
+        let slot = self.0.value.lock();
+        let value = slot.clone().expect("a panic in an optimiser step lost this parameter");
+        Tensor { edge: self.is_trainable().then(|| Edge::Leaf(self.0.leaf, Some(self.0.changes.version()))), ..value }
     }
 
     /// Replaces the value with one of the same shape, dtype and device. It keeps the old one, and gives the error, if
@@ -66,7 +73,9 @@ impl Param {
         assert!(value.is_like(&old), "Param::set: {value:?} cannot replace {old:?}");
         let value = own_storage(value, old.layout().packed());
         value.check()?;
-        *self.0.value.lock() = Some(value.booked_as(Category::Weights));
+        let mut slot = self.0.value.lock();
+        self.0.changes.add_one();
+        *slot = Some(value.booked_as(Category::Weights));
         Ok(())
     }
 
@@ -74,6 +83,7 @@ impl Param {
     #[doc(hidden)]
     pub fn update(&self, change: impl FnOnce(Tensor) -> Tensor) {
         let mut value = self.0.value.lock();
+        self.0.changes.add_one();
         *value = value.take().map(|value| change(value).detach().booked_as(Category::Weights));
     }
 

@@ -83,7 +83,7 @@ impl Tensor {
     #[track_caller]
     pub fn tracked(self) -> Self {
         self.expect_float("tracked");
-        Self { edge: Some(Edge::Leaf(Leaf::new(false))), ..self }
+        Self { edge: Some(Edge::Leaf(Leaf::new(false), None)), ..self }
     }
 
     #[doc(hidden)]

@@ -30,6 +30,9 @@ pub enum Error {
     /// Backward reached a part of the tape that an earlier backward had run and freed.
     #[error("backward already ran through this graph and freed it: add the losses up and call backward once")]
     GraphConsumed,
+    /// An op read a parameter's tensor, or a view of it, that was taken before the parameter last changed.
+    #[error("the forward pass used a weight's old values: call `tensor()`, and make its views, anew after each step")]
+    OutdatedWeight,
     /// Backward started from a tensor that no trainable parameter or tracked tensor leads to.
     #[error("this tensor has no graph: it was made under no_grad, detached, or from frozen parameters alone")]
     NotTracked,

@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         a_failure_at_each_budget_of_a_chain,
         a_failure_at_each_budget_of_a_network,
         a_second_backward_is_an_error,
+        a_weight_that_is_read_after_its_change_is_an_error,
         untracked_losses_are_an_error,
         scopes_are_restored_after_a_panic,
         a_panic_in_a_backward_rule_frees_the_step,
@@ -158,6 +159,27 @@ fn a_second_backward_is_an_error(device: &Device) {
     }
     // A leaf is no graph, so it serves any number of passes.
     assert!(x.clone().sum_all().backward().unwrap().of(&x).is_some());
+}
+
+fn a_weight_that_is_read_after_its_change_is_an_error(device: &Device) {
+    let takes: [fn(Tensor) -> Tensor; 4] =
+        [|w| w, |w| w.unsqueeze(0).transpose(0, 1), |w| w.cast(DType::BF16), |w| w.chunk(0, 2).remove(1)];
+    let changes: [fn(&Param); 2] =
+        [|weight| weight.update(|value| value * 0.5), |weight| weight.set(weight.tensor() * 0.5).unwrap()];
+    for (take, change) in takes.into_iter().flat_map(|take| changes.map(|change| (take, change))) {
+        let weight = Param::new(input(device));
+        let gradient = |y| backward_from_ones(y).map(|gradients| read(gradients.get(&weight).unwrap()));
+        let kept = take(weight.tensor());
+        let (expected, read_in_time) = (gradient(kept.clone().tanh()).unwrap(), kept.clone().tanh());
+        change(&weight);
+        assert_eq!(gradient(read_in_time.reshape([kept.count()])).unwrap(), expected);
+
+        let before = allocated(device);
+        assert!(matches!(gradient(kept.clone().tanh()), Err(Error::OutdatedWeight)));
+        assert!(matches!(gradient(kept.clone().unsqueeze(0).tanh()), Err(Error::OutdatedWeight)));
+        assert_eq!(allocated(device), before);
+        gradient(take(weight.tensor()).tanh() * kept.detach()).unwrap();
+    }
 }
 
 fn untracked_losses_are_an_error(device: &Device) {

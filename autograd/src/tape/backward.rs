@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use ebbtide_device::{Error, Result};
 
 use super::{
@@ -12,7 +14,8 @@ impl Tensor {
     /// The gradients of this loss, which has one element.
     ///
     /// Each entry of the tape runs once, newest first, and frees what it saved at once. So the graph is gone
-    /// afterwards, and on an error too. Only views, casts and other copies of a parameter or a tracked input last.
+    /// afterwards, and on an error too. Only views of a parameter or a tracked input last, and its `cast`,
+    /// `contiguous`, `channels_last` and `to_device`.
     ///
     /// ```
     /// # use ebbtide_autograd::*;
@@ -97,11 +100,13 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
 /// Frees the rest of a failed step, even if the caller still holds some of its tensors.
 pub(super) fn discard(frontier: Frontier) {
     let mut entries: Vec<_> = frontier.entries.into_values().map(|(entry, _)| entry).collect();
+    // A view's entry is never used up, so each of its readers would walk it again.
+    let mut seen = HashSet::new();
     while let Some(entry) = entries.pop() {
         let Some(pending) = entry.take_pending() else { continue };
         entries.extend(pending.inputs.into_iter().flatten().filter_map(|input| match input.edge {
-            Edge::Output(entry, _) => Some(entry),
-            Edge::Leaf(_) => None,
+            Edge::Output(entry, _) => seen.insert(entry.sequence).then_some(entry),
+            Edge::Leaf(..) => None,
         }));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{
 use ebbtide_device::{DType, Phase, Place, Shape};
 use parking_lot::Mutex;
 
-use super::{Slots, is_grad_enabled};
+use super::{Slots, is_grad_enabled, version::Version};
 use crate::{
     Tensor,
     deferred_drop::drop_iteratively,
@@ -21,8 +21,18 @@ fn next_id() -> u64 {
 /// Where a tensor's gradient goes. It owns no data.
 #[derive(Clone)]
 pub(crate) enum Edge {
-    Leaf(Leaf),
+    Leaf(Leaf, Option<Version>),
     Output(Arc<Entry>, usize),
+}
+
+impl Edge {
+    /// For a parameter's value, or a view of one.
+    fn version(&self) -> Option<&Version> {
+        match self {
+            Self::Leaf(_, version) => version.as_ref(),
+            Self::Output(entry, _) => entry.version.as_ref(),
+        }
+    }
 }
 
 /// A parameter or a tracked input.
@@ -43,6 +53,8 @@ pub(crate) struct Entry {
     /// Later ops have higher numbers, so newest first is a valid order for backward.
     pub(super) sequence: u64,
     pub(super) outputs: usize,
+    /// That of the parameter which its outputs are views of.
+    version: Option<Version>,
     /// Gone once backward has run it.
     pub(super) pending: Mutex<Option<Pending>>,
 }
@@ -66,6 +78,8 @@ pub(super) struct Input {
     pub edge: Edge,
     pub shape: Shape,
     pub dtype: DType,
+    /// Its parameter had changed before the op read it. A change after that does no harm.
+    pub is_outdated: bool,
 }
 
 impl Entry {
@@ -122,7 +136,9 @@ impl TapeEntry {
         }
         let input = |tensor: Option<&Tensor>| {
             let tensor = tensor?;
-            Some(Input { edge: tensor.edge.clone()?, shape: tensor.shape(), dtype: tensor.dtype() })
+            let edge = tensor.edge.clone()?;
+            let is_outdated = edge.version().is_some_and(Version::is_outdated);
+            Some(Input { edge, shape: tensor.shape(), dtype: tensor.dtype(), is_outdated })
         };
         let inputs: Vec<_> = inputs.into_iter().map(|tensor| input(tensor.into())).collect();
         if inputs.iter().all(Option::is_none) {
@@ -204,7 +220,9 @@ impl TapeEntry {
     fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
         let recipes = span.take_recipes();
+        let viewed = self.inputs[0].as_ref().filter(|_| renewal.is_some());
+        let version = viewed.and_then(|input| input.edge.version()).cloned();
         let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes, renewal }));
-        Arc::new(Entry { sequence: next_id(), outputs, pending })
+        Arc::new(Entry { sequence: next_id(), outputs, version, pending })
     }
 }

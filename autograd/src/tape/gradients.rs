@@ -46,7 +46,7 @@ impl Gradients {
     /// The gradient of a tensor from [`Tensor::tracked`] or [`Param::tensor`].
     pub fn of(&self, input: &Tensor) -> Option<&Tensor> {
         match input.edge.as_ref()? {
-            Edge::Leaf(leaf) => self.0.get(leaf),
+            Edge::Leaf(leaf, _) => self.0.get(leaf),
             Edge::Output(..) => None,
         }
     }

@@ -73,7 +73,7 @@ fn finals(frontier: &Frontier) -> Vec<(u64, Leaf)> {
     while let Some(entry) = unvisited.pop() {
         for input in entry.pending.lock().iter().flat_map(|pending| &pending.inputs).flatten() {
             match &input.edge {
-                Edge::Leaf(leaf) => {
+                Edge::Leaf(leaf, _) => {
                     let oldest = oldest.entry(*leaf).or_insert(u64::MAX);
                     *oldest = entry.sequence.min(*oldest);
                 }

@@ -17,7 +17,7 @@ pub(super) struct Frontier {
 impl Frontier {
     pub fn slot(&mut self, edge: &Edge) -> &mut Option<Tensor> {
         match edge {
-            Edge::Leaf(leaf) => self.leaves.entry(*leaf).or_default(),
+            Edge::Leaf(leaf, _) => self.leaves.entry(*leaf).or_default(),
             Edge::Output(entry, output) => {
                 let empty = || (entry.clone(), vec![None; entry.outputs]);
                 &mut self.entries.entry(entry.sequence).or_insert_with(empty).1[*output]
@@ -42,7 +42,10 @@ impl Slots<'_> {
     /// casts to the input's dtype.
     #[track_caller]
     pub fn add(&mut self, input: usize, mut gradient: Tensor) {
-        let Some(Some(Input { edge, shape, dtype })) = self.inputs.get(input) else { return };
+        let Some(Some(Input { edge, shape, dtype, is_outdated })) = self.inputs.get(input) else { return };
+        if *is_outdated {
+            self.frontier.error.get_or_insert(Error::OutdatedWeight);
+        }
         if gradient.shape() != *shape {
             let fits = shape.broadcast(&gradient.shape()) == Some(gradient.shape());
             assert!(fits, "a backward rule gave {gradient:?} for an input of shape {shape:?}");

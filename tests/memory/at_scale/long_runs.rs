@@ -1,6 +1,7 @@
 //! Many steps, and long tapes.
 
 use ebbtide::{
+    Error,
     prelude::*,
     vision::{
         Batch, Image, MaskRcnn, MaskRcnnOptions,
@@ -79,4 +80,23 @@ fn the_work_is_about_linear_in_a_long_tape_under_pressure() {
         // A quadratic cost would be four times as much.
         assert!(long[0] < 1.5 * short[0] && long[1] < 1.5 * short[1], "{long:?} against {short:?}");
     }
+}
+
+#[test]
+fn a_failed_backward_is_linear_in_a_chain_of_views() {
+    let work_for_each = |views: usize| {
+        let device = Device::dry();
+        let mut rest = Tensor::zeros([views + 1], DType::F32, &device).tracked();
+        let mut loss = rest.clone().sum_all();
+        for _ in 0..views {
+            rest = rest.slice(0, 1..);
+            loss = loss + rest.clone().sum_all();
+        }
+        device.fail_allocations(0..1);
+        let before = heap::requested_bytes();
+        assert!(matches!(loss.backward(), Err(Error::OutOfMemory(_))));
+        (heap::requested_bytes() - before) / views
+    };
+    let [short, long] = [500, 2000].map(work_for_each);
+    assert!(long < 2 * short, "{long} against {short}");
 }
