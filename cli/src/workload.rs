@@ -150,10 +150,11 @@ impl Workload {
     }
 
     /// See [`plan::micro_batch`]. An untrained model's mask RoIs are little more than the true boxes, and if there are
-    /// more, the tape evicts.
-    pub fn micro_batch_within(&self, budget: Bytes, checkpointed: bool) -> Result<usize> {
+    /// more, the tape evicts. The dry device has as many as it assumes.
+    pub fn micro_batch_within(&self, budget: Bytes, checkpointed: bool, device: &Device) -> Result<usize> {
         let likely = self.batch * (self.objects() * 5 / 4).min(MOST_MASK_ROIS_AN_IMAGE);
-        let assumed = Self { mask_rois: self.mask_rois.or(Some(likely)), ..*self };
+        let mask_rois = if device.kind() == DeviceKind::Dry { self.assumed_mask_rois() } else { likely };
+        let assumed = Self { mask_rois: Some(mask_rois), ..*self };
         plan::micro_batch(budget, self.batch, |device, micro_batch| assumed.rehearse(checkpointed, micro_batch, device))
     }
 }

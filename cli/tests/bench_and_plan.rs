@@ -74,6 +74,8 @@ fn a_budget_evicts_and_splits_the_batch_only_when_asked() {
     }
     let report = json(&format!("{DRY} --budget 2GiB --micro-batch auto"));
     assert!(number(&report, "peak_reserved_gib") <= 2.0 && number(&report, "micro_batch") >= 3.0, "{report}");
+    let crowded = json("bench --device dry --steps 1 --dtype bf16 --budget 1.5GiB --micro-batch auto");
+    assert!(number(&crowded, "peak_reserved_gib") <= 1.5 && crowded["mask_rois"] == 36 * 128, "{crowded}");
     assert_eq!(json(&format!("{DRY} --micro-batch 10"))["micro_batch"], 10);
 }
 

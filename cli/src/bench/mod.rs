@@ -90,7 +90,7 @@ impl Bench {
         let (device, workload) = (self.device.open()?, &self.workload);
         let micro_batch = self
             .memory
-            .apply(&device, workload.batch, |budget| workload.micro_batch_within(budget, self.checkpoint))?;
+            .apply(&device, workload.batch, |budget| workload.micro_batch_within(budget, self.checkpoint, &device))?;
         let (report, timeline_written) = if self.inference {
             self.measure(&device, started, inference::step(workload, &device)?)?
         } else {
