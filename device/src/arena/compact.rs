@@ -8,19 +8,17 @@ impl Arena {
     pub(super) fn open_gap(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
         let gaps = self.gaps.to_vec();
         let Some((sliding, first, last)) = self.cheapest_run(&gaps, size) else { return Ok(false) };
-        match self.plan_vacating(size, self.stats.reserved.0, sliding) {
+        match self.plan_vacating(size, sliding) {
             Some(plan) => self.vacate(plan, backend)?,
             None => self.slide_together(&gaps[first..=last], backend)?,
         }
         Ok(true)
     }
 
-    /// What `open_gap` would move if the arena had grown to at least `reserved`. `None` if it would fail.
-    pub fn bytes_to_move(&self, size: usize, reserved: usize) -> Option<usize> {
-        let (mut gaps, top) = (self.gaps.to_vec(), self.stats.reserved.0);
-        gaps.extend((reserved > top).then(|| (top, reserved - top)));
-        let (sliding, ..) = self.cheapest_run(&gaps, size)?;
-        Some(self.plan_vacating(size, reserved.max(top), sliding).map_or(sliding, |plan| plan.cost))
+    /// What `open_gap` would move. `None` if it would fail.
+    pub fn bytes_to_move(&self, size: usize) -> Option<usize> {
+        let (sliding, ..) = self.cheapest_run(&self.gaps.to_vec(), size)?;
+        Some(self.plan_vacating(size, sliding).map_or(sliding, |plan| plan.cost))
     }
 
     /// The bytes between the gaps of the best run, and its first and last gap.

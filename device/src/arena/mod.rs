@@ -80,8 +80,7 @@ impl Arena {
     /// What an allocation would move, if the arena is full and already evicting. `None` if it would not fit.
     pub fn moves_under_pressure(&self, bytes: usize) -> Option<usize> {
         let size = bytes.next_multiple_of(ALIGNMENT);
-        (self.full_at == Some(self.stats.reserved) && self.gaps.largest() < size)
-            .then(|| self.bytes_to_move(size, 0))?
+        (self.full_at == Some(self.stats.reserved) && self.gaps.largest() < size).then(|| self.bytes_to_move(size))?
     }
 
     /// Counts a request, and says whether it is one of `failing`.
@@ -191,11 +190,9 @@ impl Arena {
         let high_water = self.high_water.max(needed);
         let allowed = chunk_floor(high_water + high_water / SLACK_DIVISOR).max(chunk_ceiling(high_water));
         let end_on_top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0) + size;
-        let (least, most) = (chunk_ceiling(needed), chunk_ceiling(end_on_top).min(allowed).min(limit));
-        // The slack is there to spare moves. Where it would spare none, it is not taken.
-        let moves = |reserved| self.bytes_to_move(size, reserved).unwrap_or(usize::MAX);
-        let helps = most >= end_on_top || (most > least.max(self.stats.reserved.0) && moves(most) < moves(least));
-        self.grow_to(if helps { most } else { least }, backend)?;
+        // The slack is there to spare a move. Where blocks would move all the same, it is not taken.
+        let fits_on_top = end_on_top <= allowed.min(limit);
+        self.grow_to(chunk_ceiling(if fits_on_top { end_on_top } else { needed }), backend)?;
         Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)?)
     }
 

@@ -19,24 +19,22 @@ pub(super) struct Vacating {
 }
 
 impl Arena {
-    /// The cheapest way under `most_cost` to clear `size` bytes, as if the arena reached up to `top`.
-    pub(super) fn plan_vacating(&self, size: usize, top: usize, most_cost: usize) -> Option<Vacating> {
+    /// The cheapest way under `most_cost` to clear `size` bytes.
+    pub(super) fn plan_vacating(&self, size: usize, most_cost: usize) -> Option<Vacating> {
         if most_cost <= BYTES_A_COPY {
             return None;
         }
-        let mut gaps = self.gaps.clone();
-        gaps.release(self.stats.reserved.0, top - self.stats.reserved.0);
         let blocks: Vec<_> = self.by_offset.values().map(|&id| (id, self.blocks[id.0])).collect();
         let end_of = |index: usize| blocks[index].1.offset + blocks[index].1.size;
         let cost_of = |block: Block| {
-            if block.pins > 0 || block.size > gaps.largest() { most_cost } else { block.size + BYTES_A_COPY }
+            if block.pins > 0 || block.size > self.gaps.largest() { most_cost } else { block.size + BYTES_A_COPY }
         };
 
         // Each range starts where a block ends, or at the bottom.
         let (mut ranges, mut end, mut cost) = (Vec::new(), 0, 0_u128);
         for first in 0..blocks.len() {
             let start = first.checked_sub(1).map_or(0, end_of);
-            if start + size > top {
+            if start + size > self.stats.reserved.0 {
                 break;
             }
             while end < blocks.len() && (end == first || blocks[end].1.offset < start + size) {
@@ -49,7 +47,7 @@ impl Arena {
         ranges.sort_unstable();
 
         ranges.into_iter().take(MOST_TRIES).find_map(|(cost, start, first, end)| {
-            let mut elsewhere = gaps.clone();
+            let mut elsewhere = self.gaps.clone();
             elsewhere.remove_range(Range { start, end: start + size });
             let mut leaving = blocks[first..end].to_vec();
             leaving.sort_by_key(|(_, block)| Reverse(block.size));

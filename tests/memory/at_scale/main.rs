@@ -10,5 +10,6 @@ mod other_models;
 mod peaks;
 mod planning;
 mod serving;
+mod small_cases;
 mod standard_step;
 mod sweeps;
