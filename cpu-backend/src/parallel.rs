@@ -51,6 +51,19 @@ pub fn edit_rows<T: Number>(values: &mut [T], width: usize, row_work: usize, edi
     });
 }
 
+/// Like [`edit_rows`], and lends `edit` a second row with arbitrary contents.
+pub fn edit_rows_with_scratch<T: Number>(
+    values: &mut [T],
+    width: usize,
+    row_work: usize,
+    edit: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+) {
+    edit_tiles(values, width, items_per_task(row_work), row_work, |rows, tile| {
+        let mut scratch = vec![0.0; width];
+        rows.zip(tile.chunks_exact_mut(width)).for_each(|(index, row)| edit(index, row, &mut scratch));
+    });
+}
+
 /// Like [`edit_rows`], for up to `height` rows at a time.
 pub fn edit_tiles<T: Number>(
     values: &mut [T],

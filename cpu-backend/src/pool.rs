@@ -10,7 +10,7 @@ use ebbtide_device::{
 use crate::{
     check::{MapShape, exactly, exactly_mut},
     number::{Number, add_to},
-    parallel::{self, edit_rows, items_per_task},
+    parallel::{self, edit_rows, edit_rows_with_scratch, items_per_task},
 };
 
 #[track_caller]
@@ -29,33 +29,32 @@ pub fn rectangle(range: impl Fn(usize) -> Range<usize>) -> impl Iterator<Item = 
 /// Each row is summed apart, since one long sum would round away its later terms.
 fn add_rectangle<'a, T: Number>(
     totals: &mut [f32],
-    positions: impl Iterator<Item = [usize; 2]>,
+    of_row: &mut [f32],
+    range: impl Fn(usize) -> Range<usize>,
     pixel: impl Fn([usize; 2]) -> &'a [T],
 ) {
-    let (mut of_row, mut positions) = (vec![0.0_f32; totals.len()], positions.peekable());
-    while let Some(position) = positions.next() {
-        add_to(&mut of_row, pixel(position));
-        if positions.peek().is_none_or(|next| next[0] != position[0]) {
-            add_to(totals, &of_row);
-            of_row.fill(0.0);
-        }
+    let columns = range(1);
+    for row in range(0) {
+        of_row.fill(0.0);
+        columns.clone().for_each(|column| add_to(of_row, pixel([row, column])));
+        add_to(totals, of_row);
     }
 }
 
-/// The positions of `x` in the window of one position of `y`.
-fn sources(window: Window, x: MapShape, at: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
-    rectangle(move |axis| {
+/// Along each axis, the positions of `x` in the window of one position of `y`.
+fn sources(window: Window, x: MapShape, at: [usize; 2]) -> impl Fn(usize) -> Range<usize> {
+    move |axis| {
         let (start, padding) = (at[axis] * window.stride[axis], window.padding[axis]);
         start.saturating_sub(padding)..(start + window.size[axis]).saturating_sub(padding).min(x.size[axis])
-    })
+    }
 }
 
-/// The positions of `y` whose windows hold one position of `x`.
-fn readers(window: Window, y: MapShape, at: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
-    rectangle(move |axis| {
+/// Along each axis, the positions of `y` whose windows hold one position of `x`.
+fn readers(window: Window, y: MapShape, at: [usize; 2]) -> impl Fn(usize) -> Range<usize> {
+    move |axis| {
         let (padded, stride) = (at[axis] + window.padding[axis], window.stride[axis]);
         (padded + 1).saturating_sub(window.size[axis]).div_ceil(stride)..(padded / stride + 1).min(y.size[axis])
-    })
+    }
 }
 
 /// The place of `source` in the window of `reader`.
@@ -86,8 +85,9 @@ pub fn max<T: Number>(&MaxPool(window): &MaxPool, inputs: &[HostInput], outputs:
         for (index, y) in y.chunks_exact_mut(channels).enumerate() {
             let (image, at) = to.locate(tile * height + index);
             best.fill(f32::NEG_INFINITY);
-            places.fill(sources(window, from, at).next().map_or(0, |first| place(window, first, at).into()));
-            for source in sources(window, from, at) {
+            let first = rectangle(sources(window, from, at)).next();
+            places.fill(first.map_or(0, |first| place(window, first, at).into()));
+            for source in rectangle(sources(window, from, at)) {
                 let here = u32::from(place(window, source, at));
                 for ((best, place), value) in best.iter_mut().zip(&mut places).zip(from.pixel(x, image, source)) {
                     let value = value.widen();
@@ -111,7 +111,7 @@ pub fn max_backward<T: Number>(kernel: &MaxPoolBackward, inputs: &[HostInput], o
     edit_rows(dx.slice::<T>(), x.channels, 4 * x.channels, |pixel, dx| {
         let (image, at) = x.locate(pixel);
         dx.fill(0.0);
-        for reader in readers(window, y, at) {
+        for reader in rectangle(readers(window, y, at)) {
             let here = place(window, at, reader);
             for ((dx, dy), &winner) in
                 dx.iter_mut().zip(y.pixel(dy, image, reader)).zip(y.pixel(winners, image, reader))
@@ -126,10 +126,10 @@ pub fn max_backward<T: Number>(kernel: &MaxPoolBackward, inputs: &[HostInput], o
 pub fn average<T: Number>(&AvgPool(window): &AvgPool, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ([x], [y]) = (exactly(inputs), exactly_mut(outputs));
     let ((from, to), x) = (shapes(x, y), x.slice::<T>());
-    edit_rows(y.slice::<T>(), to.channels, to.channels * area(window), |pixel, y| {
+    edit_rows_with_scratch(y.slice::<T>(), to.channels, to.channels * area(window), |pixel, y, of_row| {
         let (image, at) = to.locate(pixel);
         y.fill(0.0);
-        add_rectangle(y, sources(window, from, at), |source| from.pixel(x, image, source));
+        add_rectangle(y, of_row, sources(window, from, at), |source| from.pixel(x, image, source));
         y.iter_mut().for_each(|y| *y /= area(window) as f32);
     });
 }
@@ -137,10 +137,10 @@ pub fn average<T: Number>(&AvgPool(window): &AvgPool, inputs: &[HostInput], outp
 pub fn average_backward<T: Number>(kernel: &AvgPoolBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let (window, [dy], [dx]) = (kernel.0, exactly(inputs), exactly_mut(outputs));
     let ((x, y), dy) = (shapes(dx, dy), dy.slice::<T>());
-    edit_rows(dx.slice::<T>(), x.channels, 4 * x.channels, |pixel, dx| {
+    edit_rows_with_scratch(dx.slice::<T>(), x.channels, 4 * x.channels, |pixel, dx, of_row| {
         let (image, at) = x.locate(pixel);
         dx.fill(0.0);
-        add_rectangle(dx, readers(window, y, at), |reader| y.pixel(dy, image, reader));
+        add_rectangle(dx, of_row, readers(window, y, at), |reader| y.pixel(dy, image, reader));
         dx.iter_mut().for_each(|dx| *dx /= area(window) as f32);
     });
 }
@@ -166,12 +166,12 @@ pub fn upsample_backward<T: Number>(
     let ([dy], [dx]) = (exactly(inputs), exactly_mut(outputs));
     let ((x, y), dy) = (shapes(dx, dy), dy.slice::<T>());
     let first_reader = |axis: usize, position: usize| (position * y.size[axis]).div_ceil(x.size[axis]);
-    edit_rows(dx.slice::<T>(), x.channels, x.channels + dy.len() / x.pixels(), |pixel, dx| {
+    edit_rows_with_scratch(dx.slice::<T>(), x.channels, x.channels + dy.len() / x.pixels(), |pixel, dx, of_row| {
         let (image, at) = x.locate(pixel);
         if !kernel.accumulate {
             dx.fill(0.0);
         }
-        let readers = rectangle(|axis| first_reader(axis, at[axis])..first_reader(axis, at[axis] + 1));
-        add_rectangle(dx, readers, |reader| y.pixel(dy, image, reader));
+        let readers = |axis: usize| first_reader(axis, at[axis])..first_reader(axis, at[axis] + 1);
+        add_rectangle(dx, of_row, readers, |reader| y.pixel(dy, image, reader));
     });
 }

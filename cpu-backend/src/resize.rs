@@ -10,7 +10,7 @@ use ebbtide_device::{
 use crate::{
     check::{MapShape, exactly, exactly_mut},
     number::{Number, add_to},
-    parallel::{self, edit_rows, items_per_task},
+    parallel::{self, edit_rows, edit_rows_with_scratch, items_per_task},
     pool::{rectangle, shapes},
 };
 
@@ -55,10 +55,10 @@ fn blend<T: Number>(
     let ([source], [target]) = (exactly(inputs), exactly_mut(outputs));
     let ((from, to), source) = (shapes(source, target), source.slice::<T>());
     let [rows, columns] = [0, 1].map(|axis| taps(from.size[axis], to.size[axis]));
-    edit_rows(target.slice::<T>(), to.channels, 4 * to.channels + source.len() / to.pixels(), |pixel, totals| {
+    let pixel_work = 4 * to.channels + source.len() / to.pixels();
+    edit_rows_with_scratch(target.slice::<T>(), to.channels, pixel_work, |pixel, totals, of_row| {
         let (image, at) = to.locate(pixel);
         totals.fill(0.0);
-        let mut of_row = vec![0.0_f32; totals.len()];
         for &(row, down) in &rows[at[0]] {
             of_row.fill(0.0);
             for &(column, across) in &columns[at[1]] {
@@ -66,7 +66,7 @@ fn blend<T: Number>(
                     (from.pixel(source, image, [row, column]), if averages { 1.0 } else { down * across });
                 of_row.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
             }
-            add_to(totals, &of_row);
+            add_to(totals, of_row);
         }
         if averages {
             let area = (rows[at[0]].len() * columns[at[1]].len()) as f32;
