@@ -77,7 +77,7 @@ impl Check {
         let mut report = Report::default();
         match self.data.layout() {
             Ok(layout) => {
-                let CheckedSets { train, valid } = self.data.check(&layout);
+                let CheckedSets { train, valid } = self.data.check(&layout, None);
                 report.train = self.add("train", &layout.train, &train, valid.is_some(), &mut report)?;
                 if let Some((source, valid)) = layout.valid.zip(valid) {
                     report.validation = Some(self.add("valid", &source, &valid, true, &mut report)?);

@@ -9,7 +9,7 @@ use std::{
 use clap::{Args, ValueEnum};
 use ebbtide::{
     Error, Result,
-    vision::data::{CheckOptions, Checked, CocoDataset, Dataset, Layout, Problem, Source},
+    vision::data::{CheckOptions, Checked, CocoDataset, Contrast, Dataset, Layout, Problem, Source},
 };
 
 use crate::{output::note, progress::Progress};
@@ -32,7 +32,10 @@ pub struct DataArgs {
     valid: Option<PathBuf>,
     /// Take regions marked iscrowd for single objects, as CVAT's painted masks are
     #[arg(long)]
-    crowds_as_objects: bool,
+    pub crowds_as_objects: bool,
+    /// Take each value or colour of a mask file for a class, and each connected piece of it for an object
+    #[arg(long)]
+    pub masks_as_classes: bool,
     /// Which photos the check decodes. Of the others it reads the header and the end
     #[arg(long, default_value = "auto")]
     decode: Decode,
@@ -62,37 +65,47 @@ impl DataArgs {
         Ok(layout)
     }
 
-    /// Checks one set: under the given classes, or else its own.
-    pub fn check_one(&self, source: &Source, classes: Option<&[String]>) -> Checked {
+    /// Checks one set: under the given classes and contrast, or else its own.
+    pub fn check_one(&self, source: &Source, classes: Option<&[String]>, contrast: Option<Contrast>) -> Checked {
         let decoded = match self.decode {
             Decode::Auto => PHOTOS_DECODED_UNASKED,
             Decode::All => usize::MAX,
             Decode::None => 0,
         };
         let mut options = CheckOptions::default().decode_up_to(decoded).crowds_as_objects(self.crowds_as_objects);
+        options = options.masks_as_classes(self.masks_as_classes);
+        if let Some(contrast) = contrast {
+            options = options.contrast(contrast);
+        }
         if let Some(classes) = classes {
             options = options.classes(classes);
         }
         source.check(&options, progress_by_photo("check"))
     }
 
-    pub fn check(&self, layout: &Layout) -> CheckedSets {
-        let train = self.check_one(&layout.train, None);
+    /// The validation set takes the training set's classes and contrast, and loses the photos that are in both.
+    pub fn check(&self, layout: &Layout, contrast: Option<Contrast>) -> CheckedSets {
+        let train = self.check_one(&layout.train, None, contrast);
         let classes = Some(train.usable().classes()).filter(|classes| !classes.is_empty());
-        let valid = layout.valid.as_ref().map(|valid| self.check_one(valid, classes));
+        let mut valid = layout.valid.as_ref().map(|set| self.check_one(set, classes, Some(train.usable().contrast())));
+        valid.iter_mut().for_each(|valid| valid.leave_out_photos_of(train.usable()));
         CheckedSets { train, valid }
     }
 
     /// Checks the data, and gives the training and validation sets. If there is no validation set, `seed` picks one.
-    pub fn open_for_training(&self, seed: u64) -> Result<(Arc<dyn Dataset>, Arc<dyn Dataset>)> {
-        let CheckedSets { train, valid } = self.check(&self.layout()?);
+    pub fn open_for_training(
+        &self,
+        seed: u64,
+        contrast: Option<Contrast>,
+    ) -> Result<(Arc<dyn Dataset>, Arc<dyn Dataset>)> {
+        let CheckedSets { train, valid } = self.check(&self.layout()?, contrast);
         let (train, valid) = (accept(train), valid.map(accept).transpose());
         let (mut train, valid) = (train?, valid?);
-        if let Some(valid) = valid {
+        if let Some(valid) = valid.filter(has_objects) {
             return Ok((Arc::new(train), Arc::new(valid)));
         }
         let (valid, train) = (hold_out(&mut train, seed), Arc::new(train));
-        if valid.is_empty() {
+        if !has_objects(&valid) {
             note!("warning: too few photos to hold any out; the scores are those of the training photos");
             return Ok((train.clone(), train));
         }
@@ -101,9 +114,16 @@ impl DataArgs {
     }
 }
 
-/// Takes a fifth of the photos out, to validate on.
+/// Whether a validation set has anything left to score.
+pub fn has_objects(dataset: &CocoDataset) -> bool {
+    dataset.counts().iter().any(|class| class.objects > 0)
+}
+
+/// Takes a fifth of the photos out, to validate on, and drops those of them that the rest holds too.
 pub fn hold_out(dataset: &mut CocoDataset, seed: u64) -> CocoDataset {
-    dataset.hold_out((dataset.len() / 5).clamp(1, MOST_HELD_OUT), seed)
+    let mut valid = dataset.hold_out((dataset.len() / 5).clamp(1, MOST_HELD_OUT), seed);
+    tell("warning", &Vec::from_iter(valid.leave_out_photos_of(dataset)), WARNINGS_SHOWN);
+    valid
 }
 
 /// Tells of the problems on standard error, and gives the data set unless it is refused.

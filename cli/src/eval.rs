@@ -110,7 +110,14 @@ impl Eval {
             None => {
                 let origin = layout.train.path().display().to_string();
                 tell!("{} does not name its classes: they are taken to be those of {origin}", weights.display());
-                (self.data.check_one(&layout.train, None).into_dataset()?.classes().to_vec(), origin)
+                (
+                    self.data
+                        .check_one(&layout.train, None, Some(Default::default()))
+                        .into_dataset()?
+                        .classes()
+                        .to_vec(),
+                    origin,
+                )
             }
         };
         let (own, named) = (opened.classes.len(), names.len());
@@ -126,7 +133,7 @@ impl Eval {
             return Err(Error::file(&self.data.data, "it has a validation set, so nothing was held out of it"));
         }
         let source = layout.valid.as_ref().unwrap_or(&layout.train);
-        let mut dataset = accept(self.data.check_one(source, Some(classes)))?;
+        let mut dataset = accept(self.data.check_one(source, Some(classes), Some(Default::default())))?;
         if let Some(seed) = self.held_out {
             dataset = hold_out(&mut dataset, seed);
             if dataset.is_empty() {

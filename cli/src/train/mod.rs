@@ -100,7 +100,7 @@ impl Train {
             existing.as_ref().filter(|_| resumes).map(RunFolder::read_settings).transpose()?;
         world.barrier()?;
         let seed = earlier.as_ref().map_or(self.recipe.seed(), |earlier| earlier.recipe.seed);
-        let (train, valid) = self.data.open_for_training(seed)?;
+        let (train, valid) = self.data.open_for_training(seed, Some(Default::default()))?;
         let recipe = self.recipe.over(earlier.as_ref().map(|earlier| &earlier.recipe), train.len());
         let settings = Settings::new(recipe, &self.data.data, &*train, &*valid);
         let Settings { recipe, classes, .. } = &settings;

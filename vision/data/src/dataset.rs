@@ -1,6 +1,6 @@
 //! What a loader and a scorer need from a collection of labelled photos.
 
-use crate::{Result, Sample, Target};
+use crate::{Contrast, Result, Sample, Target};
 
 /// Labelled photos, by index.
 pub trait Dataset: Send + Sync {
@@ -17,6 +17,11 @@ pub trait Dataset: Send + Sync {
 
     /// The names of the classes, without the background: label `n` is `classes()[n - 1]`.
     fn classes(&self) -> &[String];
+
+    /// The rule by which its photos became 8-bit, and by which a model that is trained on it must see other photos.
+    fn contrast(&self) -> Contrast {
+        Contrast::default()
+    }
 
     /// What detections in a photo are scored against. Override it to add crowds, or to spare decoding the photo.
     fn truth(&self, index: usize) -> Result<Truth> {

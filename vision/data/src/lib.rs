@@ -35,7 +35,7 @@ pub use detection::Detection;
 pub use error::{Error, Result};
 pub use loader::{DataLoader, Epoch, Loader, LoaderOptions};
 pub use mask::Mask;
-pub use photo::Photo;
+pub use photo::{Contrast, Photo};
 pub use resize::Resize;
 pub use sample::{Sample, Target};
 pub use score::{Scorer, Scores};

@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::entry::Entry;
 use super::listing::Listing;
 use super::scalar::Id;
-use super::{CocoDataset, Problem, Source};
-use crate::{Error, Result};
+use super::{CocoDataset, Problem, Source, contrast};
+use crate::{Contrast, Error, Result};
 
 const MAX_CLASSES: usize = 10_000;
 
@@ -21,6 +21,8 @@ pub struct CheckOptions {
     classes: Option<Vec<String>>,
     decode_up_to: usize,
     crowds_as_objects: bool,
+    masks_as_classes: bool,
+    contrast: Option<Contrast>,
 }
 
 impl CheckOptions {
@@ -39,6 +41,17 @@ impl CheckOptions {
     /// Takes crowd regions for single objects. CVAT marks every painted mask as a crowd.
     pub fn crowds_as_objects(self, crowds_as_objects: bool) -> Self {
         Self { crowds_as_objects, ..self }
+    }
+
+    /// Takes each value or colour of a mask file for a class, and each connected piece of it for an object.
+    pub fn masks_as_classes(self, masks_as_classes: bool) -> Self {
+        Self { masks_as_classes, ..self }
+    }
+
+    /// Imposes a contrast, such as a model's or a training set's. By default a window is chosen around the values of
+    /// up to 64 of the set's deep photos.
+    pub fn contrast(self, contrast: Contrast) -> Self {
+        Self { contrast: Some(contrast), ..self }
     }
 }
 
@@ -81,6 +94,11 @@ impl Checked {
         &self.dataset
     }
 
+    /// Does [`CocoDataset::leave_out_photos_of`] to the photos that can be used.
+    pub fn leave_out_photos_of(&mut self, train: &CocoDataset) {
+        self.dataset.leave_out_photos_of(train);
+    }
+
     /// The data set, or an error that tells of the first refusal.
     pub fn into_dataset(self) -> Result<CocoDataset> {
         let mut refusals = self.problems().iter().filter(|problem| problem.refused);
@@ -104,7 +122,7 @@ impl Source {
         };
         let dataset = match listing {
             Ok(listing) => self.read(listing, options, progress),
-            Err(error) => CocoDataset { entries: Vec::new(), classes: Vec::new(), problems: vec![error.into()] },
+            Err(error) => CocoDataset { problems: vec![error.into()], ..CocoDataset::default() },
         };
         Checked { path: self.labels.clone(), dataset }
     }
@@ -133,7 +151,8 @@ impl Source {
         entries.retain(|entry| !entry.path.as_os_str().is_empty());
         check_distinct(&entries, &mut problems);
         problems.extend(by_photo.into_iter().flatten());
-        CocoDataset { entries, classes, problems }
+        let contrast = contrast::settle(&entries, options.contrast, &mut problems);
+        CocoDataset { entries, classes, contrast, problems }
     }
 }
 

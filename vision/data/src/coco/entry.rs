@@ -1,5 +1,6 @@
 //! One photo of a data set: where its file is, which way up its labels are, and its objects.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use image::metadata::Orientation;
@@ -10,7 +11,7 @@ use super::json::Image;
 use super::listing::{Listed, Placed};
 use super::object::Object;
 use crate::photo::{Header, PhotoFile, check_size};
-use crate::{Error, Photo, Result, Truth};
+use crate::{Contrast, Error, Photo, Result, Truth};
 
 pub(super) const MAX_OBJECTS: usize = 100_000;
 const MAX_MASK_BYTES: usize = 1 << 30;
@@ -22,6 +23,7 @@ pub(super) struct Entry {
     pub(super) path: PathBuf,
     pub(super) size: [usize; 2],
     orientation: Orientation,
+    pub(super) is_deep: bool,
     pub(super) objects: Vec<Object>,
 }
 
@@ -31,11 +33,12 @@ impl Entry {
         let mut problems = Vec::new();
         listed.read_id_masks(&mut problems);
         let Listed { image, annotations, .. } = listed;
-        let (path, size, orientation) = open(&image, folders, decode, &mut problems).unwrap_or_else(|refusal| {
-            problems.push(refusal);
-            (PathBuf::new(), image.stated_size().unwrap_or_default(), Orientation::NoTransforms)
-        });
-        let mut entry = Self { name: image.file_name, path, size, orientation, objects: Vec::new() };
+        let (path, size, orientation, is_deep) =
+            open(&image, folders, decode, &mut problems).unwrap_or_else(|refusal| {
+                problems.push(refusal);
+                (PathBuf::new(), image.stated_size().unwrap_or_default(), Orientation::NoTransforms, false)
+            });
+        let mut entry = Self { name: image.file_name, path, size, orientation, is_deep, objects: Vec::new() };
         if check_size(size).is_ok()
             && let Err(cause) = entry.read_objects(annotations, &mut problems)
         {
@@ -62,8 +65,13 @@ impl Entry {
         Ok(())
     }
 
-    pub(super) fn photo(&self) -> Result<Photo> {
-        let photo = PhotoFile::open(&self.path)?.decode(self.orientation)?;
+    /// The indices of the classes of its objects.
+    pub(super) fn classes(&self) -> BTreeSet<usize> {
+        self.objects.iter().filter(|object| !object.crowd).map(|object| object.class as usize - 1).collect()
+    }
+
+    pub(super) fn photo(&self, contrast: Contrast) -> Result<Photo> {
+        let photo = PhotoFile::open(&self.path)?.decode(self.orientation, contrast)?;
         if photo.size() != self.size {
             let cause = "its size has changed since the data set was opened".into();
             return Err(Error::Photo { name: photo.name().into(), cause });
@@ -104,7 +112,7 @@ fn open(
     folders: &[PathBuf],
     decode: bool,
     problems: &mut Vec<Problem>,
-) -> Result<(PathBuf, [usize; 2], Orientation), Problem> {
+) -> Result<(PathBuf, [usize; 2], Orientation, bool), Problem> {
     let refuse = |cause: String| Problem::refusal(&image.file_name, cause);
     if image.file_name.is_empty() {
         return Err(Problem::refusal(format!("the image with the id {}", image.id), "it has no file_name"));
@@ -117,9 +125,9 @@ fn open(
     let header = photo.as_ref().map_or_else(|| Header::read(&path), |photo| Ok(photo.header))?;
     let (size, orientation) = orient(header, image, problems).map_err(refuse)?;
     if let Some(photo) = photo {
-        photo.decode(Orientation::NoTransforms)?;
+        photo.pixels()?;
     }
-    Ok((path, size, orientation))
+    Ok((path, size, orientation, header.is_deep))
 }
 
 /// Tools leave the paths of their own machine or server in a name, so its leading folders are dropped one by one.

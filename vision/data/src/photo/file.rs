@@ -1,5 +1,6 @@
 //! Photos on disk.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -7,7 +8,8 @@ use std::path::Path;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 
-use super::{Photo, check_size};
+use super::tiff::Tiff;
+use super::{Contrast, Photo, Pixels, check_size};
 use crate::{Error, Result, file};
 
 pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
@@ -21,6 +23,8 @@ const PNG_END: &[u8] = b"IEND\xAE\x42\x60\x82";
 pub(crate) struct Header {
     pub(crate) stored_size: [usize; 2],
     pub(crate) orientation: Orientation,
+    /// Whether a [`Contrast`] applies to it.
+    pub(crate) is_deep: bool,
 }
 
 impl Header {
@@ -45,7 +49,9 @@ impl Header {
     fn of(decoder: &mut impl ImageDecoder) -> Self {
         // Viewers show a photo with damaged EXIF data as it is stored.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        Self { stored_size: <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize), orientation }
+        let stored_size = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
+        let colour = decoder.color_type();
+        Self { stored_size, orientation, is_deep: colour.bytes_per_pixel() > colour.channel_count() }
     }
 
     fn of_whole_file(mut file: File) -> io::Result<Option<Self>> {
@@ -79,7 +85,8 @@ impl Header {
                 (0xE1, [b'E', b'x', b'i', b'f', 0, 0, exif @ ..]) => orientation = Orientation::from_exif_chunk(exif),
                 (START_OF_SCAN, _) => {
                     let orientation = orientation.unwrap_or(Orientation::NoTransforms);
-                    return Ok(stored_size.map(|size| Self { stored_size: size.map(usize::from), orientation }));
+                    let stored_size = stored_size.map(|size| size.map(usize::from));
+                    return Ok(stored_size.map(|stored_size| Self { stored_size, orientation, is_deep: false }));
                 }
                 _ => {}
             }
@@ -90,8 +97,13 @@ impl Header {
 /// A photo whose bytes have been read, but not yet decoded.
 pub(crate) struct PhotoFile {
     name: String,
-    decoder: Box<dyn ImageDecoder>,
+    decoder: Decoder,
     pub(crate) header: Header,
+}
+
+enum Decoder {
+    Tiff(Tiff, Vec<u8>),
+    Other(Box<dyn ImageDecoder>),
 }
 
 impl PhotoFile {
@@ -102,21 +114,34 @@ impl PhotoFile {
         if is_cut_short_jpeg(&bytes) || is_cut_short_png(&bytes) {
             return Err(refuse("the file is cut short".into()));
         }
-        let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(Error::io(path))?;
-        let mut decoder = reader
-            .into_decoder()
-            .map_err(|cause| refuse(format!("not a readable JPEG, PNG, TIFF, BMP or WebP photo ({cause})")))?;
-        let header = Header::of(&mut decoder);
+        let unreadable =
+            |cause: &dyn Display| refuse(format!("not a readable JPEG, PNG, TIFF, BMP or WebP photo ({cause})"));
+        let (header, decoder) = match Tiff::read(&bytes).map_err(|cause| unreadable(&cause))? {
+            Some(tiff) => (tiff.header, Decoder::Tiff(tiff, bytes)),
+            None => {
+                let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(Error::io(path))?;
+                let mut decoder = reader.into_decoder().map_err(|cause| unreadable(&cause))?;
+                (Header::of(&mut decoder), Decoder::Other(Box::new(decoder)))
+            }
+        };
         check_size(header.stored_size).map_err(refuse)?;
-        Ok(Self { name, decoder: Box::new(decoder), header })
+        Ok(Self { name, decoder, header })
     }
 
-    pub(crate) fn decode(self, orientation: Orientation) -> Result<Photo> {
-        let mut image = DynamicImage::from_decoder(self.decoder)
-            .map_err(|cause| Error::Photo { name: self.name.clone(), cause: format!("cannot be decoded ({cause})") })?;
+    /// As they are stored.
+    pub(crate) fn pixels(self) -> Result<Pixels> {
+        let pixels = match self.decoder {
+            Decoder::Tiff(tiff, bytes) => tiff.decode(bytes),
+            Decoder::Other(decoder) => DynamicImage::from_decoder(decoder).map(Pixels::from).map_err(Box::from),
+        };
+        pixels.map_err(|cause| Error::Photo { name: self.name, cause: format!("cannot be decoded ({cause})") })
+    }
+
+    pub(crate) fn decode(self, orientation: Orientation, contrast: Contrast) -> Result<Photo> {
+        let name = self.name.clone();
+        let mut image = DynamicImage::from(self.pixels()?.into_rgb(contrast));
         image.apply_orientation(orientation);
-        let image = image.into_rgb8();
-        Photo::new(self.name, image.width() as usize, image.height() as usize, image.into_raw())
+        Photo::new(name, image.width() as usize, image.height() as usize, image.into_bytes())
     }
 }
 

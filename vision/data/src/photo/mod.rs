@@ -1,6 +1,9 @@
 //! Photos in memory, and reading them from files.
 
+mod contrast;
 mod file;
+mod pixels;
+mod tiff;
 
 use std::fmt;
 use std::path::Path;
@@ -8,7 +11,10 @@ use std::sync::Arc;
 
 use crate::bilinear::Tap;
 use crate::{Error, Result};
+pub use contrast::Contrast;
+pub(crate) use contrast::{bounds, level};
 pub(crate) use file::{Header, MAX_FILE_BYTES, PhotoFile};
+pub(crate) use pixels::Pixels;
 
 const MAX_SIDE: usize = 65_535;
 const MAX_PIXELS: usize = 1 << 28;
@@ -44,11 +50,17 @@ impl Photo {
         Ok(Self { name: name.into(), size: [width, height], rgb: Arc::new(rgb) })
     }
 
-    /// Decodes a JPEG, PNG, TIFF, BMP or WebP file and turns it upright as its EXIF data says.
+    /// Decodes a JPEG, PNG, TIFF, BMP or WebP file and turns it upright as its EXIF data says. A photo of more than 8
+    /// bits is taken under [`Contrast::FullRange`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, Contrast::default())
+    }
+
+    /// Opens a photo under the contrast of a data set, or of a model that was trained on it.
+    pub fn open_with(path: impl AsRef<Path>, contrast: Contrast) -> Result<Self> {
         let file = PhotoFile::open(path.as_ref())?;
         let orientation = file.header.orientation;
-        file.decode(orientation)
+        file.decode(orientation, contrast)
     }
 
     /// The name given to [`Photo::new`], or the path given to [`Photo::open`].

@@ -1,0 +1,216 @@
+//! TIFF files as cameras, microscopes and GIS tools write them: grey, RGB, three bands or a palette, of any depth.
+//!
+//! The `tiff` crate undoes the compression. It refuses palettes, packed depths such as 12 bits and some inverted
+//! greys, so the copy in memory is retagged as plain bands, and what the values mean is worked out here.
+
+use std::error::Error;
+use std::io::Cursor;
+
+use image::RgbImage;
+use image::metadata::Orientation;
+use tiff::decoder::{ChunkType, Decoder, DecodingResult, Limits};
+use tiff::tags::{CompressionMethod, PhotometricInterpretation as Photometric, PlanarConfiguration, SampleFormat, Tag};
+
+use super::pixels::{DeepPixels, Pixels};
+use super::{Header, check_size};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const STARTS: [&[u8]; 4] = [b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"];
+const MAX_CHUNK_BYTES: usize = 4 << 30;
+
+/// How the first page of a file is stored.
+pub(super) struct Tiff {
+    pub(super) header: Header,
+    photometric: Photometric,
+    format: SampleFormat,
+    bits: usize,
+    /// In a pixel, with alpha and the like.
+    samples: usize,
+    /// The leading samples that are the picture: 1 or 3.
+    bands: usize,
+    is_planar: bool,
+    /// Of a strip or a tile.
+    chunk_size: [usize; 2],
+    palette: Vec<[u8; 3]>,
+    no_data: Option<f32>,
+}
+
+impl Tiff {
+    /// Gives nothing for other formats, and for colour spaces such as CMYK, which the `image` crate converts.
+    pub(super) fn read(bytes: &[u8]) -> Result<Option<Self>> {
+        if !STARTS.iter().any(|start| bytes.starts_with(start)) {
+            return Ok(None);
+        }
+        let mut decoder = Decoder::new(Cursor::new(bytes))?;
+        let mut list = |tag| decoder.find_tag_unsigned_vec::<u16>(tag).map(Option::unwrap_or_default);
+        let mut first = |tag| list(tag).map(|values| values.first().copied().unwrap_or(1));
+        let Some(
+            photometric @ (Photometric::WhiteIsZero
+            | Photometric::BlackIsZero
+            | Photometric::RGB
+            | Photometric::RGBPalette),
+        ) = Photometric::from_u16(first(Tag::PhotometricInterpretation)?)
+        else {
+            return Ok(None);
+        };
+        let (bits, samples) = (usize::from(first(Tag::BitsPerSample)?), usize::from(first(Tag::SamplesPerPixel)?));
+        let format = SampleFormat::from_u16_exhaustive(first(Tag::SampleFormat)?);
+        let is_jpeg = first(Tag::Compression)? == CompressionMethod::ModernJPEG.to_u16();
+        let is_readable = match format {
+            _ if is_jpeg => bits == 8,
+            SampleFormat::Uint => matches!(bits, 1..=16 | 32 | 64),
+            _ => matches!(bits, 8 | 16 | 32 | 64),
+        };
+        if !is_readable {
+            return Err(format!("its samples of {bits} bits are not supported").into());
+        }
+        let is_planar = first(Tag::PlanarConfiguration)? == PlanarConfiguration::Planar.to_u16();
+        let orientation = first(Tag::Orientation).ok().and_then(|code| Orientation::from_exif(code.try_into().ok()?));
+        let alphas = list(Tag::ExtraSamples)?.iter().filter(|&&kind| kind != 0).count();
+        let bands = match (photometric, samples - alphas) {
+            (Photometric::RGB, _) if samples >= 3 => 3,
+            (Photometric::WhiteIsZero | Photometric::BlackIsZero, bands @ (1 | 3)) => bands,
+            (Photometric::RGBPalette, _) => 1,
+            (_, bands) => return Err(format!("it has {bands} bands; save one or three of them").into()),
+        };
+        let has_palette = photometric == Photometric::RGBPalette;
+        let palette = if has_palette { palette(&list(Tag::ColorMap)?, bits)? } else { Vec::new() };
+        let no_data = decoder.get_tag_ascii_string(Tag::GdalNodata).ok().and_then(|text| text.trim().parse().ok());
+        let [stored_size, mut chunk_size] = [decoder.dimensions()?, decoder.chunk_dimensions()]
+            .map(|size| <[u32; 2]>::from(size).map(|side| side as usize));
+        if decoder.get_chunk_type() == ChunkType::Strip {
+            chunk_size[1] = chunk_size[1].min(stored_size[1]);
+        }
+        let is_deep = !has_palette && (bits > 8 || format != SampleFormat::Uint);
+        let header = Header { stored_size, orientation: orientation.unwrap_or(Orientation::NoTransforms), is_deep };
+        Ok(Some(Self { header, photometric, format, bits, samples, bands, is_planar, chunk_size, palette, no_data }))
+    }
+
+    pub(super) fn decode(&self, bytes: Vec<u8>) -> Result<Pixels> {
+        let (size, greatest) = (self.header.stored_size.map(|side| side as u32), (self.bits as f32).exp2() - 1.0);
+        let is_inverted = self.photometric == Photometric::WhiteIsZero;
+        let mirror = match self.format {
+            SampleFormat::Uint => greatest,
+            SampleFormat::Int => -1.0,
+            _ => 1.0,
+        };
+        let brightness = |value: f32| if is_inverted { mirror - value } else { value };
+        if self.header.is_deep {
+            let mut values = vec![0.0; size[0] as usize * size[1] as usize * self.bands];
+            self.for_each_value(bytes, |pixel, band, value| values[pixel * self.bands + band] = brightness(value))?;
+            let full_scale = match (self.format, self.bits, self.photometric) {
+                (SampleFormat::Uint, 16, _) => Some(greatest),
+                (SampleFormat::IEEEFP, 32, Photometric::RGB) => Some(1.0),
+                _ => None,
+            };
+            let no_data = self.no_data.map(brightness);
+            return Ok(Pixels::Deep(DeepPixels { size, bands: self.bands, values, full_scale, no_data }));
+        }
+        let mut image = RgbImage::new(size[0], size[1]);
+        let pixels = image.as_chunks_mut::<3>().0;
+        let level = |value| (brightness(value) * (255.0 / greatest) + 0.5) as u8;
+        self.for_each_value(bytes, |pixel, band, value| match self.palette.get(value as usize) {
+            Some(&colour) => pixels[pixel] = colour,
+            None if self.bands == 1 => pixels[pixel] = [level(value); 3],
+            None => pixels[pixel][band] = level(value),
+        })?;
+        Ok(Pixels::Bytes(image))
+    }
+
+    /// Tells `visit` the pixel, the band and the value. It goes by chunks, since the crate's reader of whole images
+    /// overruns the planes of a tiled file.
+    fn for_each_value(&self, mut bytes: Vec<u8>, mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
+        check_size(self.chunk_size)?;
+        let ([width, height], [chunk_width, chunk_height]) = (self.header.stored_size, self.chunk_size);
+        let mut tags = vec![(Tag::PhotometricInterpretation, Photometric::BlackIsZero.to_u16().into())];
+        if self.is_packed() {
+            let [row_bits, tile_bits] = [width, chunk_width].map(|pixels| (pixels * self.bits) as u32);
+            tags.extend([(Tag::BitsPerSample, 1), (Tag::ImageWidth, row_bits), (Tag::TileWidth, tile_bits)]);
+        }
+        retag(&mut bytes, &tags).ok_or("its directory is cut short")?;
+        let mut limits = Limits::default();
+        (limits.decoding_buffer_size, limits.intermediate_buffer_size) = (MAX_CHUNK_BYTES, MAX_CHUNK_BYTES);
+        let mut decoder = Decoder::new(Cursor::new(bytes))?.with_limits(limits);
+
+        let (across, down) = (width.div_ceil(chunk_width), height.div_ceil(chunk_height));
+        let (planes, stride, bands) = if self.is_planar { (self.bands, 1, 1) } else { (1, self.samples, self.bands) };
+        for index in 0..planes * down * across {
+            let chunk = decoder.read_chunk(index as u32)?;
+            let (plane, left, top) =
+                (index / across / down, index % across * chunk_width, index / across % down * chunk_height);
+            for y in top..height.min(top + chunk_height) {
+                let row = self.row(&chunk, y - top, chunk_width.min(width - left) * stride);
+                for (pixel, values) in (y * width + left..).zip(row.chunks_exact(stride)) {
+                    (0..bands).for_each(|band| visit(pixel, plane + band, values[band]));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_packed(&self) -> bool {
+        !self.bits.is_multiple_of(8)
+    }
+
+    /// Row `y` of a chunk whose rows hold `count` samples.
+    fn row(&self, chunk: &DecodingResult, y: usize, count: usize) -> Vec<f32> {
+        macro_rules! floats {
+            ($values:ident) => {
+                $values[y * count..][..count].iter().map(|&value| value as f32).collect()
+            };
+        }
+        match chunk {
+            DecodingResult::U8(bytes) if self.is_packed() => {
+                let row = &bytes[y * (count * self.bits).div_ceil(8)..];
+                let push = |value: u16, at: usize| value << 1 | u16::from(row[at / 8] >> (7 - at % 8) & 1);
+                (0..count).map(|at| (at * self.bits..(at + 1) * self.bits).fold(0, push).into()).collect()
+            }
+            DecodingResult::U8(values) => floats!(values),
+            DecodingResult::U16(values) => floats!(values),
+            DecodingResult::U32(values) => floats!(values),
+            DecodingResult::U64(values) => floats!(values),
+            DecodingResult::I8(values) => floats!(values),
+            DecodingResult::I16(values) => floats!(values),
+            DecodingResult::I32(values) => floats!(values),
+            DecodingResult::I64(values) => floats!(values),
+            DecodingResult::F16(values) => values[y * count..][..count].iter().map(|value| value.to_f32()).collect(),
+            DecodingResult::F32(values) => values[y * count..][..count].to_vec(),
+            DecodingResult::F64(values) => floats!(values),
+        }
+    }
+}
+
+/// A colour map holds all the reds, then the greens, then the blues.
+fn palette(map: &[u16], bits: usize) -> Result<Vec<[u8; 3]>> {
+    let colours = map.len() / 3;
+    if bits > 16 || colours < 1 << bits {
+        return Err(format!("its palette of {colours} colours is too short for {bits} bits").into());
+    }
+    // Its entries should have 16 bits, but some programs write 8.
+    let shift = if map.iter().all(|&entry| entry < 256) { 0 } else { 8 };
+    Ok((0..colours).map(|at| [0, 1, 2].map(|band| (map[band * colours + at] >> shift) as u8)).collect())
+}
+
+/// Gives each of these tags a single value, if the first directory has the tag.
+fn retag(bytes: &mut [u8], tags: &[(Tag, u32)]) -> Option<()> {
+    const LONG: u64 = 4;
+    let is_little_endian = bytes.starts_with(b"II");
+    let shift = |at: usize, length: usize| 8 * if is_little_endian { at } else { length - 1 - at };
+    let get = |field: &[u8]| (0..field.len()).map(|at| u64::from(field[at]) << shift(at, field.len())).sum::<u64>();
+    let set = |field: &mut [u8], value: u64| {
+        (0..field.len()).for_each(|at| field[at] = (value >> shift(at, field.len())) as u8);
+    };
+    // BigTIFF has wider offsets and counts.
+    let (word, count_bytes) = if get(bytes.get(2..4)?) == 43 { (8, 8) } else { (4, 2) };
+    let start = get(bytes.get(word..2 * word)?) as usize;
+    let (count, entries) = bytes.get_mut(start..)?.split_at_mut_checked(count_bytes)?;
+    for entry in entries.chunks_exact_mut(4 + 2 * word).take(get(count) as usize) {
+        if let Some(&(_, value)) = tags.iter().find(|(tag, _)| u64::from(tag.to_u16()) == get(&entry[..2])) {
+            set(&mut entry[2..4], LONG);
+            set(&mut entry[4..4 + word], 1);
+            set(&mut entry[4 + word..8 + word], value.into());
+        }
+    }
+    Some(())
+}
