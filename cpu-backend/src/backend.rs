@@ -3,7 +3,7 @@
 use std::{io, ptr, slice};
 
 use ebbtide_device::{Array, Backend, DeviceKind, Error, HostInput, HostOutput, Kernel, Launch, Result};
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::dispatch;
 
@@ -14,7 +14,7 @@ pub struct Cpu {
 impl Cpu {
     pub fn new() -> Result<Self> {
         let range = physical_memory()
-            .and_then(|bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon())
+            .and_then(reserve)
             .map_err(|cause| Error::Unavailable(format!("cannot reserve addresses for the CPU's memory: {cause}")))?;
         // Huge pages save page faults. A system without them refuses the advice, which does no harm.
         #[cfg(target_os = "linux")]
@@ -37,6 +37,18 @@ impl Cpu {
             span => (self.pointer(array.address), span * array.dtype.size()),
         }
     }
+}
+
+/// Addresses for `wanted` bytes. Where those are rationed, as by `ulimit -v`, it takes at most half of what is left,
+/// since the heap and the threads' stacks need theirs too.
+fn reserve(wanted: usize) -> io::Result<MmapMut> {
+    const LEAST: usize = 2 << 20;
+    let map = |bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+    let mut bytes = wanted;
+    while bytes > LEAST && map(bytes.saturating_mul(2)).is_err() {
+        bytes = bytes / 8 * 7 / LEAST * LEAST;
+    }
+    map(bytes.max(LEAST))
 }
 
 fn physical_memory() -> io::Result<usize> {
