@@ -1,10 +1,11 @@
 use std::sync::Arc;
 
-use ebbtide_device::{DType, Device, Kernel, Layout, Place, Shape};
+use ebbtide_device::{Checks, DType, Device, Kernel, Layout, Place, Shape};
 
 use crate::{
     Tensor, recompute,
     storage::{Storage, Target, View},
+    tape::is_reading_gradient,
 };
 
 /// One run of a kernel. Every op, built in or not, computes through this, so checkpoints can replay any of them.
@@ -38,20 +39,34 @@ pub struct Call {
     outputs: Vec<(Target<Arc<Storage>>, View)>,
     /// Each output as its tensor will see it. The kernel may see a part only.
     results: Vec<View>,
+    /// Those of all the operands.
+    checks: Checks,
 }
 
 impl Call {
     /// A call without operands so far.
     #[track_caller]
     pub fn new(device: &Device, kernel: impl Kernel) -> Self {
-        let (inputs, outputs, results) = Default::default();
-        Self { device: device.clone(), place: Place::here(), kernel: Box::new(kernel), inputs, outputs, results }
+        let (inputs, outputs, results, checks) = Default::default();
+        Self {
+            device: device.clone(),
+            place: Place::here(),
+            kernel: Box::new(kernel),
+            inputs,
+            outputs,
+            results,
+            checks,
+        }
     }
 
     /// Adds an input.
     #[track_caller]
     pub fn input(mut self, tensor: &Tensor) -> Self {
         self.expect_device(tensor);
+        if tensor.has_excess_precision() {
+            return self.input(&tensor.clone().rounded());
+        }
+        self.checks = self.checks.join(&tensor.checks);
         self.inputs.push((tensor.storage.clone(), tensor.view));
         self
     }
@@ -89,11 +104,12 @@ impl Call {
     #[track_caller]
     pub fn update_part(mut self, mut tensor: Tensor, part: impl FnOnce(Layout) -> Layout) -> Self {
         self.expect_device(&tensor);
-        if !tensor.fills_storage() {
+        if !tensor.fills_storage() || tensor.has_excess_precision() {
             let (dtype, layout) = (tensor.dtype(), tensor.layout().packed());
             tensor = tensor.copy_as(dtype, layout);
         }
         let view = tensor.view;
+        self.checks = self.checks.join(&tensor.checks);
         self.outputs.push((Target::Update(tensor.storage), View { layout: part(view.layout), ..view }));
         self.results.push(view);
         self
@@ -153,9 +169,13 @@ impl Call {
 
     /// Runs a call with any number of outputs.
     pub fn run_vec(self) -> Vec<Tensor> {
-        let Self { device, place, kernel, inputs, outputs, results } = self;
+        let Self { device, place, kernel, inputs, outputs, results, checks } = self;
         let storages = place.enter(|| recompute::run(&device, kernel, inputs, outputs));
-        let tensor = |(storage, view): (Arc<Storage>, View)| Tensor { storage: storage.publish(), view, edge: None };
+        let tensor = |(storage, view): (Arc<Storage>, View)| Tensor {
+            checks: checks.clone(),
+            is_from_gradient: view.dtype.is_float() && is_reading_gradient(),
+            ..Tensor::new(storage.publish(), view)
+        };
         storages.into_iter().zip(results).map(tensor).collect()
     }
 

@@ -23,7 +23,7 @@ pub fn grad_check(inputs: &[Tensor], function: impl Fn(&[Tensor]) -> Tensor) -> 
     for (index, input) in inputs.iter().enumerate() {
         assert!(input.dtype() == DType::F32, "grad_check needs f32 inputs, got {input:?} as input {index}");
     }
-    let tracked: Vec<_> = inputs.iter().map(|input| input.clone().tracked()).collect();
+    let tracked: Vec<_> = inputs.iter().map(|input| input.clone().detach().tracked()).collect();
     let output = function(&tracked);
     assert!(output.dtype() == DType::F32, "grad_check needs an f32 output, got {output:?}");
     let weights = uneven_weights(output.count());

@@ -9,6 +9,7 @@ mod call;
 mod deferred_drop;
 mod generator;
 mod grad_check;
+mod in_place;
 mod ops;
 mod param;
 mod recompute;
@@ -21,8 +22,10 @@ pub use generator::Generator;
 pub use grad_check::grad_check;
 pub use ops::{AttentionOptions, ConvOptions, Operand, Order, Pair, PoolOptions};
 #[doc(hidden)]
-pub use ops::{ConvEpilogue, fold_norm, running_average, select_rows_as};
+pub use ops::{ConvEpilogue, embed, fold_norm, running_moments};
 pub use param::Param;
+#[doc(hidden)]
+pub use param::{ParamLock, WeakParam};
 pub use recompute::{Saved, checkpoint};
 pub use tape::{Gradients, Slots, TapeEntry, is_grad_enabled, no_grad};
 #[doc(hidden)]

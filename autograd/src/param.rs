@@ -1,13 +1,13 @@
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
 };
 
-use ebbtide_device::{Category, Layout};
-use parking_lot::Mutex;
+use ebbtide_device::{Category, Checks, Kernel, Layout, Result};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     Tensor,
@@ -20,9 +20,19 @@ use crate::{
 #[derive(Clone)]
 pub struct Param(Arc<Shared>);
 
+/// Tells whether a parameter still exists, without keeping it.
+#[derive(Debug)]
+pub struct WeakParam(Weak<Shared>);
+
+/// Keeps every other thread from reading a parameter, so that it can be overwritten.
+pub struct ParamLock<'a> {
+    value: MutexGuard<'a, Option<Tensor>>,
+    changes: &'a Changes,
+}
+
 struct Shared {
     leaf: Leaf,
-    /// Empty only within `update`.
+    /// Empty only while it is being replaced.
     value: Mutex<Option<Tensor>>,
     /// Read and counted under the value's lock.
     changes: Changes,
@@ -68,11 +78,11 @@ impl Param {
     /// Replaces the value with one of the same shape, dtype and device. It keeps the old one, and gives the error, if
     /// the new one carries an error.
     #[track_caller]
-    pub fn set(&self, value: Tensor) -> ebbtide_device::Result<()> {
+    pub fn set(&self, value: Tensor) -> Result<()> {
         let old = self.tensor();
         assert!(value.is_like(&old), "Param::set: {value:?} cannot replace {old:?}");
         let value = own_storage(value, old.layout().packed());
-        value.check()?;
+        value.verify()?;
         let mut slot = self.0.value.lock();
         self.0.changes.add_one();
         *slot = Some(value.booked_as(Category::Weights));
@@ -84,7 +94,20 @@ impl Param {
     pub fn update(&self, change: impl FnOnce(Tensor) -> Tensor) {
         let mut value = self.0.value.lock();
         self.0.changes.add_one();
-        *value = value.take().map(|value| change(value).detach().booked_as(Category::Weights));
+        // A failed check would stay with the parameter, and make it unreadable for good.
+        let new = |old| Tensor { checks: Checks::default(), ..change(old).detach().booked_as(Category::Weights) };
+        *value = value.take().map(new);
+    }
+
+    /// Whoever locks several must do so in the order of their ids.
+    #[doc(hidden)]
+    pub fn lock(&self) -> ParamLock<'_> {
+        ParamLock { value: self.0.value.lock(), changes: &self.0.changes }
+    }
+
+    #[doc(hidden)]
+    pub fn downgrade(&self) -> WeakParam {
+        WeakParam(Arc::downgrade(&self.0))
     }
 
     /// Whether it gets a gradient.
@@ -107,10 +130,38 @@ impl Param {
     }
 }
 
+impl WeakParam {
+    /// Whether any clone of the parameter is left.
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
+
+impl ParamLock<'_> {
+    /// Gives the parameter a buffer that nothing else can reach, by a copy if need be. Its values stay, also on an error.
+    #[track_caller]
+    pub fn make_exclusive(&mut self) -> Result<()> {
+        let (value, outcome) = self.value.take().expect("the lock was free").into_exclusive();
+        *self.value = Some(value.booked_as(Category::Weights));
+        outcome
+    }
+
+    /// See [`Tensor::overwrite`]. The kernel's outputs are the parameter, which was made exclusive, and then `others`.
+    #[track_caller]
+    pub fn overwrite(&mut self, kernel: &dyn Kernel, inputs: &[&Tensor], others: &mut [Tensor]) -> Result<()> {
+        self.changes.add_one();
+        Tensor::overwrite(kernel, inputs, self.value.iter_mut().chain(others))
+    }
+}
+
 /// A slice is copied, so that a parameter does not keep its source alive.
 fn own_storage(value: Tensor, layout: Layout) -> Tensor {
     let dtype = value.dtype();
-    if value.fills_storage() { value.detach().to_layout(layout) } else { value.copy_as(dtype, layout) }
+    if value.fills_storage() && !value.has_excess_precision() {
+        value.detach().to_layout(layout)
+    } else {
+        value.copy_as(dtype, layout)
+    }
 }
 
 impl fmt::Debug for Param {

@@ -102,7 +102,7 @@ pub(crate) fn execute(
 }
 
 impl View {
-    fn of<B>(self, buffer: B) -> Operand<B> {
+    pub fn of<B>(self, buffer: B) -> Operand<B> {
         Operand { buffer, dtype: self.dtype, layout: self.layout }
     }
 

@@ -1,11 +1,11 @@
 use std::{fmt, sync::Arc};
 
-use ebbtide_device::{Category, DType, Device, Layout, Result, Shape};
+use ebbtide_device::{Category, Checks, DType, Device, Layout, Result, Shape};
 
 use crate::{
     recompute,
     storage::{Storage, View},
-    tape::{Edge, Leaf, is_grad_enabled},
+    tape::{Edge, is_grad_enabled},
 };
 
 /// An immutable array on a device, with its place on the tape.
@@ -14,6 +14,7 @@ use crate::{
 ///
 /// A mistake of shape or dtype panics at the caller's line. An op that runs out of memory does not: its output keeps
 /// its shape and carries the error, later ops pass it on, and it comes out of the next call that returns a `Result`.
+/// So does an index past its axis.
 ///
 /// ```
 /// # use ebbtide_autograd::*;
@@ -31,9 +32,20 @@ pub struct Tensor {
     pub(crate) storage: Arc<Storage>,
     pub(crate) view: View,
     pub(crate) edge: Option<Edge>,
+    /// The view's, unless it has excess precision: see `ops/precision.rs`.
+    pub(crate) dtype: DType,
+    /// Its values mean nothing if one of these fails.
+    pub(crate) checks: Checks,
+    /// Whether it is a gradient, or is computed from one by ops that would be on the tape.
+    pub(crate) is_from_gradient: bool,
 }
 
 impl Tensor {
+    /// Off the tape.
+    pub(crate) fn new(storage: Arc<Storage>, view: View) -> Self {
+        Self { storage, view, edge: None, dtype: view.dtype, checks: Checks::default(), is_from_gradient: false }
+    }
+
     /// The size of each axis. Images and feature maps read NCHW, however they lie in memory.
     pub fn shape(&self) -> Shape {
         self.view.layout.shape
@@ -55,7 +67,7 @@ impl Tensor {
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.view.dtype
+        self.dtype
     }
 
     /// Where it lives.
@@ -63,9 +75,16 @@ impl Tensor {
         &self.storage.device
     }
 
-    /// Gives the error that it carries, if any. This does not wait for the device.
+    /// Gives the error of an op that could not make it, if any. This does not wait for the device, so an index past its
+    /// axis shows only at a read, `backward`, `step` or `sync`.
     pub fn check(&self) -> Result<()> {
-        self.storage.buffer().map(|_| ()).inspect_err(|_| self.device().acknowledge_error())
+        self.storage.buffer().map(|_| ()).inspect_err(|_| drop(self.device().acknowledge_error()))
+    }
+
+    /// Like `check`, and it waits for the checks of the values that it was made from.
+    pub(crate) fn verify(&self) -> Result<()> {
+        self.check()?;
+        self.device().verify(&self.checks)
     }
 
     /// Whether a gradient can flow back from it.
@@ -73,17 +92,9 @@ impl Tensor {
         self.edge.is_some()
     }
 
-    /// The same values, cut off from the tape.
+    /// The same values, cut off from the tape. A gradient must be detached before a loss may use it, as a constant.
     pub fn detach(self) -> Self {
-        Self { edge: None, ..self }
-    }
-
-    /// The same values as an input whose gradient is wanted. Keep a clone, and pass it to
-    /// [`Gradients::of`](crate::Gradients::of).
-    #[track_caller]
-    pub fn tracked(self) -> Self {
-        self.expect_float("tracked");
-        Self { edge: Some(Edge::Leaf(Leaf::new(false), None)), ..self }
+        Self { edge: None, is_from_gradient: false, ..self }
     }
 
     #[doc(hidden)]
@@ -121,7 +132,7 @@ impl Tensor {
 
     /// Another view of the same storage, off the tape.
     pub(crate) fn with_layout(self, layout: Layout) -> Self {
-        Self { storage: self.storage, view: View { layout, ..self.view }, edge: None }
+        Self { view: View { layout, ..self.view }, edge: None, ..self }
     }
 
     pub(crate) fn is_like(&self, other: &Self) -> bool {
@@ -135,7 +146,8 @@ impl Tensor {
 
     /// Whether an op that consumes it may reuse its buffer.
     pub(crate) fn can_overwrite(&self) -> bool {
-        Arc::strong_count(&self.storage) == 1 && self.fills_storage() && !recompute::would_keep(&self.storage)
+        let is_whole = self.fills_storage() && !self.has_excess_precision();
+        Arc::strong_count(&self.storage) == 1 && is_whole && !recompute::would_keep(&self.storage)
     }
 
     #[track_caller]

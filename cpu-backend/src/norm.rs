@@ -2,7 +2,7 @@
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize},
+    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, RunningMoments},
 };
 
 use crate::{
@@ -35,6 +35,16 @@ pub fn moments<T: Number>(_: &ChannelMoments, inputs: &[HostInput], outputs: &mu
     let average = |index: usize| totals[index] / pixels.max(1) as f64;
     store(mean, channels, |c| (origin[c] + average(c)) as f32);
     store(variance, channels, |c| relu((average(channels + c) - average(c) * average(c)) as f32));
+}
+
+pub fn running_moments(kernel: &RunningMoments, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let [new_mean, new_variance] = exactly_mut(outputs);
+    let channels = new_mean.count();
+    let [old_mean, old_variance, mean, variance] = exactly(inputs).each_ref().map(|input| per_channel(input, channels));
+    let is_finite = (0..channels).all(|c| mean[c].is_finite() && (variance[c] * kernel.correction).is_finite());
+    let moved = |old: f32, latest: f32| if is_finite { old + (latest - old) * kernel.momentum } else { old };
+    store(new_mean, channels, |c| moved(old_mean[c], mean[c]));
+    store(new_variance, channels, |c| moved(old_variance[c], variance[c] * kernel.correction));
 }
 
 pub fn fold(kernel: &FoldNorm, inputs: &[HostInput], outputs: &mut [HostOutput]) {

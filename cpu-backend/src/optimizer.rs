@@ -2,13 +2,24 @@
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{AdamWStep, SgdStep},
+    kernels::{AdamWStep, FindNotFinite, SgdStep},
 };
 
 use crate::{
     check::{dense, exactly, exactly_mut},
+    number::{Number, with_float},
     parallel::{self, TASK},
 };
+
+pub fn find_not_finite(_: &FindNotFinite, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let [found] = exactly_mut(outputs);
+    let is_finite = |input: &HostInput| {
+        dense(input);
+        // A fold has no early exit, so it is vectorised.
+        with_float!(input.dtype, T => input.slice::<T>().iter().fold(true, |all, x| all & x.widen().is_finite()))
+    };
+    found.slice::<i32>()[0] = inputs.iter().rposition(|input| !is_finite(input)).map_or(0, |last| last as i32 + 1);
+}
 
 /// Cuts the gradient and the arrays that a step updates into matching pieces.
 fn update<const N: usize>(
@@ -16,7 +27,10 @@ fn update<const N: usize>(
     outputs: &mut [HostOutput],
     step: impl Fn(&[f32], [&mut [f32]; N]) + Sync,
 ) {
-    let [gradient] = exactly(inputs);
+    let [gradient, not_finite] = exactly(inputs);
+    if not_finite.slice::<i32>()[0] != 0 {
+        return;
+    }
     let work = dense(gradient) * (N + 1);
     let mut state = exactly_mut::<_, N>(outputs).each_mut().map(|output| {
         let alike = output.layout().matches(&gradient.layout());
@@ -48,6 +62,7 @@ pub fn adamw(kernel: &AdamWStep, inputs: &[HostInput], outputs: &mut [HostOutput
     update(inputs, outputs, |gradient, [weight, m, v]| {
         let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
         for (((gradient, weight), m), v) in gradient.iter().zip(weight).zip(m).zip(v) {
+            let gradient = gradient.clamp(-AdamWStep::MAX_GRADIENT, AdamWStep::MAX_GRADIENT);
             *m += rates[0] * (gradient - *m);
             *v += rates[1] * (gradient * gradient - *v);
             let step = lr * (*m / corrections[0]) / ((*v / corrections[1]).sqrt() + eps);

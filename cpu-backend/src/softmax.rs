@@ -31,16 +31,20 @@ fn normaliser_of<T: Number>(row: &[T]) -> (f32, f64) {
     (largest, sum_slice(row, &|value: T| (value.widen() - largest).exp().into()))
 }
 
-fn row_by_row<T: Number>(inputs: &[HostInput], outputs: &mut [HostOutput], fill: impl Fn(&[T], &mut [f32]) + Sync) {
+fn row_by_row<T: Number, Y: Number>(
+    inputs: &[HostInput],
+    outputs: &mut [HostOutput],
+    fill: impl Fn(&[T], &mut [f32]) + Sync,
+) {
     let ([x], [y]) = (exactly(inputs), exactly_mut(outputs));
     let [rows, width] = row_major(x);
     assert_eq!(row_major(y), [rows, width]);
     let x = x.slice::<T>();
-    edit_rows(y.slice::<T>(), width, width * TRANSCENDENTAL, |row, y| fill(&x[row * width..][..width], y));
+    edit_rows(y.slice::<Y>(), width, width * TRANSCENDENTAL, |row, y| fill(&x[row * width..][..width], y));
 }
 
 pub fn softmax<T: Number>(_: &Softmax, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    row_by_row::<T>(inputs, outputs, |x, y| {
+    row_by_row::<T, T>(inputs, outputs, |x, y| {
         let largest = largest(x);
         y.iter_mut().zip(x).for_each(|(y, x)| *y = (x.widen() - largest).exp());
         let total = sum_slice(y, &f64::from) as f32;
@@ -49,7 +53,7 @@ pub fn softmax<T: Number>(_: &Softmax, inputs: &[HostInput], outputs: &mut [Host
 }
 
 pub fn log_softmax<T: Number>(_: &LogSoftmax, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    row_by_row::<T>(inputs, outputs, |x, y| {
+    row_by_row::<T, f32>(inputs, outputs, |x, y| {
         let (largest, total) = normaliser_of(x);
         let log_total = total.ln() as f32;
         y.iter_mut().zip(x).for_each(|(y, x)| *y = x.widen() - largest - log_total);

@@ -4,7 +4,7 @@
 enum Opcode {
     FILL,
     COPY, COPY_BF16_BITS, AFFINE, RELU, EXP, LOG, SQRT, SIGMOID, TANH, CLAMP,
-    ADD, SUB, MUL, DIV, ADD_RELU, LERP, RELU_BACKWARD, SIGMOID_BACKWARD, TANH_BACKWARD, CLAMP_BACKWARD, BCE, SMOOTH_L1,
+    ADD, SUB, MUL, DIV, ADD_RELU, RELU_BACKWARD, SIGMOID_BACKWARD, TANH_BACKWARD, CLAMP_BACKWARD, BCE, SMOOTH_L1,
     MUL_ADD, BCE_BACKWARD, SMOOTH_L1_BACKWARD,
     GELU, GELU_TANH, SILU, HARDSWISH, HARDSIGMOID, ABS, SIN, COS, POW,
     MAXIMUM, MINIMUM, EQUAL, NOT_EQUAL, LESS, LESS_OR_EQUAL, AND, OR, XOR,
@@ -103,7 +103,6 @@ DEVICE void apply(int opcode, float p, float q, float (&x)[3][WIDTH]) {
         OP(MUL, a * b * p);
         OP(DIV, a / b);
         OP(ADD_RELU, relu(a + b));
-        OP(LERP, a + (b - a) * p);
         OP(RELU_BACKWARD, b > 0.0f ? a : 0.0f);
         OP(SIGMOID_BACKWARD, a * b * (1.0f - b));
         OP(TANH_BACKWARD, a * (1.0f - b * b));

@@ -68,6 +68,21 @@ KERNEL finish_moments(Array x, float* mean, float* variance, const Moments* part
     if (threadIdx.x % 32 == 0) write_moments(total, load(x, channel), mean + channel, variance + channel);
 }
 
+// One block, so that all channels agree on whether the batch counts.
+KERNEL running_moments(const float* old_mean, const float* old_variance, const float* mean, const float* variance,
+                       float* new_mean, float* new_variance, long long channels, float momentum, float correction) {
+    bool is_finite = true;
+    for (long long i = threadIdx.x; i < channels; i += blockDim.x) {
+        is_finite &= isfinite(mean[i]) && isfinite(variance[i] * correction);
+    }
+    is_finite = __syncthreads_and(is_finite);
+    auto moved = [&](float old, float latest) { return is_finite ? old + (latest - old) * momentum : old; };
+    for (long long i = threadIdx.x; i < channels; i += blockDim.x) {
+        new_mean[i] = moved(old_mean[i], mean[i]);
+        new_variance[i] = moved(old_variance[i], variance[i] * correction);
+    }
+}
+
 KERNEL fold_norm(const float* weight, const float* bias, const float* mean, const float* variance, float* scale,
                  float* shift, long long channels, float eps) {
     long long i = thread_index();

@@ -76,7 +76,8 @@ PACKED_KERNEL(log_softmax, (Array x, Array y, long long rows, long long width, i
     float log_total = logf(normaliser.total);
     team.sweep<Pack>({x}, width, [&](auto pack, long long i, auto& values) {
         EACH_OF(pack, j) values[0][j] = values[0][j] - normaliser.peak - log_total;
-        pack.write(y, i, values[0]);
+        if constexpr (decltype(pack)::WIDTH == 1) Single::write(y, i, values[0]);
+        else Eight<F32>::write(y, i, values[0]);
     });
 }
 

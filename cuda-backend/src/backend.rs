@@ -8,7 +8,7 @@ use std::{
 
 use cudarc::driver::result;
 use ebbtide_device::{
-    Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Result,
+    Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Readback, Result,
     kernels::{AttentionBackward, AttentionForward, ConvDataGrad, ConvForward, ConvWeightGrad, MatMul},
 };
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -20,7 +20,7 @@ use crate::{
     kernels,
     launcher::Launcher,
     matmul::Products,
-    memory::{self, AddressRange, Staging},
+    memory::{self, AddressRange, Slots, Staging},
     nccl::{Collective, Written},
     stream::{During, Stream},
 };
@@ -39,6 +39,7 @@ pub(crate) struct Cuda {
     moves: AtomicU64,
     launcher: Launcher,
     staging: Mutex<Staging>,
+    slots: Mutex<Option<Slots>>,
     clock: Mutex<Clock>,
     range: AddressRange,
     // Last, so that the context outlives everything that was made in it.
@@ -58,6 +59,7 @@ impl Cuda {
             moves: AtomicU64::new(0),
             launcher: Launcher::new(&stream)?,
             staging: Mutex::default(),
+            slots: Mutex::default(),
             clock: Mutex::default(),
             range: AddressRange::reserve(&stream)?,
             stream,
@@ -111,12 +113,17 @@ impl Cuda {
                 self.name, self.arch
             )));
         }
-        let mut slot = slot.lock();
-        if slot.is_none() {
-            *slot = Some(start()?);
-        }
-        Ok(MutexGuard::map(slot, |slot| slot.as_mut().expect("it was just started")))
+        started(slot, start)
     }
+}
+
+/// Locks a part that starts on first use.
+fn started<T>(part: &Mutex<Option<T>>, start: impl FnOnce() -> Result<T>) -> Result<MappedMutexGuard<'_, T>> {
+    let mut part = part.lock();
+    if part.is_none() {
+        *part = Some(start()?);
+    }
+    Ok(MutexGuard::map(part, |part| part.as_mut().expect("it was just started")))
 }
 
 fn describe(arrays: &[Array]) -> String {
@@ -192,6 +199,10 @@ unsafe impl Backend for Cuda {
         })
     }
 
+    fn readback(&self) -> Option<&dyn Readback> {
+        Some(self)
+    }
+
     fn sync(&self) -> Result<()> {
         self.stream.make_current()?;
         self.stream.wait()
@@ -214,6 +225,19 @@ unsafe impl Backend for Cuda {
     fn used_by_driver(&self) -> Option<usize> {
         self.stream.make_current().ok()?;
         result::mem_get_info().ok().map(|(free, total)| total - free)
+    }
+}
+
+impl Readback for Cuda {
+    unsafe fn start(&self, address: u64, slot: usize) -> Result<()> {
+        self.stream.make_current()?;
+        // SAFETY: the caller gives the same guarantees.
+        unsafe { started(&self.slots, Slots::new)?.start(address, slot, &self.stream) }
+    }
+
+    fn finish(&self, slot: usize) -> Result<i32> {
+        self.stream.make_current()?;
+        started(&self.slots, Slots::new)?.finish(slot)
     }
 }
 

@@ -187,7 +187,7 @@ impl<'a> Value<'a> {
 }
 
 /// As the prelude numbers them.
-fn dtype_code(dtype: DType) -> u64 {
+pub(crate) fn dtype_code(dtype: DType) -> u64 {
     match dtype {
         DType::F32 => 0,
         DType::BF16 => 1,

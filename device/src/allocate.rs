@@ -4,7 +4,7 @@ use std::{any::Any, ops::Range, sync::Arc};
 
 use parking_lot::MutexGuard;
 
-use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work, warn};
+use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work, buffer::calls_under_way, warn};
 
 /// Moving this much takes about as long as a small kernel.
 const NEGLIGIBLE_MOVE: usize = 32 << 20;
@@ -53,8 +53,8 @@ impl Device {
                         vain_tries += 1;
                         can_reclaim = arena.stats().allocations != allocations && vain_tries < MOST_VAIN_TRIES;
                     }
-                } else if arena.has_pins() && shortfall == 0 {
-                    // The pins are other threads': a thread never allocates while it holds one.
+                } else if arena.has_pins() && shortfall == 0 && calls_under_way() == 0 {
+                    // The pins are other threads'. A kernel that makes a tensor would wait here for its own.
                     self.0.unpinned.wait(&mut arena);
                     // Those threads may have saved more in the meantime.
                     can_reclaim = could_fit;

@@ -11,6 +11,21 @@ pub struct Launch<'a> {
     pub workspace: u64,
 }
 
+/// How many numbers can be on their way to the host at once.
+pub const READ_SLOTS: usize = 64;
+
+/// Copies of single numbers to the host, from a device that runs apart from it.
+pub trait Readback {
+    /// Enqueues a copy of the `i32` at `address` into one of [`READ_SLOTS`] slots.
+    ///
+    /// # Safety
+    /// The four bytes are mapped, and the slot's last copy has been finished.
+    unsafe fn start(&self, address: u64, slot: usize) -> Result<()>;
+
+    /// Waits for the slot's copy, and for no later work.
+    fn finish(&self, slot: usize) -> Result<i32>;
+}
+
 /// Raw memory and kernels. A back end reserves one range of addresses, and the allocator maps it from the bottom up.
 ///
 /// Any thread may call any method. Work takes effect in the order of the calls, though perhaps after they return.
@@ -67,6 +82,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// # Safety
     /// The launch is as [`Launch`] describes, and no other thread writes its inputs or uses its outputs.
     unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()>;
+
+    /// `None` if its work has ended when a call returns.
+    fn readback(&self) -> Option<&dyn Readback> {
+        None
+    }
 
     /// Waits for all work.
     fn sync(&self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Owned device memory, and the only paths by which its addresses reach a back end.
 
+use std::cell::Cell;
+
 use crate::{Array, Category, DType, Device, DeviceKind, Kernel, Launch, Layout, Result, Work, arena::BlockId};
 
 /// Bytes on a device, freed on drop.
@@ -23,9 +25,19 @@ struct Pins<'a> {
     blocks: Vec<BlockId>,
 }
 
+thread_local! {
+    static PINS_HELD: Cell<usize> = const { Cell::new(0) };
+}
+
+/// How many calls to a back end this thread is within. A CPU kernel that uses ops makes one within another.
+pub(crate) fn calls_under_way() -> usize {
+    PINS_HELD.get()
+}
+
 impl<'a> Pins<'a> {
     /// Pins all under one lock, and gives each buffer's address.
     fn new<'b>(device: &'a Device, buffers: impl IntoIterator<Item = &'b Buffer>) -> (Self, Vec<u64>) {
+        PINS_HELD.set(PINS_HELD.get() + 1);
         let mut pins = Self { device, blocks: Vec::new() };
         let base = device.0.backend.base();
         let mut arena = device.0.arena.lock();
@@ -40,6 +52,7 @@ impl<'a> Pins<'a> {
 
 impl Drop for Pins<'_> {
     fn drop(&mut self) {
+        PINS_HELD.set(PINS_HELD.get() - 1);
         let mut arena = self.device.0.arena.lock();
         self.blocks.iter().for_each(|&block| arena.unpin(block));
         if !arena.has_pins() {
@@ -85,15 +98,22 @@ impl Buffer {
         self.device.observe("a copy from the host", || Work { bytes: data.len(), operations: 0 }, upload)
     }
 
+    /// Pins it while `work` uses the address of its first `bytes`.
+    pub(crate) fn with_address<R>(&self, bytes: usize, work: impl FnOnce(u64) -> R) -> R {
+        assert!(0 < bytes && bytes <= self.bytes);
+        let (_pins, addresses) = Pins::new(&self.device, [self]);
+        work(addresses[0])
+    }
+
     /// Copies to the host, from `offset` bytes in.
     pub fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
         if data.is_empty() {
             return Ok(());
         }
-        assert!(offset <= self.bytes && data.len() <= self.bytes - offset);
-        let (_pins, addresses) = Pins::new(&self.device, [self]);
-        // SAFETY: the range lies in the pinned block, and a writer would need it exclusively.
-        self.device.observe_wait(|| unsafe { self.device.0.backend.download(addresses[0] + offset as u64, data) })
+        self.with_address(offset.saturating_add(data.len()), |address| {
+            // SAFETY: the range lies in the pinned block, and a writer would need it exclusively.
+            self.device.observe_wait(|| unsafe { self.device.0.backend.download(address + offset as u64, data) })
+        })
     }
 }
 

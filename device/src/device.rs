@@ -9,7 +9,8 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
-    Backend, Bytes, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, dry::Dry, observe::Recorder,
+    Backend, Bytes, Checks, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, checks::InFlight,
+    dry::Dry, observe::Recorder,
 };
 
 /// What runs a device's kernels.
@@ -34,7 +35,7 @@ pub(crate) struct Shared {
     pub unpinned: Condvar,
     pub reclaimer: OnceLock<Box<dyn Reclaim>>,
     pub recorder: Recorder,
-    unread_error: Mutex<Option<Error>>,
+    pub checks: Mutex<InFlight>,
     tf32: AtomicBool,
 }
 
@@ -47,7 +48,7 @@ impl Device {
             unpinned: Condvar::new(),
             reclaimer: OnceLock::new(),
             recorder: Recorder::default(),
-            unread_error: Mutex::default(),
+            checks: Mutex::default(),
             tf32: AtomicBool::new(true),
         }))
     }
@@ -68,11 +69,10 @@ impl Device {
         self.0.backend.name()
     }
 
-    /// Waits for all its work, and reports an error that an op met and nobody has read.
-    /// The device keeps one such error for all threads: where several share it, check tensors instead.
+    /// Waits for all its work, and reports an error that this thread's ops have met and that it has not yet been given.
     pub fn sync(&self) -> Result<()> {
         self.observe_wait(|| self.0.backend.sync())?;
-        self.0.unread_error.lock().take().map_or(Ok(()), Err)
+        self.acknowledge_error().map_or_else(|| self.settle(&Checks::default()), Err)
     }
 
     /// Whether it has convolutions and matrix products in `bf16`. Only cards before sm_80 do not.
@@ -161,18 +161,6 @@ impl Device {
     /// Removes the cap of [`set_budget`](Self::set_budget).
     pub fn clear_budget(&self) {
         self.0.arena.lock().set_budget(None);
-    }
-
-    /// Keeps an error that an op could not return, for `sync`.
-    #[doc(hidden)]
-    pub fn defer_error(&self, error: &Error) {
-        self.0.unread_error.lock().get_or_insert_with(|| error.clone());
-    }
-
-    /// Notes that a deferred error has reached the user.
-    #[doc(hidden)]
-    pub fn acknowledge_error(&self) {
-        *self.0.unread_error.lock() = None;
     }
 
     fn lock_unpinned(&self) -> MutexGuard<'_, Arena> {

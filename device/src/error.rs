@@ -24,6 +24,13 @@ pub enum Error {
     /// The driver or one of its libraries reported a failure.
     #[error("{0}")]
     Driver(String),
+    /// An index or a label lay past its axis, an integer was divided by zero, or a `u8` result did not fit. The message
+    /// names the op, its line and the value. No step has used the result, and the loop can go on.
+    #[error("{0}")]
+    OutOfRange(String),
+    /// An optimiser skipped a step, because a gradient held a NaN or an infinity. The loop can go on.
+    #[error("{0}")]
+    NotFinite(String),
     /// A value was read from the dry device.
     #[error("the dry device holds no values to read: it only follows shapes and memory")]
     NoData,
@@ -36,6 +43,12 @@ pub enum Error {
     /// Backward started from a tensor that no trainable parameter or tracked tensor leads to.
     #[error("this tensor has no graph: it was made under no_grad, detached, or from frozen parameters alone")]
     NotTracked,
+    /// A loss was computed from a gradient, as a gradient penalty is. Gradients have no gradients of their own.
+    #[error(
+        "this loss was computed from a gradient, and ebbtide takes no gradient of a gradient, so that term would train \
+         nothing: if the gradient is meant as a constant, `detach()` it"
+    )]
+    GradientInLoss,
     /// A file cannot be read or written, or does not hold what it should.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]

@@ -8,6 +8,7 @@ mod backend;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod buffer;
 mod bytes;
+mod checks;
 mod cuda_call;
 mod device;
 mod dry;
@@ -22,16 +23,19 @@ mod layout;
 mod observe;
 mod shape;
 mod stats;
+mod unread;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod work;
 
 #[doc(hidden)]
 pub use allocate::Reclaim;
 #[doc(hidden)]
-pub use backend::{Backend, Launch};
+pub use backend::{Backend, Launch, READ_SLOTS, Readback};
 #[doc(hidden)]
 pub use buffer::{Buffer, Operand};
 pub use bytes::Bytes;
+#[doc(hidden)]
+pub use checks::Checks;
 pub use cuda_call::{CudaArg, CudaCall, CudaGrid, CudaLauncher, CudaSource};
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Element};

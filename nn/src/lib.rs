@@ -17,7 +17,7 @@ pub use ebbtide_derive::Module;
 pub use init::Init;
 pub use layers::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
 pub use layers::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Epilogue, Linear, MaxPool2d, Upsample};
-pub use layers::{Embedding, GroupNorm, LayerNorm, RmsNorm};
+pub use layers::{Embedding, GroupNorm, LayerNorm, RmsNorm, keep_seeds_by_rank};
 pub use module::{Module, Visitor};
 pub use optimizer::{AdamW, LossScale, Optimizer, ParamGroup, Schedule, Sgd};
 pub use weights::{Weights, save_tensors, save_weights};

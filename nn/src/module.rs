@@ -1,9 +1,10 @@
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use ebbtide_autograd::Param;
 use ebbtide_device::{DType, Result};
+use parking_lot::Mutex;
 
-use crate::{Weights, save_weights};
+use crate::{Weights, layers::Draws, save_weights};
 
 /// A tree of named parameters. Derive it, and write `forward` as a plain method with any signature.
 ///
@@ -46,9 +47,7 @@ pub trait Module {
 
     /// Its weights and its state, in the order of the fields. A tied parameter appears under each of its names.
     fn parameters(&self) -> Vec<(String, Param)> {
-        let mut found = Vec::new();
-        self.visit(&mut Visitor { name: String::new(), found: &mut found });
-        found
+        Parts::of(self).parameters
     }
 
     /// Stops all its weights from getting gradients. Running statistics follow `set_training`, not this.
@@ -100,7 +99,23 @@ pub trait Module {
 /// Collects the parameters of a [`Module`], and joins their names with dots.
 pub struct Visitor<'a> {
     name: String,
-    found: &'a mut Vec<(String, Param)>,
+    found: &'a mut Parts,
+}
+
+/// What a module holds, by name.
+#[derive(Default)]
+pub(crate) struct Parts {
+    pub parameters: Vec<(String, Param)>,
+    /// Those of its dropouts.
+    pub draws: Vec<(String, Arc<Mutex<Draws>>)>,
+}
+
+impl Parts {
+    pub fn of<M: Module + ?Sized>(module: &M) -> Self {
+        let mut found = Self::default();
+        module.visit(&mut Visitor { name: String::new(), found: &mut found });
+        found
+    }
 }
 
 impl Visitor<'_> {
@@ -114,11 +129,15 @@ impl Visitor<'_> {
         child.visit(self);
         self.name.truncate(outer);
     }
+
+    pub(crate) fn draws(&mut self, draws: &Arc<Mutex<Draws>>) {
+        self.found.draws.push((self.name.clone(), draws.clone()));
+    }
 }
 
 impl Module for Param {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        visitor.found.push((visitor.name.clone(), self.clone()));
+        visitor.found.parameters.push((visitor.name.clone(), self.clone()));
     }
 
     fn set_training(&mut self, _: bool) {}

@@ -3,7 +3,10 @@ use std::{collections::HashSet, fmt};
 use ebbtide_autograd::Pass;
 
 use super::{WorldOptions, backward::backward, launcher::Launch, peers::Peers};
-use crate::{DType, Device, DeviceKind, Gradients, OpenDevice, Result, Tensor, nn::Module};
+use crate::{
+    DType, Device, DeviceKind, Gradients, OpenDevice, Result, Tensor,
+    nn::{Module, keep_seeds_by_rank},
+};
 
 /// The processes that train one model together, as one of them sees it. Each is a *rank*.
 ///
@@ -90,6 +93,7 @@ impl World {
     pub fn backward_onto(&self, model: &dyn Module, loss: Tensor, earlier: Gradients) -> Result<Gradients> {
         let Some(peers) = &self.peers else { return loss.backward_onto(earlier) };
         self.expect_own("backward", model.parameters().iter().map(|(_, param)| param.tensor()));
+        keep_seeds_by_rank(model);
         let pass = Pass::new(loss, earlier);
         peers.in_turn(|| backward(peers, &self.device, model, pass))
     }

@@ -11,7 +11,12 @@ use crate::{
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![three_models_train_at_once, three_models_share_a_budget, threads_evict_each_others_values]
+    cases![
+        three_models_train_at_once,
+        three_models_share_a_budget,
+        threads_evict_each_others_values,
+        a_thread_gets_its_own_errors_only
+    ]
 }
 
 const BLOCKS: usize = 12;
@@ -77,4 +82,17 @@ fn threads_evict_each_others_values(device: &Device) {
     };
     within_room(24 * UNIT, device, || Ok(at_once(repeat).unwrap())).unwrap();
     assert!(evicted(device) > 60 * 60 * UNIT);
+}
+
+fn a_thread_gets_its_own_errors_only(device: &Device) {
+    device.set_budget(Bytes(4 << 20)).unwrap();
+    let too_large = || Tensor::zeros([8 << 20], DType::F32, device);
+    drop(too_large());
+    let other = || {
+        device.sync().unwrap();
+        assert!(too_large().check().is_err() && device.sync().is_ok());
+        drop(too_large());
+    };
+    thread::scope(|scope| scope.spawn(other).join().unwrap());
+    assert!(device.sync().is_err() && device.sync().is_ok());
 }

@@ -1,12 +1,14 @@
 //! Modules, layers, optimisers and weight files, on each device.
 
 mod batch_norm;
+mod checksums;
 mod epilogue;
 mod gpt2;
 mod groups;
 mod layers;
 mod loss_scale;
 mod modules;
+mod not_finite;
 mod optimizer_files;
 mod optimizers;
 mod pytorch_files;
@@ -18,12 +20,14 @@ mod weights;
 fn main() {
     let groups = [
         batch_norm::cases(),
+        checksums::cases(),
         epilogue::cases(),
         gpt2::cases(),
         groups::cases(),
         layers::cases(),
         loss_scale::cases(),
         modules::cases(),
+        not_finite::cases(),
         optimizer_files::cases(),
         optimizers::cases(),
         pytorch_files::cases(),

@@ -3,10 +3,14 @@ use std::fs;
 use ebbtide::{nn::Weights, prelude::*};
 use ebbtide_testing::{Case, cases};
 
-use crate::support::{random, snapshot};
+use crate::support::{random, read, snapshot};
 
 pub fn cases() -> Vec<Case> {
-    cases![a_loaded_optimizer_takes_the_same_steps, a_file_that_does_not_fit_changes_nothing]
+    cases![
+        a_loaded_optimizer_takes_the_same_steps,
+        dropout_goes_on_with_its_draws,
+        a_file_that_does_not_fit_changes_nothing
+    ]
 }
 
 /// A weight that lies channels-last, under two names, and one that joins late.
@@ -42,6 +46,22 @@ fn a_loaded_optimizer_takes_the_same_steps(device: &Device) {
     }
 }
 
+fn dropout_goes_on_with_its_draws(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state.safetensors");
+    let new = |seed| {
+        let init = &mut Init::new(device, seed);
+        [Dropout::new(0.5, init), Dropout::new(0.5, init)]
+    };
+    let masks = |net: &[Dropout; 2]| net.each_ref().map(|it| read(&it.forward(Tensor::ones([64], DType::F32, device))));
+    let (straight, resumed) = (new(0), new(1));
+    let first = masks(&straight);
+    Sgd::new(0.1).save(&straight, &path, &[]).unwrap();
+    Sgd::new(0.1).load(&resumed, &Weights::open(&path).unwrap()).unwrap();
+    let second = masks(&straight);
+    assert!(masks(&resumed) == second && second != first && second[0] != second[1]);
+}
+
 fn a_file_that_does_not_fit_changes_nothing(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state.safetensors");
@@ -60,7 +80,10 @@ fn a_file_that_does_not_fit_changes_nothing(device: &Device) {
     refused(&mut AdamW::new(0.1), "the state of SGD, not of AdamW");
     refused(&mut Sgd::new(0.1), "unexpected: optimizer.velocity.0");
 
-    let sound = fs::read(&path).unwrap();
+    // Without its checksums, which would speak first.
+    let mut sound = fs::read(&path).unwrap();
+    let key = sound.windows(9).position(|text| text == b"checksums").unwrap();
+    sound[key] = b'_';
     for (entry, wrong, cause) in
         [(r#"optimizer_format_version":""#, b'2', "version is 2"), (r#"optimizer.steps.0":""#, b'x', "no count")]
     {

@@ -11,6 +11,7 @@ pub fn cases() -> Vec<Case> {
         adamw_matches_the_formula,
         tied_weights_step_once,
         frozen_and_unused_weights_are_skipped,
+        a_step_that_would_train_nothing_is_refused,
         schedules_match_their_formulas,
         bad_settings_panic,
     ]
@@ -78,6 +79,14 @@ fn frozen_and_unused_weights_are_skipped(device: &Device) {
     let gradients = model[2].tensor().backward().unwrap();
     adamw.step(&mut model, gradients).unwrap();
     assert_values_close(&snapshot(&model).concat(), &[0.5, 1.0, 0.5], 1e-6);
+}
+
+fn a_step_that_would_train_nothing_is_refused(device: &Device) {
+    let [used, mut other] = [0, 1].map(|seed| Param::new(random([2], seed, device)));
+    for gradients in [used.tensor().sum_all().backward().unwrap(), Gradients::default()] {
+        let said = AdamW::new(0.1).step(&mut other, gradients).unwrap_err().to_string();
+        assert!(said.contains("would train nothing") && said.contains(file!()), "{said}");
+    }
 }
 
 fn schedules_match_their_formulas(_: &Device) {

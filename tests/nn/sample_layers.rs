@@ -50,7 +50,6 @@ fn an_embedding_looks_up_rows(device: &Device) {
     assert_eq!(read(&vectors), [&rows[6..], &[0.0; 2], &rows[..2], &rows[6..]].concat());
     let gradients = vectors.sum_all().backward().unwrap();
     assert_eq!(read(gradients.get(&table.weight).unwrap()), [1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 2.0, 2.0]);
-    assert!(read(&table.forward(Tensor::from_slice(&[4], [1], device), DType::F32)).iter().all(|value| value.is_nan()));
 }
 
 fn an_embedding_needs_only_its_output_and_sums_in_f32(device: &Device) {

@@ -1,5 +1,7 @@
+use std::sync::{Arc, Mutex};
+
 use ebbtide::{Category, Error, MemoryReport, Result, nn::Weights, prelude::*};
-use ebbtide_testing::{Case, cases};
+use ebbtide_testing::{Case, assert_close, cases};
 
 use crate::support::{crowd, random, read, snapshot};
 
@@ -8,6 +10,9 @@ pub fn cases() -> Vec<Case> {
         a_steady_step_allocates_nothing,
         a_held_weight_keeps_its_values,
         a_step_without_room_changes_nothing,
+        a_second_graph_cannot_cost_a_weight,
+        a_reader_cannot_cost_a_weight,
+        the_state_of_a_weight_that_is_gone_is_freed,
         a_failed_gradient_changes_nothing,
         a_loop_survives_running_out_of_memory,
         state_is_booked_as_state
@@ -52,7 +57,7 @@ fn a_steady_step_allocates_nothing(device: &Device) {
             let gradients = loss.backward().unwrap();
             let (before, weights) = (device.memory_stats().allocations, gradients.len() as u64);
             optimizer.step(&mut net, gradients).unwrap();
-            assert_eq!(device.memory_stats().allocations - before, if step == 0 { states * weights } else { 0 });
+            assert_eq!(device.memory_stats().allocations - before, if step == 0 { states * weights + 1 } else { 0 });
         }
     }
 }
@@ -104,6 +109,56 @@ fn a_step_without_room_changes_nothing(device: &Device) {
     });
     let fitted: Vec<_> = fitted.collect();
     assert!(fitted[..5] == [false; 5] && fitted[8], "{fitted:?}");
+}
+
+/// Making the state evicts values of the other graph, which then holds on to the weight that they were made with.
+fn a_second_graph_cannot_cost_a_weight(device: &Device) {
+    const WEIGHT_BYTES: usize = 1024;
+    let mut outcomes = Vec::new();
+    for (which, weights) in [0, 1].into_iter().flat_map(|which| (0..7).map(move |weights| (which, weights))) {
+        let (mut model, x) = ([0, 1].map(|seed| Param::new(random([256], seed, device))), random([256], 2, device));
+        let gradients = (model[0].tensor() * model[1].tensor()).sum_all().backward().unwrap();
+        let (start, other) = (snapshot(&model), (x.clone() + model[which].tensor()).tanh().sum_all());
+        let ballast = crowd(device, weights * WEIGHT_BYTES + 256);
+        let outcome = AdamW::new(0.1).step(&mut model, gradients);
+        drop(ballast);
+        device.clear_budget();
+        assert_eq!(snapshot(&model) == start, outcome.is_err(), "room for {weights} weights: {outcome:?}");
+        let expected = (x + Tensor::from_slice(&start[which], [256], device)).tanh().powf(2.0);
+        assert_close(other.backward().unwrap().get(&model[which]).unwrap(), &read(&(1.0 - expected)), 1e-5);
+        outcomes.push(outcome.is_ok());
+    }
+    assert!(outcomes.contains(&true) && outcomes.contains(&false) && device.memory_stats().evicted.0 > 0);
+}
+
+/// A group's predicate takes the first weight in the middle of the step, as another thread could.
+fn a_reader_cannot_cost_a_weight(device: &Device) {
+    let (mut model, held) = ([0, 1].map(|seed| Param::new(random([256], seed, device))), Arc::new(Mutex::new(None)));
+    let (first, reader) = (model[0].clone(), held.clone());
+    let mut optimizer = Sgd::new(0.5).group(ParamGroup::new(move |name| {
+        *reader.lock().unwrap() = (name == "1").then(|| first.tensor());
+        false
+    }));
+    let (start, view) = (snapshot(&model), model[1].tensor().cast(DType::BF16));
+    let gradients = (model[0].tensor() * model[1].tensor()).sum_all().backward().unwrap();
+    let ballast = crowd(device, 256);
+    assert!(matches!(optimizer.step(&mut model, gradients), Err(Error::OutOfMemory(_))));
+    drop(ballast);
+    device.clear_budget();
+    assert_eq!(snapshot(&model), start);
+    // Nothing has changed, so what was taken before is not outdated.
+    view.reshape([16, 16]).sum_all().backward().unwrap();
+}
+
+fn the_state_of_a_weight_that_is_gone_is_freed(device: &Device) {
+    let mut optimizer = AdamW::new(0.1);
+    let held = [0, 1, 2].map(|seed| {
+        let mut head = Param::new(random([256], seed, device));
+        let gradients = head.tensor().exp().sum_all().backward().unwrap();
+        optimizer.step(&mut head, gradients).unwrap();
+        device.memory_stats().allocated
+    });
+    assert_eq!(held, [held[0]; 3]);
 }
 
 fn a_failed_gradient_changes_nothing(device: &Device) {

@@ -24,6 +24,7 @@ pub struct Check {
     output_dtype: Option<DType>,
     least_tolerance: f32,
     rounds_within: bool,
+    keeps_f32: bool,
     relu: bool,
     has_gradients: bool,
     is_smooth: bool,
@@ -69,6 +70,7 @@ impl Check {
             output_dtype: None,
             least_tolerance: 0.0,
             rounds_within: false,
+            keeps_f32: false,
             relu: false,
             has_gradients: true,
             is_smooth: true,
@@ -88,6 +90,11 @@ impl Check {
     /// Its output comes from values that it has rounded to the activations' dtype.
     pub fn rounds_within(self) -> Self {
         Self { rounds_within: true, ..self }
+    }
+
+    /// Its output has the range and the digits of `f32`, whatever its dtype.
+    pub fn keeps_f32(self) -> Self {
+        Self { keeps_f32: true, ..self }
     }
 
     /// The op ends in a ReLU, which its reference leaves out.
@@ -190,7 +197,8 @@ impl Check {
         let mut output = op(if usage == Use::Consumed { std::mem::take(&mut inputs) } else { inputs.clone() });
         let output_dtype = self.output_dtype.unwrap_or(dtype);
         assert_eq!((&output.shape()[..], output.dtype()), (&expected.shape[..], output_dtype), "the output");
-        compare("the output", &output, &expected.output, if self.rounds_within { dtype } else { output_dtype });
+        let stored = if self.keeps_f32 { DType::F32 } else { output_dtype };
+        compare("the output", &output, &expected.output, if self.rounds_within { dtype } else { stored });
         if usage == Use::Consumed {
             return assert!(!output.is_tracked(), "untracked inputs gave a tracked output");
         }

@@ -4,7 +4,7 @@ use ebbtide_testing::{Case, assert_close, cases, tolerance};
 use crate::{
     check::{Check, assert_exactly, only, split},
     failure::named,
-    input::{FLOATS, Lie, activation, always_f32},
+    input::{FLOATS, Lie, activation},
     reference::Real,
 };
 
@@ -17,7 +17,6 @@ pub fn cases() -> Vec<Case> {
         operators_broadcast,
         one_tensor_on_both_sides,
         casts_between_floats,
-        running_average,
         a_million_elements,
         nans_are_kept,
         extreme_inputs_saturate,
@@ -117,19 +116,6 @@ fn casts_between_floats(device: &Device) {
             let check = Check::new(format!("cast to {dtype}"), [activation(shape)]).gives(dtype).without_differences();
             check.run(device, |x| only(x).cast(dtype), |x| x[0].clone());
         }
-    }
-}
-
-fn running_average(device: &Device) {
-    for shape in SHAPES {
-        Check::new("running_average", [activation(shape), always_f32(shape)]).off_the_tape().run(
-            device,
-            |x| {
-                let [a, b] = split(x);
-                ebbtide_autograd::running_average(a, b, 0.25)
-            },
-            |x| x[0].zip(&x[1], |a, b| a * 0.75 + b * 0.25),
-        );
     }
 }
 

@@ -54,11 +54,10 @@ fn gather_and_scatter_add(device: &Device) {
     ];
     for ((table, axis, shape), lie) in shapes.into_iter().zip(Lie::ALL.into_iter().cycle()) {
         let size = table[axis];
-        // Some lie just outside the axis, and some far outside.
-        let index = |x: &f32| match ((x + 1.0) / 2.0 * (size + 4) as f32) as i32 - 2 {
+        // Some are negative.
+        let index = |x: &f32| match ((x + 1.0) / 2.0 * (size + 2) as f32) as i32 - 2 {
             -2 => i32::MIN,
-            index if index > size as i32 => i32::MAX,
-            index => index,
+            index => index.min(size as i32 - 1),
         };
         let indices: Vec<_> = random_values(shape.iter().product(), 5).iter().map(index).collect();
         let uploaded = lie.upload(&indices, 0, shape, device);
@@ -92,7 +91,7 @@ fn gather_and_scatter_add(device: &Device) {
 }
 
 fn integers_are_moved_and_added_exactly(device: &Device) {
-    let (x, indices) = (Tensor::from_slice(&INTEGERS, [9], device), Tensor::from_slice(&[7, 6, 9, 6], [4], device));
+    let (x, indices) = (Tensor::from_slice(&INTEGERS, [9], device), Tensor::from_slice(&[7, 6, -1, 6], [4], device));
     assert_integers(&x.clone().gather(0, indices.clone()), &[INTEGERS[7], INTEGERS[6], 0, INTEGERS[6]]);
     let mut counted = INTEGERS;
     (counted[6], counted[7]) = (counted[6] + 2, counted[7] + 1);

@@ -61,7 +61,7 @@ fn the_padding_is_no_class(device: &Device) {
     let (hidden, weight) = (random([1, 8], 1, device), random([3, 8], 2, device));
     for hidden in [hidden.clone(), hidden.tracked()] {
         let loss = hidden.linear_cross_entropy(weight.clone(), Tensor::from_slice(&[3], [1], device));
-        assert_exactly("a label past the classes", &loss, &[f32::NAN]);
+        assert!(loss.item::<f32>().unwrap_err().to_string().contains("the label 3 is past an axis of 3"));
     }
 }
 

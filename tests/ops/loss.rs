@@ -11,7 +11,6 @@ use crate::{
 pub fn cases() -> Vec<Case> {
     cases![
         cross_entropy,
-        a_label_past_the_classes_gives_nan,
         bce_with_logits,
         bce_takes_bytes_as_targets,
         smooth_l1,
@@ -49,17 +48,6 @@ fn cross_entropy(device: &Device) {
         let check = |name| Check::new(name, [logits.clone()]).gives(DType::F32);
         check("cross_entropy_each").run(device, |x| only(x).cross_entropy_each(labels_on_device.clone()), each);
         check("cross_entropy").run(device, |x| only(x).cross_entropy(labels_on_device.clone()), mean);
-    }
-}
-
-fn a_label_past_the_classes_gives_nan(device: &Device) {
-    let nan = f32::NAN;
-    for dtype in FLOATS {
-        let logits = Tensor::zeros([3, 2], dtype, device).tracked();
-        let losses = logits.clone().cross_entropy_each(Tensor::from_slice(&[2, -1, i32::MAX], [3], device));
-        assert_exactly("the losses", &losses, &[nan, 0.0, nan]);
-        let gradients = losses.sum_all().backward().unwrap();
-        assert_exactly("the gradient", gradients.of(&logits).unwrap(), &[nan, nan, 0.0, 0.0, nan, nan]);
     }
 }
 

@@ -22,10 +22,12 @@ mod loss;
 mod masks;
 mod matmul;
 mod norm;
+mod out_of_range;
 mod panics;
 mod parts;
 mod places;
 mod pool;
+mod precision;
 mod print;
 mod random;
 mod rearrange;
@@ -65,6 +67,8 @@ fn main() {
         conv::cases(),
         gradients::cases(),
         grad_check::cases(),
+        out_of_range::cases(),
+        precision::cases(),
         panics::cases(),
         places::cases(),
         #[cfg(feature = "burn")]

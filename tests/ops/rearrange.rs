@@ -72,12 +72,12 @@ fn pad(device: &Device) {
 }
 
 fn index_select(device: &Device) {
-    for (shape, indices) in [(&[3, 8, 4, 2][..], &[1, -1, 2, 1, 7][..]), (&[4, 3], &[]), (&[0, 3], &[0, 2])] {
+    for (shape, indices) in [(&[3, 8, 4, 2][..], &[1, -1, 0, 1, -7][..]), (&[4, 3], &[]), (&[0, 3], &[-1, -2])] {
         for axis in 0..shape.len() {
             let reference = |x: &[Array]| {
                 Array::from_fn(&[&shape[..axis], &[indices.len()], &shape[axis + 1..]].concat(), |index| {
                     match usize::try_from(indices[index[axis]]) {
-                        Ok(i) if i < shape[axis] => x[0].at(&[&index[..axis], &[i], &index[axis + 1..]].concat()),
+                        Ok(i) => x[0].at(&[&index[..axis], &[i], &index[axis + 1..]].concat()),
                         _ => Real::new(0.0),
                     }
                 })
@@ -100,13 +100,15 @@ fn results_need_no_second_copy(device: &Device) {
     let (map, rows) =
         (Tensor::zeros_channels_last([2, 8, 3, 4], DType::F32, device), Tensor::ones([3, 4], DType::F32, device));
     let indices = Tensor::arange(0..2, DType::I32, device);
-    let assert_allocates_once = |label: &str, op: &dyn Fn() -> Tensor| {
+    let allocations = |op: &dyn Fn() -> Tensor| {
         let before = device.memory_stats().allocations;
         drop(op());
-        assert_eq!(device.memory_stats().allocations - before, 1, "{label}");
+        device.memory_stats().allocations - before
     };
+    let assert_allocates_once = |label: &str, op: &dyn Fn() -> Tensor| assert_eq!(allocations(op), 1, "{label}");
     assert_allocates_once("pad", &|| map.clone().pad([(0, 0), (0, 0), (1, 1), (1, 1)], 0.0).channels_last());
-    assert_allocates_once("index_select", &|| map.clone().index_select(0, indices.clone()).channels_last());
+    let to_check_indices = allocations(&|| indices.clone().max_all());
+    assert_eq!(allocations(&|| map.clone().index_select(0, indices.clone()).channels_last()), to_check_indices + 1);
     let images = || map.clone().chunk(0, 2).into_iter().map(|image| image.squeeze(0));
     assert_allocates_once("a stack of images", &|| Tensor::stack(images(), 0).channels_last());
     for axis in 0..3 {

@@ -30,7 +30,7 @@ fn sum(x: &Array, axes: &[usize]) -> Array {
 
 fn check_sum(device: &Device, shape: &[usize], axes: &[usize]) {
     let check = Check::new(format!("sum over {axes:?}"), [activation(shape).shaped_by(|value| value + 0.25)]);
-    check.run(device, |x| only(x).sum(axes), |x| sum(&x[0], axes));
+    check.keeps_f32().run(device, |x| only(x).sum(axes), |x| sum(&x[0], axes));
 }
 
 fn sums_and_means_over_every_set_of_axes(device: &Device) {

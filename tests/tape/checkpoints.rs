@@ -176,7 +176,7 @@ fn backward_inside_a_region(device: &Device) {
             let hidden = x.tanh();
             let probe = hidden.clone().detach().tracked();
             let slopes = backward_from_ones(checkpoint_if(wanted, || probe.clone().exp().sigmoid())).unwrap();
-            (hidden * slopes.of(&probe).unwrap().clone()).exp()
+            (hidden * slopes.of(&probe).unwrap().clone().detach()).exp()
         })
     });
 }

@@ -11,6 +11,7 @@ mod moving;
 mod parallel;
 mod peaks;
 mod random_graphs;
+mod silent;
 mod support;
 
 fn main() {
@@ -23,6 +24,7 @@ fn main() {
         peaks::cases(),
         memory::cases(),
         errors::cases(),
+        silent::cases(),
         moving::cases(),
         long_chains::cases(),
         parallel::cases(),

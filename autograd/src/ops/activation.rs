@@ -125,12 +125,13 @@ impl Tensor {
     #[track_caller]
     pub fn softmax(self, axis: usize) -> Self {
         let entry = TapeEntry::new([&self]);
-        let y = self.along_rows(Softmax, axis);
+        let dtype = self.dtype();
+        let y = self.along_rows(Softmax, axis, dtype);
         let Some(saved) = entry.save_for(0, &y) else { return y };
         let mut summed = y.shape();
         summed[axis] = 1;
         entry.record(y, move |dy, slots| {
-            let (y, dtype) = (saved.take(), dy.dtype());
+            let y = saved.take();
             let weighted = dy.mul_as(y.clone(), DType::F32);
             let total = weighted.clone().sum_to(summed, DType::F32);
             slots.add(0, map(MapOp::MulAdd, [y, -total, weighted], dtype));
@@ -138,15 +139,17 @@ impl Tensor {
     }
 
     /// The logarithm of the softmax along `axis`, which stays finite where that rounds to 0. Saves its output.
+    ///
+    /// Like a [`sum`](Self::sum), a 16-bit result keeps its values in `f32`.
     #[track_caller]
     pub fn log_softmax(self, axis: usize) -> Self {
-        let entry = TapeEntry::new([&self]);
-        let y = self.along_rows(LogSoftmax, axis);
-        let Some(saved) = entry.save_for(0, &y) else { return y };
+        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let y = self.along_rows(LogSoftmax, axis, DType::F32);
+        let Some(saved) = entry.save_for(0, &y) else { return y.standing_for(dtype) };
         let mut summed = y.shape();
         summed[axis] = 1;
-        entry.record(y, move |dy, slots| {
-            let (total, dtype) = (dy.clone().sum_to(summed, DType::F32), dy.dtype());
+        entry.record(y.standing_for(dtype), move |dy, slots| {
+            let total = dy.clone().sum_to(summed, DType::F32);
             slots.add(0, map(MapOp::LogSoftmaxBackward, [dy, saved.take(), total], dtype));
         })
     }
@@ -169,14 +172,15 @@ impl Tensor {
         entry.record(y, move |dy, slots| slots.add(0, map(apply, [dy, mask.take()], dtype)))
     }
 
-    /// Runs a kernel from `[R, C]` to `[R, C]` with `axis` as its rows, off the tape.
+    /// Runs a kernel from `[R, C]` to `[R, C]` of `dtype` with `axis` as its rows, off the tape.
     #[track_caller]
-    fn along_rows(self, kernel: impl Kernel, axis: usize) -> Self {
+    fn along_rows(self, kernel: impl Kernel, axis: usize, dtype: DType) -> Self {
         self.expect_float(kernel.name());
         let (size, last) = (self.expect_axis(kernel.name(), axis), self.shape().len() - 1);
-        let x = self.detach().transpose(axis, last).contiguous();
+        let x = if dtype == DType::F32 { self.unrounded() } else { self.detach() };
+        let x = x.transpose(axis, last).contiguous();
         let (shape, rows) = (x.shape(), [x.shape()[..last].iter().product(), size]);
-        let y = Call::new(x.device(), kernel).input(&x.clone().reshape(rows)).output(rows, x.dtype()).run();
+        let y = Call::new(x.device(), kernel).input(&x.clone().reshape(rows)).output(rows, dtype).run();
         y.reshape(shape).transpose(axis, last)
     }
 

@@ -12,6 +12,12 @@ use crate::{TapeEntry, Tensor};
 
 const MUL: MapOp = MapOp::Mul { scale: 1.0 };
 
+/// `+`, `-` or `*` of two `u8` tensors. Wrapping around would turn `mask * 2 - 1` into 255 without a word.
+#[track_caller]
+fn on_bytes(name: &'static str, op: MapOp, operands: [Tensor; 2]) -> Tensor {
+    map(op, operands, DType::I32).checked_into_bytes(name)
+}
+
 impl Tensor {
     /// `self * scale + shift`.
     #[track_caller]
@@ -55,13 +61,17 @@ impl Tensor {
     }
 }
 
-/// Both sides share a dtype, and broadcast. On integers, the operators are exact and wrap around.
+/// Both sides share a dtype, and broadcast. On integers, the operators are exact. An `i32` result wraps around, and a
+/// `u8` one outside 0 to 255 is an [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange).
 impl Add for Tensor {
     type Output = Self;
 
     #[track_caller]
     fn add(self, other: Self) -> Self {
         let (dtype, entry) = (shared_dtype("+", &self, &other), TapeEntry::new([&self, &other]));
+        if dtype == DType::U8 {
+            return on_bytes("+", MapOp::Add, [self, other]);
+        }
         entry.record(map(MapOp::Add, [self, other], dtype), |dy, slots| {
             slots.add(1, dy.clone());
             slots.add(0, dy);
@@ -75,6 +85,9 @@ impl Sub for Tensor {
     #[track_caller]
     fn sub(self, other: Self) -> Self {
         let (dtype, entry) = (shared_dtype("-", &self, &other), TapeEntry::new([&self, &other]));
+        if dtype == DType::U8 {
+            return on_bytes("-", MapOp::Sub, [self, other]);
+        }
         entry.record(map(MapOp::Sub, [self, other], dtype), |dy, slots| {
             slots.add(0, dy.clone());
             if slots.wants(1) {
@@ -90,20 +103,24 @@ impl Mul for Tensor {
 
     #[track_caller]
     fn mul(self, other: Self) -> Self {
-        let dtype = shared_dtype("*", &self, &other);
-        self.mul_as(other, dtype)
+        match shared_dtype("*", &self, &other) {
+            DType::U8 => on_bytes("*", MUL, [self, other]),
+            dtype => self.mul_as(other, dtype),
+        }
     }
 }
 
 /// Saves the divisor, and the quotient if the divisor's gradient is wanted.
 ///
-/// On integers it rounds towards zero, and a divisor of 0 gives 0. For a fraction, `cast` first.
+/// On integers it rounds towards zero, and a divisor of 0 is an
+/// [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange). For a fraction, `cast` first.
 impl Div for Tensor {
     type Output = Self;
 
     #[track_caller]
     fn div(self, divisor: Self) -> Self {
         let (dtype, entry) = (shared_dtype("/", &self, &divisor), TapeEntry::new([&self, &divisor]));
+        let divisor = if dtype.is_float() { divisor } else { divisor.checked_as_divisor() };
         let saved = entry.wants_any().then(|| divisor.save());
         let quotient = map(MapOp::Div, [self, divisor], dtype);
         let (Some(divisor), saved) = (saved, entry.save_for(1, &quotient)) else { return quotient };

@@ -14,12 +14,12 @@ impl Tensor {
     /// Converts the elements. A float becomes an integer by truncation, and leaves the tape.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
-        if self.dtype() == dtype {
+        if self.dtype() == dtype && !self.has_excess_precision() {
             return self.unchanged();
         }
         let entry = TapeEntry::new([dtype.is_float().then_some(&self)]);
-        let layout = self.layout().packed();
-        entry.record_view(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
+        let (layout, x) = (self.layout().packed(), self.unrounded());
+        entry.record_view(if x.dtype() == dtype { x } else { x.copy_as(dtype, layout) }, |dy, slots| slots.add(0, dy))
     }
 
     /// The same values, row-major in memory and 16-byte aligned. It copies only if they are not.
@@ -42,18 +42,20 @@ impl Tensor {
     #[doc(hidden)]
     #[track_caller]
     pub fn to_layout(self, layout: Layout) -> Self {
-        let (dtype, offset) = (self.dtype(), self.layout().offset);
-        if self.layout().matches(&layout) && (offset * dtype.size()).is_multiple_of(ALIGNMENT) {
+        let (dtype, stored, offset) = (self.dtype(), self.view.dtype, self.layout().offset);
+        if self.layout().matches(&layout) && (offset * stored.size()).is_multiple_of(ALIGNMENT) {
             let mut same = self.unchanged();
             same.view.layout = Layout { offset, ..layout };
             return same;
         }
-        TapeEntry::new([&self]).record_view(self.copy_as(dtype, layout), |dy, slots| slots.add(0, dy))
+        let entry = TapeEntry::new([&self]);
+        entry.record_view(self.copy_as(stored, layout).standing_for(dtype), |dy, slots| slots.add(0, dy))
     }
 
     #[track_caller]
     pub(crate) fn copy_as(self, dtype: DType, layout: Layout) -> Self {
         let copy = Map { op: MapOp::Copy, in_place: None };
-        Call::new(self.device(), copy).input(&self).output_with_layout(layout, dtype).run()
+        let source = self.unrounded();
+        Call::new(source.device(), copy).input(&source).output_with_layout(layout, dtype).run()
     }
 }

@@ -1,14 +1,23 @@
 use std::ops::Range;
 
 use ebbtide_device::{
-    DType, Device, Layout, Shape,
+    DType, Device, Layout, Shape, bf16, f16,
     kernels::{Distribution, Map, MapOp, Random, RandomIntegers},
 };
 
 use crate::{Call, Generator, Tensor};
 
+/// No finite value of `dtype` is larger in size.
+pub(super) fn greatest(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => f16::MAX.into(),
+        DType::BF16 => bf16::MAX.into(),
+        _ => f32::MAX.into(),
+    }
+}
+
 impl Tensor {
-    /// One value everywhere.
+    /// One value everywhere. A finite one stays finite: past the end of `dtype` it becomes that end.
     #[track_caller]
     pub fn full(shape: impl Into<Shape>, value: f64, dtype: DType, device: &Device) -> Self {
         Self::filled(Layout::contiguous(shape.into()), value, dtype, device)
@@ -76,6 +85,8 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn filled(layout: Layout, value: f64, dtype: DType, device: &Device) -> Self {
+        // An infinity in place of a mask's -1e9 would turn the softmax of a row that is all masked into NaN.
+        let value = if value.is_finite() { value.clamp(-greatest(dtype), greatest(dtype)) } else { value };
         Call::new(device, Map { op: MapOp::Fill(value), in_place: None }).output_with_layout(layout, dtype).run()
     }
 

@@ -68,7 +68,7 @@ impl Tensor {
         let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
         assert!(terms > 0, "{op}: {self:?} has no values along the axes {axes:?}");
         let (entry, dtype, x) = (TapeEntry::new([&self]), self.dtype(), self.detach());
-        let extreme = x.clone().reduce_to(kept, Reduce::Extreme { greatest }, dtype);
+        let extreme = x.clone().reduce_to(kept, Reduce::Extreme { greatest }, x.view.dtype).standing_for(dtype);
         if !entry.wants_any() {
             return extreme.reshape(result);
         }

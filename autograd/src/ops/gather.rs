@@ -9,7 +9,8 @@ use crate::{Call, TapeEntry, Tensor};
 
 impl Tensor {
     /// For each `i32` index, the element at the same position but with that index along `axis`: along axis 1 of a
-    /// matrix, `y[i][j] = x[i][indices[i][j]]`. An index outside the axis, such as -1, gives zero.
+    /// matrix, `y[i][j] = x[i][indices[i][j]]`. A negative index gives zero, and one past the axis is an
+    /// [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange).
     ///
     /// `indices` has as many axes as this tensor, and along the others it is no larger. Saves the indices.
     #[doc(alias = "take_along_dim")]
@@ -17,12 +18,14 @@ impl Tensor {
     pub fn gather(self, axis: usize, indices: Tensor) -> Self {
         self.expect_indices("gather", axis, &indices);
         let may_repeat = indices.shape()[axis] > 1;
+        let indices = indices.checked_below(self.shape()[axis], "gather", "index");
         let entry = TapeEntry::new([&self]);
         self.pick(entry, axis, indices, may_repeat)
     }
 
-    /// Adds each of `values` to the element that [`gather`](Self::gather) would pick for its index. An index outside
-    /// the axis adds nothing. `values` has this tensor's dtype, a float or `i32`, and broadcasts to the indices' shape.
+    /// Adds each of `values` to the element that [`gather`](Self::gather) would pick for its index. A negative index
+    /// adds nothing, and one past the axis is an error. `values` has this tensor's dtype, a float or `i32`, and
+    /// broadcasts to the indices' shape.
     ///
     /// Floats add in `f32`, and on a GPU in no fixed order. Saves the indices.
     #[doc(alias = "bincount")]
@@ -35,13 +38,14 @@ impl Tensor {
         let is_valid = values.dtype() == dtype && dtype != DType::U8;
         assert!(is_valid, "scatter_add needs one dtype, a float or i32, got {self:?} and {values:?}");
 
+        let indices = indices.checked_below(self.shape()[axis], "scatter_add", "index");
         let entry = TapeEntry::new([&self, &values]);
         let saved = entry.save_for(1, &indices);
         let total = self.detach().cast(if dtype.is_float() { DType::F32 } else { dtype });
         let total = total.add_at(axis, &indices, &values.detach().broadcast_to(indices.shape())).cast(dtype);
         entry.record(total, move |dy, slots| {
             if let Some(indices) = saved {
-                slots.add(1, dy.clone().gather(axis, indices.take()));
+                slots.add(1, dy.clone().pick(TapeEntry::new([&dy]), axis, indices.take(), false));
             }
             slots.add(0, dy);
         })
@@ -52,14 +56,14 @@ impl Tensor {
     #[track_caller]
     pub(super) fn pick(self, entry: TapeEntry, axis: usize, indices: Tensor, may_repeat: bool) -> Self {
         let (dtype, whole) = (self.dtype(), self.layout());
-        let table = self.with_layout(reach(whole, axis, &indices));
+        let table = self.unrounded().with_layout(reach(whole, axis, &indices));
         let call = Call::new(table.device(), Gather { axis }).inputs([&table, &indices]);
-        let picked = call.output_with_layout(indices.layout().packed(), dtype).run();
+        let picked = call.output_with_layout(indices.layout().packed(), table.dtype()).run().standing_for(dtype);
         let Some(indices) = entry.save_for(0, &indices) else { return picked };
         entry.record(picked, move |dy, slots| {
             let wide = if may_repeat { DType::F32 } else { dtype };
-            let total = match slots.take(0) {
-                Some(partial) => partial.cast(wide),
+            let total = match slots.take_at_least(0, wide) {
+                Some(partial) => partial,
                 None => Tensor::filled(whole.packed(), 0.0, wide, dy.device()),
             };
             slots.add(0, total.add_at(axis, &indices.take(), &dy));

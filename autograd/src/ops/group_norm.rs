@@ -70,7 +70,7 @@ impl Tensor {
         let (grouping, pixels) = (Grouping([images, groups, channels / groups]), (height * width) as f32);
 
         let entry = TapeEntry::new([Some(&self), Some(&weight), bias.as_ref()]);
-        let x = self.detach().channels_last();
+        let x = self.detach().rounded().channels_last();
         let weight = grouping.by_group(weight);
         let [mean, variance] = grouping.moments(&x, pixels);
         let gain = 1.0 / (variance + eps).sqrt();

@@ -1,7 +1,7 @@
 //! Joining tensors.
 
 use ebbtide_device::{
-    Layout,
+    DType, Layout,
     kernels::{Map, MapOp},
 };
 
@@ -25,13 +25,15 @@ impl Tensor {
 
         let entry = TapeEntry::new(&parts);
         let layout = Layout::in_order(shape, &first.layout().packed().order());
-        let (mut joined, mut start) = (Self::filled(layout, 0.0, first.dtype(), first.device()), 0);
+        let dtype = first.dtype();
+        let stored = if parts.iter().any(Self::has_excess_precision) { DType::F32 } else { dtype };
+        let (mut joined, mut start) = (Self::filled(layout, 0.0, stored, first.device()), 0);
         for (part, &size) in parts.into_iter().zip(&sizes) {
-            let copy = Call::new(joined.device(), Map { op: MapOp::Copy, in_place: None }).input(&part);
+            let copy = Call::new(joined.device(), Map { op: MapOp::Copy, in_place: None }).input(&part.unrounded());
             joined = copy.update_part(joined, |whole| whole.slice(axis, start, size, 1)).run();
             start += size;
         }
-        entry.record(joined, move |dy, slots| {
+        entry.record(joined.standing_for(dtype), move |dy, slots| {
             let mut start = 0;
             for (input, size) in sizes.into_iter().enumerate() {
                 slots.add(input, dy.clone().narrow(axis, start, size));

@@ -39,6 +39,7 @@ impl Tensor {
             fits && self.dtype().is_float() && weight.dtype().is_float(),
             "linear_cross_entropy needs […, K], a weight [C, K] and i32 […], got {self:?}, {weight:?} and {labels:?}"
         );
+        let labels = labels.checked_below(weight.shape()[0], "linear_cross_entropy", "label");
         let (entry, product) = (TapeEntry::new([&self, &weight]), product_on(&self));
         let (wanted, dtypes) = ([entry.wants(0), entry.wants(1)], [self.dtype(), weight.dtype()]);
         let operands = [self.detach(), weight.detach(), labels.clone()];

@@ -19,7 +19,8 @@ impl Tensor {
     /// The mean cross entropy of logits `[R, C]` against `i32` labels `[R]`. Saves both, and two numbers a row.
     /// Backward overwrites the logits if nobody else holds them.
     ///
-    /// Rows with a negative label do not count, and with no other row the loss is 0. A label from `C` up gives NaN.
+    /// Rows with a negative label do not count, and with no other row the loss is 0. A label from `C` up is an
+    /// [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange).
     #[track_caller]
     pub fn cross_entropy(self, labels: Tensor) -> Self {
         mean_over_labelled(self.cross_entropy_each(labels.clone()).sum_all(), labels)
@@ -30,8 +31,9 @@ impl Tensor {
     pub fn cross_entropy_each(self, labels: Tensor) -> Self {
         let fits = self.shape().len() == 2 && labels.shape() == [self.shape()[0]] && labels.dtype() == DType::I32;
         assert!(fits && self.dtype().is_float(), "cross_entropy needs [R, C] and i32 [R], got {self:?} and {labels:?}");
+        let labels = labels.checked_below(self.shape()[1], "cross_entropy", "label");
         let entry = TapeEntry::new([&self]);
-        let (logits, labels) = (self.detach().contiguous(), labels.contiguous());
+        let (logits, labels) = (self.unrounded().contiguous(), labels.contiguous());
         let [rows, classes] = logits.dims();
         let call = Call::new(logits.device(), CrossEntropy { classes }).inputs([&logits, &labels]);
         let [losses, normalisers] = call.output([rows], DType::F32).output([rows, 2], DType::F32).run_array();

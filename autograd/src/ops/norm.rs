@@ -2,7 +2,7 @@
 
 use ebbtide_device::{
     DType, Layout,
-    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize},
+    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize, RunningMoments},
 };
 
 use super::{as_caller, map};
@@ -21,11 +21,14 @@ pub fn fold_norm(weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, e
     call.output(shape, DType::F32).output(shape, DType::F32).run_array()
 }
 
-/// `average + (latest - average) * weight`, off the tape.
+/// The running mean and variance after a batch whose own come from `count` values a channel, off the tape. A batch
+/// with one that is not finite leaves them as they are.
 #[track_caller]
-pub fn running_average(average: Tensor, latest: Tensor, weight: f32) -> Tensor {
-    let dtype = average.dtype();
-    map(MapOp::Lerp { weight }, [average, latest], dtype)
+pub fn running_moments(running: [Tensor; 2], batch: [Tensor; 2], count: usize, momentum: f32) -> [Tensor; 2] {
+    let kernel = RunningMoments { momentum, correction: (count as f64 / (count - 1) as f64) as f32 };
+    let shape = running[0].shape();
+    let call = Call::new(running[0].device(), kernel).inputs(&running).inputs(&batch);
+    call.output(shape, DType::F32).output(shape, DType::F32).run_array()
 }
 
 impl Tensor {

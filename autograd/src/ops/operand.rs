@@ -4,8 +4,8 @@ use crate::Tensor;
 
 /// A [`Tensor`], which broadcasts, or a number: an `f32` or an `i32`.
 ///
-/// A number takes the dtype of the tensor that it meets. With an integer tensor it must be an `i32` that the dtype
-/// holds, except in a comparison.
+/// A number takes the dtype of the tensor that it meets, as in [`Tensor::full`]. With an integer tensor it must be an
+/// `i32` that the dtype holds, except in a comparison.
 pub trait Operand: Sealed {}
 
 pub trait Sealed {

@@ -73,8 +73,9 @@ fn join(gradients: Vec<Option<Tensor>>, whole: Layout, axis: usize, ranges: &[Ra
     if any.shape() == whole.shape {
         return slots.add(0, any.clone());
     }
-    let (device, dtype) = (any.device().clone(), any.dtype());
-    let mut total = slots.take(0);
+    let widest = gradients.iter().flatten().map(Tensor::dtype).max_by_key(|dtype| dtype.size());
+    let (device, dtype) = (any.device().clone(), widest.unwrap_or(any.dtype()));
+    let mut total = slots.take_at_least(0, dtype);
     let adds = total.is_some();
     for (gradient, range) in gradients.into_iter().zip(ranges) {
         let kernel = match (&gradient, adds) {

@@ -46,9 +46,9 @@ impl Tensor {
             let whole = self.clone().detach();
             let shown = if self.count() > MOST_SHOWN_WHOLE { whole.edges_from(0) } else { whole };
             let cells = if self.dtype().is_float() {
-                float_cells(&shown.to_vec()?, decimals)
+                float_cells(&shown.download()?, decimals)
             } else {
-                shown.to_vec::<i32>()?.iter().map(i32::to_string).collect()
+                shown.download::<i32>()?.iter().map(i32::to_string).collect()
             };
             let width = cells.iter().map(String::len).max().unwrap_or(0);
             let cells: Vec<_> = cells.iter().map(|cell| format!("{cell:>width$}")).collect();

@@ -34,8 +34,11 @@ fn sum_over(divisor: usize) -> Sum {
 }
 
 impl Tensor {
-    /// The sum over these axes, which the result no longer has. Floats add in `f32`. Integers and masks add exactly,
-    /// and give an `i32` that saturates.
+    /// The sum over these axes, which the result no longer has. Integers and masks add exactly, and give an `i32` that
+    /// saturates.
+    ///
+    /// Floats add in `f32`. A 16-bit sum has its input's dtype, but keeps its values in `f32` until they are cast or meet
+    /// an op that needs 16 bits, such as a matrix product. So it is as exact as under PyTorch's autocast.
     #[track_caller]
     pub fn sum(self, axes: impl Into<Shape>) -> Self {
         let reduction = Reduction::new("sum", &self, axes.into(), false);
@@ -103,8 +106,8 @@ impl Tensor {
             return self.reduce_to(kept, kernel, dtype).reshape(result);
         }
         let kernel = sum_over(if is_mean { terms } else { 1 });
-        let entry = TapeEntry::new([&self]);
-        entry.record(self.reduce_to(kept, kernel, dtype).reshape(result), move |dy, slots| {
+        let (entry, stored) = (TapeEntry::new([&self]), if is_mean { self.view.dtype } else { DType::F32 });
+        entry.record(self.reduce_to(kept, kernel, stored).standing_for(dtype).reshape(result), move |dy, slots| {
             let dy = if is_mean { dy / terms as f32 } else { dy };
             slots.add(0, dy.reshape(kept).broadcast_to(shape));
         })
@@ -114,14 +117,15 @@ impl Tensor {
     fn spread(self, op: &str, axes: Shape, correction: usize, keeps_axes: bool) -> Self {
         self.expect_float(op);
         let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
-        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
         let distances = move |x: Tensor| {
             let mean = x.clone().reduce_to(kept, sum_over(terms), DType::F32);
             map(MapOp::Sub, [x, mean], DType::F32)
         };
         let (saved, divisor) = (entry.save_for(0, &self), terms.saturating_sub(correction));
         let squares = Sum { squares: true, ..sum_over(divisor) };
-        let variance = as_caller(|| distances(self)).reduce_to(kept, squares, dtype).reshape(result);
+        let variance =
+            as_caller(|| distances(self)).reduce_to(kept, squares, stored).standing_for(dtype).reshape(result);
         let Some(x) = saved else { return variance };
         entry.record(variance, move |dy, slots| {
             slots.add(
@@ -155,7 +159,7 @@ impl Tensor {
         let parts = [&order[..first], &order[first..end], &order[end..]];
         let parts = parts.map(|axes| axes.iter().map(|&axis| shape[axis]).product());
 
-        let x = self.detach().flat_as(Layout::in_order(shape, &order), parts);
+        let x = self.unrounded().flat_as(Layout::in_order(shape, &order), parts);
         Call::new(x.device(), kernel).input(&x).output_with_layout(Layout::in_order(kept, &order), dtype).run()
     }
 

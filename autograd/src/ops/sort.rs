@@ -37,7 +37,7 @@ impl Tensor {
         self.expect_indexable(op, axis);
         // The entry covers the sort too, so that a budget can evict the indices.
         let (entry, last) = (TapeEntry::new([&self]), self.shape().len() - 1);
-        let x = self.clone().detach().transpose(axis, last).contiguous();
+        let x = self.clone().unrounded().transpose(axis, last).contiguous();
         let (mut shape, rows, columns) = (x.shape(), x.shape()[..last].iter().product(), x.shape()[last]);
         shape[last] = kept;
         let sort = Call::new(self.device(), Sort { rows, columns, kept, descending: order == Order::Descending });

@@ -18,8 +18,19 @@ impl Tensor {
     }
 
     /// The values in row-major order, cast to `T`. It waits for the device.
+    ///
+    /// It also reports what the device has found wrong with this thread's earlier work: an index past its axis, or a
+    /// step that was skipped.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let values = self.download()?;
+        self.device().settle(&self.checks).map(|()| values)
+    }
+
+    /// Like `to_vec`, with no errors but its own.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn download<T: Element>(&self) -> Result<Vec<T>> {
         self.check()?;
         let mut values = vec![T::zeroed(); self.count()];
         self.read_into(bytemuck::cast_slice_mut(&mut values), T::DTYPE)?;
@@ -40,7 +51,7 @@ impl Tensor {
             return self.unchanged();
         }
         let (entry, home) = (TapeEntry::new([&self]), self.device().clone());
-        let mut bytes = vec![0; self.view.bytes()];
+        let mut bytes = vec![0; self.count() * self.dtype().size()];
         let read = self.read_into(&mut bytes, self.dtype());
         let moved = Self::from_bytes(read.map(|()| &bytes[..]), self.shape(), self.dtype(), device);
         entry.record_view(moved, move |dy, slots| slots.add(0, dy.to_device(&home)))
@@ -54,16 +65,16 @@ impl Tensor {
             buffer.write(bytes).map(|()| buffer)
         });
         let view = View { dtype, layout: Layout::contiguous(shape) };
-        Self { storage: Storage::new(device, buffer, Origin::Unknown).publish(), view, edge: None }
+        Self::new(Storage::new(device, buffer, Origin::Unknown).publish(), view)
     }
 
     #[track_caller]
     fn read_into(&self, bytes: &mut [u8], dtype: DType) -> Result<()> {
-        let (mut source, row_major) = (self.clone().detach(), Layout::contiguous(self.shape()));
+        let (mut source, row_major) = (self.clone().unrounded(), Layout::contiguous(self.shape()));
         if source.dtype() != dtype || !source.layout().matches(&row_major) {
             source = source.copy_as(dtype, row_major);
         }
-        source.check()?;
+        source.verify()?;
         source.storage.buffer()?.read(source.layout().offset * dtype.size(), bytes)
     }
 }

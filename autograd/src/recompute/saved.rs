@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ebbtide_device::Category;
+use ebbtide_device::{Category, DType};
 
 use super::{
     keeper::{Keeper, State},
@@ -12,12 +12,13 @@ use crate::{Tensor, storage::View};
 pub struct Saved {
     keeper: Arc<Keeper>,
     view: View,
+    dtype: DType,
 }
 
 impl Tensor {
     /// Keeps it for a backward rule. A rule that captured the tensor itself would defeat checkpoints and budgets.
     pub fn save(&self) -> Saved {
-        Saved { keeper: Keeper::new(&self.storage, Category::SavedActivations), view: self.view }
+        Saved { keeper: Keeper::new(&self.storage, Category::SavedActivations), view: self.view, dtype: self.dtype }
     }
 }
 
@@ -28,6 +29,6 @@ impl Saved {
             State::Held(storage) => storage,
             State::Dropped(_) => replay(&self.keeper),
         };
-        Tensor { storage, view: self.view, edge: None }
+        Tensor::new(storage, self.view).standing_for(self.dtype)
     }
 }

@@ -4,7 +4,7 @@ use ebbtide_device::{Error, Result};
 
 use super::{
     Gradients, Slots,
-    entry::{Edge, Pending},
+    entry::{Edge, Input, Pending},
     off_the_tape,
     slots::Frontier,
 };
@@ -16,6 +16,9 @@ impl Tensor {
     /// Each entry of the tape runs once, newest first, and frees what it saved at once. So the graph is gone
     /// afterwards, and on an error too. Only views of a parameter or a tracked input last, and its `cast`,
     /// `contiguous`, `channels_last` and `to_device`.
+    ///
+    /// Once all is enqueued, it waits for the forward pass's checks of indices, and for no more. A loss that was
+    /// computed from a gradient is an [`Error::GradientInLoss`].
     ///
     /// ```
     /// # use ebbtide_autograd::*;
@@ -63,13 +66,15 @@ impl Tensor {
     }
 
     pub(super) fn into_frontier(mut self, gradient: Tensor, earlier: Gradients) -> Result<Frontier> {
-        let Some(edge) = self.edge.take() else { return self.check().and(Err(Error::NotTracked)) };
+        let refusal = self.is_from_gradient.then_some(Error::GradientInLoss);
+        let Some(edge) = self.edge.take() else { return self.check().and(Err(refusal.unwrap_or(Error::NotTracked))) };
         let gradient = gradient.detach().cast(self.dtype());
-        let error = self.check().and(gradient.check()).and(earlier.check()).err();
+        let error = self.check().and(gradient.check()).and(earlier.check()).err().or(refusal);
+        let checks = Some((self.device().clone(), self.checks.join(&gradient.checks)));
         let leaves = earlier.0.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
-        let mut frontier = Frontier { error, leaves, ..Frontier::default() };
-        let slot = frontier.slot(&edge);
-        *slot = Some(slot.take().into_iter().fold(gradient, |sum, earlier| sum + earlier));
+        let mut frontier = Frontier { error, leaves, checks, ..Frontier::default() };
+        let inputs = [Some(Input { edge, shape: self.shape(), dtype: self.dtype(), is_outdated: false })];
+        Slots { inputs: &inputs, frontier: &mut frontier }.add(0, gradient);
         Ok(frontier)
     }
 }
@@ -94,7 +99,10 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
             None => frontier.error = Some(Error::GraphConsumed),
         }
     }
-    Ok(Gradients(frontier.leaves.into_iter().filter_map(|(leaf, gradient)| Some((leaf, gradient?))).collect()))
+    // Only now, so that the device has the whole pass to get on with.
+    frontier.checks.iter().try_for_each(|(device, checks)| device.settle(checks))?;
+    let gradients = frontier.leaves.into_iter().filter_map(|(leaf, gradient)| Some((leaf, gradient?.into_gradient())));
+    Ok(Gradients(gradients.collect()))
 }
 
 /// Frees the rest of a failed step, even if the caller still holds some of its tensors.

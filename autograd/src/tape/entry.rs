@@ -1,12 +1,15 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use ebbtide_device::{DType, Phase, Place, Shape};
 use parking_lot::Mutex;
 
-use super::{Slots, is_grad_enabled, version::Version};
+use super::{Slots, is_grad_enabled, second_order::ReadingGradient, version::Version};
 use crate::{
     Tensor,
     deferred_drop::drop_iteratively,
@@ -33,6 +36,10 @@ impl Edge {
             Self::Output(entry, _) => entry.version.as_ref(),
         }
     }
+
+    fn is_narrowed(&self) -> bool {
+        matches!(self, Self::Output(entry, _) if entry.is_narrowed)
+    }
 }
 
 /// A parameter or a tracked input.
@@ -54,7 +61,11 @@ pub(crate) struct Entry {
     pub(super) sequence: u64,
     pub(super) outputs: usize,
     /// That of the parameter which its outputs are views of.
-    version: Option<Version>,
+    pub(super) version: Option<Version>,
+    /// Whether its outputs are a 16-bit cast of an `f32` tensor, or views of one. Its rule then takes `f32` gradients too.
+    pub(super) is_narrowed: bool,
+    /// Where its output's gradient is kept for the user: see [`Tensor::tracked`].
+    pub(super) retained: Option<Leaf>,
     /// Gone once backward has run it.
     pub(super) pending: Mutex<Option<Pending>>,
 }
@@ -125,26 +136,32 @@ pub struct TapeEntry {
     /// Empty if no gradient is wanted.
     inputs: Vec<Option<Input>>,
     opened: Option<(EntrySpan, Place)>,
+    reading_gradient: Option<ReadingGradient>,
+    pub(super) retained: Option<Leaf>,
 }
 
 impl TapeEntry {
     /// An entry for an op of these inputs, which are numbered from 0. An optional input may be `None`.
     #[track_caller]
     pub fn new<'a>(inputs: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Self {
+        let mut entry = Self { inputs: Vec::new(), opened: None, reading_gradient: None, retained: None };
         if !is_grad_enabled() {
-            return Self { inputs: Vec::new(), opened: None };
+            return entry;
         }
-        let input = |tensor: Option<&Tensor>| {
+        let mut input = |tensor: Option<&Tensor>| {
             let tensor = tensor?;
+            if tensor.is_from_gradient {
+                entry.reading_gradient.get_or_insert_with(ReadingGradient::start);
+            }
             let edge = tensor.edge.clone()?;
             let is_outdated = edge.version().is_some_and(Version::is_outdated);
             Some(Input { edge, shape: tensor.shape(), dtype: tensor.dtype(), is_outdated })
         };
         let inputs: Vec<_> = inputs.into_iter().map(|tensor| input(tensor.into())).collect();
         if inputs.iter().all(Option::is_none) {
-            return Self { inputs: Vec::new(), opened: None };
+            return entry;
         }
-        Self { inputs, opened: Some((EntrySpan::open(), Place { phase: Phase::Backward, ..Place::here() })) }
+        Self { inputs, opened: Some((EntrySpan::open(), Place { phase: Phase::Backward, ..Place::here() })), ..entry }
     }
 
     /// Whether backward will want this input's gradient.
@@ -165,13 +182,15 @@ impl TapeEntry {
     /// Gives `output` its place on the tape. Backward calls `rule` at most once, with the output's gradient in the
     /// output's shape and dtype and in any layout. If no gradient is wanted, the rule is dropped now.
     pub fn record(self, output: Tensor, rule: impl FnOnce(Tensor, &mut Slots<'_>) + Send + 'static) -> Tensor {
+        let output = self.unrecorded(output);
         if !self.wants_any() {
-            return output.detach();
+            return output;
         }
         let rule = |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
             rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
         };
-        Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule), None), 0)), ..output }
+        let entry = self.into_entry(slice::from_ref(&output), Box::new(rule), None);
+        Tensor { edge: Some(Edge::Output(entry, 0)), ..output }
     }
 
     /// Like `record`, for several outputs. An output that did not reach the loss has no gradient.
@@ -190,7 +209,7 @@ impl TapeEntry {
         rule: impl Fn(Tensor, &mut Slots<'_>) + Clone + Send + Sync + 'static,
     ) -> Tensor {
         if !self.wants_any() {
-            return view.detach();
+            return self.unrecorded(view);
         }
         let rule = move |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
             rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
@@ -209,7 +228,8 @@ impl TapeEntry {
     }
 
     fn record_outputs(self, outputs: Vec<Tensor>, rule: Rule, renewal: Option<Renewal>) -> Vec<Tensor> {
-        let entry = self.wants_any().then(|| self.into_entry(outputs.len(), rule, renewal));
+        let outputs: Vec<_> = outputs.into_iter().map(|output| self.unrecorded(output)).collect();
+        let entry = self.wants_any().then(|| self.into_entry(&outputs, rule, renewal));
         let place = |(index, output): (usize, Tensor)| {
             let entry = entry.clone().filter(|_| output.dtype().is_float());
             Tensor { edge: entry.map(|entry| Edge::Output(entry, index)), ..output }
@@ -217,12 +237,21 @@ impl TapeEntry {
         outputs.into_iter().enumerate().map(place).collect()
     }
 
-    fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
+    /// An output as it is if no gradient is wanted.
+    fn unrecorded(&self, output: Tensor) -> Tensor {
+        let is_from_gradient = self.reading_gradient.is_some() && output.dtype().is_float();
+        Tensor { edge: None, is_from_gradient, ..output }
+    }
+
+    fn into_entry(self, outputs: &[Tensor], rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
         let recipes = span.take_recipes();
         let viewed = self.inputs[0].as_ref().filter(|_| renewal.is_some());
         let version = viewed.and_then(|input| input.edge.version()).cloned();
+        let is_narrowed = viewed.is_some_and(|input| input.dtype == DType::F32 || input.edge.is_narrowed())
+            && outputs.iter().all(|output| output.dtype() != DType::F32);
         let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes, renewal }));
-        Arc::new(Entry { sequence: next_id(), outputs, version, pending })
+        let (sequence, outputs) = (next_id(), outputs.len());
+        Arc::new(Entry { sequence, outputs, version, is_narrowed, retained: self.retained, pending })
     }
 }

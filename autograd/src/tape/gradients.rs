@@ -1,15 +1,20 @@
 use std::{collections::BTreeMap, mem};
 
-use ebbtide_device::{DType, DeviceKind, Result, kernels::MapOp};
+use ebbtide_device::{
+    DType, DeviceKind, Result,
+    kernels::{FindNotFinite, MapOp},
+};
 
 use super::entry::{Edge, Leaf};
 use crate::{
-    Param, Tensor,
+    Call, Param, Tensor,
     ops::{as_caller, map},
 };
 
 /// What [`backward`](Tensor::backward) returns: a gradient for each trainable parameter and tracked input that the
 /// loss depends on. There is no `zero_grad`: an optimiser's step consumes this.
+///
+/// A gradient has no gradient of its own, so backward refuses a loss that was computed from one that is not detached.
 #[derive(Clone, Debug, Default)]
 pub struct Gradients(pub(super) BTreeMap<Leaf, Tensor>);
 
@@ -40,14 +45,14 @@ impl Gradients {
     pub fn insert(&mut self, param: &Param, gradient: Tensor) {
         let value = param.tensor();
         assert!(gradient.is_like(&value), "Gradients::insert: {gradient:?} is no gradient of {value:?}");
-        self.0.insert(param.leaf(), gradient.detach());
+        self.0.insert(param.leaf(), gradient.rounded().into_gradient());
     }
 
     /// The gradient of a tensor from [`Tensor::tracked`] or [`Param::tensor`].
     pub fn of(&self, input: &Tensor) -> Option<&Tensor> {
         match input.edge.as_ref()? {
             Edge::Leaf(leaf, _) => self.0.get(leaf),
-            Edge::Output(..) => None,
+            Edge::Output(entry, _) => self.0.get(entry.retained.as_ref()?),
         }
     }
 
@@ -74,14 +79,15 @@ impl Gradients {
                 Some(partial) => partial + gradient,
                 None => gradient,
             };
-            self.0.insert(leaf, total);
+            self.0.insert(leaf, total.into_gradient());
         }
     }
 
     /// Multiplies every gradient.
     #[track_caller]
     pub fn scale(&mut self, factor: f32) {
-        let scaled = mem::take(&mut self.0).into_iter().map(|(leaf, gradient)| (leaf, gradient * factor));
+        let scaled =
+            mem::take(&mut self.0).into_iter().map(|(leaf, gradient)| (leaf, (gradient * factor).into_gradient()));
         self.0 = as_caller(|| scaled.collect());
     }
 
@@ -89,22 +95,27 @@ impl Gradients {
     #[track_caller]
     pub fn norm(&self) -> Option<Tensor> {
         let of_params = self.0.iter().filter(|(leaf, _)| leaf.is_param).map(|(_, gradient)| gradient);
-        Some(as_caller(|| of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total))))?.sqrt())
+        let squares = as_caller(|| of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total))))?;
+        Some(squares.sqrt().into_gradient())
     }
 
-    /// Whether the squares of all gradients, those of tracked inputs too, have a finite sum. It waits for each device.
+    /// Whether all gradients, those of tracked inputs too, are finite. It waits for each device.
     #[doc(hidden)]
     #[track_caller]
     pub fn are_finite(&self) -> Result<bool> {
         self.check()?;
+        let mut left: Vec<_> = self.0.values().filter(|gradient| gradient.device().kind() != DeviceKind::Dry).collect();
         // An input can lie on another device than the weights.
-        let mut totals = Vec::<Tensor>::new();
-        for gradient in self.0.values().filter(|gradient| gradient.device().kind() != DeviceKind::Dry) {
-            let total = totals.iter().position(|total| total.device() == gradient.device());
-            let total = total.map(|index| totals.swap_remove(index));
-            totals.push(gradient.add_squares_to(total));
+        while let Some(device) = left.first().map(|gradient| gradient.device().clone()) {
+            let mut call = Call::new(&device, FindNotFinite);
+            for gradient in left.extract_if(.., |gradient| *gradient.device() == device) {
+                call = call.input(&gradient.clone().to_layout(gradient.layout().packed()));
+            }
+            if call.output([], DType::I32).run().item::<i32>()? != 0 {
+                return Ok(false);
+            }
         }
-        totals.iter().try_fold(true, |finite, total| Ok(total.item::<f32>()?.is_finite() && finite))
+        Ok(true)
     }
 
     /// Scales the parameters' gradients down so that their [`norm`](Self::norm) is at most `max_norm`, and gives the
@@ -120,7 +131,7 @@ impl Gradients {
             (
                 leaf,
                 if leaf.is_param {
-                    map(MapOp::Mul { scale: 1.0 }, [gradient, factor.clone()], dtype)
+                    map(MapOp::Mul { scale: 1.0 }, [gradient, factor.clone()], dtype).into_gradient()
                 } else {
                     gradient
                 },

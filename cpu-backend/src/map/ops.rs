@@ -110,7 +110,6 @@ pub fn apply(op: MapOp, [a, b, c]: [&[f32]; 3], y: &mut [f32]) {
         MapOp::Mul { scale } => binary(y, a, b, |a, b| a * b * scale),
         MapOp::Div => binary(y, a, b, |a, b| a / b),
         MapOp::AddRelu => binary(y, a, b, |a, b| relu(a + b)),
-        MapOp::Lerp { weight } => binary(y, a, b, |a, b| a + (b - a) * weight),
         MapOp::Maximum => binary(y, a, b, |a, b| if a > b || a.is_nan() { a } else { b }),
         MapOp::Minimum => binary(y, a, b, |a, b| if a < b || a.is_nan() { a } else { b }),
         MapOp::Equal => binary(y, a, b, |a, b| (a == b).into()),

@@ -1,6 +1,8 @@
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE},
+    kernels::{
+        ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE, RunningMoments,
+    },
 };
 
 use super::{
@@ -59,6 +61,15 @@ pub(super) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
     let arguments = [x.into(), mean, variance, partials, channels.into(), tiling.splits.into()];
     // SAFETY: it reads what the first kernel wrote, and the first pixel of `x`, which has many.
     unsafe { call.launch(&SOURCE, "finish_moments", columns.warp_for_each_channel(), &arguments) }
+}
+
+pub(super) fn running_moments(kernel: &RunningMoments, call: &CudaCall) -> Result<()> {
+    let [channels] = call.outputs[0].dims();
+    let inputs: [_; 4] = per_channel(channels, check::exactly(call.inputs).each_ref());
+    let outputs: [_; 2] = per_channel(channels, check::exactly(call.outputs).each_ref());
+    let arguments = [&inputs[..], &outputs, &[channels.into(), kernel.momentum.into(), kernel.correction.into()]];
+    // SAFETY: each array holds `channels` floats.
+    unsafe { call.launch(&SOURCE, "running_moments", CudaGrid::new([1; 3], 1024), &arguments.concat()) }
 }
 
 pub(super) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {

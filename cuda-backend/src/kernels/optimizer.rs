@@ -1,47 +1,70 @@
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{AdamWStep, SgdStep},
+    kernels::{AdamWStep, FindNotFinite, SgdStep},
 };
 
-use super::{
-    check,
-    pack::{Pack, packed},
-};
+use super::{check, pack::Pack, tiling::BLOCK_THREADS, words};
+use crate::launcher::dtype_code;
 
 static SOURCE: CudaSource = source!("optimizer.cu");
 
-/// The pack that suits these arrays, and how many of them each array holds.
-#[track_caller]
-fn flat_packs(arrays: &[&Array]) -> (Pack, usize) {
-    check::dense(arrays[0]);
-    for array in arrays {
-        check::laid_out_like(array, DType::F32, arrays[0]);
+/// Their descriptions fit in a launch's 4 KiB of parameters.
+const ARRAYS_A_LAUNCH: usize = 96;
+/// Four packs of eight for each thread.
+const ELEMENTS_A_BLOCK: usize = 4 * 8 * BLOCK_THREADS;
+
+pub(super) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> {
+    let [found] = check::exactly(call.outputs);
+    check::row_major(found, DType::I32, &[]);
+    // SAFETY: it writes one `int`.
+    unsafe { call.launch(&SOURCE, "clear", CudaGrid::new([1; 3], 1), &[found.address.into()])? };
+    for (before, arrays) in (0_i32..).step_by(ARRAYS_A_LAUNCH).zip(call.inputs.chunks(ARRAYS_A_LAUNCH)) {
+        let (mut table, mut blocks) = ([[0; 4]; ARRAYS_A_LAUNCH], 0);
+        for (row, array) in table.iter_mut().zip(arrays) {
+            check::dense(array);
+            let is_readable = array.dtype.is_float() && (array.count() == 0 || array.address.is_multiple_of(16));
+            assert!(is_readable, "a kernel expected aligned floats, got {array:?}");
+            *row = [array.address, dtype_code(array.dtype), array.count() as u64, blocks as u64];
+            blocks += array.count().div_ceil(ELEMENTS_A_BLOCK);
+        }
+        let arguments =
+            [words(table.as_flattened()), (arrays.len() as i32).into(), before.into(), found.address.into()];
+        // SAFETY: each array is dense and aligned, and its blocks read only up to its count.
+        unsafe { call.launch(&SOURCE, "find_not_finite", CudaGrid::new([blocks, 1, 1], BLOCK_THREADS), &arguments)? };
     }
-    let pack = Pack::widest(arrays[0].count(), arrays);
-    (pack, arrays[0].count() / pack.width())
+    Ok(())
 }
 
-pub(super) fn sgd(step: &SgdStep, call: &CudaCall) -> Result<()> {
-    let [gradient] = check::exactly(call.inputs);
-    let (weight, velocity) = match call.outputs {
-        [weight] if step.momentum == 0.0 => (weight, weight),
-        [weight, velocity] => (weight, velocity),
-        outputs => panic!("{step:?} cannot update {outputs:?}"),
-    };
-    let (pack, count) = flat_packs(&[gradient, weight, velocity]);
-    let [lr, momentum, decay] = [step.lr, step.momentum, step.weight_decay].map(Into::into);
-    let arguments = [gradient.into(), weight.into(), velocity.into(), count.into(), lr, momentum, decay];
-    // SAFETY: each array holds `count` packs. Without momentum the kernel ignores the stand-in for the velocity.
-    unsafe { call.launch(&SOURCE, packed!("sgd", pack), CudaGrid::covering(count), &arguments) }
-}
-
-pub(super) fn adamw(step: &AdamWStep, call: &CudaCall) -> Result<()> {
-    let ([gradient], [weight, m, v]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    let (pack, count) = flat_packs(&[gradient, weight, m, v]);
-    let AdamWStep { lr, rates, corrections, eps, weight_decay } = *step;
-    let fields = [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay];
-    let step = CudaArg::Struct(bytemuck::bytes_of(&fields));
-    let arguments = [gradient.into(), weight.into(), m.into(), v.into(), count.into(), step];
+/// Enqueues a step on the gradient and `updated`. `settings` are the fields of its struct.
+#[track_caller]
+fn step(function: &'static str, updated: &[&Array], settings: &[f32], call: &CudaCall) -> Result<()> {
+    let [gradient, not_finite] = check::exactly(call.inputs);
+    check::row_major(not_finite, DType::I32, &[]);
+    check::dense(gradient);
+    let arrays = [&[gradient], updated].concat();
+    for array in &arrays {
+        check::laid_out_like(array, DType::F32, gradient);
+    }
+    let width = Pack::widest(gradient.count(), &arrays).width();
+    let (count, settings) = (gradient.count() / width, CudaArg::Struct(bytemuck::cast_slice(settings)));
+    let rest = [not_finite.address.into(), count.into(), (width > 1).into(), settings];
+    let arguments: Vec<_> = arrays.into_iter().map(CudaArg::from).chain(rest).collect();
     // SAFETY: each array holds `count` packs.
-    unsafe { call.launch(&SOURCE, packed!("adamw", pack), CudaGrid::covering(count), &arguments) }
+    unsafe { call.launch(&SOURCE, function, CudaGrid::covering(count), &arguments) }
+}
+
+pub(super) fn sgd(kernel: &SgdStep, call: &CudaCall) -> Result<()> {
+    let updated = match call.outputs {
+        // Without momentum the kernel ignores the stand-in for the velocity.
+        [weight] if kernel.momentum == 0.0 => [weight, weight],
+        [weight, velocity] => [weight, velocity],
+        outputs => panic!("{kernel:?} cannot update {outputs:?}"),
+    };
+    step("sgd", &updated, &[kernel.lr, kernel.momentum, kernel.weight_decay], call)
+}
+
+pub(super) fn adamw(kernel: &AdamWStep, call: &CudaCall) -> Result<()> {
+    let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
+    let settings = [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay, AdamWStep::MAX_GRADIENT];
+    step("adamw", &check::exactly::<3>(call.outputs).each_ref(), &settings, call)
 }

@@ -20,7 +20,9 @@ pub(super) fn softmax(_: &Softmax, call: &CudaCall) -> Result<()> {
 
 pub(super) fn log_softmax(_: &LogSoftmax, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    let teams = RowTeams::new(&[x, y]).wide();
+    check::row_major(y, DType::F32, &x.shape);
+    assert!(y.address.is_multiple_of(16), "a kernel expected an aligned output, got {y:?}");
+    let teams = RowTeams::new(&[x]).wide();
     let function = packed!("log_softmax", teams.pack);
     // SAFETY: the teams have the shape of both arrays.
     unsafe { call.launch(&SOURCE, function, teams.grid(), &teams.after(&[x.into(), y.into()])) }

@@ -3,9 +3,11 @@
 mod apart;
 mod move_down;
 mod range;
+mod slots;
 mod staging;
 
 pub(crate) use apart::launch_apart;
 pub(crate) use move_down::move_bytes;
 pub(crate) use range::AddressRange;
+pub(crate) use slots::Slots;
 pub(crate) use staging::Staging;

@@ -62,10 +62,6 @@ pub enum MapOp {
     Div,
     /// `relu(a + b)`
     AddRelu,
-    /// `a + (b - a) * weight`
-    Lerp {
-        weight: f32,
-    },
     /// The greater of `a` and `b`, or NaN if either is.
     Maximum,
     /// The lesser of `a` and `b`, or NaN if either is.
@@ -134,7 +130,7 @@ impl MapOp {
             Maximum | Minimum | Equal | NotEqual | Less | LessOrEqual | And | Or | Xor => 2,
             GeluBackward | GeluTanhBackward | SiluBackward | HardswishBackward | HardsigmoidBackward => 2,
             AbsBackward | SinBackward | CosBackward | PowBackward { .. } => 2,
-            Add | Sub | Mul { .. } | Div | AddRelu | Lerp { .. } | BceWithLogits | SmoothL1 { .. } => 2,
+            Add | Sub | Mul { .. } | Div | AddRelu | BceWithLogits | SmoothL1 { .. } => 2,
             ReluBackward | SigmoidBackward | TanhBackward | ClampBackward { .. } => 2,
             Where | MaximumBackward | LogSoftmaxBackward => 3,
             MulAdd | BceWithLogitsBackward | SmoothL1Backward { .. } => 3,

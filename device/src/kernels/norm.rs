@@ -6,6 +6,14 @@ use super::REDUCTION_WORKSPACE;
 #[derive(Clone, Copy, Debug)]
 pub struct ChannelMoments;
 
+/// The running mean and variance, then a batch's → the running ones, each moved `momentum` of the way to the batch's,
+/// whose variance is first multiplied by `correction`. If any of the batch's is not finite, none moves.
+#[derive(Clone, Copy, Debug)]
+pub struct RunningMoments {
+    pub momentum: f32,
+    pub correction: f32,
+}
+
 /// `weight`, `bias`, `mean`, `variance` → `scale = weight / sqrt(variance + eps)`, `shift = bias - mean * scale`.
 #[derive(Clone, Copy, Debug)]
 pub struct FoldNorm {
@@ -39,6 +47,7 @@ pub struct NormInputGrad {
 }
 
 super::built_in!(ChannelMoments, "batch norm's statistics", workspace = REDUCTION_WORKSPACE);
+super::built_in!(RunningMoments, "batch norm's running statistics");
 super::built_in!(FoldNorm, "batch norm's scale and shift");
 super::built_in!(Normalize, "batch norm");
 super::built_in!(NormParamGrads, "batch norm's parameter gradients", workspace = REDUCTION_WORKSPACE);

@@ -15,7 +15,7 @@ pub struct Sum {
 #[derive(Clone, Copy, Debug)]
 pub struct Softmax;
 
-/// `x [R, C]` → the logarithm of the softmax of each row.
+/// `x [R, C]` → the logarithm of the softmax of each row, in `f32`.
 #[derive(Clone, Copy, Debug)]
 pub struct LogSoftmax;
 

@@ -1,4 +1,4 @@
-use std::{cell::RefCell, panic::Location, sync::Arc};
+use std::{cell::RefCell, fmt, panic::Location, sync::Arc};
 
 use serde::Serialize;
 
@@ -68,5 +68,13 @@ impl Place {
             (None, Some(line)) => format!("{}:{}", line.file(), line.line()),
             (None, None) => "unnamed".into(),
         }
+    }
+}
+
+/// Its line, and its module if it has one.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Self { module: None, ..self.clone() }.name())?;
+        self.module.iter().try_for_each(|module| write!(f, " ({module})"))
     }
 }

@@ -6,10 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Category, Ledger, MemoryReport, Place};
-use crate::{Bytes, Device, DeviceKind, Error, MemoryStats, Result, Work};
+use crate::{Bytes, Device, DeviceKind, Error, MemoryStats, Result, Work, buffer::calls_under_way};
 
 /// One kernel call or upload.
 pub(super) struct Event {
@@ -36,6 +36,13 @@ pub(super) struct Recording {
 pub(crate) struct Recorder {
     is_on: AtomicBool,
     recording: Mutex<Option<Recording>>,
+}
+
+impl Recorder {
+    /// `None` unless it is on. The ops that a kernel itself uses count as that kernel, which holds the lock.
+    fn lock(&self) -> Option<MutexGuard<'_, Option<Recording>>> {
+        (self.is_on.load(Ordering::Acquire) && calls_under_way() <= 1).then(|| self.recording.lock())
+    }
 }
 
 impl Recording {
@@ -86,10 +93,7 @@ impl Device {
         work: impl FnOnce() -> Work,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Some(mut guard) = self.0.recorder.is_on.load(Ordering::Acquire).then(|| self.0.recorder.recording.lock())
-        else {
-            return enqueue();
-        };
+        let Some(mut guard) = self.0.recorder.lock() else { return enqueue() };
         let Some(recording) = guard.as_mut() else { return enqueue() };
         let arena = self.0.arena.lock();
         let (stats, categories) = (arena.stats(), arena.ledger.totals());
@@ -116,9 +120,7 @@ impl Device {
     pub(crate) fn observe_wait(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let started = Instant::now();
         let result = wait();
-        if self.0.recorder.is_on.load(Ordering::Acquire)
-            && let Some(recording) = self.0.recorder.recording.lock().as_mut()
-        {
+        if let Some(recording) = self.0.recorder.lock().as_mut().and_then(|guard| guard.as_mut()) {
             recording.waits += 1;
             recording.waited += started.elapsed();
         }

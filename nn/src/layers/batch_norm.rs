@@ -1,4 +1,4 @@
-use ebbtide_autograd::{Param, Tensor, fold_norm, running_average};
+use ebbtide_autograd::{Param, Tensor, fold_norm, running_moments};
 
 use super::sample_norm::checked_eps;
 use crate::{Epilogue, Init, Module, Visitor};
@@ -63,7 +63,8 @@ impl BatchNorm2d {
 
     /// `[N, channels, H, W]` to the same shape. Saves the input if it is training or its weight is trainable.
     ///
-    /// Training panics on one value a channel, which has no variance. An empty batch moves no statistics.
+    /// Training panics on one value a channel, which has no variance. An empty batch moves no statistics,
+    /// and nor does one whose own are not finite.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         self.forward_then(x, None, false)
@@ -86,9 +87,8 @@ impl BatchNorm2d {
         );
         let [y, mean, variance] =
             x.normalize_batch([self.weight.tensor(), self.bias.tensor()], self.eps, residual, relu);
-        let unbiased = variance * (count as f64 / (count - 1) as f64) as f32;
-        let mean = running_average(self.running_mean.tensor(), mean, self.momentum);
-        let variance = running_average(self.running_var.tensor(), unbiased, self.momentum);
+        let running = [self.running_mean.tensor(), self.running_var.tensor()];
+        let [mean, variance] = running_moments(running, [mean, variance], count, self.momentum);
         if ![&y, &mean, &variance].into_iter().any(Tensor::has_failed) {
             self.running_mean.update(|_| mean);
             self.running_var.update(|_| variance);

@@ -1,4 +1,4 @@
-use ebbtide_autograd::{Param, Tensor, select_rows_as};
+use ebbtide_autograd::{Param, Tensor, embed};
 use ebbtide_device::{DType, Shape};
 
 use crate::{Init, Linear, Module};
@@ -36,15 +36,13 @@ impl Embedding {
     }
 
     /// `i32` indices `[…]` to their vectors `[…, width]` in `dtype`. A negative index, as for padding, gives zeros.
-    /// One past the table gives NaN, so that the loss shows the mistake. Saves the indices.
+    /// One past the table is an [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange). Saves the indices.
     #[track_caller]
     pub fn forward(&self, indices: Tensor, dtype: DType) -> Tensor {
         let fits = indices.dtype() == DType::I32 && dtype.is_float();
         assert!(fits, "Embedding needs i32 indices and a float dtype, got {indices:?} and {dtype}");
         let (table, count) = (self.weight.tensor(), indices.count());
         let shape = Shape::from_iter(indices.shape().iter().copied().chain([table.shape()[1]]));
-        let is_past =
-            indices.clone().reshape([count, 1]).gt(i32::try_from(table.shape()[0]).map_or(i32::MAX, |rows| rows - 1));
-        select_rows_as(table, indices.reshape([count]), dtype).masked_fill(is_past, f32::NAN).reshape(shape)
+        embed(table, indices.reshape([count]), dtype).reshape(shape)
     }
 }

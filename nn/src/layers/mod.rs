@@ -9,7 +9,8 @@ mod sample_norm;
 
 pub use batch_norm::BatchNorm2d;
 pub use conv::{Conv2d, ConvTranspose2d};
-pub use dropout::Dropout;
+pub(crate) use dropout::Draws;
+pub use dropout::{Dropout, keep_seeds_by_rank};
 pub use embedding::Embedding;
 pub use epilogue::Epilogue;
 pub use linear::Linear;

@@ -9,6 +9,7 @@ use crate::{Module, Weights};
 const NAMES: Names = Names { kind: "AdamW", buffers: &["mean", "mean_square"] };
 
 /// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two tensors for each weight.
+/// A gradient past ±1.8e19, whose square would overflow, counts as that much.
 ///
 /// ```
 /// # use ebbtide_nn::*;
@@ -70,7 +71,9 @@ impl AdamW {
 impl Optimizer for AdamW {
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-        let Self { lr, betas, eps, weight_decay, .. } = *self;
+        let Self { lr, betas, weight_decay, .. } = *self;
+        // With an `eps` of 0, a gradient that has always been 0 would give 0 / 0.
+        let eps = self.eps.max(f32::MIN_POSITIVE);
         let rates = betas.map(|beta| (1.0 - beta) as f32);
         self.states.step(model, gradients, NAMES.buffers.len(), |name, step| {
             let (lr, weight_decay) = settings_of(name, &self.groups, lr, weight_decay);

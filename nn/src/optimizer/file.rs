@@ -2,14 +2,12 @@
 
 use std::{collections::HashSet, path::Path};
 
-use ebbtide_autograd::Param;
+use ebbtide_autograd::{Param, off_the_tape};
 use ebbtide_device::{Category, Error, Result};
+use serde_json::json;
 
 use super::states::{State, States};
-use crate::{
-    Module, Visitor, Weights,
-    weights::{save_tensors, tensors_of},
-};
+use crate::{Module, Visitor, Weights, module::Parts, weights::save_module};
 
 const KIND_KEY: &str = "optimizer";
 const VERSION_KEY: &str = "optimizer_format_version";
@@ -23,17 +21,20 @@ pub(super) struct Names {
 
 impl States {
     pub(super) fn save(&self, names: &Names, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-        let mut tensors = tensors_of(model);
+        let mut tensors = Vec::new();
         let mut own = vec![(KIND_KEY.to_owned(), names.kind.to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
         for (name, param) in distinct_parameters(model) {
-            let Some(state) = self.0.get(&param.id()) else { continue };
-            own.push((key("steps", &name), state.steps.to_string()));
+            let Some(state) = self.by_weight.get(&param.id()) else { continue };
+            own.push((key("steps", &name), state.steps(param.tensor().device()).to_string()));
             for (buffer, tensor) in names.buffers.iter().zip(&state.buffers) {
                 tensors.push((key(buffer, &name), tensor.clone()));
             }
         }
+        for (name, draws) in Parts::of(model).draws {
+            own.push((key("generator", &name), json!(draws.lock().position()).to_string()));
+        }
         let own = own.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        save_tensors(tensors, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
+        save_module(model, tensors, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
     }
 
     pub(super) fn load(names: &Names, model: &dyn Module, file: &Weights) -> Result<Self> {
@@ -56,14 +57,23 @@ impl States {
             // The weight stands in for each buffer until it is loaded: it has the right shape and layout.
             let buffers: Vec<_> = names.buffers.iter().map(|_| Param::state(param.tensor())).collect();
             contents.0.extend(names.buffers.iter().map(|buffer| key(buffer, &name)).zip(buffers.iter().cloned()));
-            found.push((param.id(), buffers, count));
+            found.push((param, buffers, count));
         }
-        file.load_into(&contents)?;
-        let state = |(id, buffers, steps): (u64, Vec<Param>, u64)| {
+        let mut positions = Vec::new();
+        for (name, draws) in Parts::of(model).draws {
+            let Some(text) = file.metadata(&key("generator", &name)) else { continue };
+            let damaged = |_| refuse(format!("the generator of {name} is at {text:?}, which is no seed and count"));
+            positions.push((draws, serde_json::from_str(text).map_err(damaged)?));
+        }
+        // Off the tape, so that no recipe refers to a buffer that steps will overwrite.
+        off_the_tape(|| file.load_into(&contents))?;
+        positions.into_iter().for_each(|(draws, position)| draws.lock().resume(position));
+        let mut states = Self::default();
+        for (param, buffers, steps) in found {
             let buffers = buffers.iter().map(|buffer| buffer.tensor().booked_as(Category::OptimizerState));
-            (id, State { buffers: buffers.collect(), steps })
-        };
-        Ok(Self(found.into_iter().map(state).collect()))
+            states.by_weight.insert(param.id(), State::new(&param, buffers.collect(), steps));
+        }
+        Ok(states)
     }
 }
 

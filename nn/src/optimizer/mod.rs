@@ -1,6 +1,7 @@
 mod adamw;
 mod file;
 mod groups;
+mod guard;
 mod loss_scale;
 mod schedule;
 mod sgd;
@@ -25,8 +26,11 @@ use crate::{Module, Weights};
 pub trait Optimizer {
     /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`.
     ///
-    /// It allocates before it writes: if a gradient carries an error or memory runs out, no weight and no state has
-    /// changed, and the loop can go on. It overwrites each weight in place, unless a tensor still holds the old value.
+    /// After an error no weight and no state has changed, and the loop can go on. It is an error if no gradient is for
+    /// one of `model`'s weights. It overwrites each weight in place, unless a tensor still holds the old value.
+    ///
+    /// If any gradient holds a NaN or an infinity, the whole step is skipped, with [`Error::NotFinite`]. The CPU gives
+    /// that at once. On a GPU the step does not wait, so the thread's next read, `sync`, `backward` or step gives it.
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()>;
 
@@ -37,8 +41,9 @@ pub trait Optimizer {
     #[track_caller]
     fn set_lr(&mut self, lr: f32);
 
-    /// Writes `model`'s parameters and their state in this optimiser as one safetensors file, which appears whole or
-    /// not at all. Settings such as the learning rate are not in it. Keys that start with `optimizer` are reserved.
+    /// Writes `model`'s parameters, their state in this optimiser and its dropouts' generators as one file, as
+    /// [`save_weights`](crate::save_weights) does. Settings such as the learning rate are not in it.
+    /// Keys that start with `optimizer` are reserved.
     fn save(&self, model: &dyn Module, path: impl AsRef<Path>, metadata: &[(&str, &str)]) -> Result<()>
     where
         Self: Sized,

@@ -1,29 +1,50 @@
-//! What optimisers share: the state of each weight, and a step that allocates before it writes.
+//! What optimisers share: the state of each weight, and a step that changes all or nothing.
 
-use std::{collections::HashMap, mem};
+use std::collections::HashMap;
 
-use ebbtide_autograd::{Call, Gradients, Param, Tensor};
-use ebbtide_device::{Category, DType, Kernel, Place, Result};
+use ebbtide_autograd::{Gradients, Param, Tensor, WeakParam, off_the_tape};
+use ebbtide_device::{Category, Checks, DType, Device, Error, Kernel, Place, Result};
 
+use super::guard::Guard;
 use crate::Module;
 
-/// By `Param::id`.
 #[derive(Debug, Default)]
-pub(super) struct States(pub(super) HashMap<u64, State>);
-
-#[derive(Debug, Default)]
-pub(super) struct State {
-    /// Laid out like the weight. They never leave the optimiser, so a kernel can always overwrite them.
-    pub buffers: Vec<Tensor>,
-    pub steps: u64,
+pub(super) struct States {
+    /// By `Param::id`.
+    pub by_weight: HashMap<u64, State>,
+    guard: Guard,
 }
 
-/// One weight's update, with all the memory that it needs.
+#[derive(Debug)]
+pub(super) struct State {
+    weight: WeakParam,
+    /// Laid out like the weight. They never leave the optimiser, so a kernel can always overwrite them.
+    pub buffers: Vec<Tensor>,
+    /// With the last one, which the device may yet turn out to have skipped.
+    steps_started: u64,
+    last_step: Checks,
+}
+
+/// One weight's update, with the memory for its gradient and its state.
 struct Update<K> {
     kernel: K,
+    name: String,
     param: Param,
     gradient: Tensor,
+    /// The weight's steps, with this one.
+    steps: u64,
     new_buffers: Option<Vec<Tensor>>,
+}
+
+impl State {
+    pub fn new(weight: &Param, buffers: Vec<Tensor>, steps: u64) -> Self {
+        Self { weight: weight.downgrade(), buffers, steps_started: steps, last_step: Checks::default() }
+    }
+
+    /// The steps that have changed the weight, which lies on `device`.
+    pub fn steps(&self, device: &Device) -> u64 {
+        self.steps_started - u64::from(device.outcome(&self.last_step).is_err())
+    }
 }
 
 impl States {
@@ -36,26 +57,12 @@ impl States {
         buffers: usize,
         kernel: impl Fn(&str, u64) -> K,
     ) -> Result<()> {
-        for Update { kernel, param, gradient, new_buffers } in self.prepare(model, gradients, buffers, kernel)? {
-            let state = self.0.entry(param.id()).or_default();
-            let buffers = new_buffers.unwrap_or_else(|| mem::take(&mut state.buffers));
-            state.steps += 1;
-            let update = |weight| {
-                let call = Call::new(gradient.device(), kernel).input(&gradient).update(weight);
-                let mut updated = buffers.into_iter().fold(call, Call::update).run_vec().into_iter();
-                let weight = updated.next().expect("it is the first output");
-                state.buffers = updated.map(|buffer| buffer.booked_as(Category::OptimizerState)).collect();
-                weight
-            };
-            Place::here().enter(|| param.update(update));
-            // Only the driver can fail here.
-            param.tensor().check()?;
-        }
-        Ok(())
+        self.by_weight.retain(|_, state| state.weight.is_alive());
+        let step = || self.prepare(model, gradients, buffers, kernel).and_then(|updates| self.apply(updates));
+        Place::here().enter(|| off_the_tape(step))
     }
 
-    /// Everything that can run out of memory, or runs a group's predicate. It changes no value.
-    #[track_caller]
+    /// Makes the new state, and runs the groups' predicates. It changes no value.
     fn prepare<K>(
         &self,
         model: &dyn Module,
@@ -64,34 +71,55 @@ impl States {
         kernel: impl Fn(&str, u64) -> K,
     ) -> Result<Vec<Update<K>>> {
         gradients.check()?;
-        let mut updates = Vec::new();
-        for (name, param) in model.parameters() {
+        let (parameters, given, mut updates) = (model.parameters(), gradients.len(), Vec::new());
+        if !parameters.iter().any(|(_, param)| gradients.get(param).is_some()) {
+            return Err(Error::invalid(format!(
+                "the step at {} would train nothing: none of its {given} gradients is for one of the model's {} \
+                 parameters. Pass the model that the loss was computed with",
+                Place::current(),
+                parameters.len()
+            )));
+        }
+        for (name, param) in parameters {
             // Taking the gradient out leaves none for a tied weight's other names.
             let Some(gradient) = gradients.remove(&param).filter(|_| param.is_trainable()) else { continue };
-            Place::here().enter(|| make_exclusive(&param))?;
             let weight = param.tensor();
             assert!(weight.dtype() == DType::F32, "an optimiser needs f32 weights, and `{name}` is {weight:?}");
             let gradient = gradient.to_layout(weight.layout().packed());
-            let state = self.0.get(&param.id());
-            let kernel = kernel(&name, state.map_or(0, |state| state.steps) + 1);
+            let state = self.by_weight.get(&param.id());
+            let steps = state.map_or(0, |state| state.steps(weight.device())) + 1;
             let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers);
             let new_buffer = |_| weight.zeros_like().booked_as(Category::OptimizerState);
-            let new_buffers =
-                Place::here().enter(|| (!has_buffers).then(|| Vec::from_iter((0..buffers).map(new_buffer))));
+            let new_buffers = (!has_buffers).then(|| Vec::from_iter((0..buffers).map(new_buffer)));
             new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
-            updates.push(Update { kernel, param, gradient, new_buffers });
+            updates.push(Update { kernel: kernel(&name, steps), name, param, gradient, steps, new_buffers });
         }
         Ok(updates)
     }
-}
 
-/// Copies the weight if some tensor still holds its buffer.
-fn make_exclusive(param: &Param) -> Result<()> {
-    let mut outcome = Ok(());
-    param.update(|weight| {
-        let exclusive = weight.exclusive();
-        outcome = exclusive.check();
-        if outcome.is_ok() { exclusive } else { weight }
-    });
-    outcome
+    fn apply<K: Kernel>(&mut self, mut updates: Vec<Update<K>>) -> Result<()> {
+        updates.sort_by_key(|update| update.param.id());
+        let gradients: Vec<_> = updates.iter().map(|update| (update.name.as_str(), &update.gradient)).collect();
+        self.guard.prepare(&gradients)?;
+
+        // Until the locks go, no thread can take a weight and no eviction can hold on to one, so no more is copied.
+        let params: Vec<_> = updates.iter().map(|update| update.param.clone()).collect();
+        let mut weights: Vec<_> = params.iter().map(Param::lock).collect();
+        weights.iter_mut().try_for_each(|weight| weight.make_exclusive())?;
+        self.guard.inspect(&gradients)?;
+
+        for (Update { kernel, param, gradient, steps, new_buffers, .. }, weight) in
+            updates.into_iter().zip(&mut weights)
+        {
+            let verdict = self.guard.verdict_on(gradient.device());
+            let state = self.by_weight.entry(param.id()).or_insert_with(|| State::new(&param, Vec::new(), 0));
+            if let Some(buffers) = new_buffers {
+                state.buffers = buffers;
+            }
+            // Only the driver can fail here, and what it refuses, it refuses for the first weight.
+            weight.overwrite(&kernel, &[&gradient, &verdict.not_finite], &mut state.buffers)?;
+            (state.steps_started, state.last_step) = (steps, verdict.check.clone());
+        }
+        Ok(())
+    }
 }

@@ -1,5 +1,6 @@
 //! Weight files: safetensors both ways, and PyTorch's `.pth` to read.
 
+mod checksum;
 mod load;
 mod open;
 mod pytorch;
@@ -10,7 +11,7 @@ use std::{collections::HashSet, path::Path};
 
 use ebbtide_device::{Error, Result};
 pub use open::Weights;
-pub(crate) use save::tensors_of;
+pub(crate) use save::save_module;
 pub use save::{save_tensors, save_weights};
 
 const VERSION_KEY: &str = "ebbtide_format_version";

@@ -11,7 +11,7 @@ use ebbtide_device::{Error, Result};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use super::{VERSION, VERSION_KEY, pytorch, safetensors_file};
+use super::{VERSION, VERSION_KEY, checksum, pytorch, safetensors_file};
 
 /// Enough to tell what kind of file it is.
 const HEAD_BYTES: u64 = 64;
@@ -41,19 +41,21 @@ pub(super) struct Contents {
 }
 
 impl Weights {
-    /// Opens a file and checks its structure. Its first bytes tell its format, not its name.
+    /// Opens a file and checks its structure. Its first bytes tell its format, not its name. Where ebbtide wrote
+    /// it, the header is held to its checksum now, and each tensor when it is read.
     ///
     /// A `.pth` file may be the zip kind or the older one, and no code in it is run. The keys of nested dictionaries
     /// are joined with dots.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let Contents { tensors, metadata } = read_contents(path).map_err(|cause| Error::file(path, cause))?;
-        if let Some(version) = metadata.get(VERSION_KEY)
+        let contents = read_contents(path).map_err(|cause| Error::file(path, cause))?;
+        if let Some(version) = contents.metadata.get(VERSION_KEY)
             && !version.parse().is_ok_and(|version: u32| version <= VERSION)
         {
             let cause = format!("its format version is {version}, and this ebbtide reads up to {VERSION}: upgrade it");
             return Err(Error::file(path, cause));
         }
+        let Contents { tensors, metadata } = checksum::verified(contents).map_err(|cause| Error::file(path, cause))?;
         Ok(Self { path: path.into(), tensors, metadata }.sorted())
     }
 

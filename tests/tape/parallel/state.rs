@@ -1,6 +1,6 @@
 //! What the ranks share besides plain gradients, and what stays each one's own.
 
-use ebbtide::{Result, parallel::World, prelude::*};
+use ebbtide::{Error, Result, nn::Weights, parallel::World, prelude::*};
 use ebbtide_testing::{Case, assert_close, cases};
 
 use super::{Body, Rank, succeed};
@@ -10,8 +10,9 @@ pub fn cases() -> Vec<Case> {
     cases![masks_statistics_odd_weights_and_loss_scales_behave_as_documented]
 }
 
-pub const BODIES: &[Body] =
-    &[("state", |world| layers(&world).and_then(|()| odd_weights(&world)).and_then(|()| overflow(&world)))];
+pub const BODIES: &[Body] = &[("state", |world| {
+    [layers, odd_weights, overflow, bad_batches, resumed_masks].iter().try_for_each(|part| part(&world))
+})];
 
 fn masks_statistics_odd_weights_and_loss_scales_behave_as_documented(device: &Device) {
     succeed(Rank::start_all("state", 2, device, &[]));
@@ -35,6 +36,39 @@ fn layers(world: &World) -> Result<()> {
     // A kept element is 2, so a sum of 2 was kept on one rank alone.
     let kept = net.dropout.forward(Tensor::ones([64], DType::F32, device));
     assert!(read(&world.all_reduce(kept)?).contains(&2.0));
+    Ok(())
+}
+
+/// Only rank 1 has a label past the classes, and then a gradient that is not finite.
+fn bad_batches(world: &World) -> Result<()> {
+    let (device, rank) = (world.device(), world.rank());
+    let (mut weight, mut optimizer) = (Param::new(Tensor::zeros([1, 2], DType::F32, device)), Sgd::new(1.0));
+    let mut step = |labels: [i32; 2], factors: [f32; 2]| {
+        let loss = weight.tensor().cross_entropy(Tensor::from_slice(&[labels[rank]], [1], device)) * factors[rank];
+        let gradients = world.backward(&weight, loss)?;
+        optimizer.step(&mut weight, gradients).and_then(|()| device.sync())
+    };
+    assert!(step([0, 2], [1.0; 2]).unwrap_err().to_string().contains("the label 2 is past an axis of 2"));
+    assert!(matches!(step([0; 2], [1.0, f32::NAN]), Err(Error::NotFinite(_))));
+    step([0; 2], [1.0; 2])?;
+    assert_close(&weight.tensor(), &[0.5, -0.5], 1e-6);
+    Ok(())
+}
+
+/// Each rank loads what another has saved, and goes on with its own masks.
+fn resumed_masks(world: &World) -> Result<()> {
+    let (device, rank, folder) = (world.device(), world.rank() as u64, tempfile::tempdir().unwrap());
+    let path = folder.path().join("state.safetensors");
+    let new =
+        |seed| (Param::new(Tensor::ones([64], DType::F32, device)), Dropout::new(0.5, &mut Init::new(device, seed)));
+    let mask = |net: &(Param, Dropout)| net.1.forward(net.0.tensor());
+    let (own, others, resumed) = (new(rank), new(1 - rank), new(rank));
+    for net in [&own, &others] {
+        world.backward(net, mask(net).sum_all())?;
+    }
+    Sgd::new(0.1).save(&others, &path, &[])?;
+    Sgd::new(0.1).load(&resumed, &Weights::open(&path)?)?;
+    assert_eq!(read(&mask(&resumed)), read(&mask(&own)));
     Ok(())
 }
 
@@ -63,7 +97,7 @@ fn odd_weights(world: &World) -> Result<()> {
 fn overflow(world: &World) -> Result<()> {
     let (weight, mut scale) = (Param::new(Tensor::ones([1], DType::F32, world.device())), LossScale::new());
     let mut step = || {
-        let loss = weight.tensor().cast(DType::F16).cast(DType::F32).sum_all() * [0.5, 1.5][world.rank()];
+        let loss = weight.tensor().cast(DType::F16).sum_all().cast(DType::F32) * [0.5, 1.5][world.rank()];
         let gradients = world.backward(&weight, scale.scale(loss))?;
         scale.unscale(gradients).map(|gradients| gradients.map(|it| read(it.get(&weight).unwrap())))
     };

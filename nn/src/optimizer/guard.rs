@@ -1,0 +1,92 @@
+//! Keeps a gradient that is not finite from the weights, without a wait for the card. One kernel looks at all the
+//! gradients, the step's kernels read its verdict on the device, and the host hears of it later.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ebbtide_autograd::Tensor;
+use ebbtide_device::{Category, Checks, DType, Device, Error, Place, Result, kernels::FindNotFinite};
+
+#[derive(Debug)]
+pub(super) struct Guard {
+    /// Tells this optimiser's checks from those of others.
+    id: u64,
+    /// One for each device that the weights lie on. They last, so that a steady step allocates nothing.
+    verdicts: Vec<Verdict>,
+}
+
+#[derive(Debug)]
+pub(super) struct Verdict {
+    /// See [`FindNotFinite`].
+    pub not_finite: Tensor,
+    pub check: Checks,
+}
+
+impl Default for Guard {
+    fn default() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), verdicts: Vec::new() }
+    }
+}
+
+impl Guard {
+    /// Reports what earlier work has left unread, the last step included, and makes room for the verdicts.
+    pub fn prepare(&mut self, gradients: &[(&str, &Tensor)]) -> Result<()> {
+        for device in devices_of(gradients) {
+            let carried = on(device, gradients).fold(Checks::default(), |all, (_, it)| all.join(it.checks()));
+            device.settle_for_step(&carried, self.id)?;
+            if !self.verdicts.iter().any(|verdict| verdict.not_finite.device() == device) {
+                let not_finite = Tensor::zeros([], DType::I32, device).booked_as(Category::OptimizerState);
+                not_finite.check()?;
+                self.verdicts.push(Verdict { not_finite, check: Checks::default() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a verdict for each device. It is an error now if that is known already, as on the CPU.
+    pub fn inspect(&mut self, gradients: &[(&str, &Tensor)]) -> Result<()> {
+        // A kernel sees only its own device's verdict, so with several the host has to wait for them.
+        let waits = devices_of(gradients).len() > 1;
+        for Verdict { not_finite, check } in &mut self.verdicts {
+            let device = not_finite.device().clone();
+            let (mut names, inputs): (Vec<_>, Vec<_>) =
+                on(&device, gradients).map(|(name, it)| (name.to_owned(), it)).unzip();
+            if inputs.is_empty() {
+                continue;
+            }
+            Tensor::overwrite(&FindNotFinite, &inputs, [&mut *not_finite])?;
+            let place = Place::current();
+            *check = not_finite.start_check(Some(self.id), move |position| {
+                let Some(last) = (position as usize).checked_sub(1) else { return Ok(()) };
+                let name = Some(names.swap_remove(last)).filter(|name| !name.is_empty());
+                let weight = name.map_or("the weight".into(), |name| format!("`{name}`"));
+                Err(Error::NotFinite(format!(
+                    "the step at {place} was skipped, because the gradient of {weight} is not finite. No weight or \
+                     optimiser state has changed"
+                )))
+            })?;
+            if waits || check.are_known() {
+                device.verify(check)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn verdict_on(&self, device: &Device) -> &Verdict {
+        self.verdicts.iter().find(|verdict| verdict.not_finite.device() == device).expect("it was prepared")
+    }
+}
+
+fn on<'a>(device: &'a Device, all: &'a [(&str, &Tensor)]) -> impl Iterator<Item = (&'a str, &'a Tensor)> {
+    all.iter().copied().filter(move |(_, gradient)| gradient.device() == device)
+}
+
+fn devices_of<'a>(gradients: &[(&str, &'a Tensor)]) -> Vec<&'a Device> {
+    let mut devices = Vec::new();
+    for (_, gradient) in gradients {
+        if !devices.contains(&gradient.device()) {
+            devices.push(gradient.device());
+        }
+    }
+    devices
+}
