@@ -1,7 +1,10 @@
 //! Every rank connects to rank 0 twice: for messages, and for the CPU's tensors. Then rank 0 stops listening.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
-    io,
+    io, mem,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs},
     thread,
     time::{Duration, Instant},
@@ -15,9 +18,12 @@ use crate::{Error, Result};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const POLL: Duration = Duration::from_millis(10);
-/// A connection that is no rank's holds the others up for this long. A rank that was so slow tries again.
+/// A connection that has not said hello by then is closed. A rank that was so slow tries again.
 const LONGEST_HELLO: Duration = Duration::from_secs(2);
+const HELLO_NUMBERS: usize = 5;
 const MOST_VERSION_BYTES: usize = 32;
+/// With a message's header of three numbers.
+const MOST_HELLO_BYTES: usize = 4 * (3 + HELLO_NUMBERS) + MOST_VERSION_BYTES;
 /// `EMFILE`, which has no `ErrorKind`.
 const TOO_MANY_OPEN_FILES: i32 = 24;
 
@@ -68,6 +74,7 @@ fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
     let (listener, deadline) = (listen(launch)?, Instant::now() + timeout);
     listener.set_nonblocking(true)?;
     let mut seats: Vec<[Option<TcpStream>; 2]> = (1..launch.size).map(|_| [None, None]).collect();
+    let mut callers = Vec::<Caller>::new();
     let outcome = loop {
         let missing = (1..launch.size).filter(|rank| seats[rank - 1].iter().any(Option::is_none));
         let missing: Vec<_> = missing.take(16).map(|rank| format!("rank {rank}")).collect();
@@ -80,15 +87,16 @@ fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
             break Err(format!("{missing} did not call {address} in {timeout:?}, though {variable}={size}{advice}"));
         }
         match listener.accept() {
-            Ok((line, _)) => {
-                if let Err(fault) = admit(line, launch, &mut seats) {
-                    break Err(fault);
-                }
-            }
-            Err(cause) if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) => {
+            Ok((line, _)) => callers.extend(Caller::new(line)),
+            // Strangers give their files back in time.
+            Err(cause) if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) && callers.is_empty() => {
                 break Err(format!("rank 0 needs two open files for each rank, so raise `ulimit -n`: {cause}"));
             }
             Err(_) => thread::sleep(POLL),
+        }
+        let mut hellos = mem::take(&mut callers).into_iter().filter_map(|caller| caller.hear(&mut callers));
+        if let Err(fault) = hellos.try_for_each(|(line, hello)| admit(line, hello, launch, &mut seats)) {
+            break Err(fault);
         }
     };
     drop(listener);
@@ -100,11 +108,39 @@ fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
     Ok(Lines { control, data })
 }
 
+/// A connection whose hello is awaited. None is waited for, so one that stays silent holds up no other.
+struct Caller {
+    line: TcpStream,
+    since: Instant,
+}
+
+impl Caller {
+    fn new(line: TcpStream) -> io::Result<Self> {
+        line.set_nonblocking(true).map(|()| Self { line, since: Instant::now() })
+    }
+
+    /// Gives its first message, once that is whole. Until then it goes back among the `waiting`, while it has time.
+    fn hear(self, waiting: &mut Vec<Self>) -> Option<(TcpStream, Message)> {
+        let mut bytes = [0; MOST_HELLO_BYTES];
+        let count = self.line.peek(&mut bytes).unwrap_or(0);
+        match Message::receive(&bytes[..count], HELLO_NUMBERS, MOST_VERSION_BYTES) {
+            Ok(_) => {
+                let hello = Message::receive(&self.line, HELLO_NUMBERS, MOST_VERSION_BYTES).ok()?;
+                self.line.set_nonblocking(false).and_then(|()| prepare(&self.line, LONGEST_HELLO)).ok()?;
+                return Some((self.line, hello));
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof && self.since.elapsed() < LONGEST_HELLO => {
+                waiting.push(self);
+            }
+            Err(_) => {}
+        }
+        None
+    }
+}
+
 /// Seats a rank, and turns anything else away. It is an error only if the job itself is at fault.
-fn admit(line: TcpStream, launch: &Launch, seats: &mut [[Option<TcpStream>; 2]]) -> Result<(), String> {
-    let hello = line.set_nonblocking(false).and_then(|()| prepare(&line, LONGEST_HELLO));
-    let hello = hello.and_then(|()| Message::receive(&line, 5, MOST_VERSION_BYTES));
-    let Ok(Message { kind: Kind::Hello, numbers, text: version }) = hello else { return Ok(()) };
+fn admit(line: TcpStream, hello: Message, launch: &Launch, seats: &mut [[Option<TcpStream>; 2]]) -> Result<(), String> {
+    let Message { kind: Kind::Hello, numbers, text: version } = hello else { return Ok(()) };
     let [job_high, job_low, size, rank, purpose @ (0 | 1)] = numbers[..] else { return Ok(()) };
     if u64::from(job_high) << 32 | u64::from(job_low) != launch.job {
         let (port, advice) = (launch.port, naming_advice(launch));

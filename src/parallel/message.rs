@@ -50,7 +50,7 @@ impl Message {
     }
 
     /// Refuses more numbers or text than these before it allocates for them.
-    pub fn receive(mut line: &TcpStream, most_numbers: usize, most_text_bytes: usize) -> io::Result<Self> {
+    pub fn receive(mut line: impl Read, most_numbers: usize, most_text_bytes: usize) -> io::Result<Self> {
         let mut read = |count: usize| {
             let mut bytes = vec![0; count];
             line.read_exact(&mut bytes).map(|()| bytes)
