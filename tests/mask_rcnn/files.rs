@@ -8,7 +8,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         Depth, Image, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
-        data::{Dataset, Detection, Shapes},
+        data::{Contrast, Dataset, Detection, Shapes},
     },
 };
 use ebbtide_testing::{Case, cases};
@@ -19,6 +19,7 @@ use crate::support::{Named, SMALL_SIZE, assert_each_within};
 pub fn cases() -> Vec<Case> {
     cases![
         a_model_file_needs_nothing_else,
+        a_model_file_keeps_its_contrast_and_a_raised_cap,
         fine_tuning_replaces_only_the_predictors_of_other_classes,
         a_nested_state_dict_opens_without_names,
         the_published_coco_file_keeps_its_function,
@@ -83,6 +84,20 @@ fn a_model_file_needs_nothing_else(device: &Device) {
     let best = Vec::from_iter(all[..7].iter().map(|it| it.score));
     assert_eq!(scores(&|options| options.most_detections(7)), best);
     assert_eq!(scores(&|options| options.min_score(all[7].score)), best);
+}
+
+fn a_model_file_keeps_its_contrast_and_a_raised_cap(device: &Device) {
+    let (plain, window) = (small_model(1, device).options(), Contrast::Window { black: -3.5, white: 4000.0 });
+    for (options, kept) in [
+        (plain, (Contrast::FullRange, 100)),
+        (plain.most_detections(8), (Contrast::FullRange, 100)),
+        (plain.contrast(window).most_detections(450), (window, 450)),
+    ] {
+        let file = NamedTempFile::new().unwrap();
+        MaskRcnn::new(options, &mut Init::new(device, 5)).save_model(&file, &names("a")).unwrap();
+        let opened = MaskRcnn::open(&file, device, |options| options).unwrap();
+        assert_eq!((opened.contrast, opened.most_detections), kept);
+    }
 }
 
 fn fine_tuning_replaces_only_the_predictors_of_other_classes(device: &Device) {

@@ -1,4 +1,4 @@
-//! Activations that are too large for `f16`, at inference.
+//! Activations that are too large for their dtype, at inference.
 
 use ebbtide::prelude::*;
 use ebbtide_parity::scene;
@@ -9,6 +9,7 @@ use crate::support::{SMALL_SIZE, small_options};
 pub fn cases() -> Vec<Case> {
     cases![
         an_overflow_in_any_head_is_an_error_in_f16_alone,
+        outputs_that_are_not_finite_are_an_error_in_any_dtype,
         large_finite_outputs_are_no_overflow,
         the_dry_device_detects_in_f16
     ]
@@ -32,6 +33,18 @@ fn an_overflow_in_any_head_is_an_error_in_f16_alone(device: &Device) {
         let message = detect(DType::F16).expect_err(layer).to_string();
         assert!(message.starts_with(images[0].name()) && message.contains("65,504"), "{message}");
         detect(DType::BF16).unwrap();
+    }
+}
+
+fn outputs_that_are_not_finite_are_an_error_in_any_dtype(device: &Device) {
+    let images = &scene::batch(SMALL_SIZE, device).images[..1];
+    for dtype in [DType::F32, DType::BF16] {
+        let model = scene::model(small_options().dtype(dtype), device).unwrap();
+        for layer in ["roi_heads.box_head.fc7", "roi_heads.box_predictor.cls_score"] {
+            scene::scale_weights(&model, layer, 1e25).unwrap();
+        }
+        let message = model.detect(images).unwrap_err().to_string();
+        assert!(message.starts_with(images[0].name()) && message.contains("not finite"), "{message}");
     }
 }
 

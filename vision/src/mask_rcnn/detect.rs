@@ -12,13 +12,13 @@ use super::{
 };
 use crate::{Image, ops::boxes};
 
-const PROPOSALS: usize = 1000;
+const LEAST_PROPOSALS: usize = 1000;
 const NMS_IOU: f32 = 0.5;
 
 impl MaskRcnn {
     /// Each image's objects, the best first, in the image's own pixels. It records nothing on the tape.
     ///
-    /// In `f16`, an overflow that reaches a head's outputs is an error.
+    /// It is an error if a head's outputs are not finite, as after an overflow in `f16`.
     ///
     /// The dry device finds nothing, but takes the memory that the most detections would.
     pub fn detect(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
@@ -41,9 +41,11 @@ impl MaskRcnn {
         let framing = Framing::new(images, self.options.resize);
         let (pyramid, sizes) = (self.pyramid(images, &framing), framing.sizes(&self.device));
         let mut overflow = OverflowWatch::new(self.options.dtype);
-        let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, PROPOSALS, &mut overflow);
-        let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let (min_score, most) = (self.options.min_score, self.options.most_detections);
+        // Each object that is found needs a proposal of its own, and most objects take several.
+        let keep = (2 * most).clamp(LEAST_PROPOSALS, boxes::MOST_KEPT);
+        let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, keep, &mut overflow);
+        let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
         if self.device.kind() == DeviceKind::Dry {
             let (rows, roi) = (found.labels.count(), PositiveRoi { row: 0, image: 0, object: 0, label: 0 });

@@ -5,7 +5,7 @@ mod torchvision;
 use std::path::{Path, PathBuf};
 
 use ebbtide_autograd::Param;
-use ebbtide_data::Resize;
+use ebbtide_data::{COCO_DETECTIONS, Contrast, Resize};
 use ebbtide_device::{Device, Error, Result};
 use ebbtide_nn::{Init, Module, Visitor, Weights, save_weights};
 use serde_json::json;
@@ -14,6 +14,7 @@ use super::{
     MaskRcnn, MaskRcnnOptions,
     framing::{IMAGENET_MEAN, IMAGENET_STD},
 };
+use crate::ops::boxes::MOST_KEPT;
 
 const KIND: &str = "mask_rcnn";
 const VERSION: u32 = 1;
@@ -34,18 +35,31 @@ pub struct OpenedMaskRcnn {
     pub has_class_names: bool,
     /// The file's tensors that were left out, because they predict other classes.
     pub skipped: Vec<String>,
+    /// The rule to open photos under, with [`Photo::open_with`](ebbtide_data::Photo::open_with).
+    pub contrast: Contrast,
+    /// The model's cap on the detections in a photo.
+    pub most_detections: usize,
+    /// What `ebbtide train` has noted of its data.
+    #[doc(hidden)]
+    pub provenance: Option<String>,
 }
 
 impl MaskRcnn {
     /// Writes one safetensors file with the weights, the names of the classes, the preprocessing and the architecture.
     /// It appears whole or not at all, and torchvision loads it with `strict=True`.
     pub fn save_model(&self, path: impl AsRef<Path>, classes: &[String]) -> Result<()> {
-        let MaskRcnnOptions { classes_with_background, backbone, channels, resize, .. } = self.options;
+        self.save_trained(path, classes, None)
+    }
+
+    /// With [`OpenedMaskRcnn::provenance`].
+    #[doc(hidden)]
+    pub fn save_trained(&self, path: impl AsRef<Path>, classes: &[String], provenance: Option<&str>) -> Result<()> {
+        let MaskRcnnOptions { classes_with_background, backbone, channels, resize, most_detections, .. } = self.options;
         if classes.len() + 1 != classes_with_background {
             let (given, expected) = (classes.len(), classes_with_background - 1);
             return Err(Error::file(path.as_ref(), format!("{given} names were given for {expected} classes")));
         }
-        let metadata = [
+        let mut metadata = vec![
             ("model", KIND.to_owned()),
             ("model_version", VERSION.to_string()),
             ("classes", json!(classes).to_string()),
@@ -56,7 +70,11 @@ impl MaskRcnn {
             ("image_mean", format!("{IMAGENET_MEAN:?}")),
             ("image_std", format!("{IMAGENET_STD:?}")),
         ];
-        save_weights(self, path, &metadata.each_ref().map(|(key, value)| (*key, value.as_str())))
+        metadata.extend((most_detections > COCO_DETECTIONS).then(|| ("max_detections", most_detections.to_string())));
+        let contrast = self.options.contrast;
+        metadata.extend((contrast != Contrast::default()).then(|| ("contrast", json!(contrast).to_string())));
+        metadata.extend(provenance.map(|note| ("provenance", note.to_owned())));
+        save_weights(self, path, &Vec::from_iter(metadata.iter().map(|(key, value)| (*key, value.as_str()))))
     }
 
     /// Reads a file of [`save_model`](Self::save_model), or a state dict of torchvision's as safetensors or `.pth`.
@@ -79,10 +97,20 @@ impl MaskRcnn {
     ) -> Result<OpenedMaskRcnn> {
         let mut file = ModelFile::open(path.as_ref())?;
         let (names, count) = (file.classes.take(), file.options.classes_with_background);
+        let provenance = file.weights.metadata("provenance").map(String::from);
         let model = Self::new(adjust(file.options), &mut Init::new(device, 0));
         let (skipped, has_class_names) = (file.load_into(&model, &[])?, names.is_some());
         let classes = names.unwrap_or_else(|| (1..count).map(|label| format!("class {label}")).collect());
-        Ok(OpenedMaskRcnn { model, classes, has_class_names, skipped })
+        let MaskRcnnOptions { contrast, most_detections, .. } = model.options;
+        Ok(OpenedMaskRcnn { model, classes, has_class_names, skipped, contrast, most_detections, provenance })
+    }
+
+    /// Takes the weights of a saved model of the same shapes, a tensor at a time, so the device never holds both sets.
+    /// An error leaves them mixed.
+    #[doc(hidden)]
+    pub fn reload(&mut self, path: &Path) -> Result<()> {
+        let weights = Weights::open(path)?;
+        self.parameters().into_iter().try_for_each(|named| weights.load_part_into(&Selection(vec![named])))
     }
 
     /// Like [`open`](Self::open), to train on `classes`. If the file has other classes, the layers that predict them
@@ -101,7 +129,16 @@ impl MaskRcnn {
         let same_classes = options == file.options && file.classes.as_ref().is_none_or(|names| names == classes);
         let model = Self::new(adjust(options), init);
         let skipped = file.load_into(&model, if same_classes { &[] } else { &PREDICTORS })?;
-        Ok(OpenedMaskRcnn { model, classes: classes.to_vec(), has_class_names: true, skipped })
+        let (classes, MaskRcnnOptions { contrast, most_detections, .. }) = (classes.to_vec(), model.options);
+        Ok(OpenedMaskRcnn {
+            model,
+            classes,
+            has_class_names: true,
+            skipped,
+            contrast,
+            most_detections,
+            provenance: None,
+        })
     }
 }
 
@@ -130,6 +167,8 @@ impl ModelFile {
         let count = options.classes_with_background - 1;
         let classes = if is_ours {
             options.resize = preprocessing(&weights)?;
+            options.contrast = contrast(&weights)?;
+            options.most_detections = most_detections(&weights)?;
             Some(class_names(&weights, count)?)
         } else {
             Some(torchvision::coco_classes()).filter(|coco| coco.len() == count)
@@ -194,6 +233,17 @@ fn preprocessing(weights: &Weights) -> Result<Resize, String> {
         side.ok_or_else(|| format!("its `{key}` is no number from 1 to {LONGEST_SIDE}"))
     };
     Ok(Resize { shorter: side("min_size")?, longest: side("max_size")? })
+}
+
+fn contrast(weights: &Weights) -> Result<Contrast, String> {
+    let Some(text) = weights.metadata("contrast") else { return Ok(Contrast::default()) };
+    serde_json::from_str(text).map_err(|cause| format!("its `contrast` is no rule that this ebbtide knows: {cause}"))
+}
+
+fn most_detections(weights: &Weights) -> Result<usize, String> {
+    let Some(text) = weights.metadata("max_detections") else { return Ok(COCO_DETECTIONS) };
+    let most = text.parse().ok().filter(|most| (1..=MOST_KEPT).contains(most));
+    most.ok_or_else(|| format!("its `max_detections` is no number from 1 to {MOST_KEPT}"))
 }
 
 fn class_names(weights: &Weights, count: usize) -> Result<Vec<String>, String> {

@@ -88,6 +88,12 @@ impl MaskRcnn {
         self.body.set_checkpointed(checkpointed);
     }
 
+    /// Changes the cap of [`MaskRcnnOptions::most_detections`].
+    #[track_caller]
+    pub fn set_most_detections(&mut self, most_detections: usize) {
+        self.options = self.options.most_detections(most_detections);
+    }
+
     fn pyramid(&self, images: &[Image], framing: &Framing) -> Pyramid {
         let maps = scope("backbone", || self.body.features(framing.stack(images, self.options.dtype)));
         scope("fpn", || {

@@ -1,4 +1,4 @@
-use ebbtide_data::Resize;
+use ebbtide_data::{COCO_DETECTIONS, Contrast, Resize};
 use ebbtide_device::DType;
 
 use crate::{Backbone, Depth};
@@ -13,6 +13,7 @@ pub struct MaskRcnnOptions {
     pub(super) channels: usize,
     pub(super) frozen_parts: usize,
     pub(super) resize: Resize,
+    pub(super) contrast: Contrast,
     pub(super) dtype: DType,
     pub(super) checkpointed: bool,
     pub(super) rois_per_image: usize,
@@ -32,11 +33,12 @@ impl MaskRcnnOptions {
             channels: 256,
             frozen_parts: 2,
             resize: Resize::new(800),
+            contrast: Contrast::default(),
             dtype: DType::F32,
             checkpointed: false,
             rois_per_image: 512,
             dry_mask_rois: None,
-            most_detections: 100,
+            most_detections: COCO_DETECTIONS,
             min_score: 0.05,
         }
     }
@@ -66,6 +68,11 @@ impl MaskRcnnOptions {
         Self { resize: Resize::new(size), ..self }
     }
 
+    /// The [contrast](ebbtide_data::Dataset::contrast) of the photos that it trains on, for its file to keep.
+    pub fn contrast(self, contrast: Contrast) -> Self {
+        Self { contrast, ..self }
+    }
+
     /// The dtype of the activations; `f32` by default. Weights, boxes and losses are always `f32`.
     #[track_caller]
     pub fn dtype(self, dtype: DType) -> Self {
@@ -85,7 +92,8 @@ impl MaskRcnnOptions {
         Self { rois_per_image, ..self }
     }
 
-    /// The most objects that `detect` gives for an image, from 1 to 4,096; 100 by default.
+    /// The most objects that `detect` gives for an image, from 1 to 4,096; 100 by default. A model's file keeps a cap
+    /// over 100. Past 500, the RPN proposes twice as many boxes as this, and not 1,000.
     #[track_caller]
     pub fn most_detections(self, most_detections: usize) -> Self {
         assert!((1..=4096).contains(&most_detections), "the detections an image are 1 to 4096, got {most_detections}");

@@ -1,4 +1,4 @@
-//! Notices an `f16` overflow at inference. The box ops drop NaNs, so it would pass for an image with fewer objects.
+//! Notices outputs that are not finite, at inference. The box ops drop NaNs, so they would pass for fewer objects.
 
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{DType, Error, Result};
@@ -8,19 +8,18 @@ use crate::Image;
 /// The default watches nothing, and costs nothing.
 #[derive(Default)]
 pub(super) struct OverflowWatch {
-    is_on: bool,
+    dtype: Option<DType>,
     /// For each watched tensor: zero, or NaN if any of its values is not finite.
     marks: Vec<Tensor>,
 }
 
 impl OverflowWatch {
-    /// The other dtypes have the range of `f32`, and are not watched.
     pub fn new(dtype: DType) -> Self {
-        Self { is_on: dtype == DType::F16, marks: Vec::new() }
+        Self { dtype: Some(dtype), marks: Vec::new() }
     }
 
     pub fn watch(&mut self, outputs: &Tensor) {
-        if self.is_on {
+        if self.dtype.is_some() {
             self.marks.push((outputs.clone() * 0.0).sum_all().cast(DType::F32));
         }
     }
@@ -30,9 +29,10 @@ impl OverflowWatch {
         if self.marks.is_empty() || Tensor::stack(self.marks, 0).sum_all().item::<f32>()?.is_finite() {
             return Ok(());
         }
-        let names = Vec::from_iter(images.iter().map(Image::name)).join(", ");
-        Err(Error::invalid(format!(
-            "{names}: an activation passed 65,504, the most that f16 holds. Set the dtype to f32 or bf16"
-        )))
+        let cause = match self.dtype {
+            Some(DType::F16) => "an activation passed 65,504, the most that f16 holds. Set the dtype to f32 or bf16",
+            _ => "the model's outputs are not finite: its training diverged, or its weights are damaged",
+        };
+        Err(Error::invalid(format!("{}: {cause}", Vec::from_iter(images.iter().map(Image::name)).join(", "))))
     }
 }

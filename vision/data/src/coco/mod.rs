@@ -66,6 +66,17 @@ impl CocoDataset {
         &self.entries[index].name
     }
 
+    /// A photo's file.
+    pub fn path(&self, index: usize) -> &Path {
+        &self.entries[index].path
+    }
+
+    /// The most objects in one photo, without crowds. [`detections_for`](crate::detections_for) makes a cap of it.
+    pub fn most_objects(&self) -> usize {
+        let count = |entry: &Entry| entry.objects.iter().filter(|object| !object.crowd).count();
+        self.entries.iter().map(count).max().unwrap_or(0)
+    }
+
     /// How much there is of each class.
     pub fn counts(&self) -> Vec<ClassCount> {
         let blank = |name: &String| ClassCount { name: name.clone(), ..ClassCount::default() };

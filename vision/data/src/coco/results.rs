@@ -14,7 +14,7 @@ use super::listing::{Listed, Listing, find};
 use super::outline::Outline;
 use super::scalar::{Id, Number, Scalar};
 use crate::score::{Judgement, Region, Shape, Tally};
-use crate::{Error, Mask, Result, Scores};
+use crate::{Error, Mask, Result, Scores, detections_for};
 
 /// What [`score_results`] found.
 #[derive(Clone, Debug)]
@@ -22,6 +22,8 @@ use crate::{Error, Mask, Result, Scores};
 pub struct ScoredResults {
     /// The figures. Those for masks are NaN unless both files have masks.
     pub scores: Scores,
+    /// The cap that they were counted under.
+    pub most_detections: usize,
     /// What was left out.
     pub problems: Vec<Problem>,
 }
@@ -42,12 +44,12 @@ struct Found {
 struct Numbered<'a>(usize, usize, &'a Found);
 
 /// Scores every photo of the annotation file, counting its best `most_detections` results of each class; COCO's cap is
-/// 100. Results that have a `file_name` or a `category_name` are matched by those, and others by their ids. After each
-/// photo it calls `progress` with their number.
+/// 100, and `None` [follows the annotations](detections_for). Results that have a `file_name` or a `category_name` are
+/// matched by those, and others by their ids. After each photo it calls `progress` with their number.
 pub fn score_results(
     annotations: impl AsRef<Path>,
     results: impl AsRef<Path>,
-    most_detections: usize,
+    most_detections: impl Into<Option<usize>>,
     progress: impl Fn(usize) + Sync,
 ) -> Result<ScoredResults> {
     let (annotations, results) = (annotations.as_ref(), results.as_ref());
@@ -70,6 +72,9 @@ pub fn score_results(
     let mut objects = photos.iter().flat_map(|photo| &photo.annotations);
     let with_masks = objects.any(|placed| outline(&placed.annotation.segmentation).is_some())
         && (found.is_empty() || found.iter().any(|one| outline(&one.segmentation).is_some()));
+    let count = |photo: &Listed| photo.annotations.iter().filter(|placed| !placed.annotation.is_crowd()).count();
+    let most_objects = photos.iter().map(count).max().unwrap_or(0);
+    let most_detections = most_detections.into().unwrap_or(detections_for(most_objects));
 
     let judge = |(photo, own): (&Listed, Vec<Numbered>)| {
         let size = image_size(photo, &own);
@@ -86,7 +91,7 @@ pub fn score_results(
     for (rank, judgement) in judgements.into_iter().enumerate() {
         tally.add(rank, judgement?);
     }
-    Ok(ScoredResults { scores: tally.finish(with_masks), problems })
+    Ok(ScoredResults { scores: tally.finish(with_masks), most_detections, problems })
 }
 
 /// The classes of a scoring: the categories, of which those with one name are one class if results go by names.

@@ -10,6 +10,17 @@ pub(crate) use matching::{Judgement, Region, Shape};
 pub use tally::Scores;
 pub(crate) use tally::Tally;
 
+/// COCO's cap on the detections in a photo.
+pub const COCO_DETECTIONS: usize = 100;
+/// The most that a model can give.
+pub const MOST_DETECTIONS: usize = 4096;
+
+/// The cap on detections for photos with up to `objects` objects. It is COCO's if that can find them all, so that the
+/// figures compare with others'. Otherwise it is twice their number, since wrong detections take places too.
+pub fn detections_for(objects: usize) -> usize {
+    if objects <= COCO_DETECTIONS { COCO_DETECTIONS } else { objects.saturating_mul(2).min(MOST_DETECTIONS) }
+}
+
 /// Scores detections against a data set as pycocotools does. It keeps about 100 bytes a detection, and no masks.
 pub struct Scorer<'a> {
     dataset: &'a dyn Dataset,
@@ -21,7 +32,7 @@ pub struct Scorer<'a> {
 impl<'a> Scorer<'a> {
     /// A scorer that has seen no photo yet.
     pub fn new(dataset: &'a dyn Dataset) -> Self {
-        Self { dataset, most_detections: 100, added: HashSet::new(), tally: Tally::new(dataset.classes()) }
+        Self { dataset, most_detections: COCO_DETECTIONS, added: HashSet::new(), tally: Tally::new(dataset.classes()) }
     }
 
     /// How many of a photo's detections of one class count; 100 by default, as in COCO.
