@@ -1,7 +1,7 @@
 //! Values that several commands take.
 
 use clap::{ValueEnum, builder::RangedU64ValueParser};
-use ebbtide::{Result, prelude::*};
+use ebbtide::{Result, prelude::*, vision::data::MOST_DETECTIONS};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
@@ -58,6 +58,32 @@ impl From<Precision> for DType {
     }
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerChoice {
+    /// With a weight decay of 0.05
+    Adamw,
+    /// With a momentum of 0.9 and a weight decay of 0.0001
+    Sgd,
+}
+
+impl OptimizerChoice {
+    pub fn usual_lr(self, batch: usize) -> f32 {
+        match self {
+            Self::Adamw => 4e-4,
+            // The paper's 0.02 for 16 images, scaled in line with the batch.
+            Self::Sgd => 0.02 * batch as f32 / 16.0,
+        }
+    }
+
+    pub fn build(self, lr: f32) -> Box<dyn Optimizer> {
+        match self {
+            Self::Adamw => Box::new(AdamW::new(lr).weight_decay(0.05)),
+            Self::Sgd => Box::new(Sgd::new(lr).momentum(0.9).weight_decay(1e-4)),
+        }
+    }
+}
+
 pub fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
 }
@@ -68,6 +94,10 @@ pub fn batch_size() -> RangedU64ValueParser<usize> {
 
 pub fn image_size() -> RangedU64ValueParser<usize> {
     within(32, 8192)
+}
+
+pub fn detection_count() -> RangedU64ValueParser<usize> {
+    within(1, MOST_DETECTIONS as u64)
 }
 
 pub fn step_count() -> RangedU64ValueParser<usize> {

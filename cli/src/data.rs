@@ -2,7 +2,7 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -20,7 +20,7 @@ const PHOTOS_DECODED_UNASKED: usize = 10_000;
 const WORTH_A_BAR: Duration = Duration::from_secs(1);
 const MOST_HELD_OUT: usize = 5000;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct DataArgs {
     /// A COCO file, or a folder: a labelling tool's export, train/ beside valid/, or images/ beside masks/
     pub data: PathBuf,
@@ -29,7 +29,7 @@ pub struct DataArgs {
     pub images: Option<PathBuf>,
     /// The validation set, if DATA does not hold it
     #[arg(long, value_name = "DATA")]
-    valid: Option<PathBuf>,
+    pub valid: Option<PathBuf>,
     /// Take regions marked iscrowd for single objects, as CVAT's painted masks are
     #[arg(long)]
     pub crowds_as_objects: bool,
@@ -90,27 +90,6 @@ impl DataArgs {
         let mut valid = layout.valid.as_ref().map(|set| self.check_one(set, classes, Some(train.usable().contrast())));
         valid.iter_mut().for_each(|valid| valid.leave_out_photos_of(train.usable()));
         CheckedSets { train, valid }
-    }
-
-    /// Checks the data, and gives the training and validation sets. If there is no validation set, `seed` picks one.
-    pub fn open_for_training(
-        &self,
-        seed: u64,
-        contrast: Option<Contrast>,
-    ) -> Result<(Arc<dyn Dataset>, Arc<dyn Dataset>)> {
-        let CheckedSets { train, valid } = self.check(&self.layout()?, contrast);
-        let (train, valid) = (accept(train), valid.map(accept).transpose());
-        let (mut train, valid) = (train?, valid?);
-        if let Some(valid) = valid.filter(has_objects) {
-            return Ok((Arc::new(train), Arc::new(valid)));
-        }
-        let (valid, train) = (hold_out(&mut train, seed), Arc::new(train));
-        if !has_objects(&valid) {
-            note!("warning: too few photos to hold any out; the scores are those of the training photos");
-            return Ok((train.clone(), train));
-        }
-        note!("no validation set: seed {seed} holds out {} of {} photos", valid.len(), valid.len() + train.len());
-        Ok((train, Arc::new(valid)))
     }
 }
 

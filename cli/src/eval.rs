@@ -5,23 +5,25 @@ use ebbtide::{
     Error, Result,
     vision::{
         MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
-        data::{CocoDataset, Dataset, Layout, Scores, score_results},
+        data::{Dataset, Layout, detections_for, score_results},
     },
 };
 
 use crate::{
-    choices::{DeviceChoice, Precision, image_size, within},
-    data::{DataArgs, accept, hold_out, progress_by_photo},
+    choices::{DeviceChoice, Precision, detection_count, image_size},
+    data::{DataArgs, progress_by_photo},
+    eval_photos::{PhotoChoice, Scored},
     eval_report::Report,
     figures::print_json,
+    memory,
     output::{show, tell},
     progress::Progress,
 };
 
 /// Scores a model, or a file of results, with COCO's 12 figures for boxes and for masks
 ///
-/// If DATA holds a training and a validation set, it scores the validation set. A detection inside a crowd region is
-/// neither right nor wrong.
+/// If DATA holds a training and a validation set, it scores the validation set. Of the data that the model was trained
+/// on, it scores the photos that its run held out. A detection inside a crowd region is neither right nor wrong.
 #[derive(Args)]
 #[command(group(ArgGroup::new("scored").required(true).args(["weights", "results"])))]
 #[command(after_help = "Examples:\n  ebbtide eval export/ --weights model.safetensors\n  \
@@ -34,14 +36,15 @@ pub struct Eval {
     weights: Option<PathBuf>,
     /// Detections in COCO's results format, with boxes, masks or both. No photo is read
     #[arg(long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["classes", "held_out", "device", "dtype", "size", "crowds_as_objects"])]
+    #[arg(conflicts_with_all = ["classes", "all", "held_out", "device", "dtype", "size"])]
+    #[arg(conflicts_with_all = ["crowds_as_objects", "masks_as_classes"])]
     results: Option<PathBuf>,
-    /// The most detections in a photo: from the model in all, and from a results file of each class
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = within(1, 4096))]
-    max_detections: usize,
-    /// Score only the photos that `train --seed SEED` held out of data without a validation set
-    #[arg(long, value_name = "SEED")]
-    held_out: Option<u64>,
+    /// The most detections in a photo: from the model in all, and from a results file of each class [default: 100,
+    /// or twice the most objects in a photo if one has over 100]
+    #[arg(long, value_name = "N", value_parser = detection_count())]
+    max_detections: Option<usize>,
+    #[command(flatten)]
+    photos: PhotoChoice,
     /// The model's classes in the order of its labels [default: its own names, or else the training set's]
     #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
     classes: Option<Vec<String>>,
@@ -62,12 +65,11 @@ pub struct Eval {
 impl Eval {
     pub fn run(&self) -> Result<()> {
         let layout = self.data.layout()?;
-        let scores = match (&self.weights, &self.results) {
-            (Some(weights), _) => self.score_model(&layout, weights)?,
+        let report = match (&self.weights, &self.results) {
+            (Some(weights), _) => self.score_model(&layout, weights).map_err(memory::advise_on_detecting)?,
             (None, Some(results)) => self.score_file(&layout, results)?,
             (None, None) => unreachable!("clap requires one of them"),
         };
-        let report = Report::new(&scores, self.max_detections);
         if self.json {
             print_json(&report);
         } else {
@@ -76,30 +78,35 @@ impl Eval {
         Ok(())
     }
 
-    fn score_file(&self, layout: &Layout, results: &Path) -> Result<Scores> {
+    fn score_file(&self, layout: &Layout, results: &Path) -> Result<Report> {
         let annotations = layout.valid.as_ref().unwrap_or(&layout.train).path();
         if annotations.is_dir() {
             return Err(Error::file(annotations, "--results needs a COCO annotation file; masks can score --weights"));
         }
         let scored = score_results(annotations, results, self.max_detections, progress_by_photo("score"))?;
         scored.problems.iter().for_each(|problem| tell!("warning: {problem}"));
-        Ok(scored.scores)
+        let photos = Scored::whole(layout);
+        tell!("scored {}", photos.describe(scored.scores.images));
+        Ok(Report::new(&scored.scores, photos, scored.most_detections))
     }
 
-    fn score_model(&self, layout: &Layout, weights: &Path) -> Result<Scores> {
+    fn score_model(&self, layout: &Layout, weights: &Path) -> Result<Report> {
         if self.device == DeviceChoice::Dry {
             return Err(Error::invalid("the dry device computes nothing, so it cannot score"));
         }
         let device = self.device.open()?;
         device.set_tf32(false);
         let opened = MaskRcnn::open(weights, &device, |options| self.adjust(options))?;
-        let dataset = self.dataset(layout, &self.classes(&opened, layout, weights)?)?;
-        let progress = Progress::new("score", dataset.len());
-        opened.model.score(&dataset, || progress.advance(String::new()))
+        let classes = self.classes(&opened, layout, weights)?;
+        let (dataset, photos) = self.photos.choose(&self.data, layout, (weights, &opened), &classes)?;
+        let most = self.max_detections.unwrap_or_else(|| detections_for(dataset.most_objects()));
+        let (mut model, progress) = (opened.model, Progress::new("score", dataset.len()));
+        model.set_most_detections(most);
+        Ok(Report::new(&model.score(&dataset, || progress.advance(String::new()))?, photos, most))
     }
 
     fn adjust(&self, options: MaskRcnnOptions) -> MaskRcnnOptions {
-        let options = options.dtype(self.dtype.unwrap_or(Precision::F32).into()).most_detections(self.max_detections);
+        let options = options.dtype(self.dtype.unwrap_or(Precision::F32).into());
         self.size.map_or(options, |size| options.size(size))
     }
 
@@ -110,14 +117,8 @@ impl Eval {
             None => {
                 let origin = layout.train.path().display().to_string();
                 tell!("{} does not name its classes: they are taken to be those of {origin}", weights.display());
-                (
-                    self.data
-                        .check_one(&layout.train, None, Some(Default::default()))
-                        .into_dataset()?
-                        .classes()
-                        .to_vec(),
-                    origin,
-                )
+                let checked = self.data.check_one(&layout.train, None, Some(opened.contrast));
+                (checked.into_dataset()?.classes().to_vec(), origin)
             }
         };
         let (own, named) = (opened.classes.len(), names.len());
@@ -126,21 +127,5 @@ impl Eval {
             return Err(Error::file(weights, cause));
         }
         Ok(names)
-    }
-
-    fn dataset(&self, layout: &Layout, classes: &[String]) -> Result<CocoDataset> {
-        if layout.valid.is_some() && self.held_out.is_some() {
-            return Err(Error::file(&self.data.data, "it has a validation set, so nothing was held out of it"));
-        }
-        let source = layout.valid.as_ref().unwrap_or(&layout.train);
-        let mut dataset = accept(self.data.check_one(source, Some(classes), Some(Default::default())))?;
-        if let Some(seed) = self.held_out {
-            dataset = hold_out(&mut dataset, seed);
-            if dataset.is_empty() {
-                return Err(Error::file(source.path(), "it has too few photos to hold any out"));
-            }
-        }
-        tell!("scoring {} photos of {}", dataset.len(), source.path().display());
-        Ok(dataset)
     }
 }

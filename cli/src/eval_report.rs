@@ -3,13 +3,15 @@
 use ebbtide::vision::data::Scores;
 use serde::Serialize;
 
-use crate::data_table::table;
+use crate::{data_table::table, eval_photos::Scored};
 
 /// What pycocotools gives for a figure that has no objects to go by.
 const UNDEFINED: f64 = -1.0;
 
 #[derive(Serialize)]
 pub struct Report {
+    #[serde(flatten)]
+    scored: Scored,
     images: usize,
     max_detections: usize,
     box_ap: f64,
@@ -30,7 +32,7 @@ struct Class {
 }
 
 impl Report {
-    pub fn new(scores: &Scores, max_detections: usize) -> Self {
+    pub fn new(scores: &Scores, scored: Scored, max_detections: usize) -> Self {
         let [box_stats, mask_stats] = [scores.box_stats, scores.mask_stats]
             .map(|stats| stats.map(|figure| if figure.is_nan() { UNDEFINED } else { figure }));
         let class = |at: usize| Class {
@@ -43,7 +45,7 @@ impl Report {
         };
         let by_class = (0..scores.classes.len()).map(class).filter(|class| class.objects > 0).collect();
         let (box_ap, mask_ap) = (box_stats[0], mask_stats[0]);
-        Self { images: scores.images, max_detections, box_ap, mask_ap, box_stats, mask_stats, by_class }
+        Self { scored, images: scores.images, max_detections, box_ap, mask_ap, box_stats, mask_stats, by_class }
     }
 
     pub fn text(&self) -> String {

@@ -16,9 +16,14 @@ const MOST_IMAGES: usize = 1024;
 
 /// Predicts the GPU memory of a training step, without a GPU
 ///
-/// It gives the peak reserved memory of each way to run the step of `ebbtide bench`, and the largest batch, up to 1,024,
-/// that each way fits on a card.
+/// It gives the peak reserved memory of each way to run a step, and the largest batch, up to 1,024, that each way fits
+/// on a card. Its defaults are those of `ebbtide train` on a GPU.
 #[derive(Args, Serialize)]
+#[command(mut_arg("dtype", |dtype| dtype.default_value("bf16")))]
+#[command(mut_arg("optimizer", |optimizer| {
+    let others = [("model", "resnet50", None), ("model", "gpt2", None)];
+    optimizer.help("Mask R-CNN's optimiser").default_value("adamw").default_value_ifs(others)
+}))]
 pub struct Plan {
     #[command(flatten)]
     #[serde(flatten)]

@@ -9,19 +9,23 @@ use ebbtide::{
     prelude::*,
     vision::{
         Image, MaskRcnn, OpenedMaskRcnn,
-        data::{Detection, Photo},
+        data::{Detection, MOST_DETECTIONS, Photo},
     },
 };
 use serde::Serialize;
 
 use crate::{
-    choices::{DeviceChoice, Precision, image_size, within},
+    choices::{DeviceChoice, Precision, detection_count, image_size},
     figures::{print_json, rounded},
+    memory,
     output::{say, tell},
     predict_folder::{self, Drawings, PredictionFolder},
     predict_photos::{self, Listed},
     progress::Progress,
 };
+
+/// A photo that fills the cap with scores above this has more objects than the cap.
+const CONFIDENT: f32 = 0.5;
 
 /// Finds the objects in photos, and writes overlays, masks and COCO results
 ///
@@ -37,15 +41,18 @@ pub struct Predict {
     /// A model from `ebbtide train`, or a Mask R-CNN state dict of torchvision's (safetensors or .pth)
     #[arg(long, value_name = "FILE")]
     weights: PathBuf,
-    /// The folder for the results. Earlier predictions there are written over, and nothing else is
+    /// The folder for the results. One that holds earlier predictions is refused
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// Remove the earlier predictions in DIR, with their overlays and masks, once a photo has succeeded
+    #[arg(long)]
+    overwrite: bool,
     /// Keep the objects that score above this. A low one suits scoring the results
     #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = predict_folder::score)]
     min_score: f32,
-    /// The most objects in a photo
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = within(1, 4096))]
-    max_detections: usize,
+    /// The most objects in a photo [default: what suits the model's training data, and more where a photo has more]
+    #[arg(long, value_name = "N", value_parser = detection_count())]
+    max_detections: Option<usize>,
     #[command(flatten)]
     drawings: Drawings,
     /// The model's classes in the order of its labels [default: its own names]
@@ -88,19 +95,21 @@ impl Predict {
         if self.device == DeviceChoice::Dry {
             return Err(Error::invalid("the dry device computes nothing, so it cannot predict"));
         }
-        let photos = predict_photos::list(&self.photos, &PredictionFolder::picture_folders(&self.out))?;
+        let photos = predict_photos::list(&self.photos)?;
+        PredictionFolder::check(&self.out, self.overwrite, &photos)?;
         let device = self.device.open()?;
         let dtype = self.dtype.unwrap_or(Precision::usual_on(&device));
-        let opened = MaskRcnn::open(&self.weights, &device, |options| {
+        let mut opened = MaskRcnn::open(&self.weights, &device, |options| {
             let options = self.size.map_or(options, |size| options.size(size));
-            options.dtype(dtype.into()).min_score(self.min_score).most_detections(self.max_detections)
-        })?;
-        let mut folder = PredictionFolder::create(&self.out, self.classes(&opened)?, self.drawings)?;
+            options.dtype(dtype.into()).min_score(self.min_score)
+        })
+        .map_err(memory::advise_on_detecting)?;
+        let mut folder = PredictionFolder::create(&self.out, self.overwrite, self.classes(&opened)?, self.drawings)?;
 
         let (mut report, started) = (Report { device: device.name(), ..Report::default() }, Instant::now());
         let progress = Progress::new("photo", photos.len());
         for Listed { path, name } in &photos {
-            match detect(&opened.model, &device, path) {
+            match self.detect(&mut opened, &device, path) {
                 Ok((photo, detections)) => {
                     report.drawn += folder.add(name, photo, &detections)?;
                     report.detections += detections.len();
@@ -120,6 +129,28 @@ impl Predict {
             (report.photos > 0).then(|| folder.finish()).transpose()?.map(|path| path.display().to_string());
         report.seconds = rounded(started.elapsed().as_secs_f64(), 2);
         self.conclude(&report)
+    }
+
+    /// One photo at a time, so that no photo's result depends on its neighbours' sizes.
+    fn detect(&self, opened: &mut OpenedMaskRcnn, device: &Device, path: &Path) -> Result<(Photo, Vec<Detection>)> {
+        let photo = Photo::open_with(path, opened.contrast)?;
+        let images = [Image::from_photo(&photo, device)];
+        let mut most = self.max_detections.unwrap_or(opened.most_detections);
+        loop {
+            opened.model.set_most_detections(most);
+            let found = match opened.model.detect(&images) {
+                Ok(mut found) => found.remove(0),
+                Err(error @ Error::OutOfMemory(_)) => {
+                    return Err(Error::file(path, memory::advise_on_detecting(error)));
+                }
+                Err(error) => return Err(error),
+            };
+            let is_cut_off = found.get(most - 1).is_some_and(|last| last.score > CONFIDENT);
+            if !is_cut_off || self.max_detections.is_some() || most == MOST_DETECTIONS {
+                return Ok((photo, found));
+            }
+            most = MOST_DETECTIONS.min(2 * most);
+        }
     }
 
     fn classes(&self, opened: &OpenedMaskRcnn) -> Result<Vec<String>> {
@@ -154,15 +185,5 @@ impl Predict {
             0 => Ok(()),
             failed => Err(Error::invalid(format!("{failed} of {} photos failed", failed + photos))),
         }
-    }
-}
-
-/// One photo at a time, so that no photo's result depends on its neighbours' sizes.
-fn detect(model: &MaskRcnn, device: &Device, path: &Path) -> Result<(Photo, Vec<Detection>)> {
-    let photo = Photo::open(path)?;
-    match model.detect(&[Image::from_photo(&photo, device)]) {
-        Ok(mut found) => Ok((photo, found.remove(0))),
-        Err(error @ Error::OutOfMemory(_)) => Err(Error::file(path, error)),
-        Err(error) => Err(error),
     }
 }

@@ -1,7 +1,8 @@
 //! Where `predict` leaves its results.
 
 use std::{
-    fs,
+    fs::{self, File},
+    io,
     path::{Path, PathBuf},
     thread,
 };
@@ -16,7 +17,7 @@ use ebbtide::{
 };
 use serde_json::{Value, json};
 
-use crate::whole_file;
+use crate::{folder_lock, predict_photos::Listed, whole_file};
 
 const OVERLAYS: &str = "overlays";
 const MASKS: &str = "masks";
@@ -60,38 +61,51 @@ pub struct PredictionFolder {
     names: FileNames,
     results: ResultsWriter,
     photos: Vec<Value>,
+    _lock: File,
 }
 
 impl PredictionFolder {
-    pub fn picture_folders(path: &Path) -> [PathBuf; 2] {
-        [OVERLAYS, MASKS].map(|name| path.join(name))
+    /// The folders of overlays and masks, if `path` holds predictions.
+    pub fn pictures_in(path: &Path) -> Vec<PathBuf> {
+        read_version(&path.join(INDEX)).map_or(Vec::new(), |_| vec![path.join(OVERLAYS), path.join(MASKS)])
     }
 
-    pub fn create(path: &Path, classes: Vec<String>, drawings: Drawings) -> Result<Self> {
-        let version = read_version(&path.join(INDEX));
-        if let Some(version) = version.filter(|&version| version > VERSION) {
-            let cause =
-                format!("its format version is {version}, and this ebbtide writes {VERSION}: choose another --out");
-            return Err(Error::file(path.join(INDEX), cause));
-        }
-        let holds_predictions = version.is_some();
-        let taken = [OVERLAYS, MASKS, RESULTS, INDEX].into_iter().find(|name| path.join(name).exists());
-        if let Some(name) = taken.filter(|_| !holds_predictions) {
-            return Err(Error::file(path.join(name), "this is not from `ebbtide predict`: choose another --out"));
-        }
+    /// Whether predictions of these photos can go there, and lose nothing that was not given up.
+    pub fn check(path: &Path, overwrites: bool, photos: &[Listed]) -> Result<()> {
+        let first_of = |names: &[&str]| names.iter().map(|name| path.join(name)).find(|path| path.exists());
+        let refusal = match read_version(&path.join(INDEX)) {
+            None => first_of(&[OVERLAYS, MASKS, RESULTS, INDEX])
+                .map(|taken| (taken, "this is not from `ebbtide predict`".into())),
+            Some(version) if version > VERSION => {
+                Some((path.join(INDEX), format!("its format version is {version}, and this ebbtide writes {VERSION}")))
+            }
+            Some(_) if !overwrites => first_of(&[OVERLAYS, MASKS, RESULTS])
+                .map(|_| (path.into(), "it holds earlier predictions, which --overwrite removes".into())),
+            Some(_) => {
+                let folders: Vec<_> = Self::pictures_in(path).iter().flat_map(|folder| folder.canonicalize()).collect();
+                let is_picture = |real: PathBuf| folders.iter().any(|folder| real.starts_with(folder));
+                let doomed = photos.iter().find(|photo| photo.path.canonicalize().is_ok_and(is_picture));
+                doomed.map(|photo| (photo.path.clone(), "--overwrite would remove this photo".into()))
+            }
+        };
+        refusal.map_or(Ok(()), |(path, cause)| Err(Error::file(path, format!("{cause}: choose another --out"))))
+    }
+
+    /// Earlier predictions stay until the first photo is added.
+    pub fn create(path: &Path, overwrites: bool, classes: Vec<String>, drawings: Drawings) -> Result<Self> {
         make_folder(path)?;
+        let _lock = folder_lock::take(path, "another ebbtide is writing here")?;
+        // Another may have come and gone while the model was read.
+        Self::check(path, overwrites, &[])?;
         let results = ResultsWriter::create(path.join(RESULTS), &classes)?;
-        let folder =
-            Self { path: path.into(), classes, drawings, names: FileNames::default(), results, photos: vec![] };
-        if !holds_predictions {
-            // A run that is cut short can then be repeated.
-            folder.write_index()?;
-        }
-        Ok(folder)
+        Ok(Self { path: path.into(), classes, drawings, names: FileNames::default(), results, photos: vec![], _lock })
     }
 
     /// Takes the detections best first, and gives the number that score enough to be drawn.
     pub fn add(&mut self, name: &str, photo: Photo, detections: &[Detection]) -> Result<usize> {
+        if self.photos.is_empty() {
+            self.clear()?;
+        }
         let (id, stem, size) = (self.photos.len() as u64 + 1, self.names.stem(name), photo.size());
         let Drawings { draw_score, masks, no_overlays } = self.drawings;
         let drawn = &detections[..detections.partition_point(|detection| detection.score > draw_score)];
@@ -134,6 +148,18 @@ impl PredictionFolder {
         Ok(self.path.join(RESULTS))
     }
 
+    /// The results go first, so that they never lie beside another run's pictures. The empty index marks the folder as
+    /// one of predictions, should this run be cut short.
+    fn clear(&self) -> Result<()> {
+        let remove = |name: &str, remove: fn(&Path) -> io::Result<()>| {
+            let path = self.path.join(name);
+            if path.exists() { remove(&path).map_err(|cause| Error::file(&path, cause)) } else { Ok(()) }
+        };
+        remove(RESULTS, |path| fs::remove_file(path))?;
+        self.write_index()?;
+        [OVERLAYS, MASKS].into_iter().try_for_each(|name| remove(name, remove_pictures))
+    }
+
     /// A COCO file without annotations, so that COCO's tools can load the results against it.
     fn write_index(&self) -> Result<()> {
         let category = |(name, id): (&String, usize)| json!({"id": id, "name": name});
@@ -155,10 +181,23 @@ fn make_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).map_err(|cause| Error::file(path, format!("cannot make this folder: {cause}")))
 }
 
+/// Leaves what `predict` cannot have written.
+fn remove_pictures(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let (is_folder, path) = entry.and_then(|entry| Ok((entry.file_type()?.is_dir(), entry.path())))?;
+        if is_folder {
+            remove_pictures(&path)?;
+        } else if path.extension().is_some_and(|extension| extension == "png") {
+            fs::remove_file(path)?;
+        }
+    }
+    // This fails if anything is left in it.
+    fs::remove_dir(folder).ok();
+    Ok(())
+}
+
 fn save_each_mask(detections: &[Detection], folder: &Path) -> Result<()> {
     make_folder(folder)?;
-    let mut paths = (1_usize..).map(|number| folder.join(format!("{number}.png")));
-    detections.iter().zip(&mut paths).try_for_each(|(detection, path)| save_mask(&detection.mask(), path))?;
-    // An earlier run may have found more.
-    paths.take_while(|path| path.exists()).try_for_each(|path| fs::remove_file(&path).map_err(|e| Error::file(path, e)))
+    let paths = (1_usize..).map(|number| folder.join(format!("{number}.png")));
+    Ok(detections.iter().zip(paths).try_for_each(|(detection, path)| save_mask(&detection.mask(), path))?)
 }

@@ -8,6 +8,8 @@ use std::{
 
 use ebbtide::{Error, Result};
 
+use crate::{predict_folder::PredictionFolder, run_folder::RunFolder};
+
 const EXTENSIONS: [&str; 8] = ["jpg", "jpeg", "jfif", "png", "tif", "tiff", "bmp", "webp"];
 
 pub struct Listed {
@@ -16,14 +18,14 @@ pub struct Listed {
     pub name: String,
 }
 
-/// Files are taken as they are. Folders are searched in the order of their names, less what is hidden or `left_out`.
-pub fn list(arguments: &[PathBuf], left_out: &[PathBuf]) -> Result<Vec<Listed>> {
-    let left_out: Vec<_> = left_out.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
+/// Files are taken as they are. Folders are searched in the order of their names, less what is hidden and the
+/// pictures that `predict` or `train` has drawn.
+pub fn list(arguments: &[PathBuf]) -> Result<Vec<Listed>> {
     let mut photos = Vec::<Listed>::new();
     for argument in arguments {
         let (mut paths, mut base) = (Vec::new(), argument.as_path());
         if argument.is_dir() {
-            search(argument, &left_out, &mut paths).map_err(|cause| Error::file(argument, cause))?;
+            search(argument, &mut paths).map_err(|cause| Error::file(argument, cause))?;
         } else {
             base = argument.parent().unwrap_or(Path::new(""));
             paths.push(argument.clone());
@@ -46,19 +48,19 @@ pub fn list(arguments: &[PathBuf], left_out: &[PathBuf]) -> Result<Vec<Listed>> 
     Ok(photos)
 }
 
-fn search(folder: &Path, left_out: &[PathBuf], found: &mut Vec<PathBuf>) -> io::Result<()> {
+fn search(folder: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     entries.sort_by_key(fs::DirEntry::file_name);
+    let mut drawn = PredictionFolder::pictures_in(folder);
+    drawn.extend(RunFolder::pictures_in(folder));
     for entry in entries {
         let path = entry.path();
         // A link to a folder is not followed: it could lead round in a circle.
         if !entry.file_type()?.is_dir() {
             let extension = path.extension().unwrap_or_default();
             found.extend(EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)).then_some(path));
-        } else if !path.canonicalize().is_ok_and(|real| left_out.contains(&real))
-            && search(&path, left_out, found).is_err()
-        {
+        } else if !drawn.contains(&path) && search(&path, found).is_err() {
             // It fails again when it is opened as a photo, and is reported with those.
             found.push(path);
         }

@@ -10,7 +10,7 @@ use ebbtide::{
 use serde::Serialize;
 
 use crate::{
-    choices::{Precision, batch_size, image_size, within},
+    choices::{OptimizerChoice, Precision, batch_size, image_size, within},
     supervised,
 };
 
@@ -23,7 +23,7 @@ const LEAST_RESNET_SIZE: usize = 33;
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Model {
-    /// With frozen batch norm, and SGD with momentum
+    /// With frozen batch norm
     MaskRcnn,
     /// A classifier with training batch norm, and SGD with momentum. By default 256 images of 224 px
     Resnet50,
@@ -51,6 +51,10 @@ pub struct Workload {
     /// The precision of the activations
     #[arg(long, default_value = "f32")]
     pub dtype: Precision,
+    /// Mask R-CNN's optimiser [default: sgd]
+    #[arg(long)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    optimizer: Option<OptimizerChoice>,
     /// For predictions alone: the batch's mask RoIs [default: the most possible, 128 an image]
     #[arg(long, value_name = "N")]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,14 +76,14 @@ pub struct Step {
 struct Detector {
     model: MaskRcnn,
     batch: Batch,
-    optimizer: Sgd,
+    optimizer: Box<dyn Optimizer>,
     generator: Generator,
 }
 
 impl Workload {
     pub fn check(&self) -> Result<()> {
-        if self.model != Model::MaskRcnn && self.objects.or(self.mask_rois).is_some() {
-            return Err(Error::invalid("--objects and --mask-rois are for --model mask-rcnn"));
+        if self.model != Model::MaskRcnn && (self.objects.or(self.mask_rois).is_some() || self.optimizer.is_some()) {
+            return Err(Error::invalid("--objects, --optimizer and --mask-rois are for --model mask-rcnn"));
         }
         if self.model == Model::Resnet50 && self.size < LEAST_RESNET_SIZE {
             return Err(Error::invalid(format!(
@@ -140,7 +144,7 @@ impl Workload {
         // Masks are drawn on the host, and weigh next to nothing on the device.
         let objects = if device.kind() == DeviceKind::Dry { self.objects().min(1) } else { self.objects() };
         let batch = scope("batch", || Batch::random(self.batch, self.size, objects, CLASSES, &mut generator, device));
-        Detector { model, batch, optimizer: Sgd::new(1e-4).momentum(0.9).weight_decay(1e-4), generator }
+        Detector { model, batch, optimizer: self.optimizer.unwrap_or(OptimizerChoice::Sgd).build(1e-4), generator }
     }
 
     /// What the functions of [`plan`] take.

@@ -143,7 +143,10 @@ fn refusals_name_their_cause() {
         ("bench --device dry --micro-batch auto", "needs --budget"),
         ("bench --device dry --micro-batch 0", "from 1 up"),
         ("bench --device dry --budget 5", "like 4GiB"),
-        ("bench --device dry --budget 2GiB", "micro-batches"),
+        (
+            "bench --device dry --budget 2GiB",
+            "Try --micro-batch auto, a larger --budget, --dtype bf16, a smaller --batch",
+        ),
         ("bench --device dry --budget 1MiB", "out of memory"),
         ("bench --device dry --budget 100MiB --micro-batch auto", "out of memory"),
         ("bench --device dry --timeline step.png", ".svg or .json"),
@@ -167,7 +170,7 @@ fn refusals_name_their_cause() {
 
 #[test]
 fn a_plan_agrees_with_the_bench() {
-    let plan = json("plan --dtype bf16 --mask-rois 420 --card 8GiB");
+    let plan = json("plan --optimizer sgd --mask-rois 420 --card 8GiB");
     let modes = plan["modes"].as_array().unwrap();
     let column = |key| Vec::from_iter(modes.iter().map(|mode| number(mode, key)));
     assert_eq!(
@@ -189,6 +192,17 @@ fn a_plan_agrees_with_the_bench() {
     }
     let passes = |gib: f64| ebbtide(&format!("{DRY} --budget {gib}GiB")).output().unwrap().status.success();
     assert!(passes(peaks[3] + 0.001) && !passes(peaks[3] - 0.001));
+}
+
+#[test]
+fn a_plan_has_the_defaults_of_train() {
+    let plan = |flags: &str| json(&format!("plan --batch 2 --size 64 --card 1MiB {flags}"));
+    let (default, plain_gib) = (plan(""), |plan: &Value| number(&plan["modes"][1], "peak_reserved_gib"));
+    assert_eq!([&default["config"]["dtype"], &default["config"]["optimizer"]], ["bf16", "adamw"]);
+    // AdamW keeps one more value than SGD for each of 44 million weights.
+    let more = plain_gib(&default) - plain_gib(&plan("--optimizer sgd"));
+    assert!((0.13..0.2).contains(&more), "{more}");
+    assert!(plan("--model resnet50")["config"]["optimizer"].is_null());
 }
 
 #[test]

@@ -70,6 +70,12 @@ impl Place {
         self.model.detect(&[Image::from_photo(photo, &Device::cpu().unwrap())]).unwrap().remove(0)
     }
 
+    /// Changes the parameter whose name ends so.
+    fn set(&self, name: &str, change: impl FnOnce(Tensor) -> Tensor) {
+        let (_, param) = self.model.parameters().into_iter().find(|(own, _)| own.ends_with(name)).unwrap();
+        param.set(change(param.tensor().detach())).unwrap();
+    }
+
     /// The paths of all files under a folder, from there.
     fn files(&self, name: &str) -> Vec<String> {
         fn walk(path: &Path) -> Vec<PathBuf> {
@@ -137,7 +143,7 @@ fn every_file_stays_inside_the_folder_under_a_name_of_its_own() {
     let place = Place::new();
     let photos = ["in/a.jpg", "in/a.png", "in/sub/A.png", r"in/x\..\..\..\b.png"];
     photos.iter().for_each(|name| drop(place.photo(name, [40, 30])));
-    let arguments = "in --out in/out --masks each --draw-score 0 --max-detections";
+    let arguments = "in --out in/out --overwrite --masks each --draw-score 0 --max-detections";
     // The second run neither takes the first one's pictures for photos, nor leaves its second masks behind.
     for most in [2, 1] {
         assert_eq!(place.predict(&format!("{arguments} {most}"), 0).0["photos"], 4);
@@ -148,6 +154,65 @@ fn every_file_stays_inside_the_folder_under_a_name_of_its_own() {
     let mut expected: Vec<_> = written.concat().into_iter().chain(others.map(String::from)).collect();
     expected.sort();
     assert_eq!(place.files(""), expected);
+}
+
+#[test]
+fn earlier_predictions_are_replaced_only_when_asked_and_then_whole() {
+    let place = Place::new();
+    ["a.png", "b.png"].iter().for_each(|name| drop(place.photo(name, [40, 30])));
+    place.predict("a.png --out out --masks each --draw-score 0 --max-detections 2", 0);
+    fs::write(place.path("out/masks/notes.txt"), "mine").unwrap();
+    let state = || (place.files("out"), place.json("out/results.json"));
+    let earlier = state();
+    assert!(place.predict("b.png --out out", 1).1.contains("out: it holds earlier predictions, which --overwrite"));
+    assert!(place.predict("out/overlays --out out --overwrite", 1).1.contains("--overwrite would remove this photo"));
+    assert_eq!(state(), earlier);
+    place.predict("b.png --out out --overwrite", 0);
+    assert_eq!(place.files("out"), ["masks/b.png", "masks/notes.txt", "overlays/b.png", "photos.json", "results.json"]);
+
+    // What a run leaves that is cut short.
+    fs::remove_file(place.path("out/results.json")).unwrap();
+    assert!(place.predict("a.png --out out", 1).1.contains("it holds earlier predictions"));
+}
+
+#[test]
+fn what_ebbtide_has_drawn_is_not_taken_for_photos() {
+    let place = Place::new();
+    ["in/a.png", "in/masks/mine.png", "in/run/samples/0.png"].iter().for_each(|name| drop(place.photo(name, [40, 30])));
+    fs::write(place.path("in/run/settings.json"), r#"{"run_format_version": 1}"#).unwrap();
+    for out in ["in/first", "in/second", "third"] {
+        assert_eq!(place.predict(&format!("in --out {out} --max-detections 1"), 0).0["photos"], 2);
+    }
+}
+
+#[test]
+fn the_cap_is_the_models_own_and_rises_for_a_photo_that_fills_it() {
+    let mut place = Place::new();
+    place.model = MaskRcnn::new(place.model.options().size(128), &mut Init::new(&Device::cpu().unwrap(), 1));
+    let photo = place.photo("a.png", [96, 96]);
+    let count = |place: &Place, flags: &str| {
+        place.model.save_model(place.path("model.safetensors"), &CLASSES.map(String::from)).unwrap();
+        place.predict(&format!("a.png --out out --overwrite --no-overlays{flags}"), 0).0["detections"].take()
+    };
+    place.model.set_most_detections(120);
+    assert_eq!([count(&place, ""), count(&place, " --max-detections 110")], [120, 110]);
+
+    place.set("cls_score.bias", |_| Tensor::from_slice(&[0.0_f32, 5.0, 0.0], [3], &Device::cpu().unwrap()));
+    place.model.set_most_detections(400);
+    let sure = place.detect(&photo).len();
+    assert!((101..400).contains(&sure), "{sure}");
+    place.model.set_most_detections(100);
+    assert_eq!([count(&place, ""), count(&place, " --max-detections 100")], [sure, 100]);
+}
+
+#[test]
+fn outputs_that_are_not_finite_are_a_failure() {
+    let place = Place::new();
+    place.photo("a.png", [40, 30]);
+    ["fc7.weight", "cls_score.weight"].iter().for_each(|name| place.set(name, |weight| weight * 1e25));
+    place.model.save_model(place.path("model.safetensors"), &CLASSES.map(String::from)).unwrap();
+    assert!(place.predict("a.png --out out", 1).1.contains("a.png: the model's outputs are not finite"));
+    assert!(place.files("out").is_empty());
 }
 
 #[test]
@@ -164,7 +229,7 @@ fn an_earlier_folder_is_known_by_its_version() {
     ] {
         index["info"]["predict_format_version"] = version;
         fs::write(place.path("out/photos.json"), format!("{index:#}")).unwrap();
-        let (_, errors) = place.predict("a.png --out out", status);
+        let (_, errors) = place.predict("a.png --out out --overwrite", status);
         assert!(errors.contains(cause), "{errors}");
         assert_eq!(place.json("out/photos.json"), index);
     }
@@ -178,7 +243,7 @@ fn a_run_in_which_every_photo_fails_keeps_the_earlier_results() {
     let state = || (place.files("out"), ["out/photos.json", "out/results.json"].map(|file| place.json(file)));
     let earlier = state();
     fs::write(place.path("b.png"), "no picture").unwrap();
-    assert!(place.predict("b.png --out out", 1).1.contains("1 of 1 photos failed"));
+    assert!(place.predict("b.png --out out --overwrite", 1).1.contains("1 of 1 photos failed"));
     assert_eq!(state(), earlier);
 }
 
@@ -209,7 +274,7 @@ fn a_48_megapixel_photo_takes_under_a_gib_more() {
     let place = Place::new();
     let peak_kib = |size| {
         place.photo("photo.png", size);
-        let mut command = place.command("photo.png --out out --draw-score 0");
+        let mut command = place.command("photo.png --out out --overwrite --draw-score 0");
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let mut peak = 0;
         while child.try_wait().unwrap().is_none() {

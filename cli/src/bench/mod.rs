@@ -13,9 +13,9 @@ use report::{Outcome, Report, Times};
 use serde::Serialize;
 
 use crate::{
-    choices::{DeviceChoice, step_count},
+    choices::{DeviceChoice, Precision, step_count},
     figures::print_json,
-    memory::MemoryArgs,
+    memory::{self, MemoryArgs},
     progress::Progress,
     workload::{Model, Step, Workload},
 };
@@ -76,6 +76,15 @@ fn timeline_file(text: &str) -> Result<PathBuf, &'static str> {
 
 impl Bench {
     pub fn run(&self) -> Result<()> {
+        let mut remedies = self.memory.remedies();
+        remedies.extend((self.workload.dtype == Precision::F32).then_some("--dtype bf16"));
+        remedies.extend(["a smaller --batch", "a smaller --size", "another --device"]);
+        // Detection takes no flag about the batch.
+        remedies.retain(|remedy| !(self.inference && remedy.contains("batch")));
+        self.bench().map_err(|error| memory::advise(error, &remedies))
+    }
+
+    fn bench(&self) -> Result<()> {
         let started = Instant::now();
         self.workload.check()?;
         if self.workload.mask_rois.is_some() && self.device != DeviceChoice::Dry {
@@ -159,7 +168,7 @@ impl Bench {
     }
 
     fn mode(&self) -> &'static str {
-        match (self.inference, self.checkpoint, self.memory.budget) {
+        match (self.inference, self.checkpoint, self.memory.budget()) {
             (true, ..) => "inference",
             (_, true, _) => "checkpointed",
             (.., Some(_)) => "budgeted",

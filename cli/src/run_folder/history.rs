@@ -33,7 +33,7 @@ pub struct Step {
     pub data_wait_s: f64,
 }
 
-/// A step whose loss was not finite.
+/// A step whose loss or gradients were not finite.
 #[derive(Serialize, Deserialize)]
 pub struct Skip {
     pub step: usize,
@@ -43,7 +43,7 @@ pub struct Skip {
 }
 
 /// An AP is `None` where there were no objects to find.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Score {
     pub step: usize,
     pub time: f64,
@@ -53,6 +53,10 @@ pub struct Score {
     pub mask_ap50: Option<f64>,
     pub box_ap_by_class: Vec<Option<f64>>,
     pub mask_ap_by_class: Vec<Option<f64>>,
+    /// This and the next are absent from older logs.
+    pub max_detections: Option<usize>,
+    /// Whether its model became the best one.
+    pub is_best: Option<bool>,
 }
 
 /// In seconds, to the millisecond.
@@ -68,7 +72,7 @@ impl Record {
 }
 
 impl Score {
-    pub fn new(step: usize, scores: &Scores) -> Self {
+    pub fn new(step: usize, scores: &Scores, max_detections: usize) -> Self {
         let known = |ap: f64| (ap >= 0.0).then_some(ap);
         Self {
             step,
@@ -79,6 +83,8 @@ impl Score {
             mask_ap50: known(scores.mask_ap50),
             box_ap_by_class: scores.box_ap_by_class.clone(),
             mask_ap_by_class: scores.mask_ap_by_class.clone(),
+            max_detections: Some(max_detections),
+            is_best: None,
         }
     }
 
@@ -115,7 +121,9 @@ impl History {
     }
 
     pub fn best(&self) -> Option<&Score> {
-        self.scores().reduce(|best, score| if score.beats(best) { score } else { best })
+        self.scores().fold(None, |best, score| {
+            if score.is_best.unwrap_or_else(|| best.is_none_or(|best| score.beats(best))) { Some(score) } else { best }
+        })
     }
 
     pub fn skips(&self) -> usize {

@@ -7,7 +7,7 @@ mod plots;
 mod table;
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     io::Read,
     path::{Path, PathBuf},
 };
@@ -20,7 +20,7 @@ pub use history::{History, Record, Score, Skip, Step, unix_time};
 pub use journal::Journal;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::whole_file;
+use crate::{folder_lock, whole_file};
 
 /// Of the folder as a whole: the settings, the log and the position in the saved state.
 const VERSION: u32 = 1;
@@ -28,11 +28,13 @@ const MOST_SETTINGS_BYTES: u64 = 16 << 20;
 const LEAST_SCORE_DRAWN: f32 = 0.5;
 
 const SETTINGS: &str = "settings.json";
+const SPLIT: &str = "split.json";
 const LOG: &str = "log.jsonl";
 const EVENTS: &str = "events.out.tfevents.ebbtide";
 const STATE: &str = "state.safetensors";
 const MODEL: &str = "model.safetensors";
 const BEST: &str = "best.safetensors";
+const UNCONFIRMED: &str = "unconfirmed.safetensors";
 const LOSS_CURVES: &str = "losses.svg";
 const AP_CURVES: &str = "ap.svg";
 const CLASS_BARS: &str = "ap_by_class.svg";
@@ -63,7 +65,9 @@ impl RunFolder {
         writable.map_err(|cause| Error::file(path, format!("cannot write the run here: {cause}")))?;
         let folder = Self::lock(path)?;
         if folder.read_settings::<Anything>().is_err() {
-            if let Some(name) = RESULTS.into_iter().chain([SETTINGS, LOG, EVENTS]).find(|name| folder.holds(name)) {
+            if let Some(name) =
+                RESULTS.into_iter().chain([SETTINGS, SPLIT, LOG, EVENTS]).find(|name| folder.holds(name))
+            {
                 return Err(Error::file(path.join(name), "a run would overwrite this: choose another --out"));
             }
         } else if Self::has_begun(path) {
@@ -111,6 +115,15 @@ impl RunFolder {
         self.path.join(BEST)
     }
 
+    pub fn unconfirmed_path(&self) -> PathBuf {
+        self.path.join(UNCONFIRMED)
+    }
+
+    /// The folder of drawn samples, if `path` holds a run.
+    pub fn pictures_in(path: &Path) -> Option<PathBuf> {
+        Self::to_read(path).read_settings::<Anything>().ok().map(|_| path.join(SAMPLES))
+    }
+
     pub fn read_settings<T: DeserializeOwned>(&self) -> Result<T> {
         let (path, mut text) = (self.path.join(SETTINGS), Vec::new());
         let read = File::open(&path).and_then(|file| file.take(MOST_SETTINGS_BYTES).read_to_end(&mut text));
@@ -127,6 +140,19 @@ impl RunFolder {
     pub fn write_settings(&self, settings: &impl Serialize) -> Result<()> {
         let text = serde_json::to_string_pretty(&Versioned { run_format_version: VERSION, contents: settings });
         self.write(SETTINGS, &(text.expect("settings are plain data") + "\n"))
+    }
+
+    pub fn read_split<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let path = self.path.join(SPLIT);
+        let read = || {
+            let text = fs::read(&path).map_err(|cause| Error::file(&path, cause))?;
+            serde_json::from_slice(&text).map_err(|cause| Error::file(&path, format!("it is damaged: {cause}")))
+        };
+        self.holds(SPLIT).then(read).transpose()
+    }
+
+    pub fn write_split(&self, split: &impl Serialize) -> Result<()> {
+        self.write(SPLIT, &(serde_json::to_string(split).expect("a split is plain data") + "\n"))
     }
 
     /// The log and the events, without what came after `step`.
@@ -155,12 +181,7 @@ impl RunFolder {
     }
 
     fn lock(path: &Path) -> Result<Self> {
-        let lock = File::open(path).map_err(|cause| Error::file(path, cause))?;
-        // Some network file systems have no locks, and a run there goes without.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::file(path, "another ebbtide is training here"));
-        }
-        Ok(Self { path: path.into(), _lock: Some(lock) })
+        Ok(Self { path: path.into(), _lock: Some(folder_lock::take(path, "another ebbtide is training here")?) })
     }
 
     fn holds(&self, name: &str) -> bool {

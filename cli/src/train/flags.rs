@@ -2,8 +2,8 @@
 
 use clap::Args;
 
-use super::recipe::{Backbone, OptimizerChoice, Recipe};
-use crate::choices::{Precision, batch_size, image_size, step_count, within};
+use super::recipe::{Backbone, Recipe};
+use crate::choices::{OptimizerChoice, Precision, batch_size, detection_count, image_size, step_count, within};
 
 #[derive(Args)]
 #[command(next_help_heading = "Recipe")]
@@ -54,12 +54,15 @@ pub struct RecipeFlags {
     /// Fine-tune this Mask R-CNN: a model of ebbtide's, or a state dict of torchvision's
     #[arg(long, value_name = "FILE", conflicts_with_all = ["backbone", "backbone_weights", "channels"])]
     weights: Option<String>,
-    /// Save every N steps, and at the end [default: 1000]
+    /// Save every N steps, and at the end [default: a tenth of the steps, at most 1000]
     #[arg(long, value_name = "N", value_parser = step_count())]
     save_every: Option<usize>,
-    /// Save and score every N steps, and at the end [default: 1000]
+    /// Save and score every N steps, and at the end [default: a tenth of the steps]
     #[arg(long, value_name = "N", value_parser = step_count())]
     eval_every: Option<usize>,
+    /// The most detections in a photo [default: 100, or twice the most objects in a photo if one has over 100]
+    #[arg(long, value_name = "N", value_parser = detection_count())]
+    max_detections: Option<usize>,
 }
 
 impl RecipeFlags {
@@ -87,8 +90,9 @@ impl RecipeFlags {
             backbone_weights: self.backbone_weights.clone().or(base.backbone_weights),
             channels: self.channels.or(base.channels),
             weights: self.weights.clone().or(base.weights),
-            save_every: self.save_every.unwrap_or(base.save_every),
-            eval_every: self.eval_every.unwrap_or(base.eval_every),
+            save_every: self.save_every.or(base.save_every),
+            eval_every: self.eval_every.or(base.eval_every),
+            max_detections: self.max_detections.or(base.max_detections),
         }
     }
 
@@ -111,8 +115,9 @@ impl RecipeFlags {
             backbone_weights: backbone.and_then(Backbone::imagenet_weights).map(String::from),
             channels: backbone.map(|_| 256),
             weights: None,
-            save_every: 1000,
-            eval_every: 1000,
+            save_every: None,
+            eval_every: None,
+            max_detections: None,
         }
     }
 }

@@ -4,30 +4,35 @@ mod flags;
 mod ranks;
 mod recipe;
 mod report;
+mod set;
+mod sets;
 mod settings;
 mod signals;
+mod soundness;
 mod splitter;
 mod trainer;
 mod training_loop;
+mod validator;
 
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ebbtide::{Error, Result, parallel::World};
+use ebbtide::{Error, Result, parallel::World, vision::data::Dataset};
 use flags::RecipeFlags;
 use ranks::RankArgs;
-use report::Report;
-use settings::Settings;
+use sets::{Sets, Sources};
+pub use settings::Settings;
 use signals::StopRequest;
 use splitter::Splitter;
 use trainer::Trainer;
 use training_loop::TrainingLoop;
+use validator::Validator;
 
 use crate::{
-    choices::{DeviceChoice, step_count},
+    choices::{DeviceChoice, Precision, step_count},
     data::DataArgs,
     figures::print_json,
-    memory::MemoryArgs,
+    memory::{self, MemoryArgs},
     output::{note, tell},
     run_folder::RunFolder,
 };
@@ -50,6 +55,9 @@ pub struct Train {
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "always")]
     #[arg(overrides_with = "resume")]
     resume: Option<Resume>,
+    /// Resume though labels have been edited since, and go on with the new ones
+    #[arg(long, requires = "resume")]
+    allow_edited_labels: bool,
     /// Save and stop at this step, to go on later with --resume
     #[arg(long, value_name = "STEP", value_parser = step_count())]
     stop_at: Option<usize>,
@@ -99,11 +107,13 @@ impl Train {
         let earlier: Option<Settings> =
             existing.as_ref().filter(|_| resumes).map(RunFolder::read_settings).transpose()?;
         world.barrier()?;
-        let seed = earlier.as_ref().map_or(self.recipe.seed(), |earlier| earlier.recipe.seed);
-        let (train, valid) = self.data.open_for_training(seed, Some(Default::default()))?;
-        let recipe = self.recipe.over(earlier.as_ref().map(|earlier| &earlier.recipe), train.len());
-        let settings = Settings::new(recipe, &self.data.data, &*train, &*valid);
-        let Settings { recipe, classes, .. } = &settings;
+        let data =
+            earlier.as_ref().map_or_else(|| Ok(self.data.clone()), |earlier| earlier.resumed_data(&self.data))?;
+        let sets = self.open_sets(&data, earlier.as_ref().zip(existing.as_ref()))?;
+        let recipe = self.recipe.over(earlier.as_ref().map(|earlier| &earlier.recipe), sets.train.len());
+        let memory = earlier.as_ref().map_or(self.memory, |earlier| self.memory.over(earlier.memory));
+        let settings = Settings::new(recipe, memory, &data, &sets);
+        let recipe = &settings.recipe;
         recipe.check().map_err(Error::invalid)?;
         if recipe.batch < world.size() {
             let (batch, ranks) = (recipe.batch, world.size());
@@ -114,30 +124,60 @@ impl Train {
         if let Some(earlier) = &earlier {
             settings.check_continues(earlier)?;
         }
-        let (folder, device) = (existing.map_or_else(|| self.open_folder(world, resumes), Ok)?, world.device());
-        let ranks = if world.size() > 1 { format!(", as {} ranks", world.size()) } else { String::new() };
-        note!("training on {}{ranks}: {} photos, {} classes", device.name(), train.len(), classes.len());
+        let folder = existing.map_or_else(|| self.open_folder(world, resumes), Ok)?;
 
-        let splitter = Splitter::new(self.memory, recipe, world)?;
-        let mut trainer = ranks::rank_0_first(world, || Trainer::new(recipe, train, &folder, splitter, world))?;
+        let mut remedies = memory.remedies();
+        remedies.extend((recipe.precision_on(world.device()) == Precision::F32).then_some("--dtype bf16"));
+        remedies.extend(["a new run with a smaller --size", "one with a smaller --backbone"]);
+        self.go_on(world, &settings, &data, &sets, &folder).map_err(|error| memory::advise(error, &remedies))
+    }
+
+    fn open_sets(&self, data: &DataArgs, earlier: Option<(&Settings, &RunFolder)>) -> Result<Sets> {
+        let sources = Sources::open(data, earlier.map(|(settings, _)| settings.contrast))?;
+        let Some((settings, folder)) = earlier else { return sources.divide(self.recipe.seed()) };
+        settings.check_classes(sources.classes())?;
+        let Some(split) = folder.read_split()? else {
+            note!("warning: this run has no list of its photos, so their order and their labels are taken on trust");
+            return sources.divide(settings.recipe.seed);
+        };
+        sources.restore(&split, self.allow_edited_labels)
+    }
+
+    /// From the folder's last save, or from step 0.
+    fn go_on(
+        &self,
+        world: &World,
+        settings: &Settings,
+        data: &DataArgs,
+        sets: &Sets,
+        folder: &RunFolder,
+    ) -> Result<Option<StopRequest>> {
+        let Settings { recipe, classes, train_photos, .. } = settings;
+        let ranks = if world.size() > 1 { format!(", as {} ranks", world.size()) } else { String::new() };
+        note!("training on {}{ranks}: {train_photos} photos, {} classes", world.device().name(), classes.len());
+
+        let splitter = Splitter::new(settings.memory, recipe, world)?;
+        let mut trainer = ranks::rank_0_first(world, || Trainer::new(recipe, sets, folder, splitter, world))?;
         let stop = StopRequest::listen()?;
-        ranks::align(world, &trainer, recipe)?;
+        ranks::align(world, &trainer, recipe, &sets.train)?;
         if world.rank() > 0 {
             ranks::follow(world, &mut trainer, &stop)?;
             return Ok((trainer.step < recipe.steps).then_some(stop));
         }
-        folder.write_settings(&settings)?;
-        let mut training = TrainingLoop::new(trainer, recipe, &*valid, &folder, &stop)?;
+        folder.write_settings(settings)?;
+        folder.write_split(&sets.split())?;
+        let validator = Validator::new(sets, data, recipe, folder, &stop)?;
+        let mut training = TrainingLoop::new(trainer, recipe, validator, folder, &stop)?;
         training.run(self.stop_at)?;
 
-        let report = Report::new(training.history(), training.step(), recipe.steps, training.micro_batch(), world);
+        let report = training.report();
         if self.json {
             print_json(&report);
         } else {
-            report.print(&folder);
+            report.print(folder);
         }
         if !report.finished {
-            tell!("stopped and saved at step {} of {}: add --resume to go on", training.step(), recipe.steps);
+            tell!("stopped and saved at step {} of {}: add --resume to go on", report.step, recipe.steps);
         }
         drop(training);
         Ok((!report.finished).then_some(stop))

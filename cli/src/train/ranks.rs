@@ -9,7 +9,7 @@ use ebbtide::{
     prelude::*,
 };
 
-use super::{recipe::Recipe, signals::StopRequest, trainer::Trainer};
+use super::{recipe::Recipe, set::Set, signals::StopRequest, trainer::Trainer};
 use crate::{
     choices::{DeviceChoice, within},
     output,
@@ -54,12 +54,12 @@ pub fn rank_0_first<T>(world: &World, work: impl FnOnce() -> Result<T>) -> Resul
 }
 
 /// Gives all ranks rank 0's weights, and checks that they have read the same run.
-pub fn align(world: &World, trainer: &Trainer<'_>, recipe: &Recipe) -> Result<()> {
+pub fn align(world: &World, trainer: &Trainer<'_>, recipe: &Recipe, train: &Set) -> Result<()> {
     if world.size() == 1 {
         return Ok(());
     }
     let run =
-        serde_json::json!([recipe, recipe.precision_on(world.device()), trainer.step, trainer.photos]).to_string();
+        serde_json::json!([recipe, recipe.precision_on(world.device()), trainer.step, train.checksum()]).to_string();
     let own = crc32c::crc32c(run.as_bytes()) as i32;
     let first = Param::state(Tensor::from_slice(&[own], [1], world.device()));
     world.broadcast(&first)?;

@@ -7,13 +7,20 @@ use ebbtide::{
     Result,
     prelude::*,
     vision::{
-        self, Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions,
-        data::{LoaderOptions, Resize},
+        self, Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
+        data::{Dataset, LoaderOptions, MOST_DETECTIONS, Resize, detections_for},
     },
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{choices::Precision, output::note};
+use super::sets::Sets;
+use crate::{
+    choices::{OptimizerChoice, Precision},
+    output::note,
+};
+
+const SAVES_IN_A_RUN: usize = 10;
+const MOST_STEPS_UNSAVED: usize = 1000;
 
 const NEEDS_MOBILENET_WEIGHTS: &str = "--backbone mobilenet-v3 needs --backbone-weights. For ImageNet's, download \
     https://download.pytorch.org/models/mobilenet_v3_large-5c1a4163.pth and give its path. To train from scratch, give `none`";
@@ -36,8 +43,11 @@ pub struct Recipe {
     pub backbone_weights: Option<String>,
     pub channels: Option<usize>,
     pub weights: Option<String>,
-    pub save_every: usize,
-    pub eval_every: usize,
+    /// `None` follows the steps, here and below.
+    pub save_every: Option<usize>,
+    pub eval_every: Option<usize>,
+    /// `None` follows the data.
+    pub max_detections: Option<usize>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
@@ -70,25 +80,6 @@ impl Backbone {
     }
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum OptimizerChoice {
-    /// With a weight decay of 0.05
-    Adamw,
-    /// With a momentum of 0.9 and a weight decay of 0.0001
-    Sgd,
-}
-
-impl OptimizerChoice {
-    pub fn usual_lr(self, batch: usize) -> f32 {
-        match self {
-            Self::Adamw => 4e-4,
-            // The paper's 0.02 for 16 images, scaled in line with the batch.
-            Self::Sgd => 0.02 * batch as f32 / 16.0,
-        }
-    }
-}
-
 impl Recipe {
     /// A recipe can come from a file, past the flags' own checks.
     pub fn check(&self) -> Result<(), String> {
@@ -99,8 +90,9 @@ impl Recipe {
             ("size", self.size, 32, 8192),
             ("steps", self.steps, 1, MOST_STEPS),
             ("channels", channels, 8, 1024),
-            ("save-every", self.save_every, 1, MOST_STEPS),
-            ("eval-every", self.eval_every, 1, MOST_STEPS),
+            ("save-every", self.save_interval(), 1, MOST_STEPS),
+            ("eval-every", self.eval_interval(), 1, MOST_STEPS),
+            ("max-detections", self.detections(0), 1, MOST_DETECTIONS),
         ] {
             if !(least..=most).contains(&value) {
                 return Err(format!("--{flag} is from {least} to {most}, not {value}"));
@@ -118,15 +110,27 @@ impl Recipe {
         Ok(())
     }
 
+    pub fn save_interval(&self) -> usize {
+        self.save_every.unwrap_or(self.steps.div_ceil(SAVES_IN_A_RUN).min(MOST_STEPS_UNSAVED))
+    }
+
+    pub fn eval_interval(&self) -> usize {
+        self.eval_every.unwrap_or(self.steps.div_ceil(SAVES_IN_A_RUN))
+    }
+
+    /// The cap for photos with up to this many objects.
+    pub fn detections(&self, objects: usize) -> usize {
+        self.max_detections.unwrap_or(detections_for(objects))
+    }
+
     /// The model at step 0.
-    pub fn first_model(&self, classes: &[String], init: &mut Init) -> Result<MaskRcnn> {
+    pub fn first_model(&self, sets: &Sets, init: &mut Init) -> Result<MaskRcnn> {
         let Some(weights) = &self.weights else {
-            let mut model = self.random_model(classes.len(), init);
+            let mut model = self.random_model(sets, init);
             self.pretrained_backbone().map(|name| model.load_backbone(name)).transpose()?;
             return Ok(model);
         };
-        let device = init.device().clone();
-        let opened = MaskRcnn::open_to_fine_tune(weights, classes, init, |options| self.adjust(options, &device))?;
+        let opened = self.open_model(Path::new(weights), sets, init)?;
         if !opened.skipped.is_empty() {
             note!("{weights} has other classes, so these start anew: {}", opened.skipped.join(", "));
         }
@@ -135,17 +139,13 @@ impl Recipe {
 
     /// A model of the right shapes to load a saved state into. The run's last model, if it is still there, spares it
     /// the file that the run began from.
-    pub fn model_to_resume(&self, last: &Path, classes: &[String], init: &mut Init) -> Result<MaskRcnn> {
-        let Some(weights) = &self.weights else { return Ok(self.random_model(classes.len(), init)) };
-        let (path, device) = (if last.exists() { last } else { Path::new(weights) }, init.device().clone());
-        Ok(MaskRcnn::open_to_fine_tune(path, classes, init, |options| self.adjust(options, &device))?.model)
+    pub fn model_to_resume(&self, last: &Path, sets: &Sets, init: &mut Init) -> Result<MaskRcnn> {
+        let Some(weights) = &self.weights else { return Ok(self.random_model(sets, init)) };
+        Ok(self.open_model(if last.exists() { last } else { Path::new(weights) }, sets, init)?.model)
     }
 
     pub fn optimizer(&self) -> Box<dyn Optimizer> {
-        match self.optimizer {
-            OptimizerChoice::Adamw => Box::new(AdamW::new(self.lr).weight_decay(0.05)),
-            OptimizerChoice::Sgd => Box::new(Sgd::new(self.lr).momentum(0.9).weight_decay(1e-4)),
-        }
+        self.optimizer.build(self.lr)
     }
 
     pub fn schedule(&self) -> Schedule {
@@ -165,14 +165,20 @@ impl Recipe {
         self.backbone_weights.as_deref().filter(|&name| name != "none")
     }
 
-    fn random_model(&self, classes: usize, init: &mut Init) -> MaskRcnn {
-        let options = self.adjust(MaskRcnnOptions::new(classes), init.device());
+    fn open_model(&self, path: &Path, sets: &Sets, init: &mut Init) -> Result<OpenedMaskRcnn> {
+        let device = init.device().clone();
+        MaskRcnn::open_to_fine_tune(path, sets.train.classes(), init, |options| self.adjust(options, sets, &device))
+    }
+
+    fn random_model(&self, sets: &Sets, init: &mut Init) -> MaskRcnn {
+        let options = self.adjust(MaskRcnnOptions::new(sets.train.classes().len()), sets, init.device());
         let options = self.backbone.map_or(options, |backbone| options.backbone(backbone.network()));
         let options = self.channels.map_or(options, |channels| options.channels(channels));
         MaskRcnn::new(if self.pretrained_backbone().is_some() { options } else { options.frozen_parts(0) }, init)
     }
 
-    fn adjust(&self, options: MaskRcnnOptions, device: &Device) -> MaskRcnnOptions {
+    fn adjust(&self, options: MaskRcnnOptions, sets: &Sets, device: &Device) -> MaskRcnnOptions {
+        let options = options.contrast(sets.train.contrast()).most_detections(self.detections(sets.most_objects()));
         options.size(self.size).dtype(self.precision_on(device).into()).checkpointed(self.checkpoint)
     }
 

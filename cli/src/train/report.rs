@@ -1,6 +1,6 @@
 //! The last words of a run, which cover its resumes too.
 
-use ebbtide::parallel::World;
+use ebbtide::{parallel::World, vision::data::COCO_DETECTIONS};
 use serde::Serialize;
 
 use crate::{
@@ -15,6 +15,7 @@ pub struct Report {
     box_ap50: Option<f64>,
     mask_ap: Option<f64>,
     mask_ap50: Option<f64>,
+    max_detections: Option<usize>,
     train_s: f64,
     data_wait_s: f64,
     loss_by_tenth: Vec<f64>,
@@ -24,7 +25,7 @@ pub struct Report {
     micro_batch: Option<usize>,
     device: String,
     ranks: usize,
-    step: usize,
+    pub step: usize,
     pub finished: bool,
     skipped_steps: usize,
     best_step: Option<usize>,
@@ -32,7 +33,14 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(history: &History, step: usize, steps: usize, micro_batch: Option<usize>, world: &World) -> Self {
+    /// `rescored` is the best model's score, if that is newer than the log's.
+    pub fn new(
+        history: &History,
+        rescored: Option<&Score>,
+        [step, steps]: [usize; 2],
+        micro_batch: Option<usize>,
+        world: &World,
+    ) -> Self {
         let device = world.device();
         let (score, best, last) = (history.score_at(step), history.best(), history.steps().next_back());
         let ap = |pick: fn(&Score) -> Option<f64>| score.and_then(pick).map(|ap| rounded(ap, 4));
@@ -44,6 +52,7 @@ impl Report {
             box_ap50: ap(|score| score.box_ap50),
             mask_ap: ap(|score| score.mask_ap),
             mask_ap50: ap(|score| score.mask_ap50),
+            max_detections: score.and_then(|score| score.max_detections),
             train_s: last.map_or(0.0, |last| rounded(last.train_s, 1)),
             data_wait_s: last.map_or(0.0, |last| rounded(last.data_wait_s, 2)),
             loss_by_tenth: curve.chunks(steps.div_ceil(10)).map(mean).collect(),
@@ -57,7 +66,7 @@ impl Report {
             finished: step == steps && score.is_some(),
             skipped_steps: history.skips(),
             best_step: best.map(|best| best.step),
-            best_mask_ap: best.and_then(|best| best.mask_ap).map(|ap| rounded(ap, 4)),
+            best_mask_ap: rescored.or(best).and_then(|best| best.mask_ap).map(|ap| rounded(ap, 4)),
         }
     }
 
@@ -65,12 +74,15 @@ impl Report {
         if let [Some(boxes), Some(masks), Some(masks50)] = [self.box_ap, self.mask_ap, self.mask_ap50] {
             say!("box AP {boxes:.3}, mask AP {masks:.3}, mask AP50 {masks50:.3}");
         }
+        if let Some(most) = self.max_detections.filter(|&most| most != COCO_DETECTIONS) {
+            say!("these count up to {most} detections in a photo, where COCO's count {COCO_DETECTIONS}");
+        }
         say!("trained in {} s, with a peak of {:.2} GiB reserved", self.train_s, self.peak_reserved_gib);
         if self.evicted_gib > 0.0 {
             say!("to fit, it dropped and recomputed {:.2} GiB of activations in all", self.evicted_gib);
         }
         if self.skipped_steps > 0 {
-            say!("steps without an update, for a loss that was not finite: {}", self.skipped_steps);
+            say!("steps without an update, for a loss or a gradient that was not finite: {}", self.skipped_steps);
         }
         if self.step > 0 {
             say!("wrote {}", folder.model_path().display());

@@ -1,63 +1,132 @@
 //! What a run records of how it was started, and what a resume may change of it.
 
-use std::path::Path;
+use std::path::{self, Path, PathBuf};
 
-use ebbtide::{Error, Result, vision::data::Dataset};
+use ebbtide::{
+    Error, Result,
+    vision::data::{Contrast, Dataset},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::recipe::Recipe;
-use crate::output::note;
+use super::{recipe::Recipe, sets::Sets};
+use crate::{data::DataArgs, memory::MemoryArgs, output::note};
 
 /// The others decide what the saved weights, state and position in the data mean.
-const CHANGEABLE: [&str; 6] = ["dtype", "checkpoint", "steps", "lr", "save_every", "eval_every"];
+const CHANGEABLE: &str =
+    "dtype checkpoint steps lr save_every eval_every max_detections budget micro_batch images valid";
 
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
     ebbtide_version: String,
     /// For the reader alone: the data may move between a save and a resume.
     data: String,
-    train_photos: usize,
-    valid_photos: usize,
+    pub train_photos: usize,
+    pub valid_photos: usize,
     pub classes: Vec<String>,
+    #[serde(default)]
+    pub contrast: Contrast,
     pub recipe: Recipe,
+    /// Rank 0's.
+    #[serde(default)]
+    pub memory: MemoryArgs,
+    /// `None` in a folder from before these and `memory` were recorded.
+    data_flags: Option<DataFlags>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DataFlags {
+    images: Option<String>,
+    valid: Option<String>,
+    crowds_as_objects: bool,
+    masks_as_classes: bool,
+}
+
+impl DataFlags {
+    fn new(data: &DataArgs) -> Self {
+        // A resume may start in another folder.
+        let whole = |path: &Path| path::absolute(path).unwrap_or_else(|_| path.into()).display().to_string();
+        Self {
+            images: data.images.as_deref().map(whole),
+            valid: data.valid.as_deref().map(whole),
+            crowds_as_objects: data.crowds_as_objects,
+            masks_as_classes: data.masks_as_classes,
+        }
+    }
 }
 
 impl Settings {
-    pub fn new(recipe: Recipe, data: &Path, train: &dyn Dataset, valid: &dyn Dataset) -> Self {
+    pub fn new(recipe: Recipe, memory: MemoryArgs, data: &DataArgs, sets: &Sets) -> Self {
         Self {
             ebbtide_version: env!("CARGO_PKG_VERSION").into(),
-            data: data.display().to_string(),
-            train_photos: train.len(),
-            valid_photos: valid.len(),
-            classes: train.classes().to_vec(),
+            data: data.data.display().to_string(),
+            train_photos: sets.train.len(),
+            valid_photos: sets.valid.len(),
+            classes: sets.train.classes().to_vec(),
+            contrast: sets.train.contrast(),
             recipe,
+            memory,
+            data_flags: Some(DataFlags::new(data)),
         }
+    }
+
+    /// The data flags that were given, over this run's.
+    pub fn resumed_data(&self, given: &DataArgs) -> Result<DataArgs> {
+        let mut data = given.clone();
+        let Some(earlier) = &self.data_flags else {
+            note!(
+                "warning: this run has not recorded its --budget, --micro-batch, --images, --valid and \
+                 --crowds-as-objects. It needs those that it had once more, and keeps them from then on"
+            );
+            return Ok(data);
+        };
+        let paths = [("images", &mut data.images, &earlier.images), ("valid", &mut data.valid, &earlier.valid)];
+        for (flag, path, kept) in paths {
+            if let Some(kept) = kept.as_ref().filter(|_| path.is_none()).map(PathBuf::from) {
+                if !kept.exists() {
+                    return Err(Error::file(kept, format!("the run's --{flag} is gone: give its new place")));
+                }
+                *path = Some(kept);
+            }
+        }
+        data.crowds_as_objects |= earlier.crowds_as_objects;
+        data.masks_as_classes |= earlier.masks_as_classes;
+        compare(&DataFlags::new(&data), earlier).map(|()| data)
+    }
+
+    pub fn check_classes(&self, classes: &[String]) -> Result<()> {
+        if self.classes != classes {
+            return Err(refusal(format!("the run has the classes {:?}, and the data {classes:?}", self.classes)));
+        }
+        Ok(())
     }
 
     /// Refuses what would make another run of it, and says what else has changed.
     pub fn check_continues(&self, earlier: &Self) -> Result<()> {
-        let refuse = |cause: String| {
-            Err(Error::invalid(format!("cannot resume: {cause}. To go on from its model in a new run, use --weights")))
-        };
-        if self.classes != earlier.classes {
-            return refuse(format!("the run has the classes {:?}, and the data {:?}", earlier.classes, self.classes));
-        }
-        let [now, then] =
-            [self, earlier].map(|run| format!("{} training and {} validation", run.train_photos, run.valid_photos));
+        let [now, then] = [self, earlier].map(|run| run.train_photos);
         if now != then {
-            return refuse(format!("the run has {then} photos, and the data {now}"));
+            return Err(refusal(format!("the run has {then} training photos, and the data {now}")));
         }
-        let [now, then] = [self, earlier].map(|run| json!(run.recipe));
-        for (key, new) in now.as_object().into_iter().flatten().filter(|&(key, new)| *new != then[key]) {
-            let (flag, old, new) = (key.replace('_', "-"), shown(&then[key]), shown(new));
-            if !CHANGEABLE.contains(&key.as_str()) {
-                return refuse(format!("the run's --{flag} is {old}, not {new}"));
-            }
-            note!("--{flag} changes from {old} to {new}");
-        }
-        Ok(())
+        compare(&self.recipe, &earlier.recipe)?;
+        compare(&self.memory, &earlier.memory)
     }
+}
+
+pub fn refusal(cause: String) -> Error {
+    Error::invalid(format!("cannot resume: {cause}. To go on from its model in a new run, use --weights"))
+}
+
+/// Of two structs whose fields have their flags' names.
+fn compare<T: Serialize>(now: &T, then: &T) -> Result<()> {
+    let [now, then] = [now, then].map(|flags| json!(flags));
+    for (key, new) in now.as_object().into_iter().flatten().filter(|&(key, new)| *new != then[key]) {
+        let (flag, old, new) = (key.replace('_', "-"), shown(&then[key]), shown(new));
+        if !CHANGEABLE.split(' ').any(|changeable| changeable == key) {
+            return Err(refusal(format!("the run's --{flag} is {old}, not {new}")));
+        }
+        note!("--{flag} changes from {old} to {new}");
+    }
+    Ok(())
 }
 
 fn shown(value: &Value) -> String {

@@ -1,5 +1,7 @@
 //! Running a batch whole or in parts, as `--budget` and `--micro-batch` say.
 
+use std::num::NonZero;
+
 use ebbtide::{
     Error, Result,
     parallel::World,
@@ -7,6 +9,7 @@ use ebbtide::{
     prelude::*,
     vision::{Batch, Image, Losses, MaskRcnn},
 };
+use serde::{Deserialize, Serialize};
 
 use super::recipe::Recipe;
 use crate::{
@@ -23,6 +26,14 @@ pub struct Splitter<'a> {
     world: &'a World,
 }
 
+/// What `auto` has settled on. The parts decide the sampling, so a resume with the same room must not choose anew.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Parts {
+    images: NonZero<usize>,
+    /// The device's, in bytes.
+    memory_limit: usize,
+}
+
 impl<'a> Splitter<'a> {
     /// Sets the budget. With `auto`, batches run whole until one does not fit.
     pub fn new(memory: MemoryArgs, recipe: &Recipe, world: &'a World) -> Result<Self> {
@@ -30,6 +41,19 @@ impl<'a> Splitter<'a> {
         let images = memory.apply(world.device(), share, |_| Ok(share))?;
         let is_automatic = matches!(memory.micro_batch, Some(MicroBatch::Auto));
         Ok(Self { images, share, is_automatic, recipe: recipe.clone(), world })
+    }
+
+    /// `None` on several ranks, where each has its own.
+    pub fn parts(&self) -> Option<Parts> {
+        let images = self.micro_batch().filter(|_| self.is_automatic && self.world.size() == 1)?;
+        Some(Parts { images: NonZero::new(images)?, memory_limit: self.world.device().memory_limit().0 })
+    }
+
+    pub fn resume(&mut self, saved: Option<Parts>) {
+        let limit = self.world.device().memory_limit().0;
+        if let Some(parts) = saved.filter(|parts| self.is_automatic && parts.memory_limit == limit) {
+            self.images = parts.images.get().min(self.share);
+        }
     }
 
     /// The images at a time, if that is not this rank's whole share.

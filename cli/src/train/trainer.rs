@@ -20,7 +20,12 @@ use ebbtide::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{recipe::Recipe, splitter::Splitter};
+use super::{
+    recipe::Recipe,
+    sets::Sets,
+    soundness::{self, Trial},
+    splitter::{Parts, Splitter},
+};
 use crate::{choices::Precision, run_folder::RunFolder};
 
 const POSITION_KEY: &str = "run_position";
@@ -39,6 +44,8 @@ pub struct Trainer<'a> {
     loss_scale: Option<LossScale>,
     loader: Take<Loader>,
     staged: Option<Result<Batch>>,
+    /// Of the last step, if it applied an update.
+    pub trial: Option<Trial>,
 }
 
 /// The schedule and the loader are functions of the step.
@@ -48,6 +55,7 @@ struct Position {
     generator: [u64; 2],
     /// The factor and the clean steps.
     loss_scale: Option<(f32, u64)>,
+    parts: Option<Parts>,
 }
 
 pub struct Outcome {
@@ -55,7 +63,7 @@ pub struct Outcome {
     pub lr: f32,
     pub mask_rois: usize,
     pub data_wait: Duration,
-    /// The batch's images, if a loss was not finite and the weights were left as they were.
+    /// The batch's images, if a loss or a gradient was not finite and the weights were left as they were.
     pub skipped: Option<Vec<String>>,
 }
 
@@ -63,12 +71,12 @@ impl<'a> Trainer<'a> {
     /// At the folder's saved state, or at step 0 if it has none.
     pub fn new(
         recipe: &Recipe,
-        photos: Arc<dyn Dataset>,
+        sets: &Sets,
         folder: &RunFolder,
-        splitter: Splitter<'a>,
+        mut splitter: Splitter<'a>,
         world: &'a World,
     ) -> Result<Self> {
-        let path = folder.state_path();
+        let (path, photos) = (folder.state_path(), Arc::new(sets.train.clone()));
         let state = path.exists().then(|| Weights::open(&path)).transpose()?;
         let position = state.as_ref().map(|state| Position::read(state, &path)).transpose()?;
         let step = position.as_ref().map_or(0, |position| position.step);
@@ -80,12 +88,14 @@ impl<'a> Trainer<'a> {
 
         let (mut init, mut optimizer) = (Init::new(world.device(), recipe.seed), recipe.optimizer());
         let model = if let Some(state) = &state {
-            let model = recipe.model_to_resume(&folder.model_path(), photos.classes(), &mut init)?;
+            soundness::check_state(state, folder)?;
+            let model = recipe.model_to_resume(&folder.model_path(), sets, &mut init)?;
             optimizer.load(&model, state)?;
             model
         } else {
-            recipe.first_model(photos.classes(), &mut init)?
+            recipe.first_model(sets, &mut init)?
         };
+        splitter.resume(position.as_ref().and_then(|position| position.parts));
         let saved_scale = position.as_ref().and_then(|position| position.loss_scale);
         let loss_scale = saved_scale.map_or_else(LossScale::new, |(factor, steps)| LossScale::resume(factor, steps));
         Ok(Self {
@@ -100,6 +110,7 @@ impl<'a> Trainer<'a> {
             generator: position.map_or(init.generator().clone(), |position| Generator::from_state(position.generator)),
             loader: loader.take(steps_left),
             staged: None,
+            trial: None,
         })
     }
 
@@ -110,16 +121,19 @@ impl<'a> Trainer<'a> {
         let batch = self.world.agree(batch)?;
         let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
         let (losses, gradients, generator) = self.gradients(&batch)?;
-        drop(batch);
+        let sample = soundness::sample(batch);
         // Alone, the host stages the next photos while the device is busy with backward.
         self.staged = self.stage(&mut data_wait);
-        let ((values, mask_rois), lr) = (read(&losses, self.world)?, self.schedule.at(self.step));
-        let is_finite = values.iter().map(|(_, value)| value).sum::<f32>().is_finite();
+        let (values, mask_rois) = read(&losses, self.world)?;
+        let (loss, lr) = (values.iter().map(|(_, value)| value).sum::<f32>(), self.schedule.at(self.step));
+        // The device has just finished backward, so this waits for one kernel. All ranks have the same gradients.
+        let is_finite = loss.is_finite() && gradients.are_finite()?;
         let skipped = (!is_finite).then(|| at_fault(names, &losses, self.world)).transpose()?;
         if is_finite {
             self.optimizer.set_lr(lr);
             self.optimizer.step(&mut self.model, gradients)?;
         }
+        self.trial = is_finite.then(|| Trial::new(sample, loss));
         (self.step, self.generator) = (self.step + 1, generator);
         Ok(Outcome { losses: values, lr, mask_rois, data_wait, skipped })
     }
@@ -148,7 +162,8 @@ impl<'a> Trainer<'a> {
 
     pub fn save(&self, path: &Path) -> Result<()> {
         let loss_scale = self.loss_scale.as_ref().map(|scale| (scale.factor(), scale.clean_steps()));
-        let position = serde_json::json!(Position { step: self.step, generator: self.generator.state(), loss_scale });
+        let (generator, parts) = (self.generator.state(), self.splitter.parts());
+        let position = serde_json::json!(Position { step: self.step, generator, loss_scale, parts });
         self.optimizer.save(&self.model, path, &[(POSITION_KEY, &position.to_string())])
     }
 

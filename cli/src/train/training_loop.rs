@@ -6,34 +6,29 @@
 
 use std::time::Instant;
 
-use ebbtide::{
-    Error, Result,
-    vision::{
-        Image,
-        data::{Dataset, Scorer, Scores},
-    },
-};
+use ebbtide::{Error, Result};
 
 use super::{
     recipe::Recipe,
+    report::Report,
     signals::StopRequest,
     trainer::{Outcome, Trainer},
+    validator::Validator,
 };
 use crate::{
     choices::Precision,
     figures::{gib, rounded},
     output::tell,
     progress::Progress,
-    run_folder::{History, Journal, Record, RunFolder, Score, Skip, Step, unix_time},
+    run_folder::{History, Journal, Record, RunFolder, Skip, Step, unix_time},
 };
 
 const MOST_SKIPS_IN_A_ROW: usize = 10;
-const SAMPLES: usize = 4;
 
 pub struct TrainingLoop<'a> {
     trainer: Trainer<'a>,
     recipe: &'a Recipe,
-    valid: &'a dyn Dataset,
+    validator: Validator<'a>,
     folder: &'a RunFolder,
     stop: &'a StopRequest,
     journal: Journal,
@@ -47,59 +42,57 @@ impl<'a> TrainingLoop<'a> {
     pub fn new(
         trainer: Trainer<'a>,
         recipe: &'a Recipe,
-        valid: &'a dyn Dataset,
+        validator: Validator<'a>,
         folder: &'a RunFolder,
         stop: &'a StopRequest,
     ) -> Result<Self> {
         let (saved_step, journal) = (trainer.step, folder.journal(trainer.step)?);
         if saved_step > 0 {
             tell!("resuming at step {saved_step} of {}", recipe.steps);
-            trainer.model.save_model(folder.model_path(), valid.classes())?;
+            validator.save_model(&trainer.model, &folder.model_path())?;
         }
         let last = journal.history().steps().next_back();
         let (train_s, data_wait_s) = last.map_or((0.0, 0.0), |last| (last.train_s, last.data_wait_s));
-        Ok(Self { trainer, recipe, valid, folder, stop, journal, saved_step, train_s, data_wait_s })
+        Ok(Self { trainer, recipe, validator, folder, stop, journal, saved_step, train_s, data_wait_s })
     }
 
-    pub fn history(&self) -> &History {
-        self.journal.history()
-    }
-
-    pub fn step(&self) -> usize {
-        self.trainer.step
-    }
-
-    pub fn micro_batch(&self) -> Option<usize> {
-        self.trainer.splitter.micro_batch()
+    pub fn report(&self) -> Report {
+        let Trainer { step, splitter, world, .. } = &self.trainer;
+        Report::new(self.history(), self.validator.best(), [*step, self.recipe.steps], splitter.micro_batch(), world)
     }
 
     /// Trains to the end, to `stop_at` or to a signal, and leaves everything saved.
     pub fn run(&mut self, stop_at: Option<usize>) -> Result<()> {
-        let Recipe { steps, save_every, eval_every, .. } = *self.recipe;
+        let (recipe, steps) = (self.recipe, self.recipe.steps);
         let progress = Progress::new("step", steps).starting_at(self.step());
         loop {
             let step = self.step();
-            // Weights whose loss was not finite may be ruined, so they do not replace a save in passing.
-            let is_due = |every| step > 0 && step.is_multiple_of(every) && self.history().skips_in_a_row() == 0;
-            let (saves, scores) = (is_due(save_every), is_due(eval_every) || step == steps);
+            let is_due = |every| step > 0 && step.is_multiple_of(every);
+            let scores = is_due(recipe.eval_interval()) || step == steps;
             let stops = step >= stop_at.unwrap_or(steps).min(steps);
-            let is_in_doubt = self.history().skips_in_a_row() > 0 && step > self.saved_step;
-            if stops && is_in_doubt {
-                return Err(self.set_aside()?);
-            }
-            if saves || scores || stops {
-                self.save()?;
-            }
-            if scores && self.history().score_at(step).is_none() {
-                progress.aside(|| self.score())?;
+            if is_due(recipe.save_interval()) || scores || stops {
+                match self.save_if_sound()? {
+                    Some(doubt) if stops => return Err(self.set_aside(&doubt)),
+                    Some(doubt) => progress.aside(|| tell!("warning: {}", self.stays_saved(&doubt))),
+                    None if scores && self.history().score_at(step).is_none() => progress.aside(|| self.score())?,
+                    None => {}
+                }
             }
             // The other ranks wait here before each step, and a signal to any of them stops all.
             let is_over = self.trainer.world.any(stops || self.stop.is_asked());
             if is_over.inspect_err(|error| progress.aside(|| self.rescue(error)))? {
-                return if is_in_doubt { Err(self.set_aside()?) } else { self.save() };
+                return self.save_if_sound()?.map_or(Ok(()), |doubt| Err(self.set_aside(&doubt)));
             }
             self.advance(&progress)?;
         }
+    }
+
+    fn history(&self) -> &History {
+        self.journal.history()
+    }
+
+    fn step(&self) -> usize {
+        self.trainer.step
     }
 
     fn advance(&mut self, progress: &Progress) -> Result<()> {
@@ -140,7 +133,11 @@ impl<'a> TrainingLoop<'a> {
     fn log_skip(&mut self, losses: &[(&str, f32)], images: Vec<String>, progress: &Progress) -> Result<()> {
         let at_fault = losses.iter().filter(|(_, value)| !value.is_finite());
         let causes: Vec<_> = at_fault.map(|(name, value)| format!("the {name} loss is {value}")).collect();
-        let cause = if causes.is_empty() { "the sum of the losses overflows".into() } else { causes.join(", ") };
+        let cause = match losses.iter().map(|(_, value)| value).sum::<f32>() {
+            sum if sum.is_finite() => "the gradients are not finite".into(),
+            _ if causes.is_empty() => "the sum of the losses overflows".into(),
+            _ => causes.join(", "),
+        };
         let message =
             format!("{cause} at step {}, so no update was applied. Images: {}", self.step(), images.join(", "));
         self.journal.add(Record::Skip(Skip { step: self.step(), time: unix_time(), cause, images }))?;
@@ -153,7 +150,7 @@ impl<'a> TrainingLoop<'a> {
         Ok(())
     }
 
-    /// For losses that stay not finite. The learning rate can be at fault only once it has been used.
+    /// For a run that diverges. The learning rate can be at fault only once it has been used.
     fn advice(&self) -> &'static str {
         let is_f16 = self.recipe.precision_on(self.trainer.world.device()) == Precision::F16;
         match (is_f16, self.history().steps().next().is_some()) {
@@ -164,70 +161,61 @@ impl<'a> TrainingLoop<'a> {
         }
     }
 
-    /// Ends a run whose last loss was not finite. Its weights may be ruined or sound, so both they and the last save stay.
-    fn set_aside(&self) -> Result<Error> {
-        let path = self.folder.model_path().with_file_name("unconfirmed.safetensors");
-        self.trainer.model.save_model(&path, self.valid.classes())?;
-        Ok(Error::invalid(format!(
-            "the last loss was not finite, so the run stays saved at step {}. The present weights are in {}",
-            self.saved_step,
-            path.display()
-        )))
+    fn stays_saved(&self, doubt: &str) -> String {
+        match self.saved_step {
+            0 => format!("{doubt}, so step {} is not saved", self.step()),
+            step => format!("{doubt}, so the run stays saved at step {step}"),
+        }
+    }
+
+    /// Ends a run whose weights are in doubt. They may be ruined or sound, so both they and the last save stay.
+    fn set_aside(&self, doubt: &str) -> Error {
+        let path = self.folder.unconfirmed_path();
+        let weights = match self.validator.save_model(&self.trainer.model, &path) {
+            Ok(()) => format!("The present weights are in {}", path.display()),
+            Err(error) => format!("The present weights could not be kept: {error}"),
+        };
+        Error::invalid(format!("{}. {weights}\n{}", self.stays_saved(doubt), self.advice()))
     }
 
     /// Keeps the steps so far when the next one fails, unless the device itself is in doubt.
     fn rescue(&mut self, error: &Error) {
-        let is_sound = self.history().skips_in_a_row() == 0;
-        if is_sound && self.step() > self.saved_step && !matches!(error, Error::Driver(_)) {
-            match self.save() {
-                Ok(()) => tell!("saved at step {}: mend what follows, and add --resume to go on", self.step()),
+        if self.step() > self.saved_step && !matches!(error, Error::Driver(_)) {
+            match self.save_if_sound() {
+                Ok(None) => tell!("saved at step {}: mend what follows, and add --resume to go on", self.step()),
+                Ok(Some(doubt)) => tell!("warning: {}", self.stays_saved(&doubt)),
                 Err(error) => tell!("warning: the run could not be saved: {error}"),
             }
         }
     }
 
-    fn save(&mut self) -> Result<()> {
+    /// If the weights may be ruined, it leaves the last save and gives the reason.
+    fn save_if_sound(&mut self) -> Result<Option<String>> {
         if self.step() == self.saved_step {
-            return Ok(());
+            return Ok(None);
+        }
+        let Some((trial, first)) = self.trainer.trial.as_ref().zip(self.history().steps().next()) else {
+            return Ok(Some("the last step's loss or gradients were not finite".into()));
+        };
+        if let Some(loss) = trial.diverged_loss(&self.trainer.model, first.loss)? {
+            return Ok(Some(format!("the loss has diverged from {:.3} to {loss:.2e}", first.loss)));
         }
         self.journal.sync()?;
         self.trainer.save(&self.folder.state_path())?;
         self.saved_step = self.step();
-        self.trainer.model.save_model(self.folder.model_path(), self.valid.classes())?;
-        self.folder.draw_losses(self.history())
+        self.validator.save_model(&self.trainer.model, &self.folder.model_path())?;
+        self.folder.draw_losses(self.history()).map(|()| None)
     }
 
     fn score(&mut self) -> Result<()> {
-        let Some(scores) = self.detect_in_all()? else { return Ok(()) };
-        let (score, classes) = (Score::new(self.step(), &scores), self.valid.classes());
-        let is_best = self.history().best().is_none_or(|best| score.beats(best));
-        tell!("step {}: box AP {:.3}, mask AP {:.3}", self.step(), scores.box_ap, scores.mask_ap);
-        if is_best {
-            self.trainer.model.save_model(self.folder.best_path(), classes)?;
-        }
+        let Trainer { model, world, step, .. } = &mut self.trainer;
+        let Some(score) = self.validator.score(model, world.device(), *step)? else { return Ok(()) };
+        let [boxes, masks] = [score.box_ap, score.mask_ap].map(|ap| ap.unwrap_or(f64::NAN));
+        tell!("step {step}: box AP {boxes:.3}, mask AP {masks:.3}");
         self.folder.draw_losses(self.history())?;
-        self.folder.draw_scores(&self.history().scores().chain([&score]).collect::<Vec<_>>(), classes)?;
+        let scores: Vec<_> = self.history().scores().chain([&score]).collect();
+        self.folder.draw_scores(&scores, self.validator.classes())?;
         self.journal.add(Record::Score(score))?;
         self.journal.sync()
-    }
-
-    /// Draws a few of the photos on the way. `None` if a signal cut it short.
-    fn detect_in_all(&self) -> Result<Option<Scores>> {
-        let Self { valid, trainer: Trainer { model, world, .. }, .. } = self;
-        let (mut scorer, progress) = (Scorer::new(*valid), Progress::new("score", valid.len()));
-        let spacing = valid.len().div_ceil(SAMPLES);
-        for index in 0..valid.len() {
-            if self.stop.is_asked() {
-                return Ok(None);
-            }
-            let photo = valid.get(index)?.photo;
-            let found = model.detect(&[Image::from_photo(&photo, world.device())])?.remove(0);
-            scorer.add(index, &found)?;
-            if index.is_multiple_of(spacing) {
-                self.folder.draw_sample(index / spacing, photo, found, valid.classes())?;
-            }
-            progress.advance(String::new());
-        }
-        Ok(Some(scorer.finish()))
     }
 }

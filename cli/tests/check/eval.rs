@@ -72,6 +72,22 @@ fn a_model_scores_as_its_predictions_do_with_or_without_class_names() {
 }
 
 #[test]
+fn the_cap_on_results_follows_the_objects() {
+    let mut place = Place::new();
+    for (objects, cap) in [(100, 100), (225, 450)] {
+        let object = |at: usize| json!({"image_id": 0, "category_id": 1, "bbox": [at % 15 * 4, at / 15 * 4, 3, 3], "score": 0.9});
+        place.labels["annotations"] = (0..objects).map(object).collect();
+        place.write("export/annotations.json", &place.labels);
+        place.write("results.json", &place.labels["annotations"]);
+        let report = place.run("eval export --results results.json --json", 0).json();
+        assert!(report["max_detections"] == cap && report["box_ap"] == 1.0 && report["set"] == "all", "{report}");
+    }
+    // 100 of 225 reach 45 of the 101 points of recall.
+    let capped = place.run("eval export --results results.json --max-detections 100 --json", 0).json();
+    assert!((capped["box_ap"].as_f64().unwrap() - 45.0 / 101.0).abs() < 1e-9, "{capped}");
+}
+
+#[test]
 fn bad_files_are_named() {
     let place = Place::new();
     fs::write(place.path("cut.json"), r#"[{"image_id": 1, "#).unwrap();

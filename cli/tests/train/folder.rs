@@ -11,7 +11,7 @@ fn a_run_leaves_its_files_and_class_names_stay_text() {
     let project = Project::with_classes(&NAMES);
     let (report, messages) = project.train("run", &format!("{SMALL} --epochs 1 --eval-every 2"));
     let files = "ap.svg ap_by_class.csv ap_by_class.svg best.safetensors events.out.tfevents.ebbtide log.jsonl \
-                 losses.svg model.safetensors samples settings.json state.safetensors";
+                 losses.svg model.safetensors samples settings.json split.json state.safetensors";
     assert_eq!(project.files("run").join(" "), files);
     assert_eq!(
         (project.files("run/samples"), project.files(".")),

@@ -2,9 +2,13 @@
 
 mod crashes;
 mod folder;
+mod older_runs;
+mod photos;
 mod ranks;
 mod recipe;
 mod resume;
+mod scores;
+mod soundness;
 
 use std::{
     fs,
@@ -14,11 +18,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ebbtide::vision::data::{Photo, draw::Overlay};
+use ebbtide::{
+    nn::Weights,
+    vision::data::{Photo, draw::Overlay},
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const SMALL: &str = "--backbone resnet18 --backbone-weights none --channels 8 --size 32 --batch 2";
+const LABELS: &str = "data/train/_annotations.coco.json";
 
 /// A data set in `data`, with its runs beside it.
 struct Project(TempDir);
@@ -37,6 +45,13 @@ impl Project {
         project
     }
 
+    /// Ten photos in `data/train`, and no validation set.
+    fn without_validation() -> Self {
+        let project = Self(tempfile::tempdir().unwrap());
+        project.write_split("train", &["left", "right"], &[[48, 40]; 10], &[(0, [2, 4, 12, 14]), (1, [8, 7, 12, 14])]);
+        project
+    }
+
     /// Each object is a class with the left, top, width and height of a rectangle.
     fn write_split(&self, split: &str, classes: &[&str], sizes: &[[usize; 2]], objects: &[(usize, [usize; 4])]) {
         let folder = self.path("data").join(split);
@@ -44,7 +59,7 @@ impl Project {
         let (mut images, mut annotations) = (Vec::new(), Vec::new());
         for (image, &[width, height]) in sizes.iter().enumerate() {
             let name = format!("{split}{image}.png");
-            let rgb = (0..width * height * 3).map(|at| (at * (image + 3 + split.as_bytes()[0] as usize)) as u8);
+            let rgb = (0..width * height * 3).map(|at| (at * (image + 119) + usize::from(split != "train")) as u8);
             Overlay::new(Photo::new(&name, width, height, rgb.collect()).unwrap()).save(folder.join(&name)).unwrap();
             images.push(json!({"id": image, "file_name": name, "width": width, "height": height}));
             for &(class, bbox @ [x, y, w, h]) in objects {
@@ -87,6 +102,38 @@ impl Project {
     #[track_caller]
     fn assert_refused(&self, run: &str, flags: &str, cause: &str) {
         assert_failed(self.start(run, flags), cause);
+    }
+
+    /// Another of ebbtide's commands. Gives its report and its messages.
+    #[track_caller]
+    fn run(&self, line: &str) -> (Value, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ebbtide"));
+        let output =
+            command.args(line.split(' ')).args(["--device", "cpu", "--json"]).current_dir(&self.0).output().unwrap();
+        let messages = String::from_utf8_lossy(&output.stderr).into_owned();
+        assert!(output.status.success(), "{messages}");
+        (report(&output), messages)
+    }
+
+    fn json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.text(name)).unwrap()
+    }
+
+    fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = self.json(name);
+        edit(&mut value);
+        fs::write(self.path(name), value.to_string()).unwrap();
+    }
+
+    fn bytes(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    /// Whatever their metadata.
+    fn have_same_weights(&self, files: [&str; 2]) -> bool {
+        let [first, second] = files.map(|file| Weights::open(self.path(file)).unwrap());
+        first.names().eq(second.names())
+            && first.names().all(|name| first.floats(name).unwrap() == second.floats(name).unwrap())
     }
 
     fn text(&self, name: &str) -> String {

@@ -27,30 +27,7 @@ fn the_default_recipe_is_this_loop() {
         optimizer.step(&mut model, losses.total().backward().unwrap()).unwrap();
     }
     model.save_model(project.path("model.safetensors"), photos.classes()).unwrap();
-    assert!(project.have_same(["run", "."], "model.safetensors"));
-}
-
-#[test]
-fn a_loss_that_is_not_finite_applies_no_update_and_is_named_with_its_images() {
-    let project = Project::new();
-    project.train("run", &format!("{SMALL} --lr 1e30 --steps 6 --stop-at 1"));
-    std::fs::copy(project.path("run/model.safetensors"), project.path("model.safetensors")).unwrap();
-    // Stopping on such a step keeps the earlier save, and sets the weights aside.
-    project.assert_refused("run", "--resume --stop-at 2", "stays saved at step 1");
-    let [before, after] = ["model", "run/unconfirmed"].map(|name| project.path(format!("{name}.safetensors")));
-    assert!(std::fs::read(before).unwrap() == std::fs::read(after).unwrap());
-    let skip = project.log("run", "skip").remove(0);
-    let [first, second] = [0, 1].map(|at| skip["images"][at].as_str().unwrap());
-    assert!(first.ends_with(".png") && first != second, "{skip}");
-    project.assert_refused(
-        "run",
-        "--resume --stop-at 2",
-        &format!("NaN at step 2, so no update was applied. Images: {first}, {second}"),
-    );
-
-    // It gives up, and saves nothing on the way there.
-    project.assert_refused("run", "--resume --save-every 1", "in a row: 3. Try a lower --lr");
-    assert!(project.train("run", "--resume --stop-at 1").1.contains("resuming at step 1"));
+    assert!(project.have_same_weights(["run/model.safetensors", "model.safetensors"]));
 }
 
 #[test]

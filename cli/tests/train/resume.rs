@@ -10,7 +10,7 @@ fn four_steps_equal_two_a_resume_and_two_more() {
         let (project, flags) = (Project::new(), format!("{SMALL} --steps 4 {more}"));
         let (straight, _) = project.train("straight", &flags);
         let (half, _) = project.train("halves", &format!("{flags} --stop-at 2"));
-        assert!(half["step"] == 2 && half["finished"] == false && half["box_ap"].is_null(), "{half}");
+        assert!(half["step"] == 2 && half["finished"] == false && half["box_ap"].is_f64(), "{half}");
         assert!(!project.have_same(["straight", "halves"], "model.safetensors"));
 
         // What a kill leaves: a step past the save, half a line, and half a file.
@@ -37,13 +37,40 @@ fn a_resume_may_lengthen_a_run_but_not_make_another_of_it() {
     project.assert_refused("run", "--resume --steps 1", "at step 2, past --steps 1");
     assert_eq!(project.text("run/settings.json"), settings);
     assert!(project.train("run", "--resume --steps 3").1.contains("--steps changes from 2 to 3"));
-    assert_eq!(project.column("run", "score", "step"), [2, 3]);
+    assert_eq!(project.column("run", "score", "step"), [1, 2, 3]);
 
     let annotations = "data/train/_annotations.coco.json";
     fs::write(project.path(annotations), project.text(annotations).replace("right", "wrong")).unwrap();
     project.assert_refused("run", "--resume", r#"the run has the classes ["left", "right"]"#);
     project.write_split("train", &["left", "right"], &[[48, 40]], &[(0, [1, 1, 9, 9]), (1, [9, 9, 9, 9])]);
     project.assert_refused("run", "--resume", "the run has 5 training");
+}
+
+#[test]
+fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
+    let (project, flags) = (Project::new(), format!("{SMALL} --optimizer sgd --steps 30 --micro-batch 1"));
+    project.train("straight", &format!("{flags} --budget 160MiB --stop-at 2"));
+    project.train("halves", &format!("{flags} --budget 160MiB --stop-at 1"));
+    let (report, _) = project.train("halves", "--resume --stop-at 2");
+    assert_eq!(report["micro_batch"], 1);
+    assert_eq!(project.json("halves/settings.json")["memory"]["budget"], 160 << 20);
+    project.assert_same_runs(["straight", "halves"]);
+
+    let advice = "Try a larger --budget, --dtype bf16, a new run with a smaller --size";
+    project.assert_refused("halves", "--resume --budget 60MiB", advice);
+    let (report, _) = project.train("halves", "--resume --budget off --micro-batch off --stop-at 3");
+    assert!(report["micro_batch"].is_null(), "{report}");
+    assert_eq!(project.json("halves/settings.json")["memory"]["budget"], "off");
+}
+
+#[test]
+fn a_resume_keeps_the_parts_that_auto_chose() {
+    let project = Project::new();
+    let flags =
+        SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --steps 30 --micro-batch auto --budget 160MiB";
+    assert_eq!(project.train("run", &format!("{flags} --stop-at 1")).0["micro_batch"], 1);
+    assert_eq!(project.train("run", "--resume --stop-at 1").0["micro_batch"], 1);
+    assert!(project.train("run", "--resume --stop-at 1 --budget 1GiB").0["micro_batch"].is_null());
 }
 
 #[test]

@@ -1,0 +1,76 @@
+//! What weights must pass before they may replace a save.
+
+use ebbtide::{
+    Error, Result,
+    nn::Weights,
+    prelude::*,
+    vision::{Batch, MaskRcnn},
+};
+
+use crate::run_folder::RunFolder;
+
+/// A loss has diverged once it is past both this, which is worse than knowing nothing, and a multiple of the run's first.
+const MOST_SOUND_LOSS: f32 = 10.0;
+const MOST_GROWTH: f32 = 3.0;
+/// The values in a disk's sector.
+const SECTOR: usize = 128;
+const CHECKSUMS_KEY: &str = "ebbtide_checksums";
+
+/// A step's loss tells of the weights before its update. Those after it are tried on one of its images.
+pub struct Trial {
+    sample: Batch,
+    step_loss: f32,
+}
+
+/// Keeps one image of a batch, which is known to load and to fit.
+pub fn sample(mut batch: Batch) -> Batch {
+    batch.images.truncate(1);
+    batch.targets.truncate(1);
+    batch
+}
+
+impl Trial {
+    pub fn new(sample: Batch, step_loss: f32) -> Self {
+        Self { sample, step_loss }
+    }
+
+    /// The loss that shows the model to have diverged, if it has.
+    pub fn diverged_loss(&self, model: &MaskRcnn, first_loss: f32) -> Result<Option<f32>> {
+        let loss = no_grad(|| model.losses(&self.sample, &mut Generator::new(0))?.total().item::<f32>())?;
+        let most = MOST_SOUND_LOSS.max(MOST_GROWTH * first_loss);
+        Ok([loss, self.step_loss].into_iter().find(|loss| !loss.is_finite() || *loss > most))
+    }
+}
+
+/// Checks a state without checksums against the run's model, which a resume writes anew from it. The two hold the
+/// same weights, unless the run was killed between them: then the state is later, and nearly all that trains differs.
+pub fn check_state(state: &Weights, folder: &RunFolder) -> Result<()> {
+    if state.metadata(CHECKSUMS_KEY).is_some() {
+        return Ok(());
+    }
+    let refuse = |cause: String| {
+        Error::file(folder.state_path(), format!("{cause}. To go on from the run's model in a new run, use --weights"))
+    };
+    let model = Weights::open(folder.model_path()).ok();
+    let (mut trained, mut differing) = (0, 0);
+    for name in state.names() {
+        let values = state.floats(name)?;
+        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
+            return Err(refuse(format!("`{name}` holds {value}: the file is damaged, or its training diverged")));
+        }
+        let Some(kept) = model.as_ref().and_then(|model| model.floats(name).ok()) else { continue };
+        let is_blank = |values: &[f32]| values.iter().all(|&value| value == 0.0);
+        if values.chunks(SECTOR).zip(kept.chunks(SECTOR)).any(|(own, kept)| is_blank(own) && !is_blank(kept)) {
+            return Err(refuse(format!("it is damaged: `{name}` has zeros where the run's model has weights")));
+        }
+        trained += usize::from(state.metadata(&format!("optimizer.steps.{name}")).is_some());
+        differing += usize::from(values != kept);
+    }
+    if (1..=trained / 2).contains(&differing) {
+        return Err(refuse(format!(
+            "it differs from model.safetensors in {differing} of their tensors, so one of the two is damaged. If that \
+             is the model, move it away and resume"
+        )));
+    }
+    Ok(())
+}
