@@ -7,7 +7,7 @@ use clap::Args;
 use ebbtide::{
     Error, Result,
     vision::data::{
-        Checked, ClassCount, CocoDataset, Dataset, Problem, Source,
+        Checked, ClassCount, CocoDataset, Contrast, Dataset, Problem, Source,
         draw::{FileNames, Overlay},
     },
 };
@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::{
     choices::within,
-    data::{CheckedSets, DataArgs},
+    data::{CheckedSets, DataArgs, has_objects},
     data_table::table,
     figures::print_json,
     output::show,
@@ -49,7 +49,11 @@ struct Report {
     trainable: bool,
     #[serde(flatten)]
     train: Summary,
+    contrast: Contrast,
     validation: Option<Summary>,
+    /// The validation set may have lost all its photos to the training set.
+    #[serde(skip)]
+    can_validate: bool,
     problems: Vec<InSet>,
     drawn: usize,
 }
@@ -79,7 +83,9 @@ impl Check {
             Ok(layout) => {
                 let CheckedSets { train, valid } = self.data.check(&layout, None);
                 report.train = self.add("train", &layout.train, &train, valid.is_some(), &mut report)?;
+                report.contrast = train.usable().contrast();
                 if let Some((source, valid)) = layout.valid.zip(valid) {
+                    report.can_validate = has_objects(valid.usable());
                     report.validation = Some(self.add("valid", &source, &valid, true, &mut report)?);
                 }
             }
@@ -169,6 +175,9 @@ impl Summary {
 impl Report {
     fn text(&self, drawn_in: Option<&Path>) -> String {
         let mut text: String = [&self.train].into_iter().chain(&self.validation).map(Summary::text).collect();
+        if let Contrast::Window { black, white } = self.contrast {
+            text += &format!("In photos of more than 8 bits, {black} is black and {white} is white.\n");
+        }
         // The refusals come last, where a long list leaves them on the screen.
         for (kind, refused) in [("warning", false), ("refused", true)] {
             for InSet { set, problem } in self.problems.iter().filter(|one| one.problem.refused == refused) {
@@ -176,15 +185,15 @@ impl Report {
                 text += &format!("{kind}: {set}{problem}\n");
             }
         }
-        if self.train.crowds > 0 || self.problems.iter().any(|one| one.problem.cause.contains("iscrowd is 1")) {
+        if self.train.crowds > 0 {
             text += "Crowds are not trained on. If they are single objects, give --crowds-as-objects.\n";
         }
         if let Some(folder) = drawn_in {
             text += &format!("Photos drawn in {}: {}\n", folder.display(), self.drawn);
         }
-        text + match (self.trainable, &self.validation) {
-            (true, Some(_)) => "Ready to train.\n",
-            (true, None) => "Ready to train. There is no validation set, so a fifth of the photos will be held out.\n",
+        text + match (self.trainable, self.can_validate) {
+            (true, true) => "Ready to train.\n",
+            (true, false) => "Ready to train. There is no validation set, so a fifth of the photos will be held out.\n",
             (false, _) => "",
         }
     }

@@ -1,6 +1,6 @@
 use std::fs;
 
-use ebbtide::vision::data::{Dataset, Photo};
+use ebbtide::vision::data::{Dataset, Photo, draw::Overlay};
 use serde_json::json;
 
 use crate::{PHOTOS, Place, SIDE, assert_says, shapes};
@@ -54,10 +54,40 @@ fn the_photos_and_the_validation_set_may_lie_elsewhere() {
     let mut place = Place::new();
     fs::rename(place.path("export/images"), place.path("photos")).unwrap();
     place.labels["categories"][0]["name"] = json!("oval");
+    for id in 0..PHOTOS {
+        Overlay::new(shapes().get(id).unwrap().photo.flip()).save(place.path(&format!("photos/v{id}.png"))).unwrap();
+        place.labels["images"][id]["file_name"] = json!(format!("v{id}.png"));
+    }
     place.write("other.json", &place.labels);
     let report = place.run("check export --images photos --valid other.json --json", 0).json();
     assert!(report["validation"]["images"] == PHOTOS && report["problems"][0]["set"] == "valid");
     assert_eq!(report["validation"]["classes"], json!(["rectangle", "triangle"]));
+}
+
+#[test]
+fn a_validation_set_of_the_training_photos_counts_as_none() {
+    let place = Place::new();
+    let report = place.run("check export --valid export --json", 0).json();
+    assert!(report["images"] == PHOTOS && report["validation"]["images"] == 0);
+    assert_eq!(report["problems"].as_array().unwrap().len(), PHOTOS);
+    let text = place.run("check export --valid export", 0).out;
+    assert_says(&text, "valid: 3.png: it has the same bytes as the training photo");
+    assert_says(&text, "a fifth of the photos will be held out");
+}
+
+#[test]
+fn a_refusal_of_class_masks_names_the_flag_that_reads_them() {
+    let place = Place::new();
+    fs::create_dir(place.path("export/masks")).unwrap();
+    fs::remove_file(place.path("export/annotations.json")).unwrap();
+    // Sixteen squares, red and green by turns.
+    let pixel =
+        |x: usize, y: usize| if x % 16 < 6 && y % 16 < 6 { [[255, 0, 0], [0, 255, 0]][x / 16 % 2] } else { [0; 3] };
+    let rgb = (0..SIDE * SIDE).flat_map(|at| pixel(at % SIDE, at / SIDE)).collect();
+    Overlay::new(Photo::new("mask", SIDE, SIDE, rgb).unwrap()).save(place.path("export/masks/0.png")).unwrap();
+    assert_says(&place.run("check export", 1).out, "give --masks-as-classes");
+    let report = place.run("check export --masks-as-classes --json", 0).json();
+    assert!(report["objects"] == 16 && report["classes"] == json!(["class #00ff00", "class #ff0000"]));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Reading files up to a limit, and writing them whole or not at all.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -7,6 +8,8 @@ use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
+
+const MAX_LIST_BYTES: u64 = 1 << 30;
 
 /// Opens a file and gives its length, unless that is past `limit` bytes.
 pub(crate) fn open(path: &Path, limit: u64) -> io::Result<(File, u64)> {
@@ -26,6 +29,29 @@ pub(crate) fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
         Ok(bytes)
     };
     read().map_err(Error::io(path))
+}
+
+/// The text in a file's bytes: UTF-8, or UTF-16 after its byte-order mark.
+pub(crate) fn text<'a>(path: &Path, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        return Err(Error::Annotations {
+            path: path.into(),
+            cause: "not UTF-8 or UTF-16 text; save it as UTF-8".into(),
+        });
+    }
+    Ok(text)
+}
+
+/// The lines of a text file that are not blank, trimmed.
+pub(crate) fn read_lines(path: &Path) -> Result<Vec<String>> {
+    let bytes = read(path, MAX_LIST_BYTES)?;
+    Ok(text(path, &bytes)?
+        .split(['\r', '\n'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty())
+        .map(String::from)
+        .collect())
 }
 
 /// A file under a temporary name, which is removed unless it is published. Publishing replaces a link, not its target.

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::classes::{CROWD_ADVICE, label};
 use super::entry::Entry;
+use super::layout::Format;
 use super::listing::Listing;
-use super::scalar::Id;
-use super::{CocoDataset, Problem, Source, contrast};
+use super::locate::Locator;
+use super::{CocoDataset, Problem, Source, contrast, repeats};
 use crate::{Contrast, Error, Result};
-
-const MAX_CLASSES: usize = 10_000;
 
 /// How [`Source::check`] reads.
 #[derive(Clone, Debug, Default)]
@@ -114,11 +114,16 @@ impl Checked {
 }
 
 impl Source {
-    /// Checks every annotation and every photo, in parallel. After each photo it calls `progress` with their number.
+    /// Checks every annotation and every photo, in parallel. After each step it calls `progress` with the number of
+    /// steps: one for each photo, and another for its mask files.
     pub fn check(&self, options: &CheckOptions, progress: impl Fn(usize) + Sync) -> Checked {
-        let listing = match self.holds_id_masks {
-            true => Listing::from_id_masks(&self.photo_folders[0], &self.labels),
-            false => Listing::from_coco(&self.labels),
+        let progress = |photos: usize| progress(if self.format == Format::Coco { photos } else { 2 * photos });
+        let listing = match &self.format {
+            Format::Coco => Listing::from_coco(&self.labels),
+            Format::Masks(voc) => {
+                let photos = &self.photo_folders[0];
+                Listing::from_masks(photos, &self.labels, voc.as_ref(), options.masks_as_classes, progress)
+            }
         };
         let dataset = match listing {
             Ok(listing) => self.read(listing, options, progress),
@@ -130,8 +135,9 @@ impl Source {
     fn read(&self, listing: Listing, options: &CheckOptions, progress: impl Fn(usize) + Sync) -> CocoDataset {
         let Listing { photos, categories, mut problems } = listing;
         let (total, has_annotations) = (photos.len(), photos.iter().any(|photo| !photo.annotations.is_empty()));
-        let read = |listed| Entry::read(listed, &self.photo_folders, total <= options.decode_up_to);
-        let (mut entries, by_photo): (Vec<_>, Vec<_>) =
+        let locator = Locator::new(&self.photo_folders);
+        let read = |listed| Entry::read(listed, &locator, total <= options.decode_up_to);
+        let (mut entries, mut by_photo): (Vec<_>, Vec<_>) =
             photos.into_par_iter().map(read).inspect(|_| progress(total)).unzip();
         if options.crowds_as_objects {
             entries.iter_mut().flat_map(|entry| &mut entry.objects).for_each(|object| object.crowd = false);
@@ -139,66 +145,24 @@ impl Source {
         let is_refused = problems.iter().chain(by_photo.iter().flatten()).any(|problem| problem.refused);
         let file = self.labels.display().to_string();
         let mut objects = entries.iter().flat_map(|entry| &entry.objects).peekable();
+        let only_crowds =
+            format!("every object is a crowd region (iscrowd is 1), and those are not trained on; {CROWD_ADVICE}");
         let lack = match (objects.peek().is_some(), objects.any(|object| !object.crowd)) {
             (_, true) => None,
-            (true, false) => Some("every object is a crowd region (iscrowd is 1), and those are not trained on"),
+            (true, false) => Some(only_crowds.as_str()),
             (false, _) if is_refused => None,
             (false, _) if has_annotations => Some("no annotation has a mask; export polygons or masks, not boxes"),
             (false, _) => Some("it has no annotations"),
         };
         problems.extend(lack.map(|cause| Problem::refusal(&file, cause)));
         let classes = label(&mut entries, &categories, options.classes.as_deref(), &file, &mut problems);
+        entries.par_iter_mut().zip(&mut by_photo).for_each(|(entry, problems)| repeats::leave_out(entry, problems));
         entries.retain(|entry| !entry.path.as_os_str().is_empty());
         check_distinct(&entries, &mut problems);
         problems.extend(by_photo.into_iter().flatten());
         let contrast = contrast::settle(&entries, options.contrast, &mut problems);
         CocoDataset { entries, classes, contrast, problems }
     }
-}
-
-/// Settles the classes, and turns each object's category into its label.
-fn label(
-    entries: &mut [Entry],
-    categories: &[(Id, String)],
-    given: Option<&[String]>,
-    file: &str,
-    problems: &mut Vec<Problem>,
-) -> Vec<String> {
-    let mut counts = vec![0; categories.len()];
-    let objects = entries.iter().flat_map(|entry| &entry.objects);
-    objects.filter(|object| !object.crowd).for_each(|object| counts[object.class as usize] += 1);
-    let used = || categories.iter().zip(&counts).filter(|(_, count)| **count > 0);
-    let (mut first_ids, mut classes) = (HashMap::new(), Vec::new());
-    for ((id, name), _) in used() {
-        match *first_ids.entry(name).or_insert(id) {
-            first if first == id => classes.push(name.clone()),
-            first => {
-                let cause = format!("categories {first} and {id} are both named {name:?}");
-                problems.push(Problem::warning(file, cause, "they are one class"));
-            }
-        }
-    }
-    if classes.len() > MAX_CLASSES {
-        let cause = format!("its {} classes are past the limit of {MAX_CLASSES}", classes.len());
-        problems.push(Problem::refusal(file, cause));
-    }
-    if let Some(given) = given {
-        if !classes.is_empty() && !given.iter().any(|name| first_ids.contains_key(name)) {
-            let [own, given] = [&classes[..], given].map(|names| &names[..names.len().min(10)]);
-            problems.push(Problem::refusal(file, format!("its classes {own:?} hold none of the expected {given:?}")));
-        }
-        classes = given.to_vec();
-    }
-    let labels: HashMap<&String, u32> = classes.iter().zip(1..).collect();
-    for ((_, name), count) in used().filter(|((_, name), _)| !labels.contains_key(name)) {
-        let cause = format!("{name:?} is not one of the expected classes");
-        problems.push(Problem::warning(file, cause, &format!("its {count} objects are left out")));
-    }
-    let labels: Vec<_> = categories.iter().map(|(_, name)| labels.get(name).copied()).collect();
-    for entry in entries {
-        entry.objects.retain_mut(|object| labels[object.class as usize].map(|label| object.class = label).is_some());
-    }
-    classes
 }
 
 /// Dropping the folders from two names can lead both to one file, which would give one of them the wrong labels.

@@ -1,19 +1,19 @@
 //! One photo of a data set: where its file is, which way up its labels are, and its objects.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use image::metadata::Orientation;
-use percent_encoding::percent_decode_str;
 
 use super::Problem;
 use super::json::Image;
 use super::listing::{Listed, Placed};
+use super::locate::Locator;
 use super::object::Object;
 use crate::photo::{Header, PhotoFile, check_size};
 use crate::{Contrast, Error, Photo, Result, Truth};
 
-pub(super) const MAX_OBJECTS: usize = 100_000;
+const MAX_OBJECTS: usize = 100_000;
 const MAX_MASK_BYTES: usize = 1 << 30;
 
 pub(super) struct Entry {
@@ -29,12 +29,10 @@ pub(super) struct Entry {
 
 impl Entry {
     /// Checks the photo and draws each mask once. The objects of a refused photo are checked against its stated size.
-    pub(super) fn read(mut listed: Listed, folders: &[PathBuf], decode: bool) -> (Self, Vec<Problem>) {
+    pub(super) fn read(Listed { image, annotations }: Listed, locator: &Locator, decode: bool) -> (Self, Vec<Problem>) {
         let mut problems = Vec::new();
-        listed.read_id_masks(&mut problems);
-        let Listed { image, annotations, .. } = listed;
         let (path, size, orientation, is_deep) =
-            open(&image, folders, decode, &mut problems).unwrap_or_else(|refusal| {
+            open(&image, locator, decode, &mut problems).unwrap_or_else(|refusal| {
                 problems.push(refusal);
                 (PathBuf::new(), image.stated_size().unwrap_or_default(), Orientation::NoTransforms, false)
             });
@@ -109,18 +107,15 @@ impl MaskBudget {
 
 fn open(
     image: &Image,
-    folders: &[PathBuf],
+    locator: &Locator,
     decode: bool,
     problems: &mut Vec<Problem>,
 ) -> Result<(PathBuf, [usize; 2], Orientation, bool), Problem> {
     let refuse = |cause: String| Problem::refusal(&image.file_name, cause);
     if image.file_name.is_empty() {
-        return Err(Problem::refusal(format!("the image with the id {}", image.id), "it has no file_name"));
+        return Err(Problem::refusal(format!("the image with the id {}", image.id), "it has no file_name or coco_url"));
     }
-    let path = locate(folders, &image.file_name).ok_or_else(|| {
-        let shown = |folder: &PathBuf| if folder == Path::new("") { ".".into() } else { folder.display().to_string() };
-        refuse(format!("the photo is missing from {}", Vec::from_iter(folders.iter().map(shown)).join(" and ")))
-    })?;
+    let path = locator.locate(&image.file_name).map_err(refuse)?;
     let photo = decode.then(|| PhotoFile::open(&path)).transpose()?;
     let header = photo.as_ref().map_or_else(|| Header::read(&path), |photo| Ok(photo.header))?;
     let (size, orientation) = orient(header, image, problems).map_err(refuse)?;
@@ -128,26 +123,6 @@ fn open(
         photo.pixels()?;
     }
     Ok((path, size, orientation, header.is_deep))
-}
-
-/// Tools leave the paths of their own machine or server in a name, so its leading folders are dropped one by one.
-fn locate(folders: &[PathBuf], file_name: &str) -> Option<PathBuf> {
-    const MOST_FOLDERS: usize = 8;
-    let exact = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
-    let by_ending = |name: &str| {
-        let starts: Vec<_> = name.rmatch_indices(['/', '=']).take(MOST_FOLDERS).map(|(at, _)| at + 1).collect();
-        exact(name).or_else(|| starts.iter().rev().find_map(|&start| exact(&name[start..])))
-    };
-    let written = file_name.replace('\\', "/");
-    by_ending(&written).or_else(|| {
-        // Label Studio writes URLs, and puts eight hex digits before the name of an upload.
-        let decoded = percent_decode_str(written.trim()).decode_utf8_lossy().replace('\\', "/");
-        by_ending(&decoded).or_else(|| {
-            let (prefix, rest) = decoded.rsplit('/').next()?.split_at_checked(8)?;
-            let own = rest.strip_prefix('-').or(rest.strip_prefix("__"))?;
-            prefix.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| exact(own))?
-        })
-    })
 }
 
 /// Some tools label a photo upright and others as it is stored. The stated size tells which, where it can.

@@ -1,9 +1,11 @@
 //! The annotation file as it is written.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use rayon::prelude::*;
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::outline::Outline;
@@ -17,29 +19,45 @@ pub(super) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     file::read(path, MAX_FILE_BYTES)
 }
 
-/// Parses the bytes of a JSON file that should hold `what`, which is a list or an object.
-pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, bytes: &'a [u8], what: &str, is_list: bool) -> Result<T> {
+/// The text of a JSON file, with null for the NaN and Infinity that Python writes, though JSON has no such numbers.
+pub(super) fn text<'a>(path: &Path, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
+    const WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+    let text = file::text(path, bytes)?;
+    if !WORDS[..2].iter().any(|word| text.contains(word)) {
+        return Ok(text);
+    }
+    let (mut mended, mut copied, mut in_string) = (String::with_capacity(text.len()), 0, false);
+    let mut bytes = text.bytes().enumerate();
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b'N' | b'I' | b'-' if !in_string && at >= copied => {
+                if let Some(word) = WORDS.iter().find(|word| text[at..].starts_with(**word)) {
+                    mended.extend([&text[copied..at], "null"]);
+                    copied = at + word.len();
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok((mended + &text[copied..]).into())
+}
+
+/// Parses the text of a JSON file that should hold `what`, which is a list or an object.
+pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a str, what: &str, is_list: bool) -> Result<T> {
     let refuse = |cause: String| Error::Annotations { path: path.into(), cause };
-    let text = str::from_utf8(bytes).map_err(|cause| refuse(format!("not UTF-8 text ({cause}); save it as UTF-8")))?;
-    let text = text.trim_start_matches('\u{feff}');
+    let explain = |cause: serde_json::Error| match cause.is_eof() {
+        true => format!("the JSON is cut short ({cause})"),
+        false => format!("not {what}: {cause}"),
+    };
     // Serde would take a list for an object's fields in order, and blame its first entry.
     match (text.trim_start().chars().next(), is_list) {
         (Some('['), false) => Err(format!("it holds a list, not {what}")),
         (Some('{'), true) => Err(format!("it holds an object, not {what}")),
-        _ => serde_json::from_str(text).map_err(|cause| explain(&cause, text, what)),
+        _ => serde_json::from_str(text).map_err(explain),
     }
     .map_err(refuse)
-}
-
-fn explain(cause: &serde_json::Error, text: &str, what: &str) -> String {
-    let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
-    let found = line.get(cause.column().saturating_sub(1)..).unwrap_or_default();
-    // Python writes these, though JSON has no such numbers.
-    match ["NaN", "Infinity"].iter().find(|word| found.starts_with(**word)) {
-        _ if cause.is_eof() => format!("the JSON is cut short ({cause})"),
-        Some(word) if cause.is_syntax() => format!("it holds {word} in place of a number ({cause})"),
-        _ => format!("not {what}: {cause}"),
-    }
 }
 
 pub(super) struct File {
@@ -59,8 +77,9 @@ impl File {
             categories: Vec<Category>,
         }
         let bytes = read_bytes(path)?;
+        let text = text(path, &bytes)?;
         let Lists { images, annotations, categories } =
-            parse(path, &bytes, "a COCO object with images, annotations and categories", false)?;
+            parse(path, &text, "a COCO object with images, annotations and categories", false)?;
         if annotations.len() > MAX_ANNOTATIONS {
             let cause = format!("its {} annotations are past the limit of {MAX_ANNOTATIONS}", annotations.len());
             return Err(Error::Annotations { path: path.into(), cause });
@@ -74,14 +93,31 @@ impl File {
 }
 
 #[derive(Deserialize)]
-#[serde(expecting = "an image with an id and a file_name")]
+#[serde(from = "WrittenImage")]
 pub(super) struct Image {
     pub(super) id: Id,
-    /// Scoring a results file needs no photos.
-    #[serde(default)]
+    /// May be empty: scoring a results file needs no photos.
     pub(super) file_name: String,
     pub(super) width: Option<Number>,
     pub(super) height: Option<Number>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an image with an id and a file_name")]
+struct WrittenImage {
+    id: Id,
+    file_name: Option<String>,
+    /// LVIS names its photos by this alone. Tools that have none write all sorts of things.
+    coco_url: Option<Value>,
+    width: Option<Number>,
+    height: Option<Number>,
+}
+
+impl From<WrittenImage> for Image {
+    fn from(WrittenImage { id, file_name, coco_url, width, height }: WrittenImage) -> Self {
+        let file_name = file_name.filter(|name| !name.is_empty()).or_else(|| Some(coco_url?.as_str()?.into()));
+        Self { id, file_name: file_name.unwrap_or_default(), width, height }
+    }
 }
 
 impl Image {
@@ -109,7 +145,7 @@ pub(super) struct Annotation {
     pub(super) id: Option<Id>,
     pub(super) image_id: Option<Id>,
     pub(super) category_id: Option<Id>,
-    pub(super) bbox: Option<Vec<Number>>,
+    pub(super) bbox: Option<StatedBox>,
     pub(super) area: Option<Number>,
     pub(super) segmentation: Option<Outline>,
     pub(super) iscrowd: Option<Flag>,
@@ -137,6 +173,9 @@ impl Annotation {
     }
 }
 
-pub(super) fn numbers(list: &Option<Vec<Number>>) -> Vec<f64> {
-    list.iter().flatten().map(|number| number.0).collect()
+/// The box of an empty mask is often written with NaN.
+pub(super) type StatedBox = Vec<Option<Number>>;
+
+pub(super) fn numbers(bbox: &Option<StatedBox>) -> Vec<f64> {
+    bbox.iter().flatten().map(|number| number.map_or(f64::NAN, |number| number.0)).collect()
 }

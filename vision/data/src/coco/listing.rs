@@ -1,7 +1,7 @@
 //! Labels grouped by photo, before any photo is opened.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::Problem;
 use super::json::{Annotation, Category, File, Image};
@@ -21,8 +21,6 @@ pub(super) struct Listing {
 pub(super) struct Listed {
     pub(super) image: Image,
     pub(super) annotations: Vec<Placed>,
-    /// PNG files of instance ids, each with the index of its category.
-    pub(super) id_masks: Vec<(u32, PathBuf)>,
 }
 
 pub(super) struct Placed {
@@ -59,8 +57,7 @@ impl Listing {
                 problems.push(Problem::refusal(&file, cause));
             }
         }
-        let mut photos: Vec<_> =
-            images.into_iter().map(|image| Listed { image, annotations: Vec::new(), id_masks: Vec::new() }).collect();
+        let mut photos: Vec<_> = images.into_iter().map(|image| Listed { image, annotations: Vec::new() }).collect();
         for (place, annotation) in (1..).zip(annotations) {
             let photo = match &annotation.fault {
                 Some(fault) => Err(fault.to_string()),

@@ -1,17 +1,22 @@
-//! Labelled photos on disk. A folder of instance-id masks is read into the same form as a COCO file.
+//! Labelled photos on disk. A folder of masks is read into the same form as a COCO file.
 
 mod check;
+mod classes;
 mod contrast;
 mod entry;
-mod id_masks;
+mod folder;
 mod json;
 mod layout;
 mod listing;
+mod locate;
+mod mask_files;
 mod object;
 mod outline;
 mod problem;
+mod repeats;
 mod results;
 mod scalar;
+mod spelling;
 mod split;
 
 use std::fmt;
@@ -24,7 +29,7 @@ pub use layout::{Layout, Source};
 pub use problem::Problem;
 pub use results::{ScoredResults, score_results};
 
-/// Photos on disk with COCO annotations (polygons, run lengths and crowd regions), or with PNG files of instance ids.
+/// Photos on disk with COCO annotations (polygons, run lengths and crowd regions), or with masks as image files.
 ///
 /// Opening checks every annotation and every photo's header. A quirk that leaves the meaning clear is worked round and
 /// listed in [`CocoDataset::problems`]; what would train on wrong labels is an error. [`Source::check`] has more

@@ -20,13 +20,15 @@ pub(super) struct Object {
     pub(super) area: f64,
     pub(super) pixels: u32,
     pub(super) outline: Outline,
+    /// How messages name it.
+    pub(super) title: Box<str>,
 }
 
 impl Object {
     /// The object and its window, or nothing if it has no pixels. Tells `note` the cause and the action where it mends
     /// something or leaves it out.
     pub(super) fn read(
-        Placed { annotation, category, .. }: &Placed,
+        placed @ Placed { annotation, category, .. }: &Placed,
         outline: Option<Outline>,
         image_size: [usize; 2],
         mut note: impl FnMut(String, &str),
@@ -50,7 +52,8 @@ impl Object {
         });
         let pixels = mask.area as u32;
         let area = annotation.area.map(|area| area.0).filter(|&area| area > 0.0).unwrap_or(pixels.into());
-        Ok(Some((Self { class: *category, bbox, crowd: annotation.is_crowd(), area, pixels, outline }, mask.window)))
+        let (crowd, title) = (annotation.is_crowd(), placed.title().into());
+        Ok(Some((Self { class: *category, bbox, crowd, area, pixels, outline, title }, mask.window)))
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use super::scalar::Number;
+use super::scalar::{NO_NUMBER, Number};
 use crate::mask::{Footprint, Mask};
 
 pub(super) enum Outline {
@@ -114,6 +114,10 @@ impl<'de> Visitor<'de> for PartVisitor {
 
     fn visit_f64<E>(self, value: f64) -> Result<Part, E> {
         Ok(Part::Coordinate(value))
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Part, E> {
+        Err(E::custom(NO_NUMBER))
     }
 
     fn visit_str<E: Error>(self, value: &str) -> Result<Part, E> {

@@ -9,10 +9,11 @@ use serde::Deserialize;
 
 use super::Problem;
 use super::entry::MaskBudget;
-use super::json::{self, numbers};
+use super::json::{self, StatedBox, numbers};
 use super::listing::{Listed, Listing, find};
 use super::outline::Outline;
 use super::scalar::{Id, Number, Scalar};
+use super::spelling::Spellings;
 use crate::score::{Judgement, Region, Shape, Tally};
 use crate::{Error, Mask, Result, Scores, detections_for};
 
@@ -34,7 +35,7 @@ struct Found {
     image_id: Id,
     category_id: Id,
     score: Number,
-    bbox: Option<Vec<Number>>,
+    bbox: Option<StatedBox>,
     segmentation: Option<Outline>,
     file_name: Option<String>,
     category_name: Option<Scalar>,
@@ -61,7 +62,8 @@ pub fn score_results(
     }
     // Equal scores rank in the order of their photos' ids.
     photos.sort_by(|a, b| a.image.id.cmp(&b.image.id));
-    let found: Vec<Found> = json::parse(results, &json::read_bytes(results)?, "a list of COCO results", true)?;
+    let found: Vec<Found> =
+        json::parse(results, &json::text(results, &json::read_bytes(results)?)?, "a list of COCO results", true)?;
     let classes = Classes::new(&categories, found.iter().any(|one| one.category_name.is_some()));
     let groups = group_by_photo(&found, &photos, &classes).map_err(|cause| refuse(results, cause))?;
     let unknown = found.len() - groups.iter().map(Vec::len).sum::<usize>();
@@ -140,6 +142,7 @@ fn group_by_photo<'a>(
             by_name.entry(name).and_modify(|other| *other = other.filter(|&at| at == index)).or_insert(Some(index));
         }
     }
+    let by_name: Spellings<_> = by_name.into_iter().collect();
     let mut groups: Vec<Vec<Numbered>> = photos.iter().map(|_| Vec::new()).collect();
     for (place, one) in (1..).zip(found) {
         let by_id = photos.binary_search_by(|photo| photo.image.id.cmp(&one.image_id)).ok();
@@ -178,9 +181,10 @@ fn image_size(photo: &Listed, found: &[Numbered]) -> [usize; 2] {
     })
 }
 
-fn stated_box(bbox: &Option<Vec<Number>>) -> Result<Option<[f64; 4]>, String> {
+fn stated_box(bbox: &Option<StatedBox>) -> Result<Option<[f64; 4]>, String> {
     match numbers(bbox)[..] {
         [] => Ok(None),
+        ref numbers if numbers.iter().any(|number| number.is_nan()) => Ok(None),
         [x, y, width, height] => Ok(Some([x, y, width, height])),
         ref other => Err(format!("its bbox has {} numbers, not x, y, width and height", other.len())),
     }

@@ -7,6 +7,9 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, Visitor};
 
+/// NaN and Infinity have become null by the time that they are parsed.
+pub(super) const NO_NUMBER: &str = "it holds NaN, Infinity or null where a value is needed";
+
 pub(super) enum Scalar {
     Whole(i128),
     Real(f64),
@@ -36,6 +39,10 @@ impl Visitor<'_> for ScalarVisitor {
 
     fn visit_str<E>(self, value: &str) -> Result<Scalar, E> {
         Ok(Scalar::Text(value.trim().into()))
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Scalar, E> {
+        Err(E::custom(NO_NUMBER))
     }
 
     fn visit_bool<E>(self, value: bool) -> Result<Scalar, E> {

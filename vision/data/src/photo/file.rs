@@ -13,7 +13,7 @@ use super::{Contrast, Photo, Pixels, check_size};
 use crate::{Error, Result, file};
 
 pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
-const JPEG_START: &[u8] = &[0xFF, 0xD8];
+pub(crate) const JPEG_START: &[u8] = &[0xFF, 0xD8];
 const JPEG_END: &[u8] = &[0xFF, 0xD9];
 const START_OF_SCAN: u8 = 0xDA;
 const PNG_START: &[u8] = b"\x89PNG";

@@ -64,6 +64,7 @@ impl DeepPixels {
 
     fn to_rgb(&self, contrast: Contrast) -> RgbImage {
         match (contrast, self.full_scale) {
+            // `min` makes NaN white, as the `image` crate does.
             (Contrast::FullRange, Some(white)) => self.map(|value| level(value.min(white), [0.0, white])),
             (Contrast::Window { black, white }, _) => self.stretch([black, white]),
             _ => self.stretch(bounds(self.sample()).unwrap_or_default()),

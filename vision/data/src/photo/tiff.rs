@@ -123,25 +123,28 @@ impl Tiff {
     fn for_each_value(&self, mut bytes: Vec<u8>, mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
         check_size(self.chunk_size)?;
         let ([width, height], [chunk_width, chunk_height]) = (self.header.stored_size, self.chunk_size);
-        let mut tags = vec![(Tag::PhotometricInterpretation, Photometric::BlackIsZero.to_u16().into())];
-        if self.is_packed() {
-            let [row_bits, tile_bits] = [width, chunk_width].map(|pixels| (pixels * self.bits) as u32);
-            tags.extend([(Tag::BitsPerSample, 1), (Tag::ImageWidth, row_bits), (Tag::TileWidth, tile_bits)]);
-        }
+        let (across, down) = (width.div_ceil(chunk_width), height.div_ceil(chunk_height));
+        // A tile is read with its padding: reading only a part of each row can lose the end of an LZW stream.
+        let units = if self.is_packed() { self.bits } else { 1 };
+        let mut tags = vec![
+            (Tag::PhotometricInterpretation, Photometric::BlackIsZero.to_u16().into()),
+            (Tag::ImageWidth, (across * chunk_width * units) as u32),
+            (Tag::TileWidth, (chunk_width * units) as u32),
+        ];
+        tags.extend(self.is_packed().then_some((Tag::BitsPerSample, 1)));
         retag(&mut bytes, &tags).ok_or("its directory is cut short")?;
         let mut limits = Limits::default();
         (limits.decoding_buffer_size, limits.intermediate_buffer_size) = (MAX_CHUNK_BYTES, MAX_CHUNK_BYTES);
         let mut decoder = Decoder::new(Cursor::new(bytes))?.with_limits(limits);
 
-        let (across, down) = (width.div_ceil(chunk_width), height.div_ceil(chunk_height));
         let (planes, stride, bands) = if self.is_planar { (self.bands, 1, 1) } else { (1, self.samples, self.bands) };
         for index in 0..planes * down * across {
             let chunk = decoder.read_chunk(index as u32)?;
             let (plane, left, top) =
                 (index / across / down, index % across * chunk_width, index / across % down * chunk_height);
             for y in top..height.min(top + chunk_height) {
-                let row = self.row(&chunk, y - top, chunk_width.min(width - left) * stride);
-                for (pixel, values) in (y * width + left..).zip(row.chunks_exact(stride)) {
+                let row = self.row(&chunk, y - top, chunk_width * stride);
+                for (pixel, values) in (y * width + left..(y + 1) * width).zip(row.chunks_exact(stride)) {
                     (0..bands).for_each(|band| visit(pixel, plane + band, values[band]));
                 }
             }

@@ -55,7 +55,7 @@ pub fn assert_clean(dataset: &CocoDataset) {
 }
 
 #[track_caller]
-fn assert_one_problem(dataset: &CocoDataset, words: &str) {
+pub fn assert_one_problem(dataset: &CocoDataset, words: &str) {
     assert!(matches!(dataset.problems(), [problem] if problem.to_string().contains(words)), "{:?}", dataset.problems());
 }
 
@@ -187,15 +187,12 @@ fn what_would_train_on_wrong_labels_is_refused() {
 }
 
 #[test]
-fn the_file_must_be_whole_utf8_json() {
+fn the_file_must_be_whole_json() {
     let (folder, text) = (folder_with(&clean(), 2), format!("{:#}", clean()));
     let path = folder.path().join("annotations.json");
     let open = |bytes: &[u8]| fs::write(&path, bytes).map(|()| CocoDataset::open(&path)).unwrap();
     assert_clean(&open(format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes()).unwrap());
     assert_refused(open(&text.as_bytes()[..200]), "annotations.json: the JSON is cut short");
-    assert_refused(open(b"\xFF\xFE{\0"), "save it as UTF-8");
-    assert_refused(open(text.replace("70", "NaN").as_bytes()), "it holds NaN in place of a number");
-    assert_refused(open(text.replace("70", "-Infinity").as_bytes()), "it holds Infinity");
     assert_refused(open(b"[{}]"), "holds a list");
     assert_refused(open(b"{}"), "missing field `images`");
     fs::File::create(&path).unwrap().set_len(5 << 30).unwrap();

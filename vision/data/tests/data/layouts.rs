@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use ebbtide_data::{CheckOptions, Dataset, Layout, Source};
+use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout, Source};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -35,6 +35,9 @@ fn one_set_is_found_by_its_file_or_its_folder() {
         ("_annotations.coco.json", "."),
         ("annotations.json", "images"),
         ("result.json", "images"),
+        ("labels.json", "data"),
+        ("annotations.json", "JPEGImages"),
+        ("annotations/all.json", "day one"),
         ("via_project_coco.json", "."),
         ("annotations/instances_val2017.json", "val2017"),
         ("annotations/instances_default.json", "images/default"),
@@ -61,9 +64,13 @@ fn training_and_validation_sets_are_told_apart() {
             ("annotations/instances_Validation.json", "images/Validation"),
         ],
         [("train.json", "images"), ("val.json", "images")],
+        [("train2017/annotations.json", "train2017"), ("val2017/annotations.json", "val2017")],
+        [("train/labels.json", "train/data"), ("my_val/labels.json", "my_val/data")],
+        [("annotations/train.json", "train2017"), ("annotations/val.json", "val2017")],
+        [("bolts_train.json", "data/train"), ("bolts_val.json", "data/val")],
     ] {
         let root = folder_of(&[sets[0], sets[1], ("test/_annotations.coco.json", "test")]);
-        if root.path().join("annotations").exists() {
+        if sets[0].0.starts_with("annotations/instances_") {
             fs::write(root.path().join("annotations/captions_train2017.json"), "{}").unwrap();
         }
         let layout = Layout::find(root.path(), None).unwrap();
@@ -96,4 +103,16 @@ fn a_folder_that_leaves_a_choice_is_refused() {
     let root = folder_of(&[("first.json", "."), ("second.json", ".")]);
     assert_refused(Layout::find(root.path(), None), "2 JSON files, such as first.json and second.json");
     assert_refused(Layout::find(root.path().join("absent"), None), "absent");
+    let root = folder_of(&[("train2014/annotations.json", "train2014"), ("train2017/annotations.json", "train2017")]);
+    assert_refused(Layout::find(root.path(), None), "train2014 and train2017 are named for one split");
+}
+
+#[test]
+fn images_that_only_share_the_names_of_the_photos_are_not_taken() {
+    for set in [("annotations.json", "masks"), ("annotations.json", "Visualization"), ("val.json", "train")] {
+        let root = folder_of(&[set]);
+        assert_refused(CocoDataset::open(root.path().join(set.0)), "0.png: the photo is missing");
+    }
+    let root = folder_of(&[("annotations.json", "before"), ("annotations.json", "after")]);
+    assert_refused(CocoDataset::open(root.path()), "0.png: the photo is missing");
 }

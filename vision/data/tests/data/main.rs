@@ -1,16 +1,21 @@
 //! Tests of the public API. `scripts/data_fixtures.py` writes the fixtures.
 
 mod coco;
+mod contrast;
 mod data_loader;
 mod drawing;
-mod id_masks;
+mod exports;
 mod layouts;
 mod loader;
+mod mask_files;
+mod mask_meanings;
 mod masks;
 mod photos;
 mod results;
 mod samples;
 mod scoring;
+mod tiff;
+mod voc;
 
 use std::fmt::Debug;
 use std::fs;

@@ -84,3 +84,10 @@ fn bad_results_are_refused_by_file_and_place() {
     (huge["images"][0]["width"], huge["images"][0]["height"]) = (json!(1e15), json!(1e15));
     assert_refused(score(&huge, &perfect(&huge), 100), "annotations.json: annotation 71: invalid mask");
 }
+
+#[test]
+fn a_result_finds_its_photo_by_another_spelling() {
+    let mut results = perfect(&clean());
+    each(&mut results, |one| [one["image_id"], one["file_name"]] = [json!(77), json!("photos/0.PNG")]);
+    assert!(score(&clean(), &results, 100).unwrap().scores.mask_ap > 0.999);
+}

@@ -76,14 +76,27 @@ fn folders_of_masks_are_classes_or_splits() {
 }
 
 #[test]
-fn doubtful_masks_are_named() {
-    let root = folder(&["images/a.png", "images/b.png"], &[]);
-    save(&root.path().join("masks/a.png"), Grayscale, Eight, &pixels([&[0], &[255], &[255]]));
+fn splits_are_told_by_the_words_of_their_folders() {
+    for [train, valid] in [
+        [["images/train2017", "masks/train2017"], ["images/my_val", "masks/my_val"]],
+        [["train_images", "train_masks"], ["val_images", "val_masks"]],
+        [["TrainSet/raw", "TrainSet/masks"], ["ValSet/raw", "ValSet/masks"]],
+    ] {
+        let [photos, masks] = [0, 1].map(|kind| [train, valid].map(|split| format!("{}/a.png", split[kind])));
+        let root = folder(&[&photos[0], &photos[1]], &[&masks[0], &masks[1]]);
+        let layout = Layout::find(root.path(), None).unwrap();
+        assert!(layout.train.path().ends_with(train[1]) && layout.valid.unwrap().path().ends_with(valid[1]));
+        assert_eq!(CocoDataset::open(root.path()).unwrap().get(0).unwrap().target.masks, objects());
+    }
+}
+
+#[test]
+fn a_mask_finds_its_photo_by_any_spelling_and_a_photo_without_one_is_named() {
+    let root = folder(&["images/\u{c9}.png", "images/b.png"], &["masks/e\u{301}_MASK.PNG"]);
     let dataset = CocoDataset::open(root.path()).unwrap();
     let problems: Vec<_> = dataset.problems().iter().map(ToString::to_string).collect();
-    assert_eq!((dataset.len(), problems.len()), (1, 2));
-    assert_eq!(problems[0], "b.png: it has no mask file; left out");
-    assert!(problems[1].ends_with("a.png: it is black and white; all the white is one object"));
+    assert_eq!(dataset.get(0).unwrap().target.masks, objects());
+    assert_eq!(problems, ["b.png: it has no mask file; left out"]);
 }
 
 #[test]

@@ -1,0 +1,85 @@
+//! Layouts in which the labels are images.
+
+use std::path::{Path, PathBuf};
+
+use super::{Format, Layout, PHOTO_WORDS, Source};
+use crate::coco::folder::{Split, children, has_extension, holds, is_photo, mentions, named, only};
+use crate::{Error, Result};
+
+const MASK_WORDS: [&str; 4] = ["mask", "segmentationobject", "instance", "label"];
+
+/// What Pascal VOC's layout adds to a folder of masks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(in crate::coco) struct Voc {
+    /// The masks of classes. Where there are none of objects, these are the labels.
+    pub(in crate::coco) classes: PathBuf,
+    /// The file that lists the photos of the split.
+    pub(in crate::coco) list: Option<PathBuf>,
+}
+
+/// Itself, or in a folder for a class or a split.
+pub(super) fn holds_png(folder: &Path) -> bool {
+    holds(folder, 2, |path| has_extension(path, &["png"]))
+}
+
+pub(super) fn source(masks: &Path, photos: &Path, voc: Option<Voc>) -> Source {
+    Source { labels: masks.into(), format: Format::Masks(voc), photo_folders: vec![photos.into()] }
+}
+
+pub(super) fn voc(folder: &Path, folders: &[PathBuf], images: Option<&Path>) -> Result<Option<Layout>> {
+    // Older versions of labelme keep arrays under the plain name.
+    let masks = |name: &str| {
+        [&format!("{name}PNG"), name].into_iter().find_map(|name| named(folders, &[name]).filter(|own| holds_png(own)))
+    };
+    let Some(classes) = masks("SegmentationClass") else { return Ok(None) };
+    let Some(photos) = images.or_else(|| photos_among(folders, None)) else {
+        let cause = "it holds Pascal VOC's masks, but no JPEGImages folder; name the photos' folder with --images";
+        return Err(Error::Annotations { path: folder.into(), cause: cause.into() });
+    };
+    let labels = masks("SegmentationObject").unwrap_or(classes);
+    let lists = children(&folder.join("ImageSets/Segmentation")).unwrap_or_default();
+    let list = |split: Split| only(split.among(&lists)).cloned();
+    let source = |list| source(labels, photos, Some(Voc { classes: classes.clone(), list }));
+    let valid = list(Split::Train).and(list(Split::Valid));
+    Ok(Some(Layout { train: source(list(Split::Train)), valid: valid.map(|list| source(Some(list))) }))
+}
+
+/// A folder of masks beside one of photos. Both may hold splits, or there may be such a pair for each split.
+pub(super) fn beside_photos(folders: &[PathBuf], images: Option<&Path>, needs_png: bool) -> Result<Option<Layout>> {
+    let pair = |folders: &[PathBuf], images: Option<&Path>| {
+        let masks = mentioning(folders, &MASK_WORDS, None)?;
+        let photos = images.or_else(|| photos_among(folders, Some(masks)))?;
+        let holds_masks = if needs_png { holds_png(masks) } else { holds(masks, 2, is_photo) };
+        holds_masks.then(|| (masks.to_owned(), photos.to_owned()))
+    };
+    let of_split = |split| {
+        let own: Vec<_> = folders.iter().filter(|folder| Split::of(folder) == Some(split)).cloned().collect();
+        pair(&own, None).filter(|_| images.is_none()).map(|(masks, photos)| source(&masks, &photos, None))
+    };
+    if let Some(train) = of_split(Split::Train) {
+        return Ok(Some(Layout { train, valid: of_split(Split::Valid) }));
+    }
+    let Some((masks, photos)) = pair(folders, images) else { return Ok(None) };
+    let inner = |outer: &Path| children(outer).map(|all| Vec::from_iter(all.into_iter().filter(|path| path.is_dir())));
+    let (inner_masks, inner_photos) = (inner(&masks)?, inner(&photos)?);
+    let inside = |split: Split| Some(source(only(split.among(&inner_masks))?, only(split.among(&inner_photos))?, None));
+    Ok(Some(match inside(Split::Train) {
+        Some(train) => Layout { train, valid: inside(Split::Valid) },
+        None => Layout { train: source(&masks, &photos, None), valid: None },
+    }))
+}
+
+/// The folder that is named for photos, or else the only one that has any.
+fn photos_among<'a>(folders: &'a [PathBuf], masks: Option<&Path>) -> Option<&'a Path> {
+    let is_other = |folder: &&PathBuf| !mentions(folder, &MASK_WORDS) && !mentions(folder, &["segmentation"]);
+    let others = || folders.iter().filter(is_other).filter(|folder| holds(folder, 1, is_photo));
+    let by_name = named(folders, &["JPEGImages"]).map(PathBuf::as_path).or(mentioning(folders, &PHOTO_WORDS, masks));
+    by_name.or_else(|| only(others()).map(PathBuf::as_path))
+}
+
+/// `ImageSets` holds Pascal VOC's lists, and no photos.
+fn mentioning<'a>(folders: &'a [PathBuf], words: &[&str], except: Option<&Path>) -> Option<&'a Path> {
+    let folders =
+        || folders.iter().map(PathBuf::as_path).filter(|&own| Some(own) != except && !own.ends_with("ImageSets"));
+    words.iter().find_map(|word| folders().find(|folder| mentions(folder, &[word])))
+}

@@ -1,0 +1,115 @@
+//! A folder of photos beside a folder of masks, whose values are ids, classes or just "object".
+
+mod file;
+mod image;
+mod legend;
+mod meaning;
+mod pairing;
+mod pieces;
+mod reading;
+mod shade;
+mod smoothing;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use super::Problem;
+use super::folder::{children, name_of};
+use super::json::Image;
+use super::layout::Voc;
+use super::listing::{Listed, Listing, ONLY_CLASS, Placed};
+use super::scalar::{Id, Number};
+use crate::Result;
+use file::MaskFile;
+use legend::{Class, Legend};
+use pairing::{MaskPath, Paired};
+use reading::{Classed, Reading};
+use shade::Shade;
+
+impl Listing {
+    /// Each folder inside `masks` is a class, except in Pascal VOC's layout. After each photo's masks it calls
+    /// `progress` with the number of photos.
+    pub(super) fn from_masks(
+        photos: &Path,
+        masks: &Path,
+        voc: Option<&Voc>,
+        as_classes: bool,
+        progress: impl Fn(usize) + Sync,
+    ) -> Result<Self> {
+        let mut folders = if voc.is_some() { Vec::new() } else { children(masks)? };
+        folders.retain(|path| path.is_dir());
+        folders.push(masks.into());
+        let mut problems = Vec::new();
+        let paired = pairing::pair(photos, &folders, voc, &mut problems)?;
+        let read = |mask: &MaskPath| Ok((mask.folder, MaskFile::read(&mask.path, mask.class_mask.as_deref())?));
+        let read_all = |one: &Paired| one.masks.iter().map(read).collect::<Vec<Result<_>>>();
+        let files: Vec<_> = paired.par_iter().map(read_all).inspect(|_| progress(paired.len())).collect();
+
+        let mut by_folder = vec![Vec::new(); folders.len()];
+        files.iter().flatten().flatten().for_each(|(folder, file)| by_folder[*folder].push(file));
+        let mut readings = Vec::new();
+        for ((rank, folder), files) in (0..).zip(&folders).zip(&by_folder) {
+            let class = |name| Class { rank: Shade::Number(rank), name };
+            readings.push(match voc {
+                Some(voc) => Reading::of_voc(voc, masks, files, as_classes, &mut problems)?,
+                None if folder != masks => Some(Reading::of_one_class(class(name_of(folder)), files, as_classes)),
+                None if as_classes => Some(Reading::of_classes(Legend::near(masks)?.unwrap_or_default())),
+                None => Reading::unless_classes(class(ONLY_CLASS.into()), masks, files, &mut problems),
+            });
+        }
+
+        let list = |(one, files): (Paired, _)| list(one.photo, files, &readings);
+        let (listed, by_photo): (Vec<_>, Vec<_>) = paired.into_par_iter().zip(files).map(list).unzip();
+        problems.extend(by_photo.into_iter().flatten());
+        let classes = listed.iter().flat_map(|(_, objects)| objects).map(|(class, _)| class);
+        let classes: Vec<_> = BTreeSet::from_iter(classes).into_iter().cloned().collect();
+        let place = |(class, annotation)| Placed {
+            place: 0,
+            category: classes.partition_point(|other| *other < class) as u32,
+            annotation,
+        };
+        let listed = listed.into_iter();
+        let photos =
+            listed.map(|(image, all)| Listed { image, annotations: all.into_iter().map(place).collect() }).collect();
+        let categories = (0..).map(Id::Number).zip(classes.into_iter().map(|class| class.name)).collect();
+        Ok(Self { photos, categories, problems })
+    }
+}
+
+/// Turns a photo's masks into annotations, and their size into its stated size.
+fn list(
+    photo: String,
+    files: Vec<Result<(usize, MaskFile)>>,
+    readings: &[Option<Reading>],
+) -> ((Image, Vec<Classed>), Vec<Problem>) {
+    let (mut size, mut annotations, mut problems) = (None, Vec::new(), Vec::new());
+    for file in files {
+        let (folder, file) = match file {
+            Ok(file) => file,
+            Err(error) => {
+                problems.push(error.into());
+                continue;
+            }
+        };
+        if file.was_smoothed {
+            let action = "they are cut at half the objects' brightness";
+            problems.push(Problem::warning(file.path.display(), "its edges are smoothed", action));
+        }
+        let ([width, height], [wide, high]) = (file.pieces.size, *size.get_or_insert(file.pieces.size));
+        let found = match &readings[folder] {
+            _ if [width, height] != [wide, high] => {
+                Err(format!("it is {width}x{height}, but another mask of its photo is {wide}x{high}"))
+            }
+            Some(reading) => reading.annotations(&file, &mut problems),
+            None => continue,
+        };
+        match found {
+            Ok(found) => annotations.extend(found),
+            Err(cause) => problems.push(Problem::refusal(file.path.display(), cause)),
+        }
+    }
+    let [width, height] = [0, 1].map(|axis| size.map(|size| Number(size[axis] as f64)));
+    ((Image { id: Id::Number(0), file_name: photo, width, height }, annotations), problems)
+}

@@ -1,0 +1,136 @@
+//! How the values in a folder of masks become objects and classes.
+
+use std::path::Path;
+
+use super::file::MaskFile;
+use super::legend::{Class, Legend};
+use super::meaning;
+use crate::Result;
+use crate::coco::Problem;
+use crate::coco::folder::{Split, mentions};
+use crate::coco::json::Annotation;
+use crate::coco::layout::Voc;
+use crate::coco::outline::{Counts, Outline, Runs};
+use crate::coco::scalar::{Id, Number};
+
+/// A folder with one of these in its name holds ids, whatever they look like.
+const ID_WORDS: [&str; 2] = ["instance", "segmentationobject"];
+
+pub(super) type Classed = (Class, Annotation);
+
+pub(super) struct Reading {
+    objects: Objects,
+    classes: Classes,
+}
+
+enum Objects {
+    EachPiece,
+    EachValue,
+    /// But each piece in a file that is black and white.
+    EachValueButWhite,
+}
+
+enum Classes {
+    One(Class),
+    ByValue(Legend),
+}
+
+impl Reading {
+    pub(super) fn of_one_class(class: Class, files: &[&MaskFile], each_piece: bool) -> Self {
+        let objects = match each_piece || meaning::are_two_valued(files) {
+            true => Objects::EachPiece,
+            false if meaning::white_is_an_id(files) => Objects::EachValue,
+            false => Objects::EachValueButWhite,
+        };
+        Self { objects, classes: Classes::One(class) }
+    }
+
+    /// Gives nothing if it refuses the masks.
+    pub(super) fn unless_classes(
+        class: Class,
+        masks: &Path,
+        files: &[&MaskFile],
+        problems: &mut Vec<Problem>,
+    ) -> Option<Self> {
+        let Some((file, sign)) = sign_of_classes(masks, files) else {
+            return Some(Self::of_one_class(class, files, false));
+        };
+        problems.push(refusal_of_classes(file, &sign, ". If they do hold ids, name their folder `instances`"));
+        None
+    }
+
+    pub(super) fn of_classes(legend: Legend) -> Self {
+        Self { objects: Objects::EachPiece, classes: Classes::ByValue(legend) }
+    }
+
+    /// Gives nothing if it refuses the masks.
+    pub(super) fn of_voc(
+        voc: &Voc,
+        masks: &Path,
+        files: &[&MaskFile],
+        as_classes: bool,
+        problems: &mut Vec<Problem>,
+    ) -> Result<Option<Self>> {
+        let legend = Legend::near(&voc.classes)?.unwrap_or_else(|| {
+            let cause = "no class_names.txt or labelmap.txt names its classes";
+            problems.push(Problem::warning(voc.classes.display(), cause, "they take Pascal VOC's names"));
+            Legend::of_voc()
+        });
+        if voc.classes != masks {
+            return Ok(Some(Self { objects: Objects::EachValue, classes: Classes::ByValue(legend) }));
+        }
+        match files.iter().find(|file| !file.shades.is_empty()) {
+            Some(file) if !as_classes && !meaning::are_two_valued(files) => {
+                problems.push(refusal_of_classes(file, "there is no SegmentationObject folder", ""));
+                Ok(None)
+            }
+            _ => Ok(Some(Self::of_classes(legend))),
+        }
+    }
+
+    pub(super) fn annotations(&self, file: &MaskFile, problems: &mut Vec<Problem>) -> Result<Vec<Classed>, String> {
+        let each_piece = match self.objects {
+            Objects::EachPiece => true,
+            Objects::EachValue => false,
+            Objects::EachValueButWhite => file.shades.values().all(|shade| shade.is_white()),
+        };
+        let (size, mut annotations) = ([1, 0].map(|axis| Number(file.pieces.size[axis] as f64)), Vec::new());
+        for (value, counts) in file.pieces.objects(each_piece) {
+            let class = match &self.classes {
+                Classes::One(class) => Some(class.clone()),
+                Classes::ByValue(legend) => legend.class(file.shades[&value])?,
+            };
+            let segmentation = Some(Outline::Runs(Runs { size, counts: Counts::Plain(counts) }));
+            let annotation = Annotation { id: Some(Id::Number(value.into())), segmentation, ..Annotation::default() };
+            match class {
+                Some(class) => annotations.push((class, annotation)),
+                None if each_piece => {}
+                None => {
+                    let problem = Problem::warning(file.path.display(), "its pixels have no class", "left out");
+                    problems.push(problem.of(value.to_string()));
+                }
+            }
+        }
+        Ok(annotations)
+    }
+}
+
+fn sign_of_classes<'a>(masks: &Path, files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
+    let above_split = masks.parent().filter(|_| Split::of(masks).is_some());
+    let is_named_for_ids = [masks].into_iter().chain(above_split).any(|folder| mentions(folder, &ID_WORDS));
+    if is_named_for_ids || meaning::are_two_valued(files) {
+        return None;
+    }
+    meaning::sign_of_classes(files).or_else(|| {
+        let legend = Legend::near(masks).ok()??;
+        let names_all = files.iter().flat_map(|file| file.shades.values()).all(|&shade| legend.class(shade).is_ok());
+        let file = files.iter().find(|file| names_all && !file.shades.is_empty())?;
+        Some((*file, format!("{} names its values", legend.path?.display())))
+    })
+}
+
+fn refusal_of_classes(file: &MaskFile, sign: &str, otherwise: &str) -> Problem {
+    let advice = "give --masks-as-classes, and each connected piece is an object";
+    let cause = format!("{sign}, so the masks seem to hold classes and not objects: {advice}{otherwise}");
+    Problem::refusal(file.path.display(), cause)
+}
