@@ -24,10 +24,10 @@ pub(super) struct Reading {
 }
 
 enum Objects {
-    EachPiece,
-    EachValue,
+    Pieces,
+    Values,
     /// But each piece in a file that is black and white.
-    EachValueButWhite,
+    ValuesButWhite,
 }
 
 enum Classes {
@@ -38,9 +38,9 @@ enum Classes {
 impl Reading {
     pub(super) fn of_one_class(class: Class, files: &[&MaskFile], each_piece: bool) -> Self {
         let objects = match each_piece || meaning::are_two_valued(files) {
-            true => Objects::EachPiece,
-            false if meaning::white_is_an_id(files) => Objects::EachValue,
-            false => Objects::EachValueButWhite,
+            true => Objects::Pieces,
+            false if meaning::white_is_an_id(files) => Objects::Values,
+            false => Objects::ValuesButWhite,
         };
         Self { objects, classes: Classes::One(class) }
     }
@@ -60,7 +60,7 @@ impl Reading {
     }
 
     pub(super) fn of_classes(legend: Legend) -> Self {
-        Self { objects: Objects::EachPiece, classes: Classes::ByValue(legend) }
+        Self { objects: Objects::Pieces, classes: Classes::ByValue(legend) }
     }
 
     /// Gives nothing if it refuses the masks.
@@ -77,7 +77,7 @@ impl Reading {
             Legend::of_voc()
         });
         if voc.classes != masks {
-            return Ok(Some(Self { objects: Objects::EachValue, classes: Classes::ByValue(legend) }));
+            return Ok(Some(Self { objects: Objects::Values, classes: Classes::ByValue(legend) }));
         }
         match files.iter().find(|file| !file.shades.is_empty()) {
             Some(file) if !as_classes && !meaning::are_two_valued(files) => {
@@ -90,9 +90,9 @@ impl Reading {
 
     pub(super) fn annotations(&self, file: &MaskFile, problems: &mut Vec<Problem>) -> Result<Vec<Classed>, String> {
         let each_piece = match self.objects {
-            Objects::EachPiece => true,
-            Objects::EachValue => false,
-            Objects::EachValueButWhite => file.shades.values().all(|shade| shade.is_white()),
+            Objects::Pieces => true,
+            Objects::Values => false,
+            Objects::ValuesButWhite => file.shades.values().all(|shade| shade.is_white()),
         };
         let (size, mut annotations) = ([1, 0].map(|axis| Number(file.pieces.size[axis] as f64)), Vec::new());
         for (value, counts) in file.pieces.objects(each_piece) {
