@@ -82,7 +82,8 @@ impl Tensor {
     }
 
     /// Like `check`, and it waits for the checks of the values that it was made from.
-    pub(crate) fn verify(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn verify(&self) -> Result<()> {
         self.check()?;
         self.device().verify(&self.checks)
     }

@@ -1,14 +1,20 @@
 //! The address range, and the step from addresses to slices.
 
-use std::{io, ptr, slice};
+use std::{
+    io, ptr, slice,
+    sync::atomic::{AtomicI32, Ordering},
+};
 
-use ebbtide_device::{Array, Backend, DeviceKind, Error, HostInput, HostOutput, Kernel, Launch, Result};
+use ebbtide_device::{
+    Array, Backend, DeviceKind, Error, HostInput, HostOutput, Kernel, Launch, READ_SLOTS, Readback, Result,
+};
 use memmap2::{MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::dispatch;
 
 pub struct Cpu {
     range: MmapRaw,
+    slots: [AtomicI32; READ_SLOTS],
 }
 
 impl Cpu {
@@ -19,7 +25,7 @@ impl Cpu {
         // Huge pages save page faults. A system without them refuses the advice, which does no harm.
         #[cfg(target_os = "linux")]
         let _ = range.advise(memmap2::Advice::HugePage);
-        Ok(Self { range: range.into() })
+        Ok(Self { range: range.into(), slots: [const { AtomicI32::new(0) }; READ_SLOTS] })
     }
 
     fn offset(&self, address: u64) -> usize {
@@ -118,5 +124,21 @@ unsafe impl Backend for Cpu {
         let inputs: Vec<_> = launch.inputs.iter().map(input).collect();
         let mut outputs: Vec<_> = launch.outputs.iter().map(output).collect();
         dispatch::run(kernel, &inputs, &mut outputs)
+    }
+
+    fn readback(&self) -> Option<&dyn Readback> {
+        Some(self)
+    }
+}
+
+impl Readback for Cpu {
+    unsafe fn start(&self, address: u64, slot: usize) -> Result<()> {
+        // SAFETY: the four bytes are mapped.
+        self.slots[slot].store(unsafe { self.pointer(address).cast::<i32>().read_unaligned() }, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn finish(&self, slot: usize) -> Result<i32> {
+        Ok(self.slots[slot].load(Ordering::Relaxed))
     }
 }

@@ -14,7 +14,7 @@ pub struct Launch<'a> {
 /// How many numbers can be on their way to the host at once.
 pub const READ_SLOTS: usize = 64;
 
-/// Copies of single numbers to the host, from a device that runs apart from it.
+/// Copies of single numbers to the host, which do not wait for the device.
 pub trait Readback {
     /// Enqueues a copy of the `i32` at `address` into one of [`READ_SLOTS`] slots.
     ///
@@ -83,7 +83,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// The launch is as [`Launch`] describes, and no other thread writes its inputs or uses its outputs.
     unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()>;
 
-    /// `None` if its work has ended when a call returns.
+    /// `None` if it holds no values.
     fn readback(&self) -> Option<&dyn Readback> {
         None
     }

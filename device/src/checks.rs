@@ -5,22 +5,28 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
-use crate::{Buffer, Device, Error, READ_SLOTS, Result};
+use crate::{Buffer, Device, DeviceKind, READ_SLOTS, Result};
+
+/// A loop that fails at each turn and never asks must not pile up errors.
+const MAX_FAILURES_KEPT: usize = 8;
 
 /// The checks that a value rests on, oldest first. Those that are known to have passed drop out.
 #[derive(Clone, Debug, Default)]
 pub struct Checks(Option<Arc<[Arc<Check>]>>);
 
 #[derive(Debug)]
-pub(crate) struct Check {
+struct Check {
     /// Its place among its device's checks.
     number: u64,
-    /// The optimiser whose step it guards, if it is no op's.
-    pub optimizer: Option<u64>,
     outcome: OnceLock<Result<()>>,
+    /// Whether the user has had its error, or one that stands for it.
+    is_reported: AtomicBool,
 }
 
 type Judge = Box<dyn FnOnce(i32) -> Result<()> + Send>;
@@ -30,10 +36,11 @@ type Judge = Box<dyn FnOnce(i32) -> Result<()> + Send>;
 pub(crate) struct InFlight {
     started: u64,
     waiting: VecDeque<(Arc<Check>, Judge)>,
+    steps_wait: bool,
 }
 
 impl Checks {
-    /// Those of both. Of the ones that are known to have failed, the first stands for all.
+    /// Those of both.
     #[must_use]
     pub fn join(&self, other: &Self) -> Self {
         match (&self.0, &other.0) {
@@ -45,27 +52,19 @@ impl Checks {
         let mut all: Vec<_> = self.iter().chain(other.iter()).collect();
         all.sort_by_key(|check| check.number);
         all.dedup_by_key(|check| check.number);
-        let mut has_failed = false;
-        all.retain(|check| match check.outcome.get() {
-            Some(outcome) => outcome.is_err() && !std::mem::replace(&mut has_failed, true),
-            None => true,
+        let mut failures = 0;
+        all.retain(|check| {
+            let Some(outcome) = check.outcome.get() else { return true };
+            failures += usize::from(outcome.is_err());
+            outcome.is_err() && failures <= MAX_FAILURES_KEPT
         });
         Self::of(all)
     }
 
-    /// Whether the outcome of each is in, so that asking for it will not wait.
-    pub fn are_known(&self) -> bool {
-        self.iter().all(|check| check.outcome.get().is_some())
-    }
-
-    /// Those that `picks`, and the rest.
-    pub(crate) fn partition(&self, picks: impl Fn(&Check) -> bool) -> (Self, Self) {
-        let (picked, rest) = self.iter().partition(|check| picks(check));
-        (Self::of(picked), Self::of(rest))
-    }
-
-    pub(crate) fn contains(&self, check: &Check) -> bool {
-        self.iter().any(|own| own.number == check.number)
+    /// Those that the user has not been told of.
+    #[must_use]
+    pub fn unreported(&self) -> Self {
+        Self::of(self.iter().filter(|check| !check.is_reported.load(Ordering::Relaxed)).collect())
     }
 
     fn of(checks: Vec<&Arc<Check>>) -> Self {
@@ -78,38 +77,26 @@ impl Checks {
 }
 
 impl Device {
-    /// Has `judge` look at the `i32` at the start of `number`, once the device has made it. If that fails, this thread
-    /// is told by [`settle`](Self::settle). On the dry device every check passes.
+    /// Has `judge` look at the `i32` at the start of `number`, once the device has made it. On the dry device every
+    /// check passes.
     #[doc(hidden)]
     pub fn start_check(
         &self,
         number: &Buffer,
-        optimizer: Option<u64>,
         judge: impl FnOnce(i32) -> Result<()> + Send + 'static,
     ) -> Result<Checks> {
+        let Some(readback) = self.0.backend.readback() else { return Ok(Checks::default()) };
         let mut in_flight = self.0.checks.lock();
-        let check = Arc::new(Check { number: in_flight.started, optimizer, outcome: OnceLock::new() });
-        if let Some(readback) = self.0.backend.readback() {
-            if in_flight.waiting.len() == READ_SLOTS {
-                self.finish_oldest_check(&mut in_flight);
-            }
-            // SAFETY: the address is that of four pinned bytes, and the slot's last copy was taken by now.
-            number.with_address(size_of::<i32>(), |address| unsafe { readback.start(address, slot_of(&check)) })?;
-            in_flight.waiting.push_back((check.clone(), Box::new(judge)));
-        } else {
-            let mut bytes = [0; size_of::<i32>()];
-            // SAFETY: the address is that of four pinned bytes, and a writer would need their buffer exclusively.
-            match number.with_address(bytes.len(), |address| unsafe { self.0.backend.download(address, &mut bytes) }) {
-                Err(Error::NoData) => return Ok(Checks::default()),
-                read => read?,
-            }
-            let Err(error) = judge(i32::from_ne_bytes(bytes)) else { return Ok(Checks::default()) };
-            check.outcome.get_or_init(|| Err(error));
+        if in_flight.waiting.len() == READ_SLOTS {
+            self.finish_oldest_check(&mut in_flight);
         }
+        let check = Check { number: in_flight.started, outcome: OnceLock::new(), is_reported: AtomicBool::new(false) };
+        let check = Arc::new(check);
+        // SAFETY: the address is that of four pinned bytes, and the slot's last copy was taken by now.
+        number.with_address(size_of::<i32>(), |address| unsafe { readback.start(address, slot_of(&check)) })?;
         in_flight.started += 1;
-        let checks = Checks::of(vec![&check]);
-        self.defer_checks(&checks);
-        Ok(checks)
+        in_flight.waiting.push_back((check.clone(), Box::new(judge)));
+        Ok(Checks::of(vec![&check]))
     }
 
     /// Waits for the checks, and gives the first failure. That does not count as telling the user.
@@ -126,6 +113,25 @@ impl Device {
                 }
             }
         })
+    }
+
+    /// The [`outcome`](Self::outcome), for the user. One bad batch can fail several checks, and the first stands for all.
+    #[doc(hidden)]
+    pub fn verify(&self, checks: &Checks) -> Result<()> {
+        let report = |check: &Arc<Check>| check.is_reported.store(true, Ordering::Relaxed);
+        self.outcome(checks).inspect_err(|_| checks.iter().for_each(report))
+    }
+
+    /// Whether an optimiser's step waits for its own check. Only on a GPU would that cost time.
+    #[doc(hidden)]
+    pub fn steps_wait(&self) -> bool {
+        self.kind() != DeviceKind::Cuda || self.0.checks.lock().steps_wait
+    }
+
+    /// For one of several ranks, which must all hear of a skipped step in the same call.
+    #[doc(hidden)]
+    pub fn make_steps_wait(&self) {
+        self.0.checks.lock().steps_wait = true;
     }
 
     fn finish_oldest_check(&self, in_flight: &mut InFlight) {

@@ -9,8 +9,8 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
-    Backend, Bytes, Checks, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, checks::InFlight,
-    dry::Dry, observe::Recorder,
+    Backend, Bytes, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, checks::InFlight, dry::Dry,
+    observe::Recorder,
 };
 
 /// What runs a device's kernels.
@@ -72,7 +72,7 @@ impl Device {
     /// Waits for all its work, and reports an error that this thread's ops have met and that it has not yet been given.
     pub fn sync(&self) -> Result<()> {
         self.observe_wait(|| self.0.backend.sync())?;
-        self.acknowledge_error().map_or_else(|| self.settle(&Checks::default()), Err)
+        self.report_unread()
     }
 
     /// Whether it has convolutions and matrix products in `bf16`. Only cards before sm_80 do not.

@@ -2,17 +2,19 @@
 
 use std::{
     cell::RefCell,
+    mem,
     sync::{Arc, Weak},
 };
 
-use crate::{Checks, Device, Error, Result, checks::Check, device::Shared};
+use crate::{Checks, Device, Error, Result, device::Shared};
 
 /// One thread's, on one device.
 #[derive(Default)]
 struct Unread {
     /// From an op that could not run.
     error: Option<Error>,
-    checks: Checks,
+    of_ops: Checks,
+    of_steps: Checks,
 }
 
 thread_local! {
@@ -32,37 +34,30 @@ impl Device {
         self.with_unread(|unread| unread.error.take())
     }
 
-    pub(crate) fn defer_checks(&self, checks: &Checks) {
-        self.with_unread(|unread| unread.checks = unread.checks.join(checks));
-    }
-
-    /// The [`outcome`](Self::outcome) of the checks that a value carries, for the user.
+    /// Keeps an op's checks for [`settle`](Self::settle).
     #[doc(hidden)]
-    pub fn verify(&self, carried: &Checks) -> Result<()> {
-        self.outcome(carried).inspect_err(|_| drop(self.take_checks(|check| carried.contains(check))))
+    pub fn defer_op_checks(&self, checks: &Checks) {
+        self.with_unread(|unread| unread.of_ops = unread.of_ops.unreported().join(checks));
     }
 
-    /// Like [`verify`](Self::verify), and then the same for all of this thread's unread checks.
+    /// Keeps a step's checks for `sync`.
+    #[doc(hidden)]
+    pub fn defer_step_checks(&self, checks: &Checks) {
+        self.with_unread(|unread| unread.of_steps = unread.of_steps.unreported().join(checks));
+    }
+
+    /// Verifies the checks that a value carries, and then those of all this thread's ops.
     #[doc(hidden)]
     pub fn settle(&self, carried: &Checks) -> Result<()> {
         self.verify(carried)?;
-        self.outcome(&self.take_checks(|_| true))
+        self.verify(&self.with_unread(|unread| mem::take(&mut unread.of_ops)).unreported())
     }
 
-    /// Like [`settle`](Self::settle), without other optimisers' checks. Those may be the last work that was enqueued, so
-    /// waiting for them would leave the card idle.
-    #[doc(hidden)]
-    pub fn settle_for_step(&self, carried: &Checks, optimizer: u64) -> Result<()> {
-        self.verify(carried)?;
-        self.outcome(&self.take_checks(|check| check.optimizer.is_none_or(|owner| owner == optimizer)))
-    }
-
-    fn take_checks(&self, picks: impl Fn(&Check) -> bool) -> Checks {
-        self.with_unread(|unread| {
-            let (picked, rest) = unread.checks.partition(picks);
-            unread.checks = rest;
-            picked
-        })
+    /// One of this thread's unread errors, of any kind.
+    pub(crate) fn report_unread(&self) -> Result<()> {
+        self.acknowledge_error().map_or(Ok(()), Err)?;
+        self.settle(&Checks::default())?;
+        self.verify(&self.with_unread(|unread| mem::take(&mut unread.of_steps)).unreported())
     }
 
     fn with_unread<R: Default>(&self, work: impl FnOnce(&mut Unread) -> R) -> R {

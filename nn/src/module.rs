@@ -102,12 +102,12 @@ pub struct Visitor<'a> {
     found: &'a mut Parts,
 }
 
-/// What a module holds, by name.
+/// What a module holds, in the order of the fields.
 #[derive(Default)]
 pub(crate) struct Parts {
     pub parameters: Vec<(String, Param)>,
     /// Those of its dropouts.
-    pub draws: Vec<(String, Arc<Mutex<Draws>>)>,
+    pub draws: Vec<Arc<Mutex<Draws>>>,
 }
 
 impl Parts {
@@ -131,7 +131,7 @@ impl Visitor<'_> {
     }
 
     pub(crate) fn draws(&mut self, draws: &Arc<Mutex<Draws>>) {
-        self.found.draws.push((self.name.clone(), draws.clone()));
+        self.found.draws.push(draws.clone());
     }
 }
 

@@ -49,6 +49,7 @@ impl Peers {
         let call = format!("its start on {place}, with buckets of {} bytes", options.bucket.0);
         control.vote(&call, opened.clone().map(|_| Vec::new()))?;
         let (device, card) = opened?;
+        device.make_steps_wait();
         let exchange = Exchange::connect(&control, launch.size, card)?;
         let capacity = (options.bucket.0 / size_of::<f32>()).max(1);
         let peers = Self { size: launch.size, capacity, exchange, control, turn: Mutex::default() };
@@ -87,11 +88,13 @@ impl Peers {
         sums: bool,
         finish: impl FnOnce(Tensor) -> Result<T>,
     ) -> Result<T> {
-        let (dtype, pieces) = (tensor.dtype(), self.pieces(tensor.count()).collect());
+        let (dtype, is_wide) = (tensor.dtype(), tensor.has_excess_precision());
+        let pieces = self.pieces(tensor.count()).collect();
         let call = format!("{call}, {dtype}{:?}", tensor.shape());
         let own = tensor.cast(if dtype == DType::I32 { dtype } else { DType::F32 }).contiguous().exclusive();
-        let own = self.agree(&call, own.check().map(|()| own))?;
-        let result = self.exchange.start(own, pieces, sums).wait()?.cast(dtype);
+        let own = self.agree(&call, own.verify().map(|()| own))?;
+        let result = self.exchange.start(own, pieces, sums).wait()?;
+        let result = if is_wide { result.standing_for(dtype) } else { result.cast(dtype) };
         self.agree("the end of a collective", result.check().and_then(|()| finish(result)))
     }
 

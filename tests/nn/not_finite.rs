@@ -1,6 +1,6 @@
 //! A NaN or an infinity reaches no weight, no moment, no running statistic and no file.
 
-use std::fs;
+use std::{fs, thread};
 
 use ebbtide::{Error, Result, prelude::*};
 use ebbtide_testing::{Case, assert_values_close, cases};
@@ -11,7 +11,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_skipped_step_leaves_no_trace,
         every_element_of_every_gradient_counts,
-        the_next_call_tells_of_a_skipped_step,
+        the_next_step_tells_of_a_skipped_one_at_the_latest,
         weights_on_two_devices_are_skipped_together,
         a_large_gradient_stays_finite_in_adamw,
         an_overflow_moves_no_running_statistic,
@@ -86,23 +86,22 @@ fn every_element_of_every_gradient_counts(device: &Device) {
     assert!(snapshot(&model).concat().iter().all(|&weight| weight == 0.0));
 }
 
-fn the_next_call_tells_of_a_skipped_step(device: &Device) {
-    for next in ["read", "backward", "step"] {
-        let (mut model, mut optimizer) = (model(device), AdamW::new(0.1));
-        let (start, bad, sound) = (snapshot(&model), gradients(&model, f32::NAN), gradients(&model, 1.0));
-        let stepped = optimizer.step(&mut model, bad);
-        assert_eq!(stepped.is_ok(), device.kind() == DeviceKind::Cuda, "only a GPU's step does not wait");
-        let told = stepped.and_then(|()| match next {
-            "read" => random([1], 0, device).item::<f32>().map(drop),
-            "backward" => model[0].tensor().sum_all().backward().map(drop),
-            _ => optimizer.step(&mut model, sound.clone()),
-        });
-        assert_skipped(told, "`1`");
-        assert_eq!(snapshot(&model), start);
-        optimizer.step(&mut model, sound).unwrap();
-        let first_step = Vec::from_iter(start.concat().iter().map(|weight| weight * 0.999 - 0.1));
-        assert_values_close(&snapshot(&model).concat(), &first_step, 1e-6);
-    }
+fn the_next_step_tells_of_a_skipped_one_at_the_latest(device: &Device) {
+    let (mut model, mut optimizer) = (model(device), AdamW::new(0.1));
+    let (start, bad, sound) = (snapshot(&model), gradients(&model, f32::NAN), gradients(&model, 1.0));
+    let stepped = thread::scope(|scope| scope.spawn(|| optimizer.step(&mut model, bad)).join().unwrap());
+    assert_eq!(stepped.is_ok(), device.kind() == DeviceKind::Cuda, "only a GPU's step does not wait");
+    // Reads, backward and other optimisers are not held up.
+    let mut other = Param::new(random([1], 0, device));
+    let gradients = other.tensor().sum_all().backward().unwrap();
+    Sgd::new(0.1).step(&mut other, gradients).unwrap();
+    assert_eq!(snapshot(&model), start);
+
+    assert_skipped(stepped.and_then(|()| optimizer.step(&mut model, sound.clone())), "`1`");
+    assert_eq!(snapshot(&model), start);
+    optimizer.step(&mut model, sound).unwrap();
+    let first_step = Vec::from_iter(start.concat().iter().map(|weight| weight * 0.999 - 0.1));
+    assert_values_close(&snapshot(&model).concat(), &first_step, 1e-6);
 }
 
 fn weights_on_two_devices_are_skipped_together(device: &Device) {

@@ -83,7 +83,9 @@ fn frozen_and_unused_weights_are_skipped(device: &Device) {
 
 fn a_step_that_would_train_nothing_is_refused(device: &Device) {
     let [used, mut other] = [0, 1].map(|seed| Param::new(random([2], seed, device)));
-    for gradients in [used.tensor().sum_all().backward().unwrap(), Gradients::default()] {
+    let [of_used, of_other] = [&used, &other].map(|weight| weight.tensor().sum_all().backward().unwrap());
+    other.freeze();
+    for gradients in [of_used, of_other, Gradients::default()] {
         let said = AdamW::new(0.1).step(&mut other, gradients).unwrap_err().to_string();
         assert!(said.contains("would train nothing") && said.contains(file!()), "{said}");
     }

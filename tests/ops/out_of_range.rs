@@ -105,6 +105,10 @@ fn an_error_is_told_once_and_stays_with_its_tensor(device: &Device) {
     message(device.sync());
     device.sync().unwrap();
 
+    let [first, _second] = [bad(), bad()];
+    message(first.item::<f32>());
+    message(device.sync());
+
     let derived = (bad() * 2.0).exp().reshape([1, 1]);
     message(three(device).to_vec::<f32>());
     three(device).to_vec::<f32>().unwrap();
@@ -154,7 +158,6 @@ fn an_error_follows_its_tensor_to_another_thread(device: &Device) {
     let bad = three(device).gather(0, ints(&[3], device));
     elsewhere(&|| three(device).to_vec::<f32>().and_then(|_| device.sync())).unwrap();
     message(elsewhere(&|| (bad.clone() * Param::new(three(device)).tensor()).sum_all().backward().map(drop)));
-    message(device.sync());
 }
 
 fn more_checks_than_can_be_in_flight_all_count(device: &Device) {

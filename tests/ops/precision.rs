@@ -6,6 +6,7 @@ use ebbtide_testing::{Case, assert_close, cases, random_values};
 pub fn cases() -> Vec<Case> {
     cases![
         sums_of_log_probabilities_are_those_of_f32,
+        their_gradients_are_those_of_f32,
         a_sum_still_has_its_inputs_dtype,
         extremes_and_sorts_see_the_unrounded_values,
         a_cast_weight_sums_its_gradient_in_f32,
@@ -46,10 +47,42 @@ fn sums_of_log_probabilities_are_those_of_f32(device: &Device) {
     );
 }
 
+fn their_gradients_are_those_of_f32(device: &Device) {
+    let many = |count: usize, term: &dyn Fn(usize) -> Tensor| (0..count).map(term).reduce(|a, b| a + b).unwrap();
+    let losses: [&dyn Fn(Tensor) -> Tensor; 4] = [
+        &|x| {
+            let logs = x.log_softmax(0);
+            many(1000, &|at| logs.clone().narrow(0, usize::from(at >= 600), 1)).sum_all()
+        },
+        &|x| {
+            let sum = x.sum_all();
+            many(1000, &|_| sum.clone()) / 1000.0
+        },
+        &|x| {
+            let sum = x.sum_all();
+            sum.clone() * 1.002 - sum
+        },
+        &|x| {
+            let sum = (x * 50_000.0).sum_all();
+            sum.clone() * sum / 1e9
+        },
+    ];
+    for (dtype, loss) in HALVES.into_iter().flat_map(|dtype| losses.map(|loss| (dtype, loss))) {
+        let gradient = |dtype| {
+            let x = Tensor::ones([2], dtype, device).tracked();
+            loss(x.clone()).backward().unwrap().of(&x).unwrap().clone()
+        };
+        assert_eq!(gradient(dtype).dtype(), dtype);
+        assert_close(&gradient(dtype), &read(&gradient(DType::F32)), 1e-2);
+    }
+}
+
 fn a_sum_still_has_its_inputs_dtype(device: &Device) {
     let sum = Tensor::ones([1, 257, 1], DType::BF16, device).sum([1]);
     let one = Tensor::ones([1, 1], DType::BF16, device);
     assert_eq!((sum.dtype(), read(&sum), read(&(sum.clone() + one.clone()))), (DType::BF16, vec![257.0], vec![258.0]));
+    let moved = sum.clone().reshape([]).to_device(&ebbtide_testing::new_device_like(device));
+    assert_eq!(read(&(moved.clone() + moved.zeros_like().reshape([1]))), [257.0]);
     for rounded in [sum.clone().cast(DType::BF16), sum.clone().matmul(one), Param::new(sum.clone()).tensor()] {
         assert_eq!((rounded.dtype(), read(&rounded)), (DType::BF16, vec![256.0]));
     }
@@ -98,10 +131,17 @@ fn a_cast_weight_sums_its_gradient_in_f32(device: &Device) {
 }
 
 fn a_cast_of_any_tensor_sums_many_terms_in_f32(device: &Device) {
-    let weights = [(); 2].map(|()| Param::new(Tensor::ones([1], DType::F32, device)));
-    let joined = Tensor::cat(weights.iter().map(Param::tensor), 0).cast(DType::BF16);
-    let loss = (0..301).map(|_| (joined.clone() * 1.0).sum_all().cast(DType::F32)).reduce(|a, b| a + b).unwrap();
-    assert_eq!(read(loss.backward().unwrap().get(&weights[1]).unwrap()), [301.0]);
+    let weights = [(); 2].map(|()| Param::new(Tensor::ones([1, 1], DType::F32, device)));
+    let parts = || weights.iter().map(Param::tensor);
+    let one = || Tensor::ones([1, 1], DType::BF16, device);
+    let uses: [&dyn Fn(Tensor) -> Tensor; 3] = [&|w| w * 1.0, &|w| w * one().squeeze(0), &|w| one().linear(w, None)];
+    for op in uses {
+        for joined in [Tensor::cat(parts(), 0).cast(DType::BF16), Tensor::cat(parts().map(|w| w.cast(DType::BF16)), 0)]
+        {
+            let loss = (0..301).map(|_| op(joined.clone()).sum_all()).reduce(|a, b| a + b).unwrap();
+            assert_eq!(read(loss.backward().unwrap().get(&weights[1]).unwrap()), [301.0]);
+        }
+    }
 }
 
 fn a_finite_fill_stays_finite(device: &Device) {
@@ -112,6 +152,6 @@ fn a_finite_fill_stays_finite(device: &Device) {
         assert_eq!(read(&all().if_else(-1e9, x()).softmax(0)), [0.5; 2]);
         assert_eq!(read(&x().pad([(1, 0)], -1e300)), [least, 1.0, 2.0]);
         assert_eq!(read(&x().masked_fill(all(), f32::NEG_INFINITY)), [f32::NEG_INFINITY; 2]);
-        assert_eq!(read(&Tensor::full([], least.into(), dtype, device).gt(f32::MIN)), [1.0]);
+        assert_eq!(read(&Tensor::full([], f32::MIN.into(), dtype, device).eq(f32::MIN)), [1.0]);
     }
 }

@@ -143,14 +143,14 @@ impl Tensor {
     /// Like a [`sum`](Self::sum), a 16-bit result keeps its values in `f32`.
     #[track_caller]
     pub fn log_softmax(self, axis: usize) -> Self {
-        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
         let y = self.along_rows(LogSoftmax, axis, DType::F32);
         let Some(saved) = entry.save_for(0, &y) else { return y.standing_for(dtype) };
         let mut summed = y.shape();
         summed[axis] = 1;
         entry.record(y.standing_for(dtype), move |dy, slots| {
             let total = dy.clone().sum_to(summed, DType::F32);
-            slots.add(0, map(MapOp::LogSoftmaxBackward, [dy, saved.take(), total], dtype));
+            slots.add(0, map(MapOp::LogSoftmaxBackward, [dy.unrounded(), saved.take(), total], stored));
         })
     }
 

@@ -51,8 +51,10 @@ impl Tensor {
             }
             if let Some(factor) = for_self {
                 // Adding to an earlier gradient in the same pass spares a temporary, unless a sum has to come between.
-                let dx = match is_whole.then(|| slots.take(0)).flatten() {
-                    Some(partial) => map(MapOp::MulAdd, [dy, factor.take(), partial], dtypes[0]),
+                let dx = match is_whole.then(|| slots.take_for_term(0, dtypes[0])).flatten() {
+                    Some(partial) => {
+                        map(MapOp::MulAdd, [dy, factor.take(), partial.standing_for(dtypes[0])], dtypes[0])
+                    }
                     None => map(MUL, [dy, factor.take()], dtypes[0]),
                 };
                 slots.add(0, dx);
@@ -200,6 +202,11 @@ macro_rules! with_integer {
         with_scalar! {
             $operator::$method(x: Tensor, c: i32) = match x.dtype().is_float() {
                 true => x $symbol c as f32,
+                // The host knows this divisor, so the device need not check it.
+                false if stringify!($symbol) == "/" && c != 0 => {
+                    let (dtype, c) = (x.dtype(), x.scalar("/", c));
+                    map(MapOp::Div, [x, c], dtype)
+                }
                 false => {
                     let c = x.scalar(stringify!($symbol), c);
                     x $symbol c

@@ -8,7 +8,7 @@ use ebbtide_device::{
 use crate::{Call, Generator, Tensor};
 
 /// No finite value of `dtype` is larger in size.
-pub(super) fn greatest(dtype: DType) -> f64 {
+fn greatest(dtype: DType) -> f64 {
     match dtype {
         DType::F16 => f16::MAX.into(),
         DType::BF16 => bf16::MAX.into(),

@@ -61,7 +61,8 @@ impl Tensor {
         let picked = call.output_with_layout(indices.layout().packed(), table.dtype()).run().standing_for(dtype);
         let Some(indices) = entry.save_for(0, &indices) else { return picked };
         entry.record(picked, move |dy, slots| {
-            let wide = if may_repeat { DType::F32 } else { dtype };
+            let dy = dy.unrounded();
+            let wide = if may_repeat { DType::F32 } else { dy.dtype() };
             let total = match slots.take_at_least(0, wide) {
                 Some(partial) => partial,
                 None => Tensor::filled(whole.packed(), 0.0, wide, dy.device()),

@@ -64,9 +64,9 @@ impl Tensor {
         let picked = picked.permute(inverse);
         let Some(indices) = entry.save_for(0, &indices) else { return picked };
         entry.record(picked, move |dy, slots| {
-            let (dy, indices) = (dy.permute(order).reshape([picks, width]).contiguous(), indices.take());
+            let (dy, indices) = (dy.unrounded().permute(order).reshape([picks, width]).contiguous(), indices.take());
             // One pick adds nothing up, so the table's whole gradient need not go to `f32` and back.
-            let wide = if picks == 1 { own } else { DType::F32 };
+            let wide = if picks == 1 && dy.dtype() == own { own } else { DType::F32 };
             let total = match slots.take_at_least(0, wide) {
                 Some(partial) => partial.permute(order).contiguous().reshape([rows, width]),
                 None => Tensor::zeros([rows, width], wide, dy.device()),

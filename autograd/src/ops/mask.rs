@@ -5,7 +5,6 @@ use std::ops::{BitAnd, BitOr, BitXor, Not};
 use ebbtide_device::{DType, kernels::MapOp};
 
 use super::{
-    create::greatest,
     map,
     operand::{Operand, Value, expect_broadcast, shared_dtype},
 };
@@ -96,13 +95,7 @@ impl Tensor {
         if let Value::Tensor(other) = &other {
             shared_dtype(op, &self, other);
         }
-        let stored = self.view.dtype;
-        let dtype = match other {
-            _ if !stored.is_float() => other.dtype(),
-            Value::Float(number) if f64::from(number).abs() > greatest(stored) => DType::F32,
-            Value::Integer(number) if f64::from(number).abs() > greatest(stored) => DType::F32,
-            _ => stored,
-        };
+        let dtype = if self.dtype().is_float() { self.view.dtype } else { other.dtype() };
         let other = other.into_tensor(op, dtype, self.device());
         [self, other]
     }

@@ -107,7 +107,7 @@ impl Tensor {
             let dy = dy.contiguous();
             slots.add(2, dy.clone());
             if let Some(x) = for_weight {
-                let partial = slots.take_at_least(1, weight_dtype).map(|partial| partial.reshape([1, n, k]));
+                let partial = slots.take_for_term(1, weight_dtype).map(|partial| partial.reshape([1, n, k]));
                 let weight_dtype = partial.as_ref().map_or(weight_dtype, Tensor::dtype);
                 let kernel = MatMul { accumulate: partial.is_some(), ..plain };
                 let call = multiply(kernel, dy.clone().transpose(1, 2), x.take());

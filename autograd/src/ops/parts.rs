@@ -69,6 +69,7 @@ fn cut(whole: Layout, axis: usize, range: &Range<usize>) -> Layout {
 /// Writes each part of the whole's gradient once: a copy of the part's gradient, or zeros if it has none. If the whole
 /// has a gradient already, the parts add into it.
 fn join(gradients: Vec<Option<Tensor>>, whole: Layout, axis: usize, ranges: &[Range<usize>], slots: &mut Slots<'_>) {
+    let gradients = Vec::from_iter(gradients.into_iter().map(|gradient| gradient.map(Tensor::unrounded)));
     let any = gradients.iter().flatten().next().expect("an entry runs only with a gradient");
     if any.shape() == whole.shape {
         return slots.add(0, any.clone());

@@ -3,13 +3,15 @@
 //! A sum or a log-probability needs more than 16 bits, so PyTorch's autocast gives them as `f32` and lets any op mix
 //! dtypes. Here ops never mix dtypes, so the result keeps its input's dtype and puts off the rounding. Views, lookups,
 //! reductions, elementwise ops, `cat`, casts and reads use the stored values. For any other op, `Call` rounds them first.
+//! Gradients have it too: those of such tensors, and the long sums of `tape/slots.rs`.
 
 use ebbtide_device::DType;
 
 use crate::Tensor;
 
 impl Tensor {
-    pub(crate) fn has_excess_precision(&self) -> bool {
+    #[doc(hidden)]
+    pub fn has_excess_precision(&self) -> bool {
         self.dtype != self.view.dtype
     }
 
@@ -19,7 +21,8 @@ impl Tensor {
     }
 
     /// Undoes `unrounded`: an `f32` tensor stands for one of `dtype`.
-    pub(crate) fn standing_for(self, dtype: DType) -> Self {
+    #[doc(hidden)]
+    pub fn standing_for(self, dtype: DType) -> Self {
         debug_assert!(dtype == self.view.dtype || (dtype.is_float() && self.view.dtype == DType::F32));
         Self { dtype, ..self }
     }

@@ -49,7 +49,7 @@ impl Tensor {
             Some(fault) => Err(Error::OutOfRange(format!("{op} at {place}: {fault}"))),
             None => Ok(()),
         };
-        match number.start_check(None, judge) {
+        match number.start_check(judge).inspect(|check| self.device().defer_op_checks(check)) {
             Ok(check) => Self { checks: self.checks.join(&check), ..self },
             Err(error) => Self { storage: Storage::new(self.device(), Err(error), Origin::Unknown).publish(), ..self },
         }
@@ -57,13 +57,9 @@ impl Tensor {
 
     /// See `Device::start_check`. This tensor is the number.
     #[doc(hidden)]
-    pub fn start_check(
-        &self,
-        optimizer: Option<u64>,
-        judge: impl FnOnce(i32) -> Result<()> + Send + 'static,
-    ) -> Result<Checks> {
+    pub fn start_check(&self, judge: impl FnOnce(i32) -> Result<()> + Send + 'static) -> Result<Checks> {
         assert!(self.dtype() == DType::I32 && self.count() == 1 && self.fills_storage(), "{self:?} is no number");
-        self.device().start_check(self.storage.buffer()?, optimizer, judge)
+        self.device().start_check(self.storage.buffer()?, judge)
     }
 
     /// One position of each axis along which it is broadcast.

@@ -106,10 +106,12 @@ impl Tensor {
             return self.reduce_to(kept, kernel, dtype).reshape(result);
         }
         let kernel = sum_over(if is_mean { terms } else { 1 });
-        let (entry, stored) = (TapeEntry::new([&self]), if is_mean { self.view.dtype } else { DType::F32 });
+        let (entry, own) = (TapeEntry::new([&self]), self.view.dtype);
+        let stored = if is_mean { own } else { DType::F32 };
         entry.record(self.reduce_to(kept, kernel, stored).standing_for(dtype).reshape(result), move |dy, slots| {
             let dy = if is_mean { dy / terms as f32 } else { dy };
-            slots.add(0, dy.reshape(kept).broadcast_to(shape));
+            // Rounded before it is broadcast, so that the whole is never written out.
+            slots.add(0, dy.cast(own).reshape(kept).broadcast_to(shape));
         })
     }
 

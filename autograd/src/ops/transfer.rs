@@ -19,8 +19,7 @@ impl Tensor {
 
     /// The values in row-major order, cast to `T`. It waits for the device.
     ///
-    /// It also reports what the device has found wrong with this thread's earlier work: an index past its axis, or a
-    /// step that was skipped.
+    /// It also reports an index past its axis in any of this thread's earlier ops.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let values = self.download()?;
@@ -51,10 +50,10 @@ impl Tensor {
             return self.unchanged();
         }
         let (entry, home) = (TapeEntry::new([&self]), self.device().clone());
-        let mut bytes = vec![0; self.count() * self.dtype().size()];
-        let read = self.read_into(&mut bytes, self.dtype());
-        let moved = Self::from_bytes(read.map(|()| &bytes[..]), self.shape(), self.dtype(), device);
-        entry.record_view(moved, move |dy, slots| slots.add(0, dy.to_device(&home)))
+        let (mut bytes, stored) = (vec![0; self.view.bytes()], self.view.dtype);
+        let read = self.read_into(&mut bytes, stored);
+        let moved = Self::from_bytes(read.map(|()| &bytes[..]), self.shape(), stored, device);
+        entry.record_view(moved.standing_for(self.dtype()), move |dy, slots| slots.add(0, dy.to_device(&home)))
     }
 
     #[track_caller]

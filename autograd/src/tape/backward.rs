@@ -68,12 +68,12 @@ impl Tensor {
     pub(super) fn into_frontier(mut self, gradient: Tensor, earlier: Gradients) -> Result<Frontier> {
         let refusal = self.is_from_gradient.then_some(Error::GradientInLoss);
         let Some(edge) = self.edge.take() else { return self.check().and(Err(refusal.unwrap_or(Error::NotTracked))) };
-        let gradient = gradient.detach().cast(self.dtype());
+        let gradient = gradient.detach();
         let error = self.check().and(gradient.check()).and(earlier.check()).err().or(refusal);
         let checks = Some((self.device().clone(), self.checks.join(&gradient.checks)));
         let leaves = earlier.0.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
         let mut frontier = Frontier { error, leaves, checks, ..Frontier::default() };
-        let inputs = [Some(Input { edge, shape: self.shape(), dtype: self.dtype(), is_outdated: false })];
+        let inputs = [Some(Input::new(&self, edge, false))];
         Slots { inputs: &inputs, frontier: &mut frontier }.add(0, gradient);
         Ok(frontier)
     }

@@ -1,9 +1,6 @@
-use std::{
-    slice,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
 };
 
 use ebbtide_device::{DType, Phase, Place, Shape};
@@ -30,15 +27,11 @@ pub(crate) enum Edge {
 
 impl Edge {
     /// For a parameter's value, or a view of one.
-    fn version(&self) -> Option<&Version> {
+    pub(super) fn version(&self) -> Option<&Version> {
         match self {
             Self::Leaf(_, version) => version.as_ref(),
             Self::Output(entry, _) => entry.version.as_ref(),
         }
-    }
-
-    fn is_narrowed(&self) -> bool {
-        matches!(self, Self::Output(entry, _) if entry.is_narrowed)
     }
 }
 
@@ -61,9 +54,7 @@ pub(crate) struct Entry {
     pub(super) sequence: u64,
     pub(super) outputs: usize,
     /// That of the parameter which its outputs are views of.
-    pub(super) version: Option<Version>,
-    /// Whether its outputs are a 16-bit cast of an `f32` tensor, or views of one. Its rule then takes `f32` gradients too.
-    pub(super) is_narrowed: bool,
+    version: Option<Version>,
     /// Where its output's gradient is kept for the user: see [`Tensor::tracked`].
     pub(super) retained: Option<Leaf>,
     /// Gone once backward has run it.
@@ -89,8 +80,16 @@ pub(super) struct Input {
     pub edge: Edge,
     pub shape: Shape,
     pub dtype: DType,
+    pub has_excess_precision: bool,
     /// Its parameter had changed before the op read it. A change after that does no harm.
     pub is_outdated: bool,
+}
+
+impl Input {
+    pub(super) fn new(tensor: &Tensor, edge: Edge, is_outdated: bool) -> Self {
+        let has_excess_precision = tensor.has_excess_precision();
+        Self { edge, shape: tensor.shape(), dtype: tensor.dtype(), has_excess_precision, is_outdated }
+    }
 }
 
 impl Entry {
@@ -155,7 +154,7 @@ impl TapeEntry {
             }
             let edge = tensor.edge.clone()?;
             let is_outdated = edge.version().is_some_and(Version::is_outdated);
-            Some(Input { edge, shape: tensor.shape(), dtype: tensor.dtype(), is_outdated })
+            Some(Input::new(tensor, edge, is_outdated))
         };
         let inputs: Vec<_> = inputs.into_iter().map(|tensor| input(tensor.into())).collect();
         if inputs.iter().all(Option::is_none) {
@@ -189,8 +188,7 @@ impl TapeEntry {
         let rule = |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
             rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
         };
-        let entry = self.into_entry(slice::from_ref(&output), Box::new(rule), None);
-        Tensor { edge: Some(Edge::Output(entry, 0)), ..output }
+        Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule), None), 0)), ..output }
     }
 
     /// Like `record`, for several outputs. An output that did not reach the loss has no gradient.
@@ -229,7 +227,7 @@ impl TapeEntry {
 
     fn record_outputs(self, outputs: Vec<Tensor>, rule: Rule, renewal: Option<Renewal>) -> Vec<Tensor> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| self.unrecorded(output)).collect();
-        let entry = self.wants_any().then(|| self.into_entry(&outputs, rule, renewal));
+        let entry = self.wants_any().then(|| self.into_entry(outputs.len(), rule, renewal));
         let place = |(index, output): (usize, Tensor)| {
             let entry = entry.clone().filter(|_| output.dtype().is_float());
             Tensor { edge: entry.map(|entry| Edge::Output(entry, index)), ..output }
@@ -243,15 +241,12 @@ impl TapeEntry {
         Tensor { edge: None, is_from_gradient, ..output }
     }
 
-    fn into_entry(self, outputs: &[Tensor], rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
+    fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
         let recipes = span.take_recipes();
         let viewed = self.inputs[0].as_ref().filter(|_| renewal.is_some());
         let version = viewed.and_then(|input| input.edge.version()).cloned();
-        let is_narrowed = viewed.is_some_and(|input| input.dtype == DType::F32 || input.edge.is_narrowed())
-            && outputs.iter().all(|output| output.dtype() != DType::F32);
         let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes, renewal }));
-        let (sequence, outputs) = (next_id(), outputs.len());
-        Arc::new(Entry { sequence, outputs, version, is_narrowed, retained: self.retained, pending })
+        Arc::new(Entry { sequence: next_id(), outputs, version, retained: self.retained, pending })
     }
 }

@@ -14,13 +14,12 @@ pub(super) struct Frontier {
     pub error: Option<Error>,
     /// The loss's device, and the checks that the loss carries.
     pub checks: Option<(Device, Checks)>,
-    /// For each output of a narrowing cast: how many more terms its gradient may take in 16 bits.
-    pub narrow_terms_left: BTreeMap<(u64, usize), usize>,
+    /// How many sums each 16-bit gradient has been through, by its leaf's or its entry's number and its output.
+    pub sums: BTreeMap<(u64, usize), usize>,
 }
 
-/// A cast weight sums its gradient in `f32` from the second term on. An activation is far larger, and its few readers
-/// add in place, so it does so only past this many.
-const NARROW_TERMS_OF_AN_ACTIVATION: usize = 4;
+/// An activation's gradient is large, and has few terms as a rule. It is summed in `f32` only after this many.
+const MAX_NARROW_SUMS: usize = 16;
 
 impl Frontier {
     pub fn slot(&mut self, edge: &Edge) -> &mut Option<Tensor> {
@@ -33,18 +32,27 @@ impl Frontier {
         }
     }
 
-    fn narrow_terms_left(&mut self, edge: &Edge) -> Option<&mut usize> {
-        let Edge::Output(entry, output) = edge else { return None };
-        let terms = if entry.version.is_some() { 1 } else { NARROW_TERMS_OF_AN_ACTIVATION };
-        entry.is_narrowed.then(|| self.narrow_terms_left.entry((entry.sequence, *output)).or_insert(terms))
+    fn count_sum(&mut self, input: &Input) {
+        if input.dtype != DType::F32 && self.slot(&input.edge).is_some() {
+            *self.sums.entry(key(&input.edge)).or_default() += 1;
+        }
     }
 
-    /// What an input's gradient is summed in, once it has taken a term of this dtype.
+    /// What an input's gradient is stored in, once it has taken a term that is stored in `term`. That is `f32` for an
+    /// input with excess precision, for a cast weight from its second term on, and for a long sum.
     fn dtype_of_sum(&mut self, input: &Input, term: DType) -> DType {
-        match self.narrow_terms_left(&input.edge) {
-            Some(&mut left) if left == 0 || term == DType::F32 => DType::F32,
-            _ => input.dtype,
-        }
+        let is_weight = input.edge.version().is_some();
+        let is_wide = input.has_excess_precision
+            || (is_weight && (term == DType::F32 || self.slot(&input.edge).is_some()))
+            || self.sums.get(&key(&input.edge)).is_some_and(|&sums| sums >= MAX_NARROW_SUMS);
+        if is_wide { DType::F32 } else { input.dtype }
+    }
+}
+
+fn key(edge: &Edge) -> (u64, usize) {
+    match edge {
+        Edge::Leaf(leaf, _) => (leaf.id, 0),
+        Edge::Output(entry, output) => (entry.sequence, *output),
     }
 }
 
@@ -63,12 +71,11 @@ impl Slots<'_> {
     /// Adds to an input's gradient, if that is wanted. It sums over the axes along which the input was broadcast, and
     /// casts to the input's dtype.
     #[track_caller]
-    pub fn add(&mut self, input: usize, mut gradient: Tensor) {
+    pub fn add(&mut self, input: usize, gradient: Tensor) {
         let Some(Some(input @ Input { edge, shape, is_outdated, .. })) = self.inputs.get(input) else { return };
+        self.frontier.count_sum(input);
+        let mut gradient = gradient.unrounded();
         let dtype = self.frontier.dtype_of_sum(input, gradient.dtype());
-        if let Some(left) = self.frontier.narrow_terms_left(edge) {
-            *left = if dtype == DType::F32 { 0 } else { *left - 1 };
-        }
         if *is_outdated {
             self.frontier.error.get_or_insert(Error::OutdatedWeight);
         }
@@ -78,18 +85,18 @@ impl Slots<'_> {
             gradient = gradient.sum_to(*shape, dtype);
         }
         let total = match self.frontier.slot(edge).take() {
-            Some(partial) => map(MapOp::Add, [partial, gradient.unrounded()], dtype),
+            Some(partial) => map(MapOp::Add, [partial.unrounded(), gradient], dtype),
             None => gradient.cast(dtype),
         };
         if let Err(error) = total.check() {
             self.frontier.error.get_or_insert(error);
         }
-        *self.frontier.slot(edge) = Some(total.detach());
+        *self.frontier.slot(edge) = Some(total.detach().standing_for(input.dtype));
     }
 
     /// Takes what other rules have added to an input's gradient so far, so that a kernel can add into it with
     /// [`Call::update`](crate::Call::update). Hand the result back with [`add`](Self::add). This spares a temporary of
-    /// the input's size. It has the input's dtype: a sum that is kept in more bits stays where it is.
+    /// the input's size. It is `None` too where the sum is kept in more bits than the input's dtype has.
     pub fn take(&mut self, input: usize) -> Option<Tensor> {
         let input = self.inputs.get(input)?.as_ref()?;
         let is_narrow = self.frontier.dtype_of_sum(input, input.dtype) == input.dtype;
@@ -101,5 +108,11 @@ impl Slots<'_> {
         let input = self.inputs.get(input)?.as_ref()?;
         let dtype = if dtype == DType::F32 { dtype } else { self.frontier.dtype_of_sum(input, dtype) };
         Some(self.frontier.slot(&input.edge).take()?.cast(dtype))
+    }
+
+    /// Like `take_at_least`, for a term that covers the whole input, and so makes the sum longer.
+    pub(crate) fn take_for_term(&mut self, input: usize, dtype: DType) -> Option<Tensor> {
+        self.frontier.count_sum(self.inputs.get(input)?.as_ref()?);
+        self.take_at_least(input, dtype)
     }
 }

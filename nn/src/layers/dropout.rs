@@ -39,7 +39,7 @@ impl Draws {
 /// Notes that `model` trains on several ranks, so that a resume does not give all of them one rank's masks.
 #[doc(hidden)]
 pub fn keep_seeds_by_rank(model: &dyn Module) {
-    Parts::of(model).draws.iter().for_each(|(_, draws)| draws.lock().is_seeded_by_rank = true);
+    Parts::of(model).draws.iter().for_each(|draws| draws.lock().is_seeded_by_rank = true);
 }
 
 impl Dropout {

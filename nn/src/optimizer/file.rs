@@ -1,6 +1,6 @@
 //! A model and its optimiser's state in one file, so that a crash cannot leave them at different steps.
 
-use std::{collections::HashSet, path::Path};
+use std::{collections::HashSet, fmt::Display, path::Path};
 
 use ebbtide_autograd::{Param, off_the_tape};
 use ebbtide_device::{Category, Error, Result};
@@ -30,8 +30,8 @@ impl States {
                 tensors.push((key(buffer, &name), tensor.clone()));
             }
         }
-        for (name, draws) in Parts::of(model).draws {
-            own.push((key("generator", &name), json!(draws.lock().position()).to_string()));
+        for (index, draws) in Parts::of(model).draws.into_iter().enumerate() {
+            own.push((key("generator", index), json!(draws.lock().position()).to_string()));
         }
         let own = own.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         save_module(model, tensors, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
@@ -60,9 +60,9 @@ impl States {
             found.push((param, buffers, count));
         }
         let mut positions = Vec::new();
-        for (name, draws) in Parts::of(model).draws {
-            let Some(text) = file.metadata(&key("generator", &name)) else { continue };
-            let damaged = |_| refuse(format!("the generator of {name} is at {text:?}, which is no seed and count"));
+        for (index, draws) in Parts::of(model).draws.into_iter().enumerate() {
+            let Some(text) = file.metadata(&key("generator", index)) else { continue };
+            let damaged = |_| refuse(format!("generator {index} is at {text:?}, which is no seed and count"));
             positions.push((draws, serde_json::from_str(text).map_err(damaged)?));
         }
         // Off the tape, so that no recipe refers to a buffer that steps will overwrite.
@@ -77,8 +77,8 @@ impl States {
     }
 }
 
-fn key(what: &str, parameter: &str) -> String {
-    format!("optimizer.{what}.{parameter}")
+fn key(what: &str, whose: impl Display) -> String {
+    format!("optimizer.{what}.{whose}")
 }
 
 /// A tied weight has one state, under its first name.

@@ -1,15 +1,11 @@
 //! Keeps a gradient that is not finite from the weights, without a wait for the card. One kernel looks at all the
 //! gradients, the step's kernels read its verdict on the device, and the host hears of it later.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Category, Checks, DType, Device, Error, Place, Result, kernels::FindNotFinite};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Guard {
-    /// Tells this optimiser's checks from those of others.
-    id: u64,
     /// One for each device that the weights lie on. They last, so that a steady step allocates nothing.
     verdicts: Vec<Verdict>,
 }
@@ -21,19 +17,13 @@ pub(super) struct Verdict {
     pub check: Checks,
 }
 
-impl Default for Guard {
-    fn default() -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), verdicts: Vec::new() }
-    }
-}
-
 impl Guard {
     /// Reports what earlier work has left unread, the last step included, and makes room for the verdicts.
     pub fn prepare(&mut self, gradients: &[(&str, &Tensor)]) -> Result<()> {
+        self.verdicts.iter().try_for_each(|last| last.not_finite.device().verify(&last.check.unreported()))?;
         for device in devices_of(gradients) {
             let carried = on(device, gradients).fold(Checks::default(), |all, (_, it)| all.join(it.checks()));
-            device.settle_for_step(&carried, self.id)?;
+            device.settle(&carried)?;
             if !self.verdicts.iter().any(|verdict| verdict.not_finite.device() == device) {
                 let not_finite = Tensor::zeros([], DType::I32, device).booked_as(Category::OptimizerState);
                 not_finite.check()?;
@@ -43,7 +33,7 @@ impl Guard {
         Ok(())
     }
 
-    /// Starts a verdict for each device. It is an error now if that is known already, as on the CPU.
+    /// Starts a verdict for each device. Unless it waits for them, `sync` or the next step reports a failure.
     pub fn inspect(&mut self, gradients: &[(&str, &Tensor)]) -> Result<()> {
         // A kernel sees only its own device's verdict, so with several the host has to wait for them.
         let waits = devices_of(gradients).len() > 1;
@@ -56,7 +46,7 @@ impl Guard {
             }
             Tensor::overwrite(&FindNotFinite, &inputs, [&mut *not_finite])?;
             let place = Place::current();
-            *check = not_finite.start_check(Some(self.id), move |position| {
+            *check = not_finite.start_check(move |position| {
                 let Some(last) = (position as usize).checked_sub(1) else { return Ok(()) };
                 let name = Some(names.swap_remove(last)).filter(|name| !name.is_empty());
                 let weight = name.map_or("the weight".into(), |name| format!("`{name}`"));
@@ -65,7 +55,8 @@ impl Guard {
                      optimiser state has changed"
                 )))
             })?;
-            if waits || check.are_known() {
+            device.defer_step_checks(check);
+            if waits || device.steps_wait() {
                 device.verify(check)?;
             }
         }

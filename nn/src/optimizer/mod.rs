@@ -27,10 +27,11 @@ pub trait Optimizer {
     /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`.
     ///
     /// After an error no weight and no state has changed, and the loop can go on. It is an error if no gradient is for
-    /// one of `model`'s weights. It overwrites each weight in place, unless a tensor still holds the old value.
+    /// one of its trainable weights. It overwrites each weight in place, unless a tensor still holds the old value.
     ///
-    /// If any gradient holds a NaN or an infinity, the whole step is skipped, with [`Error::NotFinite`]. The CPU gives
-    /// that at once. On a GPU the step does not wait, so the thread's next read, `sync`, `backward` or step gives it.
+    /// If any gradient holds a NaN or an infinity, the whole step is skipped, with [`Error::NotFinite`]. On the CPU,
+    /// and among several ranks, that step gives it. A lone GPU's step does not wait, so the error comes from `sync`, or
+    /// else from this optimiser's next step, which is then not taken either.
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()>;
 

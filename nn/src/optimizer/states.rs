@@ -71,16 +71,8 @@ impl States {
         kernel: impl Fn(&str, u64) -> K,
     ) -> Result<Vec<Update<K>>> {
         gradients.check()?;
-        let (parameters, given, mut updates) = (model.parameters(), gradients.len(), Vec::new());
-        if !parameters.iter().any(|(_, param)| gradients.get(param).is_some()) {
-            return Err(Error::invalid(format!(
-                "the step at {} would train nothing: none of its {given} gradients is for one of the model's {} \
-                 parameters. Pass the model that the loss was computed with",
-                Place::current(),
-                parameters.len()
-            )));
-        }
-        for (name, param) in parameters {
+        let (given, mut updates) = (gradients.len(), Vec::new());
+        for (name, param) in model.parameters() {
             // Taking the gradient out leaves none for a tied weight's other names.
             let Some(gradient) = gradients.remove(&param).filter(|_| param.is_trainable()) else { continue };
             let weight = param.tensor();
@@ -93,6 +85,13 @@ impl States {
             let new_buffers = (!has_buffers).then(|| Vec::from_iter((0..buffers).map(new_buffer)));
             new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
             updates.push(Update { kernel: kernel(&name, steps), name, param, gradient, steps, new_buffers });
+        }
+        if updates.is_empty() {
+            return Err(Error::invalid(format!(
+                "the step at {} would train nothing: none of its {given} gradients is for a trainable weight of its \
+                 model. Pass the model that the loss was computed with",
+                Place::current()
+            )));
         }
         Ok(updates)
     }

@@ -46,12 +46,15 @@ fn bad_batches(world: &World) -> Result<()> {
     let mut step = |labels: [i32; 2], factors: [f32; 2]| {
         let loss = weight.tensor().cross_entropy(Tensor::from_slice(&[labels[rank]], [1], device)) * factors[rank];
         let gradients = world.backward(&weight, loss)?;
-        optimizer.step(&mut weight, gradients).and_then(|()| device.sync())
+        optimizer.step(&mut weight, gradients)
     };
     assert!(step([0, 2], [1.0; 2]).unwrap_err().to_string().contains("the label 2 is past an axis of 2"));
     assert!(matches!(step([0; 2], [1.0, f32::NAN]), Err(Error::NotFinite(_))));
     step([0; 2], [1.0; 2])?;
     assert_close(&weight.tensor(), &[0.5, -0.5], 1e-6);
+    let picked = weight.tensor().select_rows(Tensor::from_slice(&[rank as i32], [1], device));
+    assert!(world.all_reduce(picked).unwrap_err().to_string().contains("the index 1 is past an axis of 1"));
+    assert_close(&world.all_reduce(Tensor::ones([40_001], DType::F16, device).sum_all())?, &[80_002.0], 0.0);
     Ok(())
 }
 
