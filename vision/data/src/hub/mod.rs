@@ -1,6 +1,8 @@
 //! Finds weights on disk, or downloads them from the Hugging Face Hub.
 
 mod download;
+mod file;
+mod request;
 #[cfg(test)]
 mod tests;
 
@@ -18,8 +20,12 @@ const WEIGHT_EXTENSIONS: [&str; 5] = ["safetensors", "pth", "pt", "bin", "ckpt"]
 /// such as `timm/resnet50.a1_in1k`.
 ///
 /// A model's `model.safetensors` is downloaded once, into the cache that Hugging Face's own tools use, and later calls
-/// make no request. It honours `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_HUB_OFFLINE` and
+/// make no request. It honours `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE` and
 /// `HF_HUB_DOWNLOAD_TIMEOUT`, the proxy variables and the system's certificates.
+///
+/// It sends `HF_TOKEN`, or else the token that `hf auth login` saved, unless `HF_HUB_DISABLE_IMPLICIT_TOKEN` is set.
+/// After a busy server or a broken connection it waits, and goes on from where it was. It gives up after six tries
+/// that get no further.
 pub fn fetch(name_or_path: impl AsRef<Path>) -> Result<PathBuf> {
     fetch_file(name_or_path, WEIGHTS)
 }
@@ -34,10 +40,14 @@ struct Settings {
     endpoint: String,
     cache: Option<PathBuf>,
     token: Option<String>,
+    /// Where Hugging Face's own client saves one.
+    token_file: Option<PathBuf>,
     offline: bool,
     /// How long the server may stay silent.
     patience: Duration,
     proxy: Option<ureq::Proxy>,
+    /// Waits between tries, for this cause.
+    pause: fn(&str, Duration),
 }
 
 impl Settings {
@@ -49,15 +59,24 @@ impl Settings {
         };
         let caches = || folder("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let home = || folder("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+        let is_on = |name| text(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()));
+        let token_file = folder("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         Self {
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
             cache: folder("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub"))),
-            token: text("HF_TOKEN"),
-            offline: text("HF_HUB_OFFLINE").is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase())),
+            token: text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")),
+            token_file: token_file.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
+            offline: is_on("HF_HUB_OFFLINE"),
             patience: Duration::from_secs(seconds.unwrap_or(60).into()),
             proxy: None,
+            pause: download::pause,
         }
+    }
+
+    fn saved_token(&self) -> Option<String> {
+        let text = fs::read_to_string(self.token_file.as_ref()?).ok()?;
+        Some(text.trim().to_owned()).filter(|token| !token.is_empty())
     }
 }
 
@@ -95,10 +114,12 @@ fn fetch_with(path: &Path, file: &str, settings: &Settings) -> Result<PathBuf> {
         return Err(refuse(format!("not in the cache {}, and HF_HUB_OFFLINE is set", cache.display())));
     }
     let url = format!("{}/{owner}/{model}/resolve/main/{file}", settings.endpoint);
-    let (commit, body) = download::request(&url, settings).map_err(refuse)?;
-    let cached = snapshot(&commit);
-    download::write_atomically(&cached, |to| download::save(body, file, to).map_err(refuse))?;
-    download::write_atomically(&reference, |to| fs::write(to.path(), &commit).map_err(Error::io(&reference)))?;
+    let draft = download::download(&url, file, &folder, settings).map_err(refuse)?;
+    let cached = snapshot(&draft.commit);
+    file::put_in_place(draft.file, &cached)?;
+    let pointer = file::draft_in(&folder).map_err(Error::io(&folder))?;
+    fs::write(&pointer, &draft.commit).map_err(Error::io(&reference))?;
+    file::put_in_place(pointer, &reference)?;
     Ok(cached)
 }
 
