@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         long_sequences_agree_with_matmul_and_softmax,
         head_sizes_agree_with_matmul_and_softmax,
         large_scores_do_not_overflow,
+        scores_far_below_zero_keep_a_partial_tile_finite,
         broadcast_keys_gather_their_gradient,
     ]
 }
@@ -30,10 +31,12 @@ struct Scene {
     causal: bool,
     scale: Option<f32>,
     key_lengths: Option<&'static [i32]>,
+    /// Added to every dot product of a query and a key, through their first elements.
+    shift: Option<f32>,
 }
 
 fn scene(batch: usize, heads: [usize; 2], lengths: [usize; 2], size: usize, causal: bool) -> Scene {
-    Scene { batch, heads, lengths, size, causal, scale: None, key_lengths: None }
+    Scene { batch, heads, lengths, size, causal, scale: None, key_lengths: None, shift: None }
 }
 
 impl Scene {
@@ -89,8 +92,13 @@ impl Scene {
     }
 
     fn check_against_composed_ops(self, dtypes: &[DType], device: &Device) {
-        let random =
-            |shape: [usize; 4], seed| Tensor::from_slice(&random_values(shape.iter().product(), seed), shape, device);
+        let random = |shape: [usize; 4], seed| {
+            let mut values = random_values(shape.iter().product(), seed);
+            if let (Some(shift), 0 | 1) = (self.shift, seed) {
+                values.iter_mut().step_by(self.size).for_each(|first| *first = if seed == 0 { shift } else { 1.0 });
+            }
+            Tensor::from_slice(&values, shape, device)
+        };
         let run = |dtype: DType, op: fn(&Self, [Tensor; 3]) -> Tensor| {
             let inputs = [0, 1, 2].map(|i| random(self.shapes()[i], i as u64).cast(dtype).tracked());
             let y = op(&self, inputs.clone());
@@ -139,6 +147,7 @@ fn long_sequences_agree_with_matmul_and_softmax(device: &Device) {
         scene(1, [2, 1], [67, 150], 16, true),
         scene(1, [1, 1], [150, 67], 16, true),
         scene(2, [2, 2], [1, 77], 64, false),
+        scene(1, [2, 2], [1024, 77], 64, false),
     ] {
         scene.check_against_composed_ops(&FLOATS, device);
     }
@@ -153,6 +162,14 @@ fn head_sizes_agree_with_matmul_and_softmax(device: &Device) {
 fn large_scores_do_not_overflow(device: &Device) {
     Scene { scale: Some(32.0), ..scene(1, [2, 2], [90, 90], 16, false) }
         .check_against_composed_ops(&FLOATS[..1], device);
+}
+
+/// The scores are near -128, so a key past the end that scored 0 would weigh more than `f32` holds.
+fn scores_far_below_zero_keep_a_partial_tile_finite(device: &Device) {
+    for lengths in [[1024, 77], [128, 192], [192, 192], [77, 128]] {
+        Scene { shift: Some(-1024.0), ..scene(1, [2, 2], lengths, 64, false) }
+            .check_against_composed_ops(&[DType::BF16, DType::F16], device);
+    }
 }
 
 fn broadcast_keys_gather_their_gradient(device: &Device) {

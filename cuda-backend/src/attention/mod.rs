@@ -29,8 +29,9 @@ const FIRST_ARCH: u32 = 80;
 const FIRST_CUDNN_THAT_CLEARS: usize = 90600;
 /// Shorter sequences do not fill one of cuDNN's tiles, and decoding would compile a kernel for every token.
 const LEAST_LENGTH: usize = 64;
-/// Backward is reliable on a partial tile of queries only if it is told the lengths.
-const QUERY_TILE: usize = 128;
+/// Unless it is told the lengths, backward scores the rest of a partial tile as 0. That overflows, and gives NaN, where
+/// a query's true scores are all far below 0.
+const TILE: usize = 128;
 
 static FIRST_REFUSAL: OnceLock<String> = OnceLock::new();
 
@@ -130,6 +131,7 @@ impl FusedAttention {
 impl Problem {
     fn of(job: &Job, workspace_bytes: usize) -> Self {
         let (sizes, backward) = (&job.sizes, job.gradients.is_some());
+        let has_partial_tile = [sizes.queries, sizes.keys].iter().any(|length| !length.is_multiple_of(TILE));
         Self {
             backward,
             dtype: sizes.dtype,
@@ -137,7 +139,7 @@ impl Problem {
             key_shape: sizes.key_shape(),
             strides: [&job.q, &job.k, &job.v].map(strides),
             causal: sizes.causal,
-            padded: job.key_lengths.is_some() || backward && !sizes.queries.is_multiple_of(QUERY_TILE),
+            padded: job.key_lengths.is_some() || backward && has_partial_tile,
             workspace_bytes,
         }
     }

@@ -8,6 +8,9 @@ use super::{
 };
 use crate::cudnn::{Descriptor, Outcome, Target, last_error};
 
+/// NVIDIA's own front end refuses attention on these, for their known bugs.
+const FAULTY_CUDNNS: [usize; 2] = [91000, 91001];
+
 pub(super) struct Plan {
     pub descriptor: Descriptor,
     // cuDNN does not promise that a plan copies what it was made from.
@@ -23,6 +26,9 @@ pub(super) fn choose(
     target: Target<'_>,
     execute: impl Fn(&Descriptor, &[(i64, Binding)]) -> Outcome<()>,
 ) -> Outcome<Result<Plan, String>> {
+    if FAULTY_CUDNNS.contains(&version) {
+        return Ok(Err("its attention has known bugs, which 9.10.2 mends".into()));
+    }
     let rank = || {
         let builder = problem.graph(version)?;
         let graph = target.graph(&builder.operations)?;
