@@ -7,6 +7,11 @@
 #ifndef NAN
 #define NAN __int_as_float(0x7fffffff)
 #endif
+// Older cards lack it, and copy the parameter instead.
+#if __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
 
 enum { F32 = 0, BF16 = 1, I32 = 2, U8 = 3, F16 = 4 };
 
@@ -54,6 +59,20 @@ __device__ __forceinline__ unsigned pack_pair(int dtype, float low, float high) 
 __device__ __forceinline__ void unpack_pair(int dtype, unsigned pair, float& low, float& high) {
     if (dtype == BF16) low = low_bf16(pair), high = high_bf16(pair);
     else low = from_f16((unsigned short)pair), high = from_f16((unsigned short)(pair >> 16));
+}
+
+// An atomic sum of 16-bit floats, for cards without the instruction. Before sm_70 the least that can be swapped is a
+// word, so the neighbour is written back as it was. Blocks are whole words, so that word is always mapped.
+__device__ __forceinline__ void add_by_swapping(int dtype, unsigned short* to, unsigned short term) {
+    unsigned* word = (unsigned*)((unsigned long long)to & ~3ull);
+    unsigned shift = ((unsigned long long)to & 2) * 8, seen = *word, expected;
+    do {
+        expected = seen;
+        float old, added;
+        unpack_pair(dtype, (expected >> shift & 0xffffu) | (unsigned)term << 16, old, added);
+        unsigned sum = pack_pair(dtype, old + added, 0.0f);
+        seen = atomicCAS(word, expected, (expected & ~(0xffffu << shift)) | sum << shift);
+    } while (seen != expected);
 }
 
 // SplitMix64's output function.
@@ -115,20 +134,17 @@ __device__ __forceinline__ void atomic_add(Array a, long long i, float value) {
         return;
     }
     unsigned short* to = (unsigned short*)a.data + i;
+    unsigned short rounded = (unsigned short)detail::pack_pair(a.dtype, value, 0.0f);
+#if __CUDA_ARCH__ >= 700
     if (a.dtype == F16) {
-        asm volatile("red.add.noftz.f16 [%0], %1;" ::"l"(to), "h"(detail::to_f16(value)) : "memory");
+        asm volatile("red.add.noftz.f16 [%0], %1;" ::"l"(to), "h"(rounded) : "memory");
         return;
     }
-    unsigned short rounded = (unsigned short)detail::pack_bf16(value, 0.0f);
+#endif
 #if __CUDA_ARCH__ >= 900
     asm volatile("red.add.noftz.bf16 [%0], %1;" ::"l"(to), "h"(rounded) : "memory");
 #else
-    unsigned short seen = *to, expected;
-    do {
-        expected = seen;
-        float sum = detail::low_bf16(expected) + detail::low_bf16(rounded);
-        seen = atomicCAS(to, expected, (unsigned short)detail::pack_bf16(sum, 0.0f));
-    } while (seen != expected);
+    detail::add_by_swapping(a.dtype, to, rounded);
 #endif
 }
 

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use ebbtide_cuda::compile;
+use ebbtide_cuda::{CudaSetup, compile};
 use ebbtide_device::Error;
 
 fn kernel_files(folder: &Path) -> Vec<PathBuf> {
@@ -32,6 +32,12 @@ fn with_headers(file: &Path) -> String {
     parts.iter().map(|part| format!("#line 1 {part:?}\n{}\n", fs::read_to_string(part).unwrap())).collect()
 }
 
+/// NVRTC 12 is for the cards that 13 has dropped, and CI runs this with both.
+fn cards() -> &'static [u32] {
+    let nvrtc = CudaSetup::find().libraries.remove(0).version.unwrap();
+    if nvrtc.starts_with("12.") { &[61, 70] } else { &[75, 80, 86, 89, 90, 120] }
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_in_the_workspace_compiles() {
@@ -43,8 +49,8 @@ fn every_kernel_in_the_workspace_compiles() {
         Vec::from_iter(checked.filter_map(Result::err).map(|error| error.to_string()))
     };
     let failures = thread::scope(|scope| {
-        let threads = [75, 80, 86, 89, 90, 120].map(|arch| scope.spawn(move || failures_for(arch)));
-        threads.map(|thread| thread.join().unwrap()).concat()
+        let threads = Vec::from_iter(cards().iter().map(|&arch| scope.spawn(move || failures_for(arch))));
+        Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
@@ -60,5 +66,5 @@ fn a_mistake_is_reported_at_its_own_line() {
 #[ignore = "needs NVRTC"]
 fn an_unknown_card_is_unavailable() {
     let error = compile("mine.cu", "", 11).unwrap_err();
-    assert!(matches!(&error, Error::Unavailable(message) if message.contains("sm_11")), "{error}");
+    assert!(matches!(&error, Error::Unavailable(message) if message.contains("sm_11: a card before sm_75")), "{error}");
 }
