@@ -37,6 +37,8 @@ pub(super) enum Pass {
 pub(super) struct Problem {
     pub pass: Pass,
     pub settings: ConvSettings,
+    /// Above and below, in place of the settings' own: a band's differ.
+    pub row_padding: [usize; 2],
     pub dtype: DType,
     pub x: [usize; 4],
     pub w: [usize; 4],
@@ -151,14 +153,15 @@ impl Problem {
 
     /// It has no attribute for groups: cuDNN divides the channels of `x` by those of `w`.
     fn convolution(&self) -> Outcome<Descriptor> {
+        let [before, after] = self.row_padding.map(|rows| [rows, self.settings.padding[1]]);
         Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
             .with(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?
             .with(CUDNN_ATTR_CONVOLUTION_CONV_MODE, &CUDNN_CROSS_CORRELATION)?
             .with(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &2_i64)?
             .with_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, &signed(self.settings.dilation))?
             .with_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &signed(self.settings.stride))?
-            .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &signed(self.settings.padding))?
-            .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &signed(self.settings.padding))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &signed(before))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &signed(after))?
             .finalize("the convolution's settings")
     }
 }

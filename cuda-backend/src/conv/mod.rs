@@ -1,11 +1,12 @@
 //! Convolutions and their gradients, through cuDNN's graph API. The context must be current.
 
+mod band;
 mod graph;
 mod plan;
 #[cfg(test)]
 mod tests;
 
-use std::num::NonZero;
+use std::{num::NonZero, ops::Range};
 
 use ebbtide_device::{
     Array, CudaCall, DType, Error, Result,
@@ -19,6 +20,7 @@ use crate::{
     epilogue, libraries,
     stream::Stream,
 };
+use band::Band;
 use graph::{Pass, Problem};
 use plan::Choice;
 
@@ -38,6 +40,7 @@ pub(crate) struct Convolutions {
 struct Job {
     pass: Pass,
     settings: ConvSettings,
+    row_padding: [usize; 2],
     x: Array,
     w: Array,
     y: Array,
@@ -109,6 +112,7 @@ impl Convolutions {
             (Choice::Run(plan), _) if known => execute(&plan.descriptor).map_err(|failure| failed(&failure)),
             (Choice::Run(_), _) => Ok(()),
             (&Choice::Split(images), _) => self.run_in_pieces(*job, images, call),
+            (&Choice::Bands(rows), _) => self.run_in_bands(*job, rows, call),
             (Choice::Nothing(_), Pass::Fused { relu, .. }) => self.run_unfused(job, relu, call),
             (Choice::Nothing(reasons), _) => Err(failed(&format_args!("no engine fits ({reasons})"))),
         }
@@ -144,6 +148,21 @@ impl Convolutions {
         }
         sum.map_or(Ok(()), |sum| epilogue::copy(sum, &job.w, call))
     }
+
+    fn run_in_bands(&mut self, mut job: Job, rows: usize, call: &CudaCall<'_>) -> Result<()> {
+        // Bands share rows of `x`, so each adds to its gradient.
+        if job.pass == (Pass::DataGrad { accumulate: false }) {
+            epilogue::fill_with_zeros(&job.x, call)?;
+            job.pass = Pass::DataGrad { accumulate: true };
+        }
+        for band in job.problem().bands(rows) {
+            self.run(&job.band(band), call)?;
+            if let Pass::WeightGrad { accumulate } = &mut job.pass {
+                *accumulate = true;
+            }
+        }
+        Ok(())
+    }
 }
 
 fn image_bytes(map: &Array) -> usize {
@@ -152,7 +171,8 @@ fn image_bytes(map: &Array) -> usize {
 
 impl Job {
     fn new(pass: Pass, settings: ConvSettings, [x, w, y]: [Array; 3]) -> Self {
-        Self { pass, settings, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
+        let row_padding = [settings.padding[0]; 2];
+        Self { pass, settings, row_padding, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
     }
 
     fn is_empty(&self) -> bool {
@@ -171,6 +191,7 @@ impl Job {
         Problem {
             pass: self.pass,
             settings: self.settings,
+            row_padding: self.row_padding,
             dtype: self.x.dtype,
             x: self.x.dims(),
             w: self.w.dims(),
@@ -193,6 +214,17 @@ impl Job {
             map
         };
         Self { x: cut(self.x), y: cut(self.y), residual: self.residual.map(cut), ..*self }
+    }
+
+    /// The same job on a band of its one image.
+    fn band(&self, Band { y_rows, x_rows, row_padding }: Band) -> Self {
+        let cut = |mut map: Array, rows: &Range<usize>| {
+            map.address += (rows.start * image_bytes(&map) / map.shape[2]) as u64;
+            map.shape[2] = rows.len();
+            map
+        };
+        let residual = self.residual.map(|residual| cut(residual, &y_rows));
+        Self { x: cut(self.x, &x_rows), y: cut(self.y, &y_rows), residual, row_padding, ..*self }
     }
 
     /// Places a dense array at the end of the workspace, unless that would leave cuDNN too little.

@@ -20,6 +20,8 @@ pub(super) enum Choice {
     Run(Plan),
     /// Take at most so many images at a time, which is fewer than the batch.
     Split(usize),
+    /// Take the one image in bands of so many rows of `y`, which is fewer than it has.
+    Bands(usize),
     /// No engine will do, for these reasons.
     Nothing(String),
 }
@@ -28,6 +30,14 @@ pub(super) struct Plan {
     pub descriptor: Descriptor,
     // cuDNN does not promise that a plan copies what it was made from.
     _sources: ([Descriptor; 3], Operations),
+}
+
+#[cfg(test)]
+impl Plan {
+    pub fn uses_tensor_cores(&self) -> bool {
+        let [config, ..] = &self._sources.0;
+        Notes::of_precompiled(config).unwrap().unwrap().has_any(&[CUDNN_NUMERICAL_NOTE_TENSOR_CORE])
+    }
 }
 
 /// What kind of arithmetic an engine does.
@@ -72,7 +82,7 @@ impl Target<'_> {
 /// first run, through `execute`: with [`Choice::Run`], the work has been enqueued.
 ///
 /// Some slow engine without tensor cores nearly always fits. So where a better one is too large, as when it pads an
-/// odd number of channels in the workspace, the batch is split for it.
+/// odd number of channels in the workspace, the work is cut up for it.
 pub(super) fn choose(
     problem: &Problem,
     target: Target<'_>,
@@ -91,8 +101,8 @@ pub(super) fn choose(
         graph => graph?,
     };
     let mut reasons = Vec::new();
-    // The most images at a time that would fit some engine that was too large, and some such tensor-core engine.
-    let (mut any_fits, mut fast_fits) = (None, 0);
+    // The least workspace of the engines that were too large, and of those among them with tensor cores.
+    let (mut least, mut least_fast) = (None, None);
     for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
         let ranked = target.rank(&graph, mode).map_err(|failure| reasons.push(failure.to_string()));
         let Ok((heuristic, configs)) = ranked else { continue };
@@ -101,12 +111,15 @@ pub(super) fn choose(
                 Ok(None) => reasons.push("an engine is imprecise or compiles at run time".into()),
                 Err(failure) => reasons.push(failure.to_string()),
                 Ok(Some((_, tensor_cores, needed))) if needed > problem.workspace_bytes => {
-                    let images = batch * problem.workspace_bytes / needed;
-                    any_fits = any_fits.max(Some(images));
-                    fast_fits = fast_fits.max(if tensor_cores { images } else { 0 });
+                    let lower = |least: Option<usize>| Some(least.map_or(needed, |least| least.min(needed)));
+                    (least, least_fast) = (lower(least), if tensor_cores { lower(least_fast) } else { least_fast });
                     reasons.push("an engine needs more workspace".into());
                 }
-                Ok(Some((_, false, _))) if fast_fits > 0 => return Ok(Choice::Split(fast_fits)),
+                Ok(Some((_, false, _)))
+                    if let Some(cut) = least_fast.and_then(|needed| cut_to_fit(problem, needed)) =>
+                {
+                    return Ok(cut);
+                }
                 Ok(Some((descriptor, ..))) => match execute(&descriptor) {
                     Err(failure) if failure.is_unsupported() => reasons.push(failure.to_string()),
                     outcome => {
@@ -117,10 +130,30 @@ pub(super) fn choose(
             }
         }
     }
-    if let Some(images) = any_fits.filter(|_| batch > 1) {
-        return Ok(Choice::Split(images.max(1)));
+    if let Some(cut) = least.and_then(|needed| cut_to_fit(problem, needed).or((batch > 1).then_some(Choice::Split(1))))
+    {
+        return Ok(cut);
     }
     reasons.sort();
     reasons.dedup();
     Ok(Choice::Nothing(reasons.join("; ")))
+}
+
+/// How to cut up the work for an engine that needs this much workspace for all of it, if that can make it fit.
+///
+/// On all cards but Hopper, TF32 engines keep a rounded copy of their inputs there, and one image can be too large.
+fn cut_to_fit(problem: &Problem, needed: usize) -> Option<Choice> {
+    let (batch, room) = (problem.x[0], problem.workspace_bytes);
+    if needed <= batch * room {
+        return Some(Choice::Split(batch * room / needed));
+    }
+    // A quarter is left for what does not shrink with a band: the weights, and the rows that it shares.
+    let rows = problem.y[2].div_ceil((needed / batch).div_ceil(room - room / 4));
+    let window = problem.window_rows();
+    // In 16 bits, the sums over the bands would each be rounded.
+    let has_bands = problem.dtype == DType::F32
+        && problem.w.iter().product::<usize>() * size_of::<f32>() <= room / 2
+        && rows > window
+        && problem.row_padding.iter().all(|&padding| padding < window);
+    has_bands.then_some(if batch > 1 { Choice::Split(1) } else { Choice::Bands(rows) })
 }

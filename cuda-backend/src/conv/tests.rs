@@ -1,7 +1,7 @@
-//! cuDNN plans for a card that is only described to it, so these need the library and no GPU.
+//! cuDNN plans for a card that is only described to it, so these need no GPU.
 
 use super::*;
-use crate::cudnn::h100;
+use crate::cudnn::DescribedCard;
 
 const PASSES: [Pass; 9] = [
     Pass::Forward,
@@ -20,6 +20,7 @@ fn problem(x: [usize; 4], filters: usize, size: usize, stride: usize, padding: u
     Problem {
         pass: Pass::Forward,
         settings: ConvSettings { stride: [stride; 2], padding: [padding; 2], dilation: [1, 1], groups: 1, tf32: true },
+        row_padding: [padding; 2],
         dtype: DType::BF16,
         x,
         w: [filters, x[1], size, size],
@@ -39,6 +40,7 @@ fn images_per_run(mut problem: Problem, card: &Descriptor) -> usize {
                 assert!((1..problem.x[0]).contains(&images));
                 (problem.x[0], problem.y[0]) = (images, images);
             }
+            Ok(Choice::Bands(_)) => return 1,
             Ok(Choice::Nothing(reasons)) => panic!("{problem:?}: {reasons}"),
             Err(failure) => panic!("{problem:?}: {failure}"),
         }
@@ -46,8 +48,9 @@ fn images_per_run(mut problem: Problem, card: &Descriptor) -> usize {
 }
 
 #[test]
+#[ignore = "needs cuDNN 9.14 or later"]
 fn every_pass_has_a_precompiled_plan_for_the_whole_batch() {
-    let Some(card) = h100() else { return };
+    let card = DescribedCard::H100.descriptor();
     let shapes = [
         problem([36, 256, 200, 200], 256, 3, 1, 1),
         problem([36, 256, 200, 200], 512, 1, 2, 0),
@@ -69,16 +72,18 @@ fn every_pass_has_a_precompiled_plan_for_the_whole_batch() {
 }
 
 #[test]
+#[ignore = "needs cuDNN 9.14 or later"]
 fn a_piece_that_starts_off_a_16_byte_boundary_has_a_plan() {
-    let Some(card) = h100() else { return };
+    let card = DescribedCard::H100.descriptor();
     for pass in PASSES {
         assert_eq!(images_per_run(Problem { pass, alignment: 2, ..problem([1, 3, 9, 9], 5, 3, 1, 1) }, &card), 1);
     }
 }
 
 #[test]
+#[ignore = "needs cuDNN 9.14 or later"]
 fn the_batch_is_split_for_tensor_cores_and_for_32_bit_indices() {
-    let Some(card) = h100() else { return };
+    let card = DescribedCard::H100.descriptor();
     for pass in PASSES {
         let padded_channels = Problem { pass, ..problem([1024, 256, 28, 28], 91, 1, 1, 0) };
         assert!((256..1024).contains(&images_per_run(padded_channels, &card)), "{pass:?}");
@@ -88,8 +93,9 @@ fn the_batch_is_split_for_tensor_cores_and_for_32_bit_indices() {
 
 /// Where the fused form has no plan, the plain one runs instead. A large batch may be split for the workspace.
 #[test]
+#[ignore = "needs cuDNN 9.14 or later"]
 fn groups_and_dilation_have_precompiled_plans() {
-    let Some(card) = h100() else { return };
+    let card = DescribedCard::H100.descriptor();
     let shapes = [
         ([32, 128, 56, 56], 128, 32, 1, 1),
         ([32, 256, 56, 56], 256, 32, 2, 1),
@@ -104,6 +110,7 @@ fn groups_and_dilation_have_precompiled_plans() {
         let mut problem = problem(x, filters, 3, stride, 1);
         problem.w[1] /= groups;
         problem.settings = ConvSettings { padding: [dilation; 2], dilation: [dilation; 2], groups, ..problem.settings };
+        problem.row_padding = [dilation; 2];
         for precision in [(DType::BF16, true), (DType::F16, true), (DType::F32, true), (DType::F32, false)] {
             (problem.dtype, problem.settings.tf32) = precision;
             for pass in PASSES {
@@ -114,6 +121,56 @@ fn groups_and_dilation_have_precompiled_plans() {
                     assert!(8 * images_per_run(problem, &card) >= x[0], "{problem:?}");
                 }
             }
+        }
+    }
+}
+
+/// Whether every piece runs on tensor cores, with the batch and then the images cut up as chosen.
+fn has_tensor_cores(mut problem: Problem, card: &Descriptor) -> bool {
+    match plan::choose(&problem, Target::Described(card), |_| Ok(())).unwrap() {
+        Choice::Run(plan) => plan.uses_tensor_cores(),
+        Choice::Split(images) => {
+            (problem.x[0], problem.y[0]) = (images, images);
+            has_tensor_cores(problem, card)
+        }
+        Choice::Bands(rows) => problem.bands(rows).all(|Band { y_rows, x_rows, row_padding }| {
+            (problem.x[2], problem.y[2], problem.row_padding) = (x_rows.len(), y_rows.len(), row_padding);
+            has_tensor_cores(problem, card)
+        }),
+        Choice::Nothing(reasons) => panic!("{problem:?}: {reasons}"),
+    }
+}
+
+#[test]
+#[ignore = "needs cuDNN 9.14 or later"]
+fn large_images_keep_tf32_on_every_card() {
+    for card in DescribedCard::WITH_TF32 {
+        let descriptor = card.descriptor();
+        for x in [[36, 256, 200, 200], [2, 256, 200, 336], [1, 256, 512, 512], [1, 64, 1023, 1025]] {
+            for pass in PASSES {
+                let problem = Problem { pass, dtype: DType::F32, ..problem(x, x[1], 3, 1, 1) };
+                assert!(has_tensor_cores(problem, &descriptor), "{problem:?} on {card:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn bands_are_whole_convolutions_whose_taps_read_the_images_own_rows() {
+    for (size, stride, padding, dilation) in [(1, 1, 0, 1), (1, 2, 0, 1), (3, 1, 1, 1), (7, 2, 3, 1), (3, 3, 4, 2)] {
+        for (height, rows) in [(20, 1), (20, 4), (21, 3), (23, 30)] {
+            let mut whole = problem([1, 1, height, 9], 1, size, stride, padding);
+            whole.settings.dilation[0] = dilation;
+            let count = |padded_rows: usize| (padded_rows - whole.window_rows()) / stride + 1;
+            let whole = Problem { y: [1, 1, count(height + 2 * padding), 1], ..whole };
+            // For each tap of each row of `y`, its row of `x` or the padding.
+            let reads = |Band { y_rows, x_rows, row_padding: [above, below] }| {
+                assert_eq!(count(above + x_rows.len() + below), y_rows.len());
+                let taps = (0..y_rows.len()).flat_map(|row| (0..size).map(move |tap| row * stride + tap * dilation));
+                Vec::from_iter(taps.map(|at| x_rows.clone().nth(at.checked_sub(above)?)))
+            };
+            let expected = reads(Band { y_rows: 0..whole.y[2], x_rows: 0..height, row_padding: [padding; 2] });
+            assert_eq!(Vec::from_iter(whole.bands(rows).flat_map(reads)), expected, "{rows} rows of {whole:?}");
         }
     }
 }

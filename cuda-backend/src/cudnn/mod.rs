@@ -6,6 +6,6 @@ mod descriptor;
 mod target;
 
 #[cfg(test)]
-pub(crate) use described::h100;
+pub(crate) use described::DescribedCard;
 pub(crate) use descriptor::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome, Pointer, last_error};
 pub(crate) use target::{Target, variant_pack};
