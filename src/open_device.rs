@@ -11,8 +11,8 @@ mod sealed {
 
 /// Opens the real devices, as in `Device::best()`. Each is opened once, so a whole process shares its allocator.
 pub trait OpenDevice: sealed::Sealed {
-    /// The first GPU, or the CPU on a machine without one. A GPU whose libraries are missing is an error that says
-    /// how to get them, not a silent fall back.
+    /// The first GPU, or the CPU on a machine with no NVIDIA driver or no card. A driver that does not start, or a
+    /// missing library, is an error that says what to do.
     fn best() -> Result<Device>;
 
     /// The host's cores.
@@ -24,7 +24,7 @@ pub trait OpenDevice: sealed::Sealed {
 
 impl OpenDevice for Device {
     fn best() -> Result<Device> {
-        if ebbtide_cuda::device_count() > 0 { Self::cuda(0) } else { Self::cpu() }
+        if ebbtide_cuda::device_count()? > 0 { Self::cuda(0) } else { Self::cpu() }
     }
 
     fn cpu() -> Result<Device> {

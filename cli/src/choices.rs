@@ -40,9 +40,9 @@ pub enum Precision {
 impl Precision {
     /// The default for training and predicting: the fastest on this device.
     pub fn usual_on(device: &Device) -> Self {
-        match device.kind() {
-            DeviceKind::Cuda if device.has_bf16() => Self::Bf16,
-            DeviceKind::Cuda => Self::F16,
+        match device.preferred_dtype() {
+            DType::BF16 => Self::Bf16,
+            DType::F16 => Self::F16,
             _ => Self::F32,
         }
     }

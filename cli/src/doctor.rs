@@ -9,11 +9,12 @@ use crate::output::say;
 
 /// Shows the card, the driver and NVIDIA's libraries, and how to install what is missing
 ///
-/// The libraries are looked for in LD_LIBRARY_PATH and the system's folders, and then where pip and conda put them: in
-/// the active environment, with each python3 on PATH, and in the user's site. At the end a few small layers run on the
-/// device that the other commands would choose.
+/// The libraries are looked for in LD_LIBRARY_PATH, in ~/.local/share/ebbtide and in the system's folders, and then
+/// where pip and conda put them: in the active environment, with each python3 on PATH, and in the user's site. At the
+/// end a few small layers run on the device that the other commands would choose.
 ///
-/// The exit status is 1 if that fails. A machine without a card passes: it runs on the CPU.
+/// The exit status is 1 if that fails, or if the driver does not start. A machine without a card passes: it runs
+/// on the CPU.
 #[derive(Args)]
 pub struct Doctor {
     /// End with the result as one line of JSON

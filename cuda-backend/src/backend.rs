@@ -15,17 +15,16 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::{
     attention::{self, FusedAttention},
+    card::{self, FIRST_BF16_ARCH},
     clock::Clock,
     conv::Convolutions,
     kernels,
     launcher::Launcher,
     matmul::Products,
-    memory::{self, AddressRange, Slots, Staging},
+    memory::{self, AddressRange, Process, Slots, Staging},
     nccl::{Collective, Written},
     stream::{During, Stream},
 };
-
-const FIRST_BF16_ARCH: u32 = 80;
 
 pub(crate) struct Cuda {
     name: String,
@@ -42,13 +41,14 @@ pub(crate) struct Cuda {
     slots: Mutex<Option<Slots>>,
     clock: Mutex<Clock>,
     range: AddressRange,
+    process: Option<Process>,
     // Last, so that the context outlives everything that was made in it.
     stream: Stream,
 }
 
 impl Cuda {
     pub fn new(ordinal: i32) -> Result<Self> {
-        let stream = Stream::new(ordinal)?;
+        let (stream, process) = Process::find(ordinal, || Stream::new(ordinal))?;
         Ok(Self {
             name: result::device::get_name(stream.card()).during("cuDeviceGetName")?,
             arch: stream.arch()?,
@@ -62,6 +62,7 @@ impl Cuda {
             slots: Mutex::default(),
             clock: Mutex::default(),
             range: AddressRange::reserve(&stream)?,
+            process,
             stream,
         })
     }
@@ -151,7 +152,7 @@ unsafe impl Backend for Cuda {
 
     fn map(&self, address: u64, bytes: usize) -> Result<bool> {
         self.stream.make_current()?;
-        self.range.map(address, bytes)
+        self.range.map(address, bytes, &self.stream)
     }
 
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
@@ -222,7 +223,19 @@ unsafe impl Backend for Cuda {
         self.arch >= FIRST_BF16_ARCH
     }
 
-    fn used_by_driver(&self) -> Option<usize> {
+    fn preferred_dtype(&self) -> DType {
+        card::preferred_dtype(&self.name, self.arch)
+    }
+
+    fn room(&self) -> Option<usize> {
+        self.stream.make_current().and_then(|()| self.range.room()).ok()
+    }
+
+    fn used_by_process(&self) -> Option<usize> {
+        self.process.as_ref()?.used()
+    }
+
+    fn used_on_card(&self) -> Option<usize> {
         self.stream.make_current().ok()?;
         result::mem_get_info().ok().map(|(free, total)| total - free)
     }

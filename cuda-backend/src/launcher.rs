@@ -22,8 +22,6 @@ use crate::{
 /// The limits of every card since Kepler.
 const MOST_BLOCKS: [usize; 3] = [i32::MAX as usize, 65535, 65535];
 const MOST_THREADS: usize = 1024;
-/// The first driver that tells a function's parameters.
-const DRIVER_WITH_PARAMETERS: i32 = 12040;
 
 pub(crate) struct Launcher {
     stream: sys::CUstream,
@@ -110,13 +108,8 @@ impl Loaded {
         // SAFETY: the module is loaded.
         let raw = unsafe { result::module::get_function(module.0, symbol) }
             .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
-        let parameter = |index| {
-            let (mut offset, mut size) = (0, 0);
-            // SAFETY: the function is loaded. Past the last parameter, the call fails.
-            unsafe { sys::cuFuncGetParamInfo(raw, index, &mut offset, &mut size) }.result().ok().map(|()| size)
-        };
-        let told = libraries::driver()? >= DRIVER_WITH_PARAMETERS;
-        let parameters = if told { (0..).map_while(parameter).collect() } else { Vec::new() };
+        // SAFETY: the function has just been loaded.
+        let parameters = unsafe { libraries::parameter_sizes(raw) };
         Ok(slot.insert(Function { raw, shared_bytes: 0, parameters }))
     }
 }

@@ -1,11 +1,12 @@
 //! The CUDA back end of ebbtide.
 //!
-//! Building it needs no CUDA. At run time it loads, through `cudarc`, the NVIDIA driver, NVRTC and cuBLASLt of CUDA 12
+//! Building it needs no CUDA. At run time it loads the NVIDIA driver, NVRTC and cuBLASLt of CUDA 12
 //! or 13, and cuDNN 9. Its own kernels are compiled on first use and kept in `ebbtide/kernels` under the user's cache
 //! folder (`$XDG_CACHE_HOME`, or `~/.cache`), which may be deleted at any time.
 
 mod attention;
 mod backend;
+mod card;
 mod clock;
 mod compiler;
 mod conv;
@@ -23,7 +24,7 @@ mod stream;
 pub use attention::attention_refusal;
 pub use compiler::compile;
 use ebbtide_device::{Device, Error, Result};
-pub use libraries::{CudaCard, CudaLibrary, CudaSetup};
+pub use libraries::{CudaCard, CudaLibrary, CudaSetup, device_count};
 
 /// A new device on the card with this number, with its own allocator and stream.
 ///
@@ -42,18 +43,12 @@ pub fn device_for_memcheck(ordinal: usize) -> Result<Device> {
 
 fn open(ordinal: usize) -> Result<backend::Cuda> {
     libraries::driver()?;
-    let count = device_count();
+    let count = device_count()?;
     if ordinal >= count {
         return Err(Error::Unavailable(format!("there is no CUDA card {ordinal}: the driver sees {count}")));
     }
-    libraries::for_a_device()?;
+    libraries::for_card(ordinal)?;
     backend::Cuda::new(ordinal as i32)
-}
-
-/// The number of cards, which is 0 without a working driver.
-pub fn device_count() -> usize {
-    let count = libraries::driver().ok().and_then(|_| cudarc::driver::result::device::get_count().ok());
-    count.unwrap_or(0) as usize
 }
 
 /// The greatest power of two, up to `most`, that divides all of `offsets`.

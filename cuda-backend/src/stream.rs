@@ -13,10 +13,7 @@ pub(crate) trait During<T> {
 
 impl<T> During<T> for Result<T, DriverError> {
     fn during(self, call: &str) -> Result<T> {
-        self.map_err(|error| {
-            let meaning = error.error_string().unwrap_or_default().to_string_lossy();
-            Error::Driver(format!("{call} failed with {:?}: {meaning}", error.0))
-        })
+        self.map_err(|error| Error::Driver(format!("{call} failed with {}", explain(error))))
     }
 }
 
@@ -24,6 +21,12 @@ impl During<()> for sys::CUresult {
     fn during(self, call: &str) -> Result<()> {
         self.result().during(call)
     }
+}
+
+/// In the driver's own words, since a new one has errors that the bindings lack.
+pub(crate) fn explain(error: DriverError) -> String {
+    let [name, meaning] = [error.error_name(), error.error_string()].map(|it| it.unwrap_or(c"?").to_string_lossy());
+    format!("error {} ({name}): {meaning}", error.0 as u32)
 }
 
 /// Holds a card's primary context alive.

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Array, DeviceKind, Kernel, Result};
+use crate::{Array, DType, DeviceKind, Kernel, Result};
 
 /// The resolved operands of one kernel. Each array lies in mapped memory, and no output overlaps anything else.
 #[derive(Clone, Copy)]
@@ -42,6 +42,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Whether it has convolutions and matrix products in `bf16`.
     fn has_bf16(&self) -> bool {
         true
+    }
+
+    /// See [`Device::preferred_dtype`](crate::Device::preferred_dtype).
+    fn preferred_dtype(&self) -> DType {
+        DType::F32
     }
 
     /// The first address of the range.
@@ -103,8 +108,18 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
-    /// Bytes in use on the whole device by the driver's count, if there is a driver.
-    fn used_by_driver(&self) -> Option<usize> {
+    /// How many more bytes `map` can be counted on for, if the device is shared.
+    fn room(&self) -> Option<usize> {
+        None
+    }
+
+    /// Bytes that this process holds on the device, if a driver tells.
+    fn used_by_process(&self) -> Option<usize> {
+        None
+    }
+
+    /// Bytes that all processes hold on the device, if a driver tells.
+    fn used_on_card(&self) -> Option<usize> {
         None
     }
 }

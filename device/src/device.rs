@@ -9,7 +9,7 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
-    Backend, Bytes, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, checks::InFlight, dry::Dry,
+    Backend, Bytes, DType, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, checks::InFlight, dry::Dry,
     observe::Recorder,
 };
 
@@ -80,6 +80,12 @@ impl Device {
         self.0.backend.has_bf16()
     }
 
+    /// The float dtype to compute in by default: `bf16` from sm_80 on, and `f16` on older cards with tensor cores. It is
+    /// `f32` on cards without, such as the GTX 10 and 16 series, on the CPU and on the dry device.
+    pub fn preferred_dtype(&self) -> DType {
+        self.0.backend.preferred_dtype()
+    }
+
     /// Whether `f32` convolutions and matrix products on a GPU may round their operands to TF32. They may by default.
     pub fn tf32(&self) -> bool {
         self.0.tf32.load(Ordering::Relaxed)
@@ -95,18 +101,18 @@ impl Device {
         self.0.arena.lock().stats()
     }
 
-    /// What the driver counts on the card beyond this allocator: the context, loaded kernels, and other processes.
-    /// `None` where there is no driver.
+    /// What this process holds on the card beyond this allocator: the context and the loaded kernels. `None` off a card,
+    /// and where NVML does not tell, as under WSL2.
     pub fn memory_outside_allocator(&self) -> Option<Bytes> {
         let arena = self.0.arena.lock();
-        Some(Bytes(self.0.backend.used_by_driver()?.saturating_sub(arena.stats().reserved.0)))
+        self.0.backend.used_by_process()?.checked_sub(arena.stats().reserved.0).map(Bytes)
     }
 
     /// What every byte is for, and which module or source line holds it. For the same at a step's peak, see
     /// [`timeline`](Self::timeline).
     pub fn memory_report(&self) -> MemoryReport {
         let (stats, ledger) = self.0.arena.lock().snapshot();
-        MemoryReport::new(stats, &ledger, self.memory_outside_allocator())
+        MemoryReport::new(stats, &ledger, self)
     }
 
     /// The counters as a few lines for people.
@@ -152,10 +158,10 @@ impl Device {
         Ok(())
     }
 
-    /// The most that the allocator may reserve: the budget, or the device's memory less what others have taken.
+    /// The most that the allocator can count on reserving: the budget, or what other processes and the driver leave of
+    /// the device, whichever is less.
     pub fn memory_limit(&self) -> Bytes {
-        let left = self.0.backend.capacity().saturating_sub(self.memory_outside_allocator().unwrap_or_default().0);
-        Bytes(self.0.arena.lock().limit(&*self.0.backend).min(left))
+        Bytes(self.0.arena.lock().limit_now(&*self.0.backend))
     }
 
     /// Removes the cap of [`set_budget`](Self::set_budget).

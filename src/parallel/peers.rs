@@ -107,7 +107,7 @@ impl Peers {
 /// With the card's number, if it is one.
 fn open_device(launch: &Launch, kind: Option<DeviceKind>) -> Result<(Device, Option<usize>)> {
     let cards = match kind {
-        None | Some(DeviceKind::Cuda) => ebbtide_cuda::device_count(),
+        None | Some(DeviceKind::Cuda) => ebbtide_cuda::device_count()?,
         Some(DeviceKind::Cpu) => 0,
         Some(_) => {
             return Err(Error::invalid("several ranks need the CPU or GPUs: the dry device has no values to send"));

@@ -15,7 +15,8 @@ macro_rules! cases {
 /// Runs each case on the CPU and on the GPU, each time on a device of its own with TF32 off. Without a GPU those runs
 /// are reported as ignored. Set `EBBTIDE_TEST_APART` under compute-sanitizer, so that it sees each operand's bounds.
 pub fn run(cases: impl IntoIterator<Item = Case>) {
-    let has_gpu = ebbtide_cuda::device_count() > 0;
+    // Behind a broken driver they run, and fail with its error.
+    let has_gpu = !matches!(ebbtide_cuda::device_count(), Ok(0));
     let mut trials = Vec::new();
     for (name, body) in cases {
         let name = name.split_once("::").map_or(name, |(_crate, name)| name);

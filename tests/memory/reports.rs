@@ -34,7 +34,7 @@ pub fn assert_adds_up(report: &MemoryReport) {
 fn units(device: &Device) -> [usize; 7] {
     let report = device.memory_report();
     assert_adds_up(&report);
-    assert_eq!(report.outside_allocator.is_some(), device.kind() == DeviceKind::Cuda);
+    assert_eq!(report.in_use_on_card.is_some(), device.kind() == DeviceKind::Cuda);
     report.categories.values().map(|bytes| bytes.0 / UNIT).collect::<Vec<_>>().try_into().unwrap()
 }
 

@@ -10,7 +10,7 @@ use std::{
 use cudarc::nvrtc::sys::{self, nvrtcResult};
 use ebbtide_device::{Error, Result};
 
-use crate::libraries;
+use crate::libraries::{self, nvrtc};
 use cache::Cache;
 
 const PRELUDE: &str = include_str!("../../kernels/prelude.cuh");
@@ -25,11 +25,11 @@ pub fn compile(name: &str, code: &str, arch: u32) -> Result<Vec<u8>> {
     let options = options(arch).map(|option| CString::new(option).expect("an option has no zero byte"));
     let options = options.each_ref().map(|option| option.as_ptr());
     // SAFETY: the program and the options' strings are alive.
-    let status = unsafe { sys::nvrtcCompileProgram(program.0, options.len() as i32, options.as_ptr()) };
+    let status = unsafe { nvrtc::nvrtcCompileProgram(program.0, options.len() as i32, options.as_ptr()) };
     if status == nvrtcResult::NVRTC_SUCCESS {
-        return program.read(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN);
+        return program.read(nvrtc::nvrtcGetCUBINSize, nvrtc::nvrtcGetCUBIN);
     }
-    let log = program.read(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+    let log = program.read(nvrtc::nvrtcGetProgramLogSize, nvrtc::nvrtcGetProgramLog)?;
     let log = String::from_utf8_lossy(&log);
     let log = log.trim_end_matches(['\0', '\n']);
     Err(match status {
@@ -70,7 +70,7 @@ impl Program {
         let mut raw = ptr::null_mut();
         // SAFETY: NVRTC is loaded, and copies both strings. There are no headers.
         let status =
-            unsafe { sys::nvrtcCreateProgram(&mut raw, source.as_ptr(), name.as_ptr(), 0, ptr::null(), ptr::null()) };
+            unsafe { nvrtc::nvrtcCreateProgram(&mut raw, source.as_ptr(), name.as_ptr(), 0, ptr::null(), ptr::null()) };
         check(status, "create a program").map(|()| Self(raw))
     }
 
@@ -93,6 +93,6 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the program is ours.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { nvrtc::nvrtcDestroyProgram(&mut self.0) };
     }
 }

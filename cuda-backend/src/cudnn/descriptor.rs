@@ -8,7 +8,7 @@ use cudarc::cudnn::sys::{
 };
 use ebbtide_device::Error;
 
-use crate::stream::Stream;
+use crate::{libraries::cudnn, stream::Stream};
 
 /// A call that cuDNN turned down, with its explanation.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ fn check(status: Status, call: fmt::Arguments<'_>) -> Outcome<()> {
 pub(crate) fn last_error() -> String {
     let mut text = [0_u8; 1024];
     // SAFETY: it writes no more than the length that it is given.
-    unsafe { sys::cudnnGetLastErrorString(text.as_mut_ptr().cast(), text.len()) };
+    unsafe { cudnn::cudnnGetLastErrorString(text.as_mut_ptr().cast(), text.len()) };
     CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
 }
 
@@ -65,10 +65,10 @@ impl Handle {
     pub fn new(stream: &Stream) -> Outcome<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one pointer.
-        check(unsafe { sys::cudnnCreate(&mut raw) }, format_args!("cudnnCreate"))?;
+        check(unsafe { cudnn::cudnnCreate(&mut raw) }, format_args!("cudnnCreate"))?;
         let handle = Self(raw);
         // SAFETY: both are alive, and the runtime's streams are the driver's.
-        check(unsafe { sys::cudnnSetStream(raw, stream.raw().cast()) }, format_args!("cudnnSetStream"))?;
+        check(unsafe { cudnn::cudnnSetStream(raw, stream.raw().cast()) }, format_args!("cudnnSetStream"))?;
         Ok(handle)
     }
 
@@ -80,14 +80,14 @@ impl Handle {
     /// The pack holds the addresses of tensors as the plan describes them, and of the workspace that it needs.
     pub unsafe fn execute(&self, plan: &Descriptor, pack: &Descriptor) -> Outcome<()> {
         // SAFETY: the caller vouches for the addresses.
-        check(unsafe { sys::cudnnBackendExecute(self.0, plan.0, pack.0) }, format_args!("cudnnBackendExecute"))
+        check(unsafe { cudnn::cudnnBackendExecute(self.0, plan.0, pack.0) }, format_args!("cudnnBackendExecute"))
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the handle is ours.
-        unsafe { sys::cudnnDestroy(self.0) };
+        unsafe { cudnn::cudnnDestroy(self.0) };
     }
 }
 
@@ -156,7 +156,7 @@ impl Descriptor {
     pub fn new(kind: Kind) -> Outcome<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one pointer.
-        check(unsafe { sys::cudnnBackendCreateDescriptor(kind, &mut raw) }, format_args!("creating a {kind:?}"))?;
+        check(unsafe { cudnn::cudnnBackendCreateDescriptor(kind, &mut raw) }, format_args!("creating a {kind:?}"))?;
         Ok(Self(raw))
     }
 
@@ -167,14 +167,14 @@ impl Descriptor {
     pub fn with_all<T: Value>(self, attribute: Attribute, values: &[T]) -> Outcome<Self> {
         let (count, values) = (values.len() as i64, values.as_ptr().cast());
         // SAFETY: there are `count` values of the stated type.
-        let status = unsafe { sys::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, count, values) };
+        let status = unsafe { cudnn::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, count, values) };
         check(status, format_args!("setting {attribute:?}")).map(|()| self)
     }
 
     /// `what` names it if cuDNN refuses.
     pub fn finalize(self, what: &str) -> Outcome<Self> {
         // SAFETY: the descriptor is alive.
-        check(unsafe { sys::cudnnBackendFinalize(self.0) }, format_args!("cudnnBackendFinalize of {what}"))?;
+        check(unsafe { cudnn::cudnnBackendFinalize(self.0) }, format_args!("cudnnBackendFinalize of {what}"))?;
         Ok(self)
     }
 
@@ -183,7 +183,7 @@ impl Descriptor {
         let (room, mut count) = (values.len() as i64, 0);
         let values = if values.is_empty() { ptr::null_mut() } else { values.as_mut_ptr().cast() };
         // SAFETY: there is room for `room` values of the stated type.
-        let status = unsafe { sys::cudnnBackendGetAttribute(self.0, attribute, T::TYPE, room, &mut count, values) };
+        let status = unsafe { cudnn::cudnnBackendGetAttribute(self.0, attribute, T::TYPE, room, &mut count, values) };
         check(status, format_args!("reading {attribute:?}")).map(|()| count as usize)
     }
 
@@ -200,6 +200,6 @@ impl Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours.
-        unsafe { sys::cudnnBackendDestroyDescriptor(self.0) };
+        unsafe { cudnn::cudnnBackendDestroyDescriptor(self.0) };
     }
 }

@@ -11,12 +11,21 @@ use std::{
 
 /// The folders under a site's `nvidia`: CUDA 13 shares one, and CUDA 12 has one a package.
 const PIP_FOLDERS: [&str; 5] = ["cu13", "cuda_nvrtc", "cublas", "cudnn", "nccl"];
+/// Where the pip command that we suggest installs, under the home folder.
+const OWN_PREFIX: &str = ".local/share/ebbtide";
 const DEFAULT_TOOLKIT: &str = "/usr/local/cuda";
 
-/// The folders to search after the system's own, the most specific first.
+/// The folders to search beside `LD_LIBRARY_PATH` and the system's own, the most specific first.
 pub(super) fn all() -> &'static [PathBuf] {
     static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| list(|name| env::var_os(name)));
     &FOLDERS
+}
+
+/// The folders that come before the system's. Ours is one, since it is filled where the system's copy does not suit.
+pub(super) fn before_the_system() -> Vec<PathBuf> {
+    let named = Vec::from_iter(env::var_os("LD_LIBRARY_PATH").iter().flat_map(env::split_paths));
+    let own = env::var_os("HOME").map(|home| under_prefix(&Path::new(&home).join(OWN_PREFIX)));
+    named.into_iter().chain(own.unwrap_or_default()).filter(|folder| folder.is_absolute()).collect()
 }
 
 fn list(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
@@ -30,7 +39,8 @@ fn list(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
         .chain(user_base.take(1));
     let toolkits = paths("CUDA_HOME").into_iter().chain(paths("CUDA_PATH")).chain([DEFAULT_TOOLKIT.into()]);
 
-    let folders = (paths("PYTHONPATH").into_iter().flat_map(pip_folders))
+    let folders = (paths("HOME").into_iter().flat_map(|home| under_prefix(&home.join(OWN_PREFIX))))
+        .chain(paths("PYTHONPATH").into_iter().flat_map(pip_folders))
         .chain(prefixes.flat_map(|prefix| under_prefix(&prefix)))
         .chain(toolkits.map(|toolkit| toolkit.join("lib64")));
     let mut seen = HashSet::new();
@@ -93,8 +103,9 @@ mod tests {
     }
 
     #[test]
-    fn the_active_environment_comes_before_the_rest() {
+    fn our_own_folder_and_the_active_environment_come_before_the_rest() {
         let expected = [
+            "home/.local/share/ebbtide/local/lib/python3.11/dist-packages/nvidia/cudnn/lib",
             "target/nvidia/cublas/lib",
             "venv/lib/python3.12/site-packages/nvidia/cu13/lib",
             "venv/lib/python3.12/site-packages/nvidia/cudnn/lib",

@@ -1,11 +1,7 @@
 //! NCCL, which only training on several cards needs.
-//!
-//! cudarc opens it under names that leave out `libnccl.so.2`, the only one that pip and most distributions install. So
-//! its few functions are looked up here.
 
 use std::{
-    ffi::{CStr, c_char, c_int, c_uint, c_void},
-    mem,
+    ffi::{c_char, c_int, c_uint, c_void},
     path::PathBuf,
     sync::LazyLock,
 };
@@ -13,9 +9,8 @@ use std::{
 use cudarc::driver::sys::CUstream;
 use ebbtide_device::{Error, Result};
 
-use super::{CudaLibrary, Fault, load, suitable_cudas, version_parts};
+use super::{CudaLibrary, Fault, load, setup::PIP_INSTALL, suitable_cudas, version_parts};
 
-const FILE: &CStr = c"libnccl.so.2";
 /// The version whose `ncclConfig_t` is [`Config`]. Later ones add fields at the end, and fill in those themselves.
 const FIRST_VERSION: c_int = 21700;
 
@@ -72,8 +67,8 @@ static LOADED: LazyLock<Result<Nccl, Fault>> = LazyLock::new(open);
 pub(crate) fn require() -> Result<&'static Nccl> {
     LOADED.as_ref().map_err(|fault| {
         Error::Unavailable(format!(
-            "NCCL {fault}. Install it with `pip install nvidia-nccl-cu{}`, or add the folder that holds it to \
-             LD_LIBRARY_PATH",
+            "NCCL {fault}. Install it with `{PIP_INSTALL} nvidia-nccl-cu{}`, or add the folder that \
+             holds it to LD_LIBRARY_PATH",
             suitable_cudas()[0]
         ))
     })
@@ -87,45 +82,26 @@ pub(super) fn describe() -> CudaLibrary {
 }
 
 fn open() -> Result<Nccl, Fault> {
-    let file = FILE.to_string_lossy();
-    let fault = |cause: Option<_>| cause.map_or(format!("was not found ({file})"), |it| format!("does not load: {it}"));
-    load::first_of(&[file.to_string()]).map_err(fault)?;
-    // SAFETY: the name ends in a zero, and the system answers it with the copy that has just been loaded.
-    let library = unsafe { libc::dlopen(FILE.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    if library.is_null() {
-        return Err(format!("is unusable: the file named {file} is another library"));
-    }
+    let library = load::first_of(&["libnccl.so.2".into()])?;
     // SAFETY: each function is given the type that `nccl.h` declares, and the first writes one integer.
     unsafe {
         let (get_version, mut version): (unsafe extern "C" fn(*mut c_int) -> Status, _) =
-            (function(library, c"ncclGetVersion")?, 0);
+            (library.function("ncclGetVersion")?, 0);
         get_version(&mut version);
         if version < FIRST_VERSION {
             return Err("is older than version 2.17".into());
         }
         Ok(Nccl {
-            unique_id: function(library, c"ncclGetUniqueId")?,
-            init: function(library, c"ncclCommInitRankConfig")?,
-            state: function(library, c"ncclCommGetAsyncError")?,
-            abort: function(library, c"ncclCommAbort")?,
-            all_reduce: function(library, c"ncclAllReduce")?,
-            broadcast: function(library, c"ncclBroadcast")?,
-            meaning: function(library, c"ncclGetErrorString")?,
-            last_error: function(library, c"ncclGetLastError")?,
+            unique_id: library.function("ncclGetUniqueId")?,
+            init: library.function("ncclCommInitRankConfig")?,
+            state: library.function("ncclCommGetAsyncError")?,
+            abort: library.function("ncclCommAbort")?,
+            all_reduce: library.function("ncclAllReduce")?,
+            broadcast: library.function("ncclBroadcast")?,
+            meaning: library.function("ncclGetErrorString")?,
+            last_error: library.function("ncclGetLastError")?,
             version,
-            path: load::file_of(get_version as *const c_void),
+            path: library.file_with("ncclGetVersion"),
         })
     }
-}
-
-/// # Safety
-/// The library stays loaded, and `F` is a pointer to a function of this one's type.
-unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F, Fault> {
-    // SAFETY: the caller vouches for the library.
-    let address = unsafe { libc::dlsym(library, name.as_ptr()) };
-    if address.is_null() {
-        return Err(format!("is unusable: it has no {}", name.to_string_lossy()));
-    }
-    // SAFETY: the caller vouches for the type.
-    Ok(unsafe { mem::transmute_copy(&address) })
 }

@@ -7,6 +7,10 @@ use ebbtide_device::{Bytes, Result};
 
 use super::{Library, driver, folders, has_old_card, suitable_cudas};
 
+/// Into a folder of ebbtide's own. The wheels for CUDA 12 and 13 share their paths, so in a Python environment they would
+/// overwrite those that its PyTorch needs.
+pub(super) const PIP_INSTALL: &str = "pip install --ignore-installed --prefix ~/.local/share/ebbtide";
+
 /// What this machine has of all that a CUDA device needs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -15,13 +19,14 @@ pub struct CudaSetup {
     pub driver: Result<String>,
     /// The cards that the driver shows, by their number.
     pub cards: Vec<CudaCard>,
-    /// NVRTC, cuBLASLt and cuDNN.
+    /// NVRTC, cuBLASLt and cuDNN, as they suit the first card.
     pub libraries: Vec<CudaLibrary>,
     /// NCCL, which only training on several cards needs.
     pub nccl: CudaLibrary,
-    /// Where the libraries are looked for, after `LD_LIBRARY_PATH` and the system's own folders.
+    /// Where the libraries are looked for, beside `LD_LIBRARY_PATH` and the system's own folders.
     pub folders: Vec<PathBuf>,
-    /// The pip command that installs what is missing, in the versions that suit the driver and the cards.
+    /// The pip command that installs what is missing, in the versions that suit the driver and the cards. It
+    /// changes no Python environment.
     pub pip_command: Option<String>,
     /// The same for conda.
     pub conda_command: Option<String>,
@@ -54,36 +59,41 @@ pub struct CudaLibrary {
 impl CudaSetup {
     /// Starts the driver and loads the libraries, as opening a device does. It takes no memory on any card.
     pub fn find() -> Self {
+        let cards = cards();
         let describe = |library: Library| CudaLibrary {
             name: library.name(),
-            version: library.usable().map(|it| Vec::from_iter(it.version.iter().map(usize::to_string)).join(".")),
+            version: library
+                .usable(cards.first())
+                .map(|it| Vec::from_iter(it.version.iter().map(usize::to_string)).join(".")),
             path: library.loaded().ok().and_then(|loaded| loaded.path),
         };
-        let missing: Vec<_> = Library::ALL.into_iter().filter(|library| library.usable().is_err()).collect();
+        let missing: Vec<_> =
+            Library::ALL.into_iter().filter(|library| library.usable(cards.first()).is_err()).collect();
         Self {
             driver: driver().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10)),
-            cards: cards(),
             libraries: Library::ALL.map(describe).into(),
             nccl: super::nccl::describe(),
             folders: folders::all().to_vec(),
             pip_command: (!missing.is_empty()).then(|| pip_command(&missing)),
             conda_command: (!missing.is_empty()).then(|| conda_command(&missing)),
+            cards,
         }
     }
 }
 
 pub(super) fn cards() -> Vec<CudaCard> {
-    let describe = |ordinal| {
-        let card = device::get(ordinal as i32).ok()?;
-        // SAFETY: the driver has just named the card.
-        let (major, minor, memory) = unsafe {
-            let major = device::get_attribute(card, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR).ok()?;
-            let minor = device::get_attribute(card, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR).ok()?;
-            (major, minor, device::total_mem(card).ok()?)
-        };
-        Some(CudaCard { name: device::get_name(card).ok()?, arch: (10 * major + minor) as u32, memory: Bytes(memory) })
+    (0..crate::device_count().unwrap_or(0)).filter_map(card).collect()
+}
+
+pub(super) fn card(ordinal: usize) -> Option<CudaCard> {
+    let card = device::get(ordinal as i32).ok()?;
+    // SAFETY: the driver has just named the card.
+    let (major, minor, memory) = unsafe {
+        let major = device::get_attribute(card, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR).ok()?;
+        let minor = device::get_attribute(card, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR).ok()?;
+        (major, minor, device::total_mem(card).ok()?)
     };
-    (0..crate::device_count()).filter_map(describe).collect()
+    Some(CudaCard { name: device::get_name(card).ok()?, arch: (10 * major + minor) as u32, memory: Bytes(memory) })
 }
 
 pub(super) fn pip_command(libraries: &[Library]) -> String {
@@ -96,7 +106,7 @@ pub(super) fn pip_command(libraries: &[Library]) -> String {
         (Library::CublasLt, _) => "'nvidia-cublas==13.*'",
         (Library::Cudnn, _) => "'nvidia-cudnn-cu13==9.*'",
     };
-    format!("pip install {}", Vec::from_iter(libraries.iter().map(package)).join(" "))
+    format!("{PIP_INSTALL} {}", Vec::from_iter(libraries.iter().map(package)).join(" "))
 }
 
 fn conda_command(libraries: &[Library]) -> String {

@@ -15,7 +15,7 @@ use ebbtide_device::{
     kernels::{MATMUL_WORKSPACE, MatMul},
 };
 
-use crate::stream::Stream;
+use crate::{libraries::cublaslt, stream::Stream};
 
 /// Algorithms to ask for, in case the best declines to run.
 const CANDIDATES: usize = 4;
@@ -101,7 +101,8 @@ impl Handle {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
         // SAFETY: it writes one pointer.
-        let library = Owned::new("cublasLtCreate", |raw| unsafe { sys::cublasLtCreate(raw) }, sys::cublasLtDestroy)?;
+        let library =
+            Owned::new("cublasLtCreate", |raw| unsafe { cublaslt::cublasLtCreate(raw) }, cublaslt::cublasLtDestroy)?;
         Ok(Self { library, stream: stream.raw().cast() })
     }
 }
@@ -146,15 +147,15 @@ impl Plan {
         let &Problem { kernel, batch, a, b, output, .. } = problem;
         let compute = if kernel.tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
         // SAFETY: it writes one pointer.
-        let create = |raw: &mut _| unsafe { sys::cublasLtMatmulDescCreate(raw, compute, CUDA_R_32F) };
-        let operation = Owned::new("cublasLtMatmulDescCreate", create, sys::cublasLtMatmulDescDestroy)?;
+        let create = |raw: &mut _| unsafe { cublaslt::cublasLtMatmulDescCreate(raw, compute, CUDA_R_32F) };
+        let operation = Owned::new("cublasLtMatmulDescCreate", create, cublaslt::cublasLtMatmulDescDestroy)?;
         let epilogue = match (kernel.bias, kernel.relu) {
             (false, false) => CUBLASLT_EPILOGUE_DEFAULT,
             (false, true) => CUBLASLT_EPILOGUE_RELU,
             (true, false) => CUBLASLT_EPILOGUE_BIAS,
             (true, true) => CUBLASLT_EPILOGUE_RELU_BIAS,
         };
-        let set = sys::cublasLtMatmulDescSetAttribute;
+        let set = cublaslt::cublasLtMatmulDescSetAttribute;
         // `CUBLAS_OP_N` is 0 and `CUBLAS_OP_T` is 1.
         operation.set(set, CUBLASLT_MATMUL_DESC_TRANSA, u32::from(b.transposed))?;
         operation.set(set, CUBLASLT_MATMUL_DESC_TRANSB, u32::from(a.transposed))?;
@@ -168,8 +169,9 @@ impl Plan {
     }
 
     fn set_bias(&self, addresses: Addresses) -> Result<()> {
-        let set =
-            |bias| self.operation.set(sys::cublasLtMatmulDescSetAttribute, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+        let set = |bias| {
+            self.operation.set(cublaslt::cublasLtMatmulDescSetAttribute, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)
+        };
         addresses.bias.map_or(Ok(()), set)
     }
 
@@ -180,7 +182,7 @@ impl Plan {
         let mut count = 0;
         // SAFETY: every object is alive, and there is room for the results.
         let status = unsafe {
-            sys::cublasLtMatmulAlgoGetHeuristic(
+            cublaslt::cublasLtMatmulAlgoGetHeuristic(
                 handle.library.0,
                 self.operation.0,
                 b,
@@ -209,7 +211,7 @@ impl Plan {
         let alpha = 1_f32;
         // SAFETY: the caller vouches for the addresses. The output may be both C and D, and the scales are read at once.
         unsafe {
-            sys::cublasLtMatmul(
+            cublaslt::cublasLtMatmul(
                 handle.library.0,
                 self.operation.0,
                 ptr::from_ref(&alpha).cast(),
@@ -235,9 +237,9 @@ impl Problem {
     /// What an algorithm may assume and use.
     fn wishes(&self) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
         // SAFETY: it writes one pointer.
-        let create = |raw: &mut _| unsafe { sys::cublasLtMatmulPreferenceCreate(raw) };
-        let wishes = Owned::new("cublasLtMatmulPreferenceCreate", create, sys::cublasLtMatmulPreferenceDestroy)?;
-        let set = sys::cublasLtMatmulPreferenceSetAttribute;
+        let create = |raw: &mut _| unsafe { cublaslt::cublasLtMatmulPreferenceCreate(raw) };
+        let wishes = Owned::new("cublasLtMatmulPreferenceCreate", create, cublaslt::cublasLtMatmulPreferenceDestroy)?;
+        let set = cublaslt::cublasLtMatmulPreferenceSetAttribute;
         wishes.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MATMUL_WORKSPACE as u64)?;
         if self.output.dtype != DType::F32 {
             // The other schemes round the partial sums of a split K to the output's dtype.
@@ -264,10 +266,11 @@ impl Matrices {
         };
         let (rows, columns) = (self.rows as u64, self.columns as u64);
         // SAFETY: it writes one pointer.
-        let create = |raw: &mut _| unsafe { sys::cublasLtMatrixLayoutCreate(raw, dtype, rows, columns, rows as i64) };
-        let layout = Owned::new("cublasLtMatrixLayoutCreate", create, sys::cublasLtMatrixLayoutDestroy)?;
+        let create =
+            |raw: &mut _| unsafe { cublaslt::cublasLtMatrixLayoutCreate(raw, dtype, rows, columns, rows as i64) };
+        let layout = Owned::new("cublasLtMatrixLayoutCreate", create, cublaslt::cublasLtMatrixLayoutDestroy)?;
         if batch > 1 {
-            let set = sys::cublasLtMatrixLayoutSetAttribute;
+            let set = cublaslt::cublasLtMatrixLayoutSetAttribute;
             layout.set(set, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch as i32)?;
             layout.set(set, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, (rows * columns) as i64)?;
         }
@@ -281,10 +284,9 @@ mod tests {
 
     /// Descriptors are host memory, so this needs the library and no GPU.
     #[test]
+    #[ignore = "needs cuBLASLt"]
     fn cublaslt_accepts_every_attribute() {
-        if let Err(missing) = crate::libraries::cublaslt() {
-            return eprintln!("skipped: {missing}");
-        }
+        crate::libraries::cublaslt().unwrap();
         let matrices = Matrices { dtype: DType::BF16, rows: 3, columns: 3, transposed: true, alignment: 2 };
         let kernel = MatMul { bias: true, relu: true, accumulate: false, tf32: false };
         let problem = Problem { kernel, batch: 2, a: matrices, b: matrices, output: matrices, bias_alignment: 256 };

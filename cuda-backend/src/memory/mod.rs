@@ -2,12 +2,14 @@
 
 mod apart;
 mod move_down;
+mod process;
 mod range;
 mod slots;
 mod staging;
 
 pub(crate) use apart::launch_apart;
 pub(crate) use move_down::move_bytes;
+pub(crate) use process::Process;
 pub(crate) use range::AddressRange;
 pub(crate) use slots::Slots;
 pub(crate) use staging::Staging;

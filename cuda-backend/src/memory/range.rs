@@ -1,6 +1,9 @@
 //! A reserved range of addresses, backed chunk by chunk through CUDA's virtual memory.
 
-use std::ptr;
+use std::{
+    ptr,
+    time::{Duration, Instant},
+};
 
 use cudarc::driver::{result, sys};
 use ebbtide_device::{Error, Result};
@@ -12,6 +15,10 @@ use crate::stream::{During, Stream};
 const PAGE: usize = 2 << 20;
 /// The driver loads each kernel when it is first used, and that fails on a full card.
 const LEFT_TO_DRIVER: usize = 256 << 20;
+/// What the kernels of a step may take of the free memory, after the step was planned.
+const KERNELS_TO_COME: usize = 64 << 20;
+/// How long a refusal of memory that counts as free is believed. Each new one costs a wait for the card.
+const REFUSAL_LASTS: Duration = Duration::from_secs(60);
 
 pub(crate) struct AddressRange {
     base: u64,
@@ -19,6 +26,8 @@ pub(crate) struct AddressRange {
     location: sys::CUmemLocation,
     /// The address and length of each mapped chunk.
     chunks: Mutex<Vec<(u64, usize)>>,
+    /// When the driver last refused a chunk, and the bytes that it counted as free.
+    refusal: Mutex<Option<(Instant, usize)>>,
 }
 
 fn properties(location: sys::CUmemLocation) -> sys::CUmemAllocationProp {
@@ -34,7 +43,10 @@ fn properties(location: sys::CUmemLocation) -> sys::CUmemAllocationProp {
 
 /// Whether the call found the memory that it needed.
 fn fitted(status: sys::CUresult, call: &str) -> Result<bool> {
-    if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY { Ok(false) } else { status.during(call).map(|()| true) }
+    match status {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY | sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        _ => status.during(call).map(|()| true),
+    }
 }
 
 impl AddressRange {
@@ -55,7 +67,7 @@ impl AddressRange {
         let (mut base, capacity) = (0, total - total % PAGE);
         // SAFETY: it writes one address.
         unsafe { sys::cuMemAddressReserve(&mut base, capacity, PAGE, 0, 0) }.during("cuMemAddressReserve")?;
-        Ok(Self { base, capacity, location, chunks: Mutex::default() })
+        Ok(Self { base, capacity, location, chunks: Mutex::default(), refusal: Mutex::default() })
     }
 
     pub fn base(&self) -> u64 {
@@ -66,12 +78,34 @@ impl AddressRange {
         self.capacity
     }
 
-    /// False if the card has no memory for the chunk.
-    pub fn map(&self, address: u64, bytes: usize) -> Result<bool> {
+    /// The bytes that a plan can count on mapping, beyond those that are mapped.
+    pub fn room(&self) -> Result<usize> {
         let (free, _) = result::mem_get_info().during("cuMemGetInfo")?;
-        if free < bytes + LEFT_TO_DRIVER {
+        Ok(free.saturating_sub(self.refused().max(LEFT_TO_DRIVER + KERNELS_TO_COME)))
+    }
+
+    /// False if the card has no memory for the chunk.
+    ///
+    /// Under WSL2 the driver is "not ready" both while the card is busy, and when Windows will not make resident what
+    /// the driver counts as free. Only a refusal on an idle stream means that the card is full.
+    pub fn map(&self, address: u64, bytes: usize, stream: &Stream) -> Result<bool> {
+        let (free, _) = result::mem_get_info().during("cuMemGetInfo")?;
+        if free < bytes + self.refused().max(LEFT_TO_DRIVER) {
             return Ok(false);
         }
+        let is_mapped = self.try_map(address, bytes)? || stream.wait().and_then(|()| self.try_map(address, bytes))?;
+        if !is_mapped {
+            *self.refusal.lock() = Some((Instant::now(), free));
+        }
+        Ok(is_mapped)
+    }
+
+    /// The bytes that count as free, and cannot be had.
+    fn refused(&self) -> usize {
+        self.refusal.lock().filter(|(when, _)| when.elapsed() < REFUSAL_LASTS).map_or(0, |(_, free)| free)
+    }
+
+    fn try_map(&self, address: u64, bytes: usize) -> Result<bool> {
         let mut memory = 0;
         // SAFETY: both pointers are to live values.
         if !fitted(unsafe { sys::cuMemCreate(&mut memory, bytes, &properties(self.location), 0) }, "cuMemCreate")? {

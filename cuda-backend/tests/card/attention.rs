@@ -28,12 +28,8 @@ fn time(card: &Device, kernel: &dyn Kernel, inputs: &[(DType, Layout)], outputs:
     run(ROUNDS)
 }
 
-#[test]
-fn cudnn_takes_the_ordinary_shapes() {
-    let Some(card) = crate::card() else { return };
-    if ebbtide_cuda::CudaSetup::find().cards[0].arch < 80 {
-        return eprintln!("skipped: cuDNN's attention needs an Ampere card or later");
-    }
+pub fn cudnn_takes_the_ordinary_shapes() {
+    let card = crate::card();
     let (dtype, scale, causal) = (DType::BF16, 0.125, true);
     let gpt2 = Attention {
         batch: 16,
@@ -49,6 +45,7 @@ fn cudnn_takes_the_ordinary_shapes() {
     for sizes in [
         gpt2,
         Attention { dtype: DType::F16, queries: 197, keys: 197, causal: false, ..gpt2 },
+        Attention { keys: 77, causal: false, ..gpt2 },
         Attention { batch: 1, key_heads: 4, head_size: 128, ..gpt2 },
         // Our own kernels, for comparison.
         Attention { dtype: DType::F32, ..gpt2 },

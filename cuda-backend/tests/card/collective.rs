@@ -41,9 +41,8 @@ fn force_a_move(device: &Device) {
     assert!(device.memory_stats().moved > before);
 }
 
-#[test]
-fn a_collective_waits_for_moves_though_its_block_has_the_same_address() {
-    let Some(device) = card() else { return };
+pub fn a_collective_waits_for_moves_though_its_block_has_the_same_address() {
+    let device = card();
     let communicator = Arc::new(Communicator::new(0, Communicator::id(0).unwrap(), [0, 1], || Ok(())).unwrap());
     // The first round loads the kernels, which can itself wait for the stall.
     for _ in 0..2 {

@@ -18,8 +18,8 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    pub fn new() -> Option<Self> {
-        Some(Self { card: crate::card()?, cpu: ebbtide_cpu::device().unwrap(), failures: Vec::new() })
+    pub fn new() -> Self {
+        Self { card: crate::card(), cpu: ebbtide_cpu::device().unwrap(), failures: Vec::new() }
     }
 
     /// The last array is the output. Unless the kernel adds to it, it starts as NaN.

@@ -27,9 +27,8 @@ fn check(comparison: &mut Comparison, case: Case, (dtype, tf32, tolerance): (DTy
     comparison.check(ConvWeightGrad { settings }, &[y, x, w], false, tolerance);
 }
 
-#[test]
-fn convolutions_match_the_cpu() {
-    let Some(mut comparison) = Comparison::new() else { return };
+pub fn convolutions_match_the_cpu() {
+    let mut comparison = Comparison::new();
     let cases = [
         ([4, 64, 20, 24], [128, 64, 3, 3], [1, 1], [1, 1]),
         ([4, 64, 20, 24], [128, 64, 1, 1], [2, 2], [0, 0]),
@@ -50,12 +49,22 @@ fn convolutions_match_the_cpu() {
     comparison.finish();
 }
 
-#[test]
-fn a_batch_that_is_split_to_fit_the_workspace_matches_the_cpu() {
-    let Some(mut comparison) = Comparison::new() else { return };
+pub fn a_batch_that_is_split_to_fit_the_workspace_matches_the_cpu() {
+    let mut comparison = Comparison::new();
     // Tensor cores need the 91 channels padded, and that copy is larger than the workspace.
     for precision in [PRECISIONS[1], PRECISIONS[2]] {
         check(&mut comparison, ([500, 64, 27, 27], [91, 64, 1, 1], [1, 1], [0, 0]), precision, &[6]);
+    }
+    comparison.finish();
+}
+
+pub fn an_image_that_is_cut_into_bands_matches_the_cpu() {
+    let mut comparison = Comparison::new();
+    // With these channels even Hopper's TF32 engines copy their inputs, and one image is larger than the workspace.
+    for case in
+        [([1, 3, 2401, 2400], [7, 3, 3, 3], [1, 1], [1, 1]), ([2, 3, 2400, 2400], [16, 3, 7, 7], [2, 2], [3, 3])]
+    {
+        check(&mut comparison, case, PRECISIONS[1], &[0, 7]);
     }
     comparison.finish();
 }

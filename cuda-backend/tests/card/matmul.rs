@@ -2,9 +2,8 @@ use ebbtide_device::{DType, Layout, kernels::MatMul};
 
 use crate::compare::{Comparison, PRECISIONS};
 
-#[test]
-fn products_match_the_cpu() {
-    let Some(mut comparison) = Comparison::new() else { return };
+pub fn products_match_the_cpu() {
+    let mut comparison = Comparison::new();
     let sizes = [
         [1, 128, 256, 64],
         [1, 37, 1024, 91],

@@ -24,9 +24,8 @@ fn first_difference(buffer: &Buffer, expected: &[u8]) -> Option<usize> {
     got.iter().zip(expected).position(|(got, expected)| got != expected)
 }
 
-#[test]
-fn a_block_keeps_its_bytes_however_far_it_slides() {
-    let Some(device) = card() else { return };
+pub fn a_block_keeps_its_bytes_however_far_it_slides() {
+    let device = card();
     let data = noise(150 * MIB + 256, 0);
     for bytes in [256, 4096 + 256, data.len()] {
         for shift in [256, 1024, MIB + 256, 20 * MIB, 33 * MIB, 200 * MIB] {
@@ -43,9 +42,8 @@ fn a_block_keeps_its_bytes_however_far_it_slides() {
     assert_eq!(device.memory_stats().reserved, Bytes(0));
 }
 
-#[test]
-fn uploads_of_any_size_arrive_from_any_thread() {
-    let Some(device) = card() else { return };
+pub fn uploads_of_any_size_arrive_from_any_thread() {
+    let device = card();
     let arrays = [1, 300 * MIB + 3, 255, 8 * MIB, 257].map(|bytes| noise(bytes, bytes as u64));
     let buffers = std::thread::scope(|scope| {
         arrays.each_ref().map(|data| scope.spawn(|| upload(&device, data))).map(|thread| thread.join().unwrap())

@@ -102,6 +102,11 @@ impl Arena {
         chunk_floor(backend.capacity().min(self.stats.budget.map_or(usize::MAX, |budget| budget.0)))
     }
 
+    /// The limit, or less if the device has no room for that.
+    pub fn limit_now(&self, backend: &dyn Backend) -> usize {
+        self.limit(backend).min(backend.room().map_or(usize::MAX, |room| chunk_floor(self.stats.reserved.0 + room)))
+    }
+
     /// Gives back what a failed allocation mapped, as far as it is still free.
     pub fn trim_to(&mut self, reserved: Bytes, backend: &dyn Backend) -> Result<()> {
         let top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0);

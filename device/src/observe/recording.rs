@@ -47,7 +47,7 @@ impl Recorder {
 
 impl Recording {
     pub fn at_peak(&self, device: &Device) -> MemoryReport {
-        MemoryReport::new(self.peak.0, &self.peak.1, device.memory_outside_allocator())
+        MemoryReport::new(self.peak.0, &self.peak.1, device)
     }
 }
 

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::Serialize;
 
 use super::Ledger;
-use crate::{Bytes, MemoryStats};
+use crate::{Bytes, Device, MemoryStats};
 
 const HOLDERS_SHOWN: usize = 8;
 
@@ -83,12 +83,18 @@ pub struct MemoryReport {
     pub cache: Bytes,
     /// See [`Device::memory_outside_allocator`](crate::Device::memory_outside_allocator).
     pub outside_allocator: Option<Bytes>,
+    /// The reserved bytes, and all else on the card, other processes included. `None` off a card.
+    pub in_use_on_card: Option<Bytes>,
 }
 
 impl MemoryReport {
-    pub(crate) fn new(stats: MemoryStats, ledger: &Ledger, outside_allocator: Option<Bytes>) -> Self {
+    pub(crate) fn new(stats: MemoryStats, ledger: &Ledger, device: &Device) -> Self {
         let cache = Bytes(stats.reserved.0 - stats.allocated.0);
-        Self { stats, categories: ledger.totals(), holders: ledger.holders(), cache, outside_allocator }
+        let outside_allocator = device.memory_outside_allocator();
+        // The counters may be those of an earlier peak.
+        let beside = device.0.backend.used_on_card().map(|used| used.saturating_sub(device.memory_stats().reserved.0));
+        let in_use_on_card = beside.map(|beside| Bytes(stats.reserved.0 + beside));
+        Self { stats, categories: ledger.totals(), holders: ledger.holders(), cache, outside_allocator, in_use_on_card }
     }
 
     /// What would help most, going by the largest category.
@@ -117,8 +123,10 @@ impl fmt::Display for MemoryReport {
         writeln!(f, "  {:<22}{:>12}", "cache", self.cache)?;
         write!(f, "{:<24}{:>12}", "reserved", self.stats.reserved)?;
         if let Some(outside) = self.outside_allocator {
-            writeln!(f, "\n  {:<22}{outside:>12}", "outside the allocator")?;
-            write!(f, "{:<24}{:>12}", "in use on the card", Bytes(self.stats.reserved.0 + outside.0))?;
+            write!(f, "\n  {:<22}{outside:>12}", "outside the allocator")?;
+        }
+        if let Some(in_use) = self.in_use_on_card {
+            write!(f, "\n{:<24}{in_use:>12}", "in use on the card")?;
         }
         if !self.holders.is_empty() {
             write!(f, "\nlargest holders:")?;

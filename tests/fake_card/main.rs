@@ -1,0 +1,5 @@
+//! Drivers, libraries and cards that the machine does not have, through stand-ins that run nothing.
+
+mod attention;
+mod memory;
+mod opening;
