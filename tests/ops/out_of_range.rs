@@ -38,7 +38,8 @@ fn message<T>(result: Result<T>) -> String {
 fn an_index_past_its_axis_names_the_op_the_line_and_the_value(device: &Device) {
     let table = Embedding::new(3, 2, &mut Init::new(device, 0));
     let (x, row, weight) = (|| three(device), || three(device).unsqueeze(0), || three(device).unsqueeze(1));
-    let ops: [(&str, u32, &dyn Fn(Tensor) -> Tensor); 8] = [
+    type Op<'a> = &'a dyn Fn(Tensor) -> Tensor;
+    let ops: [(&str, u32, Op); 8] = [
         ("gather", line!(), &|at| x().gather(0, at)),
         ("index_select", line!(), &|at| row().index_select(1, at)),
         ("select_rows", line!(), &|at| x().select_rows(at)),

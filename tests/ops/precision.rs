@@ -104,7 +104,8 @@ fn a_cast_weight_sums_its_gradient_in_f32(device: &Device) {
     let weight = Param::new(Tensor::ones([2, 2], DType::F32, device));
     let ones = |shape: &[usize]| Tensor::ones(shape, DType::BF16, device);
     let both = || Tensor::from_slice(&[0, 1], [2], device);
-    let uses: [(&str, &dyn Fn(Tensor) -> Tensor); 8] = [
+    type Use<'a> = &'a dyn Fn(Tensor) -> Tensor;
+    let uses: [(&str, Use); 8] = [
         ("*", &|w| w * ones(&[2, 2])),
         ("+", &|w| ones(&[2, 2]) + w),
         ("linear", &|w| ones(&[1, 2]).linear(w, None)),
