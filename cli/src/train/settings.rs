@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 use super::{recipe::Recipe, sets::Sets};
 use crate::{data::DataArgs, memory::MemoryArgs, output::note};
 
-/// The others decide what the saved weights, state and position in the data mean.
-const CHANGEABLE: &str =
-    "dtype checkpoint steps lr save_every eval_every max_detections budget micro_batch images valid";
+/// The others decide what the saved weights, state and position in the data mean. What the data flags change is held
+/// to the run's list of photos.
+const CHANGEABLE: &str = "dtype checkpoint steps lr save_every eval_every max_detections budget micro_batch images \
+                          valid crowds_as_objects masks_as_classes";
 
 #[derive(Serialize, Deserialize)]
 pub struct Settings {

@@ -83,6 +83,12 @@ fn edited_labels_stop_a_resume_until_they_are_allowed() {
     }
     assert!(project.train("run", &format!("{resume} --allow-edited-labels")).1.contains(changed));
     assert!(!project.train("run", resume).1.contains("changed"));
+
+    // A flag that reads the same file another way edits them too.
+    project.edit_json(LABELS, |labels| labels["annotations"][0]["iscrowd"] = json!(1));
+    project.train("run", &format!("{resume} --allow-edited-labels"));
+    project.assert_refused("run", &format!("{resume} --crowds-as-objects"), changed);
+    project.train("run", &format!("{resume} --crowds-as-objects --allow-edited-labels"));
 }
 
 #[test]
@@ -99,7 +105,6 @@ fn a_resume_and_eval_keep_the_data_flags() {
     project.train("halves", &format!("{flags} --stop-at 1"));
     project.train("halves", "--resume --stop-at 2");
     project.assert_same_runs(["straight", "halves"]);
-    project.assert_refused("halves", "--resume --masks-as-classes", "the run's --masks-as-classes is false, not true");
     assert_eq!(project.run("eval apart --weights halves/model.safetensors").0["by_class"][0]["objects"], 1);
 
     fs::rename(project.path("apart"), project.path("moved")).unwrap();
