@@ -1,6 +1,6 @@
 //! Model files: ebbtide's own, and torchvision's state dicts.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use ebbtide::{
     Result,
@@ -12,6 +12,7 @@ use ebbtide::{
     },
 };
 use ebbtide_testing::{Case, cases};
+use safetensors::{SafeTensors, serialize, tensor::TensorView};
 use tempfile::NamedTempFile;
 
 use crate::support::{Named, SMALL_SIZE, assert_each_within};
@@ -191,7 +192,13 @@ fn wrong_model_files_say_why(device: &Device) {
         assert_refused(write(&model, slim, &metadata), cause);
     }
 
-    let (name, last) = model.parameters().pop().unwrap();
-    last.set(last.tensor() * f32::NAN).unwrap();
-    assert_refused(write(&model, |name| Some(name.into()), &[]), &format!("`{name}` holds NaN"));
+    // Another tool must write this one, since ebbtide saves no NaN.
+    let (file, (name, _)) = (write(&model, |name| Some(name.into()), &[]), model.parameters().pop().unwrap());
+    let bytes = fs::read(&file).unwrap();
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let (_, last) = tensors.iter_mut().find(|(own, _)| *own == name).unwrap();
+    let nans = f32::NAN.to_le_bytes().repeat(last.shape().iter().product());
+    *last = TensorView::new(last.dtype(), last.shape().to_vec(), &nans).unwrap();
+    fs::write(&file, serialize(tensors, None).unwrap()).unwrap();
+    assert_refused(file, &format!("`{name}` holds NaN"));
 }
