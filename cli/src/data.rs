@@ -36,6 +36,9 @@ pub struct DataArgs {
     /// Take each value or colour of a mask file for a class, and each connected piece of it for an object
     #[arg(long)]
     pub masks_as_classes: bool,
+    /// For a run that the first release began.
+    #[arg(skip)]
+    pub literal_labels: bool,
     /// Which photos the check decodes. Of the others it reads the header and the end
     #[arg(long, default_value = "auto")]
     decode: Decode,
@@ -73,7 +76,7 @@ impl DataArgs {
             Decode::None => 0,
         };
         let mut options = CheckOptions::default().decode_up_to(decoded).crowds_as_objects(self.crowds_as_objects);
-        options = options.masks_as_classes(self.masks_as_classes);
+        options = options.masks_as_classes(self.masks_as_classes).literal_labels(self.literal_labels);
         if let Some(contrast) = contrast {
             options = options.contrast(contrast);
         }
@@ -88,7 +91,9 @@ impl DataArgs {
         let train = self.check_one(&layout.train, None, contrast);
         let classes = Some(train.usable().classes()).filter(|classes| !classes.is_empty());
         let mut valid = layout.valid.as_ref().map(|set| self.check_one(set, classes, Some(train.usable().contrast())));
-        valid.iter_mut().for_each(|valid| valid.leave_out_photos_of(train.usable()));
+        if let Some(valid) = valid.as_mut().filter(|_| !self.literal_labels) {
+            valid.leave_out_photos_of(train.usable());
+        }
         CheckedSets { train, valid }
     }
 }

@@ -18,10 +18,11 @@ use crate::{Contrast, Error, Result};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CheckOptions {
-    classes: Option<Vec<String>>,
+    pub(super) classes: Option<Vec<String>>,
     decode_up_to: usize,
     crowds_as_objects: bool,
-    masks_as_classes: bool,
+    pub(super) masks_as_classes: bool,
+    pub(super) literal_labels: bool,
     contrast: Option<Contrast>,
 }
 
@@ -46,6 +47,12 @@ impl CheckOptions {
     /// Takes each value or colour of a mask file for a class, and each connected piece of it for an object.
     pub fn masks_as_classes(self, masks_as_classes: bool) -> Self {
         Self { masks_as_classes, ..self }
+    }
+
+    /// Takes the labels as the first release did, so that a run that it began can go on: each value of a mask file is
+    /// one object, even in Pascal VOC's layout, a repeated object counts twice, and a class of crowds is left out.
+    pub fn literal_labels(self, literal_labels: bool) -> Self {
+        Self { literal_labels, ..self }
     }
 
     /// Imposes a contrast, such as a model's or a training set's. By default a window is chosen around the values of
@@ -121,8 +128,8 @@ impl Source {
         let listing = match &self.format {
             Format::Coco => Listing::from_coco(&self.labels),
             Format::Masks(voc) => {
-                let photos = &self.photo_folders[0];
-                Listing::from_masks(photos, &self.labels, voc.as_ref(), options.masks_as_classes, progress)
+                let voc = voc.as_ref().filter(|_| !options.literal_labels);
+                Listing::from_masks(&self.photo_folders[0], &self.labels, voc, options, progress)
             }
         };
         let dataset = match listing {
@@ -136,7 +143,7 @@ impl Source {
         let Listing { photos, categories, mut problems } = listing;
         let (total, has_annotations) = (photos.len(), photos.iter().any(|photo| !photo.annotations.is_empty()));
         let locator = Locator::new(&self.photo_folders);
-        let read = |listed| Entry::read(listed, &locator, total <= options.decode_up_to);
+        let read = |listed| Entry::read(listed, &locator, total <= options.decode_up_to, options.contrast);
         let (mut entries, mut by_photo): (Vec<_>, Vec<_>) =
             photos.into_par_iter().map(read).inspect(|_| progress(total)).unzip();
         if options.crowds_as_objects {
@@ -155,8 +162,10 @@ impl Source {
             (false, _) => Some("it has no annotations"),
         };
         problems.extend(lack.map(|cause| Problem::refusal(&file, cause)));
-        let classes = label(&mut entries, &categories, options.classes.as_deref(), &file, &mut problems);
-        entries.par_iter_mut().zip(&mut by_photo).for_each(|(entry, problems)| repeats::leave_out(entry, problems));
+        let classes = label(&mut entries, &categories, options, &file, &mut problems);
+        if !options.literal_labels {
+            entries.par_iter_mut().zip(&mut by_photo).for_each(|(entry, problems)| repeats::leave_out(entry, problems));
+        }
         entries.retain(|entry| !entry.path.as_os_str().is_empty());
         check_distinct(&entries, &mut problems);
         problems.extend(by_photo.into_iter().flatten());

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::Problem;
 use super::entry::Entry;
 use super::scalar::Id;
 use super::spelling::Spellings;
+use super::{CheckOptions, Problem};
 
 const MAX_CLASSES: usize = 10_000;
 pub(super) const CROWD_ADVICE: &str = "if they are single objects, give --crowds-as-objects";
@@ -14,10 +14,11 @@ pub(super) const CROWD_ADVICE: &str = "if they are single objects, give --crowds
 pub(super) fn label(
     entries: &mut [Entry],
     categories: &[(Id, String)],
-    given: Option<&[String]>,
+    options: &CheckOptions,
     file: &str,
     problems: &mut Vec<Problem>,
 ) -> Vec<String> {
+    let given = options.classes.as_deref();
     let (mut counts, mut crowded) = (vec![0; categories.len()], BTreeSet::new());
     for object in entries.iter().flat_map(|entry| &entry.objects) {
         match object.crowd {
@@ -41,7 +42,7 @@ pub(super) fn label(
         problems.push(Problem::refusal(file, cause));
     }
     // A model would never learn such a class. A set to score on may well lack one.
-    if given.is_none() && !classes.is_empty() {
+    if given.is_none() && !options.literal_labels && !classes.is_empty() {
         for name in crowded.into_iter().filter(|name| !first_ids.contains_key(name)) {
             let cause = format!("every {name:?} is a crowd region (iscrowd is 1), and those are not trained on");
             problems.push(Problem::refusal(file, format!("{cause}; {CROWD_ADVICE}")));

@@ -18,7 +18,7 @@ pub(super) fn settle(entries: &[Entry], given: Option<Contrast>, problems: &mut 
     deep.sort_by_key(|entry| &entry.name);
     let count = deep.len().min(SAMPLED_PHOTOS);
     // A photo that cannot be decoded is reported where it is needed whole.
-    let sample = |entry: &Entry| match PhotoFile::open(&entry.path).and_then(PhotoFile::pixels) {
+    let sample = |entry: &Entry| match PhotoFile::open(&entry.path).and_then(|file| file.pixels(given)) {
         Ok(Pixels::Deep(pixels)) => pixels.sample(),
         _ => Vec::new(),
     };

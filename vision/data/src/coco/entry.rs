@@ -10,7 +10,7 @@ use super::json::Image;
 use super::listing::{Listed, Placed};
 use super::locate::Locator;
 use super::object::Object;
-use crate::photo::{Header, PhotoFile, check_size};
+use crate::photo::{Header, Pages, PhotoFile, check_size};
 use crate::{Contrast, Error, Photo, Result, Truth};
 
 const MAX_OBJECTS: usize = 100_000;
@@ -29,10 +29,15 @@ pub(super) struct Entry {
 
 impl Entry {
     /// Checks the photo and draws each mask once. The objects of a refused photo are checked against its stated size.
-    pub(super) fn read(Listed { image, annotations }: Listed, locator: &Locator, decode: bool) -> (Self, Vec<Problem>) {
+    pub(super) fn read(
+        Listed { image, annotations }: Listed,
+        locator: &Locator,
+        decode: bool,
+        contrast: Option<Contrast>,
+    ) -> (Self, Vec<Problem>) {
         let mut problems = Vec::new();
         let (path, size, orientation, is_deep) =
-            open(&image, locator, decode, &mut problems).unwrap_or_else(|refusal| {
+            open(&image, locator, decode, contrast, &mut problems).unwrap_or_else(|refusal| {
                 problems.push(refusal);
                 (PathBuf::new(), image.stated_size().unwrap_or_default(), Orientation::NoTransforms, false)
             });
@@ -109,6 +114,7 @@ fn open(
     image: &Image,
     locator: &Locator,
     decode: bool,
+    contrast: Option<Contrast>,
     problems: &mut Vec<Problem>,
 ) -> Result<(PathBuf, [usize; 2], Orientation, bool), Problem> {
     let refuse = |cause: String| Problem::refusal(&image.file_name, cause);
@@ -119,8 +125,12 @@ fn open(
     let photo = decode.then(|| PhotoFile::open(&path)).transpose()?;
     let header = photo.as_ref().map_or_else(|| Header::read(&path), |photo| Ok(photo.header))?;
     let (size, orientation) = orient(header, image, problems).map_err(refuse)?;
+    header.pages.check(contrast).map_err(refuse)?;
+    if let Pages::Pictures(count) | Pages::Stack(count) = header.pages {
+        problems.push(Problem::warning(&image.file_name, format!("it has {count} pages"), "the first is used"));
+    }
     if let Some(photo) = photo {
-        photo.pixels()?;
+        photo.pixels(contrast)?;
     }
     Ok((path, size, orientation, header.is_deep))
 }

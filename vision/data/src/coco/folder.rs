@@ -22,10 +22,12 @@ impl Split {
         }
     }
 
-    /// Whether it is a word of the name, as in `train2017`, `my_val` or `TrainSet`.
+    /// Whether it is a word of the name, as in `train2017`, `my_val` or `myVal`.
     pub(super) fn is_in(self, path: &Path) -> bool {
         let is_own = |word: &str| self.names().contains(&word.strip_suffix("set").unwrap_or(word));
-        name_of(path).to_lowercase().split(|c: char| !c.is_alphabetic()).any(is_own)
+        let letters = Vec::from_iter(name_of(path).chars());
+        let words = letters.chunk_by(|one, next| !(one.is_lowercase() && next.is_uppercase()));
+        words.map(String::from_iter).any(|word| word.to_lowercase().split(|c: char| !c.is_alphabetic()).any(is_own))
     }
 
     /// The only split that a name has.

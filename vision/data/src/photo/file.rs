@@ -25,6 +25,30 @@ pub(crate) struct Header {
     pub(crate) orientation: Orientation,
     /// Whether a [`Contrast`] applies to it.
     pub(crate) is_deep: bool,
+    pub(crate) pages: Pages,
+}
+
+/// The pages of a TIFF file that are like its first.
+#[derive(Clone, Copy)]
+pub(crate) enum Pages {
+    /// Or three grey ones, which are the bands of one picture.
+    One,
+    /// In colour, so that each is whole.
+    Pictures(usize),
+    /// Grey channels, slices or times.
+    Stack(usize),
+}
+
+impl Pages {
+    /// Says why the file is refused under this contrast, if it is.
+    pub(crate) fn check(self, contrast: Option<Contrast>) -> Result<(), String> {
+        match self {
+            Self::Stack(count) if contrast != Some(Contrast::FullRange) => {
+                Err(format!("it is a stack of {count} pages; save one of them, or three as its channels"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Header {
@@ -51,7 +75,8 @@ impl Header {
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let stored_size = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
         let colour = decoder.color_type();
-        Self { stored_size, orientation, is_deep: colour.bytes_per_pixel() > colour.channel_count() }
+        let is_deep = colour.bytes_per_pixel() > colour.channel_count();
+        Self { stored_size, orientation, is_deep, pages: Pages::One }
     }
 
     fn of_whole_file(mut file: File) -> io::Result<Option<Self>> {
@@ -86,7 +111,8 @@ impl Header {
                 (START_OF_SCAN, _) => {
                     let orientation = orientation.unwrap_or(Orientation::NoTransforms);
                     let stored_size = stored_size.map(|size| size.map(usize::from));
-                    return Ok(stored_size.map(|stored_size| Self { stored_size, orientation, is_deep: false }));
+                    let header = |stored_size| Self { stored_size, orientation, is_deep: false, pages: Pages::One };
+                    return Ok(stored_size.map(header));
                 }
                 _ => {}
             }
@@ -128,10 +154,11 @@ impl PhotoFile {
         Ok(Self { name, decoder, header })
     }
 
-    /// As they are stored.
-    pub(crate) fn pixels(self) -> Result<Pixels> {
+    /// As they are stored. The contrast, if one is settled, tells which pages count.
+    pub(crate) fn pixels(self, contrast: Option<Contrast>) -> Result<Pixels> {
+        self.header.pages.check(contrast).map_err(|cause| Error::Photo { name: self.name.clone(), cause })?;
         let pixels = match self.decoder {
-            Decoder::Tiff(tiff, bytes) => tiff.decode(bytes),
+            Decoder::Tiff(tiff, bytes) => tiff.decode(bytes, contrast != Some(Contrast::FullRange)),
             Decoder::Other(decoder) => DynamicImage::from_decoder(decoder).map(Pixels::from).map_err(Box::from),
         };
         pixels.map_err(|cause| Error::Photo { name: self.name, cause: format!("cannot be decoded ({cause})") })
@@ -139,7 +166,7 @@ impl PhotoFile {
 
     pub(crate) fn decode(self, orientation: Orientation, contrast: Contrast) -> Result<Photo> {
         let name = self.name.clone();
-        let mut image = DynamicImage::from(self.pixels()?.into_rgb(contrast));
+        let mut image = DynamicImage::from(self.pixels(Some(contrast))?.into_rgb(contrast));
         image.apply_orientation(orientation);
         Photo::new(name, image.width() as usize, image.height() as usize, image.into_bytes())
     }

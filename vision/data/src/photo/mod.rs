@@ -13,7 +13,7 @@ use crate::bilinear::Tap;
 use crate::{Error, Result};
 pub use contrast::Contrast;
 pub(crate) use contrast::{bounds, level};
-pub(crate) use file::{Header, JPEG_START, MAX_FILE_BYTES, PhotoFile};
+pub(crate) use file::{Header, JPEG_START, MAX_FILE_BYTES, Pages, PhotoFile};
 pub(crate) use pixels::Pixels;
 
 const MAX_SIDE: usize = 65_535;

@@ -8,20 +8,28 @@ use std::io::Cursor;
 
 use image::RgbImage;
 use image::metadata::Orientation;
+use tiff::TiffError;
 use tiff::decoder::{ChunkType, Decoder, DecodingResult, Limits};
 use tiff::tags::{CompressionMethod, PhotometricInterpretation as Photometric, PlanarConfiguration, SampleFormat, Tag};
 
 use super::pixels::{DeepPixels, Pixels};
-use super::{Header, check_size};
+use super::{Header, Pages, check_size};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const STARTS: [&[u8]; 4] = [b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"];
 const MAX_CHUNK_BYTES: usize = 4 << 30;
 
-/// How the first page of a file is stored.
+/// The bits of `NewSubfileType` that mark a preview or a mask of transparency.
+const AUXILIARY: u32 = 0b101;
+
+/// How a page of a file is stored.
 pub(super) struct Tiff {
     pub(super) header: Header,
+    /// Where its tags are in the file.
+    directory: u64,
+    /// The pages that hold its second and third band, if any do.
+    channels: Vec<Tiff>,
     photometric: Photometric,
     format: SampleFormat,
     bits: usize,
@@ -32,7 +40,7 @@ pub(super) struct Tiff {
     is_planar: bool,
     /// Of a strip or a tile.
     chunk_size: [usize; 2],
-    palette: Vec<[u8; 3]>,
+    palette: Vec<[u16; 3]>,
     no_data: Option<f32>,
 }
 
@@ -43,6 +51,31 @@ impl Tiff {
             return Ok(None);
         }
         let mut decoder = Decoder::new(Cursor::new(bytes))?;
+        let Some(mut first) = Self::of_page(&mut decoder)? else { return Ok(None) };
+        let (is_grey, mut others) = (first.bands == 1 && first.palette.is_empty(), Vec::new());
+        while decoder.more_images() {
+            match decoder.next_image() {
+                Ok(()) => {}
+                // ImageJ lists the other channels at the very end of a file.
+                Err(TiffError::IoError(_)) if is_grey => return Err("its later pages are cut off".into()),
+                Err(_) => break,
+            }
+            if decoder.get_tag_u32(Tag::NewSubfileType).unwrap_or(0) & AUXILIARY == 0 {
+                let page = Self::of_page(&mut decoder).ok().flatten();
+                others.extend(page.filter(|page| page.kind() == first.kind()));
+            }
+        }
+        match others.len() + 1 {
+            1 => {}
+            3 if is_grey => first.channels = others,
+            count if is_grey => first.header.pages = Pages::Stack(count),
+            count => first.header.pages = Pages::Pictures(count),
+        }
+        Ok(Some(first))
+    }
+
+    fn of_page(decoder: &mut Decoder<Cursor<&[u8]>>) -> Result<Option<Self>> {
+        let directory = decoder.ifd_pointer().ok_or("it has no page")?.0;
         let mut list = |tag| decoder.find_tag_unsigned_vec::<u16>(tag).map(Option::unwrap_or_default);
         let mut first = |tag| list(tag).map(|values| values.first().copied().unwrap_or(1));
         let Some(
@@ -82,12 +115,41 @@ impl Tiff {
         if decoder.get_chunk_type() == ChunkType::Strip {
             chunk_size[1] = chunk_size[1].min(stored_size[1]);
         }
-        let is_deep = !has_palette && (bits > 8 || format != SampleFormat::Uint);
-        let header = Header { stored_size, orientation: orientation.unwrap_or(Orientation::NoTransforms), is_deep };
-        Ok(Some(Self { header, photometric, format, bits, samples, bands, is_planar, chunk_size, palette, no_data }))
+        let is_deep = bits > 8 || (!has_palette && format != SampleFormat::Uint);
+        let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+        let (header, channels) = (Header { stored_size, orientation, is_deep, pages: Pages::One }, Vec::new());
+        Ok(Some(Self {
+            header,
+            directory,
+            channels,
+            photometric,
+            format,
+            bits,
+            samples,
+            bands,
+            is_planar,
+            chunk_size,
+            palette,
+            no_data,
+        }))
     }
 
-    pub(super) fn decode(&self, bytes: Vec<u8>) -> Result<Pixels> {
+    /// Pages that differ in this, such as a thumbnail or a slide's label, are not parts of one picture.
+    fn kind(&self) -> impl PartialEq {
+        (self.header.stored_size, self.photometric, self.format, self.bits, self.bands)
+    }
+
+    pub(super) fn decode(&self, mut bytes: Vec<u8>, with_channels: bool) -> Result<Pixels> {
+        let channels = if with_channels { &self.channels[..] } else { &[] };
+        let bands = if self.palette.is_empty() { self.bands + channels.len() } else { 3 };
+        let mut for_each_value = |visit: &mut dyn FnMut(usize, usize, f32)| {
+            [self].into_iter().chain(channels).enumerate().try_for_each(|(channel, page)| {
+                page.for_each_value(&mut bytes, |pixel, band, value| match self.palette.get(value as usize) {
+                    Some(colour) => (0..3).for_each(|band| visit(pixel, band, colour[band].into())),
+                    None => visit(pixel, channel + band, value),
+                })
+            })
+        };
         let (size, greatest) = (self.header.stored_size.map(|side| side as u32), (self.bits as f32).exp2() - 1.0);
         let is_inverted = self.photometric == Photometric::WhiteIsZero;
         let mirror = match self.format {
@@ -97,30 +159,32 @@ impl Tiff {
         };
         let brightness = |value: f32| if is_inverted { mirror - value } else { value };
         if self.header.is_deep {
-            let mut values = vec![0.0; size[0] as usize * size[1] as usize * self.bands];
-            self.for_each_value(bytes, |pixel, band, value| values[pixel * self.bands + band] = brightness(value))?;
+            let mut values = vec![0.0; size[0] as usize * size[1] as usize * bands];
+            for_each_value(&mut |pixel, band, value| values[pixel * bands + band] = brightness(value))?;
             let full_scale = match (self.format, self.bits, self.photometric) {
                 (SampleFormat::Uint, 16, _) => Some(greatest),
                 (SampleFormat::IEEEFP, 32, Photometric::RGB) => Some(1.0),
                 _ => None,
             };
             let no_data = self.no_data.map(brightness);
-            return Ok(Pixels::Deep(DeepPixels { size, bands: self.bands, values, full_scale, no_data }));
+            return Ok(Pixels::Deep(DeepPixels { size, bands, values, full_scale, no_data }));
         }
         let mut image = RgbImage::new(size[0], size[1]);
         let pixels = image.as_chunks_mut::<3>().0;
-        let level = |value| (brightness(value) * (255.0 / greatest) + 0.5) as u8;
-        self.for_each_value(bytes, |pixel, band, value| match self.palette.get(value as usize) {
-            Some(&colour) => pixels[pixel] = colour,
-            None if self.bands == 1 => pixels[pixel] = [level(value); 3],
-            None => pixels[pixel][band] = level(value),
+        let level = |value| match self.palette.is_empty() {
+            true => (brightness(value) * (255.0 / greatest) + 0.5) as u8,
+            false => (value / 256.0) as u8,
+        };
+        for_each_value(&mut |pixel, band, value| match bands {
+            1 => pixels[pixel] = [level(value); 3],
+            _ => pixels[pixel][band] = level(value),
         })?;
         Ok(Pixels::Bytes(image))
     }
 
     /// Tells `visit` the pixel, the band and the value. It goes by chunks, since the crate's reader of whole images
     /// overruns the planes of a tiled file.
-    fn for_each_value(&self, mut bytes: Vec<u8>, mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
+    fn for_each_value(&self, bytes: &mut [u8], mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
         check_size(self.chunk_size)?;
         let ([width, height], [chunk_width, chunk_height]) = (self.header.stored_size, self.chunk_size);
         let (across, down) = (width.div_ceil(chunk_width), height.div_ceil(chunk_height));
@@ -132,7 +196,7 @@ impl Tiff {
             (Tag::TileWidth, (chunk_width * units) as u32),
         ];
         tags.extend(self.is_packed().then_some((Tag::BitsPerSample, 1)));
-        retag(&mut bytes, &tags).ok_or("its directory is cut short")?;
+        retag(bytes, self.directory, &tags).ok_or("its directory is cut short")?;
         let mut limits = Limits::default();
         (limits.decoding_buffer_size, limits.intermediate_buffer_size) = (MAX_CHUNK_BYTES, MAX_CHUNK_BYTES);
         let mut decoder = Decoder::new(Cursor::new(bytes))?.with_limits(limits);
@@ -185,18 +249,18 @@ impl Tiff {
 }
 
 /// A colour map holds all the reds, then the greens, then the blues.
-fn palette(map: &[u16], bits: usize) -> Result<Vec<[u8; 3]>> {
+fn palette(map: &[u16], bits: usize) -> Result<Vec<[u16; 3]>> {
     let colours = map.len() / 3;
     if bits > 16 || colours < 1 << bits {
         return Err(format!("its palette of {colours} colours is too short for {bits} bits").into());
     }
     // Its entries should have 16 bits, but some programs write 8.
-    let shift = if map.iter().all(|&entry| entry < 256) { 0 } else { 8 };
-    Ok((0..colours).map(|at| [0, 1, 2].map(|band| (map[band * colours + at] >> shift) as u8)).collect())
+    let shift = if map.iter().all(|&entry| entry < 256) { 8 } else { 0 };
+    Ok((0..colours).map(|at| [0, 1, 2].map(|band| map[band * colours + at] << shift)).collect())
 }
 
-/// Gives each of these tags a single value, if the first directory has the tag.
-fn retag(bytes: &mut [u8], tags: &[(Tag, u32)]) -> Option<()> {
+/// Makes a directory the file's first, and gives a single value to each of these tags that it has.
+fn retag(bytes: &mut [u8], directory: u64, tags: &[(Tag, u32)]) -> Option<()> {
     const LONG: u64 = 4;
     let is_little_endian = bytes.starts_with(b"II");
     let shift = |at: usize, length: usize| 8 * if is_little_endian { at } else { length - 1 - at };
@@ -206,8 +270,8 @@ fn retag(bytes: &mut [u8], tags: &[(Tag, u32)]) -> Option<()> {
     };
     // BigTIFF has wider offsets and counts.
     let (word, count_bytes) = if get(bytes.get(2..4)?) == 43 { (8, 8) } else { (4, 2) };
-    let start = get(bytes.get(word..2 * word)?) as usize;
-    let (count, entries) = bytes.get_mut(start..)?.split_at_mut_checked(count_bytes)?;
+    set(bytes.get_mut(word..2 * word)?, directory);
+    let (count, entries) = bytes.get_mut(directory as usize..)?.split_at_mut_checked(count_bytes)?;
     for entry in entries.chunks_exact_mut(4 + 2 * word).take(get(count) as usize) {
         if let Some(&(_, value)) = tags.iter().find(|(tag, _)| u64::from(tag.to_u16()) == get(&entry[..2])) {
             set(&mut entry[2..4], LONG);

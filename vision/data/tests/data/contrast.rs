@@ -31,6 +31,18 @@ fn a_set_has_one_window_that_keeps_its_photos_comparable() {
 }
 
 #[test]
+fn a_saturated_patch_leaves_the_rest_its_contrast() {
+    let folder = folder_with(&clean(), 1);
+    let window = |value: fn(u32) -> u32| {
+        save_grey(&folder.path().join("1.png"), |x, y| if y < 9 { 65_535 } else { value(x) });
+        CocoDataset::open(folder.path()).unwrap().contrast()
+    };
+    assert_eq!(window(|x| x), Contrast::Window { black: 0.0, white: 69.0 });
+    assert_eq!(window(|x| x * 900), Contrast::Window { black: 0.0, white: 65_535.0 });
+    assert_eq!(window(|_| 5), Contrast::Window { black: 5.0, white: 65_535.0 });
+}
+
+#[test]
 fn a_second_set_takes_the_contrast_of_the_first_and_names_what_it_flattens() {
     let [train, valid] = [[[0, 235]; 2], [[0, 47], [8999, 9000]]].map(|photos| {
         let folder = folder_with(&clean(), 0);

@@ -77,6 +77,17 @@ fn names_may_differ_in_case_and_unicode_form() {
 }
 
 #[test]
+fn the_only_folder_of_jpeg_photos_may_be_named_for_labelling() {
+    for (extension, is_found) in [("jpg", true), ("png", false)] {
+        let folder = folder_with(&Value::Null, 0);
+        let text = clean().to_string().replace(".png", &format!(".{extension}"));
+        fs::write(folder.path().join("annotations.json"), text).unwrap();
+        (0..2).for_each(|at| save_black_photo(&folder.path().join(format!("labelled/{at}.{extension}")), SIZE));
+        assert_eq!(CocoDataset::open(folder.path()).is_ok(), is_found);
+    }
+}
+
+#[test]
 fn a_repeated_object_counts_once() {
     let with = |category, window| {
         let mut file = clean();

@@ -79,6 +79,7 @@ fn folders_of_masks_are_classes_or_splits() {
 fn splits_are_told_by_the_words_of_their_folders() {
     for [train, valid] in [
         [["images/train2017", "masks/train2017"], ["images/my_val", "masks/my_val"]],
+        [["images/myTrain", "masks/myTrain"], ["images/myVal", "masks/myVal"]],
         [["train_images", "train_masks"], ["val_images", "val_masks"]],
         [["TrainSet/raw", "TrainSet/masks"], ["ValSet/raw", "ValSet/masks"]],
     ] {

@@ -5,9 +5,10 @@ use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout, Mask, Result};
 use image::codecs::jpeg::JpegEncoder;
 use image::imageops::{self, FilterType};
 use image::{Rgb, RgbImage};
+use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{SIZE, assert_refused, rectangle, save_black_photo};
+use crate::{SIZE, assert_refused, folder_with, rectangle, save_black_photo};
 
 /// Far from each other, and in the order of their first columns.
 pub const SPOTS: [[usize; 4]; 4] = [[2, 2, 10, 10], [20, 30, 10, 10], [38, 2, 10, 10], [56, 30, 10, 10]];
@@ -143,6 +144,84 @@ fn classes_show_even_where_each_is_in_one_piece() {
     assert_eq!(open(&masks(|at| (1..=1 + at % 3).collect())).unwrap().counts()[0].objects, 18);
     assert_eq!(open(&masks(|at| vec![2 * at + 1, 2 * at + 2])).unwrap().counts()[0].objects, 18);
     assert_refused(open(&[vec![([0, 0, 70, 45], 2), (SPOTS[0], 1)]]), "none of its pixels is background");
+}
+
+fn open_grey(masks: &[&[Patch]]) -> Result<CocoDataset> {
+    CocoDataset::open(set(Coding::Grey, masks).path())
+}
+
+#[test]
+fn two_masks_can_show_classes() {
+    let [a, b, c, _] = SPOTS;
+    let greys = [(a, 128), (b, 255), (c, 255)];
+    let rows = Vec::from_iter((0..6).map(|at| ([2 + at % 3 * 12, 2 + at / 3 * 28, 10, 10], 1 + at as u8 / 3)));
+    let sets: [[&[Patch]; 2]; 4] = [
+        [&[(a, 1), (b, 2), (c, 1)], &[(a, 2)]],
+        [&greys, &greys],
+        [&[(a, 128), (c, 128)], &[(a, 255), (c, 255)]],
+        [&rows, &rows],
+    ];
+    sets.iter().for_each(|masks| assert_refused(open_grey(masks), "--masks-as-classes"));
+    let root = set(Coding::Grey, &[&[(a, 1), (b, 2)]]);
+    fs::rename(root.path().join("masks"), root.path().join("semantic_masks")).unwrap();
+    assert_refused(CocoDataset::open(root.path()), "its folder is named for classes");
+}
+
+#[test]
+fn masks_that_could_mean_either_are_named() {
+    let [a, b, c, _] = SPOTS;
+    let sets: [([&[Patch]; 2], _); 3] = [
+        ([&[(a, 1), (b, 2), (c, 1)], &[(a, 1), (b, 2)]], "its value 1 lies in 2 separate pieces"),
+        ([&[(a, 1), (b, 2)], &[(a, 2)]], "it skips a value"),
+        ([&[([0, 0, 70, 45], 255), (a, 0), (b, 0)], &[]], "invert them"),
+    ];
+    for (masks, cause) in sets {
+        let dataset = open_grey(&masks).unwrap();
+        assert!(matches!(dataset.problems(), [problem] if problem.cause.contains(cause)), "{cause}");
+    }
+}
+
+#[test]
+fn ids_stay_ids_behind_a_wide_object_and_after_a_deletion() {
+    let crossed: &[Patch] = &[([2, 5, 66, 8], 1), ([2, 25, 66, 8], 2), ([15, 0, 40, 45], 3)];
+    let dataset = open_grey(&[crossed; 3]).unwrap();
+    assert!(dataset.counts()[0].objects == 9 && dataset.problems().is_empty());
+    let ids: [&[u8]; 4] = [&[1, 2, 3], &[1, 3, 4], &[1, 2], &[1, 2, 3, 4]];
+    let masks = ids.map(|ids| Vec::from_iter(SPOTS.into_iter().zip(ids.iter().copied())));
+    assert_eq!(open_grey(&masks.each_ref().map(Vec::as_slice)).unwrap().counts()[0].objects, 12);
+}
+
+#[test]
+fn a_grey_void_and_a_plotted_zero_are_background() {
+    let rims = [([0, 0, 14, 14], 255), ([18, 28, 14, 14], 255)];
+    let dataset = open_grey(&[&[rims[0], rims[1], (SPOTS[0], 1), (SPOTS[1], 2)]]).unwrap();
+    assert_eq!(objects(&dataset, 0), [(1, SPOTS[0]), (1, SPOTS[1])]);
+    let root = set(Coding::Colours(&[[68, 1, 84], [253, 231, 36]]), &[&SPOTS.map(|spot| (spot, 1)), &[]]);
+    let dataset = CocoDataset::open(root.path()).unwrap();
+    assert_eq!([0, 1].map(|index| objects(&dataset, index).len()), [4, 0]);
+}
+
+#[test]
+fn literal_labels_are_neither_judged_nor_mended() {
+    let open = |root: TempDir| {
+        let options = CheckOptions::default().literal_labels(true);
+        Layout::find(root.path(), None).unwrap().train.check(&options, |_| ()).into_dataset().unwrap()
+    };
+    let classes: &[Patch] = &[(SPOTS[0], 2), (SPOTS[1], 1), (SPOTS[2], 2), (SPOTS[3], 1)];
+    assert_eq!(objects(&open(set(Coding::Grey, &[classes])), 0), [(1, [20, 30, 46, 10]), (1, [2, 2, 46, 10])]);
+    assert_eq!(objects(&open(set(Coding::Grey, &[&SPOTS.map(|spot| (spot, 255))])), 0), [(1, [2, 2, 64, 38])]);
+    let plotted = set(Coding::Colours(&[[68, 1, 84], [253, 231, 36]]), &[&[(SPOTS[0], 1)]]);
+    assert_eq!(objects(&open(plotted), 0), [(1, [0, 0, 70, 45]), (1, SPOTS[0])]);
+    let swapped = set(Coding::Palette(&[[255; 3], [0; 3]]), &[&[(SPOTS[0], 1)]]);
+    assert_eq!(objects(&open(swapped), 0), [(1, SPOTS[0])]);
+    let object = |class, crowd| json!({"image_id": 0, "category_id": class, "iscrowd": crowd, "segmentation": [[2, 2, 9, 2, 9, 9]]});
+    let file = json!({
+        "images": [{"id": 0, "file_name": "0.png"}],
+        "categories": [{"id": 1, "name": "nut"}, {"id": 2, "name": "bolt"}],
+        "annotations": [object(1, 0), object(1, 0), object(2, 1)],
+    });
+    let dataset = open(folder_with(&file, 1));
+    assert!(dataset.classes() == ["nut"] && objects(&dataset, 0).len() == 2);
 }
 
 #[test]

@@ -2,11 +2,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use ebbtide_data::{Contrast, Photo, Result};
+use ebbtide_data::{CocoDataset, Contrast, Dataset, Photo, Result};
+use tiff::encoder::{TiffEncoder, colortype};
 use weezl::BitOrder;
 use weezl::encode::Encoder;
 
-use crate::assert_refused;
+use crate::coco::clean;
+use crate::{assert_refused, folder_with};
 
 /// Neither side is a whole number of tiles, and rows of packed samples end within a byte.
 const SIZE: [usize; 2] = [21, 19];
@@ -177,6 +179,61 @@ fn a_palette_gives_its_colours() {
 }
 
 #[test]
+fn a_deep_palette_keeps_its_contrast() {
+    let map = (0..3 << 12).map(|at| 300 + at % (1 << 12)).collect();
+    let tiff = Tiff { photometric: 3, tags: vec![(320, map)], ..Tiff::grey(12, 1) };
+    let photo = tiff.open(Contrast::PerPhoto, |x, _, _| (x % 6) as f64).unwrap();
+    assert!(photo.rgb() == picture(|x, _| [(x % 6 * 51) as u8; 3]));
+}
+
+/// Grey pages of 16 bits, each with its own band of the picture.
+fn save_pages(path: &Path, sizes: &[[usize; 2]]) {
+    let mut encoder = TiffEncoder::new(fs::File::create(path).unwrap()).unwrap();
+    for (band, &[width, height]) in sizes.iter().enumerate() {
+        let values = Vec::from_iter((0..width * height).map(|at| u16::from(level(at % width, at / width, band)) * 257));
+        encoder.write_image::<colortype::Gray16>(width as u32, height as u32, &values).unwrap();
+    }
+}
+
+#[test]
+fn three_grey_pages_are_channels_and_other_stacks_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, window) = (folder.path().join("a.tif"), Contrast::Window { black: 0.0, white: 65_535.0 });
+    let open = |sizes: &[[usize; 2]], contrast| {
+        save_pages(&path, sizes);
+        Photo::open_with(&path, contrast)
+    };
+    let first_page = picture(|x, y| [level(x, y, 0); 3]);
+    assert!(open(&[SIZE; 3], window).unwrap().rgb() == picture(|x, y| [0, 1, 2].map(|band| level(x, y, band))));
+    assert!(open(&[SIZE, [10, 9], [5, 4]], window).unwrap().rgb() == first_page);
+    assert_refused(open(&[SIZE; 2], window), "a stack of 2 pages");
+    assert_refused(open(&[SIZE; 5], window), "a stack of 5 pages");
+    // A model without a rule of its own was trained on first pages.
+    for count in [3, 5] {
+        assert!(open(&vec![SIZE; count], Contrast::FullRange).unwrap().rgb() == first_page);
+    }
+    save_pages(&path, &[SIZE; 3]);
+    let whole = fs::read(&path).unwrap();
+    fs::write(&path, &whole[..whole.len() / 2]).unwrap();
+    assert_refused(Photo::open_with(&path, window), "its later pages are cut off");
+}
+
+#[test]
+fn the_check_names_the_pages_that_would_go_unread() {
+    let folder = folder_with(&clean(), 2);
+    let (path, [width, height]) = (folder.path().join("0.png"), crate::SIZE);
+    save_pages(&path, &[crate::SIZE; 4]);
+    assert_refused(CocoDataset::open(folder.path()), "0.png: it is a stack of 4 pages");
+    let mut encoder = TiffEncoder::new(fs::File::create(&path).unwrap()).unwrap();
+    for level in [7, 8, 9] {
+        encoder.write_image::<colortype::RGB8>(width as u32, height as u32, &vec![level; width * height * 3]).unwrap();
+    }
+    let dataset = CocoDataset::open(folder.path()).unwrap();
+    assert!(matches!(dataset.problems(), [problem] if problem.cause == "it has 3 pages"));
+    assert_eq!(dataset.get(0).unwrap().photo.rgb()[..3], [7; 3]);
+}
+
+#[test]
 fn shallow_and_inverted_greys_span_black_to_white() {
     for (bits, photometric) in [(1, 0), (1, 1), (4, 1), (8, 0), (16, 0)] {
         let tiff = Tiff { photometric, ..Tiff::grey(bits, 1) };
@@ -190,7 +247,15 @@ fn shallow_and_inverted_greys_span_black_to_white() {
 
 #[test]
 fn pixels_that_were_not_measured_are_black_and_leave_the_contrast_alone() {
-    for (no_data, gap) in [(None, f64::NAN), (None, f64::INFINITY), (None, f32::MIN.into()), (Some("-9999"), -9999.0)] {
+    for (no_data, gap) in [
+        (None, f64::NAN),
+        (None, f64::INFINITY),
+        (None, f32::MIN.into()),
+        (Some("-777"), -777.0),
+        (Some("-9999"), -9999.0),
+        (None, -9999.0),
+        (None, -32_768.0),
+    ] {
         let tiff = Tiff { no_data, ..Tiff::grey(32, FLOAT) };
         let photo = tiff.open(Contrast::PerPhoto, |x, y, _| if y < 9 { gap } else { 500.0 + (x % 6) as f64 }).unwrap();
         assert!(photo.rgb() == picture(|x, y| [if y < 9 { 0 } else { (x % 6 * 51) as u8 }; 3]), "{gap}");

@@ -63,6 +63,16 @@ fn cvat_names_the_classes_by_colour_and_lists_the_splits() {
 }
 
 #[test]
+fn the_default_subset_of_cvat_is_kept_apart_from_the_others() {
+    for (other, has_valid) in [("ImageSets/Segmentation/Test.txt", false), ("ImageSets/Segmentation/val.txt", true)] {
+        let texts = [LABELME_NAMES, ("ImageSets/Segmentation/default.txt", "a"), (other, "b")];
+        let root = export(&["a", "b"], "", [Coding::Grey; 2], &texts);
+        assert_eq!(assert_whole(root.path(), ["nut", "bolt"]).len(), 1);
+        assert_eq!(Layout::find(root.path(), None).unwrap().valid.is_some(), has_valid);
+    }
+}
+
+#[test]
 fn without_a_file_of_names_the_classes_are_those_of_pascal_voc() {
     let root = export(&["a"], "", [Coding::Palette(&PALETTE), Coding::Colours(&PALETTE)], &[]);
     assert_eq!(

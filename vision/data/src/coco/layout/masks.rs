@@ -40,8 +40,11 @@ pub(super) fn voc(folder: &Path, folders: &[PathBuf], images: Option<&Path>) -> 
     let lists = children(&folder.join("ImageSets/Segmentation")).unwrap_or_default();
     let list = |split: Split| only(split.among(&lists)).cloned();
     let source = |list| source(labels, photos, Some(Voc { classes: classes.clone(), list }));
-    let valid = list(Split::Train).and(list(Split::Valid));
-    Ok(Some(Layout { train: source(list(Split::Train)), valid: valid.map(|list| source(Some(list))) }))
+    // CVAT lists the photos of no named subset as `default`, and those of the other splits must not join them.
+    let default = || list(Split::Valid).or(list(Split::Test)).and(named(&lists, &["default.txt"]).cloned());
+    let train = list(Split::Train).or_else(default);
+    let valid = list(Split::Valid).filter(|_| train.is_some());
+    Ok(Some(Layout { train: source(train), valid: valid.map(|list| source(Some(list))) }))
 }
 
 /// A folder of masks beside one of photos. Both may hold splits, or there may be such a pair for each split.

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use super::PHOTO_WORDS;
-use crate::coco::folder::{Split, children, holds, is_photo, mentions, name_of, only, or_current};
+use crate::coco::folder::{Split, children, has_extension, holds, is_photo, mentions, name_of, only, or_current};
 
 /// The images in such a folder often have the photos' names and sizes.
-const DERIVED_WORDS: [&str; 8] = ["mask", "label", "segmentation", "instance", "annotat", "visual", "overlay", "depth"];
+const DERIVED_WORDS: [&str; 4] = ["mask", "visual", "overlay", "depth"];
+/// Such a folder may hold masks, or the photos that were labelled.
+const LABEL_WORDS: [&str; 4] = ["label", "segmentation", "instance", "annotat"];
 
 /// The likeliest come first. With `images`, they all lie in that.
 pub(super) fn of(file: &Path, images: Option<&Path>) -> Vec<PathBuf> {
@@ -45,6 +47,11 @@ fn only_folder_of_photos(home: &Path, split: Option<Split>) -> Option<PathBuf> {
         let is_of_another_split = split.is_some() && Split::of(folder).is_some_and(|own| Some(own) != split);
         !is_photo(folder) && !is_of_another_split && !mentions(folder, &DERIVED_WORDS) && holds(folder, 1, is_photo)
     });
+    let is_plain = |folder: &PathBuf| !mentions(folder, &LABEL_WORDS);
+    match folders.iter().any(is_plain) {
+        true => folders.retain(is_plain),
+        false => folders.retain(|folder| holds(folder, 1, |path| has_extension(path, &["jpg", "jpeg"]))),
+    }
     let such = |test: &dyn Fn(&Path) -> bool| only(folders.iter().filter(|folder| test(folder)));
     let found = such(&|_| true)
         .or_else(|| such(&|folder| split.is_some() && Split::of(folder) == split))

@@ -1,11 +1,12 @@
 //! One mask file, read before it is known what its values stand for.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::image::MaskImage;
-use super::pieces::Pieces;
-use super::shade::Shade;
+use super::pairing::MaskPath;
+use super::pieces::{Piece, Pieces};
+use super::shade::{IGNORED, Shade};
 use super::smoothing::{self, Edges};
 use crate::{Error, Result};
 
@@ -18,15 +19,24 @@ pub(super) struct MaskFile {
 }
 
 impl MaskFile {
-    pub(super) fn read(path: &Path, class_mask: Option<&Path>) -> Result<Self> {
+    /// A literal reading keeps every value of a PNG file.
+    pub(super) fn read(MaskPath { path, class_mask, .. }: &MaskPath, is_literal: bool) -> Result<Self> {
         let refuse = |cause: String| Error::Annotations { path: path.into(), cause };
-        let image = MaskImage::read(path)?;
+        let image = MaskImage::read(path, is_literal)?;
         let exact = || Pieces::find(image.size, |x, y| image.value(x, y)).map_err(refuse);
         let pieces = (!image.is_jpeg).then(exact).transpose()?;
-        let edges = pieces.as_ref().map_or_else(|| smoothing::of_jpeg(&image), |all| smoothing::of_png(&image, all));
+        let edges = match &pieces {
+            Some(_) if is_literal => Edges::Sharp,
+            Some(pieces) => smoothing::of_png(&image, pieces),
+            None => smoothing::of_jpeg(&image),
+        };
         let (pieces, mut shades) = match edges {
             Edges::Sharp => {
-                let pieces = pieces.map_or_else(exact, Ok)?;
+                let mut pieces = pieces.map_or_else(exact, Ok)?;
+                if !is_literal && image.shade(IGNORED) == Shade::Number(IGNORED) && has_void_rims(&pieces) {
+                    let value = |x, y| Some(image.value(x, y)).filter(|&value| value != IGNORED).unwrap_or(0);
+                    pieces = Pieces::find(image.size, value).map_err(refuse)?;
+                }
                 let shades = pieces.by_value().keys().map(|&value| (value, image.shade(value))).collect();
                 (pieces, shades)
             }
@@ -42,7 +52,7 @@ impl MaskFile {
             }
         };
         if let Some(class_mask) = class_mask {
-            let classes = MaskImage::read(class_mask)?;
+            let classes = MaskImage::read(class_mask, is_literal)?;
             if classes.size != image.size {
                 let ([width, height], [wide, high]) = (image.size, classes.size);
                 return Err(refuse(format!("it is {width}x{height}, but {} is {wide}x{high}", class_mask.display())));
@@ -51,6 +61,18 @@ impl MaskFile {
         }
         Ok(Self { path: path.into(), pieces, shades, was_smoothed: matches!(edges, Edges::Smoothed(_)) })
     }
+}
+
+/// A Pascal VOC mask that was saved again as grey has lost the colour of its void, but that still rims its small values.
+fn has_void_rims(pieces: &Pieces) -> bool {
+    let mut values = pieces.by_value();
+    let Some(rims) = values.remove(&IGNORED) else { return false };
+    let is_rimmed = |own: &&Vec<&Piece>| {
+        own.iter().max_by_key(|piece| piece.pixels).is_some_and(|piece| rims.iter().any(|rim| rim.spans(piece)))
+    };
+    pieces.has_background()
+        && values.keys().all(|&value| value < IGNORED / 4)
+        && values.values().filter(is_rimmed).count() * 2 > values.len()
 }
 
 fn commonest_under(pieces: &Pieces, classes: &MaskImage) -> BTreeMap<u64, Shade> {

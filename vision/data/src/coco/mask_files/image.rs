@@ -6,7 +6,7 @@ use std::path::Path;
 use image::metadata::Orientation;
 use png::{ColorType, Transformations};
 
-use super::shade::{BLACK, Colour, Shade, VOID};
+use super::shade::{BLACK, Colour, PLOTTED_ZERO, Shade, VOID};
 use crate::photo::{self, PhotoFile, check_size};
 use crate::{Contrast, Error, Result, file};
 
@@ -17,6 +17,7 @@ const FIRST_INDEX: u64 = 256;
 pub(super) struct MaskImage {
     pub(super) size: [usize; 2],
     pub(super) is_jpeg: bool,
+    is_literal: bool,
     bytes: Vec<u8>,
     row_bytes: usize,
     sample_bits: usize,
@@ -33,16 +34,18 @@ enum Kind {
 }
 
 impl MaskImage {
-    pub(super) fn read(path: &Path) -> Result<Self> {
+    /// In a literal reading no colour of a PNG file is taken for the background, except the void of a palette.
+    pub(super) fn read(path: &Path, is_literal: bool) -> Result<Self> {
         let bytes = file::read(path, photo::MAX_FILE_BYTES)?;
         if !bytes.starts_with(photo::JPEG_START) {
-            return Self::of_png(&bytes).map_err(|cause| Error::Annotations { path: path.into(), cause });
+            return Self::of_png(&bytes, is_literal).map_err(|cause| Error::Annotations { path: path.into(), cause });
         }
         let photo = PhotoFile::open(path)?.decode(Orientation::NoTransforms, Contrast::default())?;
         let (size, bytes, kind) = (photo.size(), photo.into_rgb(), Kind::Rgb);
         Ok(Self {
             size,
             is_jpeg: true,
+            is_literal,
             bytes,
             row_bytes: size[0] * 3,
             sample_bits: 8,
@@ -52,7 +55,7 @@ impl MaskImage {
         })
     }
 
-    fn of_png(file: &[u8]) -> Result<Self, String> {
+    fn of_png(file: &[u8], is_literal: bool) -> Result<Self, String> {
         let unreadable = |cause: png::DecodingError| format!("not a readable PNG or JPEG ({cause})");
         let mut decoder = png::Decoder::new(Cursor::new(file));
         decoder.set_transformations(Transformations::IDENTITY);
@@ -69,6 +72,7 @@ impl MaskImage {
         let mut image = Self {
             size,
             is_jpeg: false,
+            is_literal,
             bytes,
             row_bytes: frame.line_size,
             sample_bits,
@@ -91,8 +95,8 @@ impl MaskImage {
         let mut colours: Vec<_> = used.iter().map(|&index| palette.get(index)).collect();
         colours.sort();
         let are_distinct = colours.windows(2).all(|pair| pair[0] != pair[1]);
-        let is_clear = |index: usize| alphas.get(index) == Some(&0);
-        let is_black = |index: usize| are_distinct && palette.get(index) == Some(&BLACK);
+        let is_clear = |index: usize| !self.is_literal && alphas.get(index) == Some(&0);
+        let is_black = |index: usize| !self.is_literal && are_distinct && palette.get(index) == Some(&BLACK);
         let first_such = |test: &dyn Fn(usize) -> bool| [0].iter().chain(&used).copied().find(|&index| test(index));
         let background = first_such(&is_clear).or(first_such(&is_black)).unwrap_or(0);
         let value = |index: usize| match index {
@@ -118,10 +122,12 @@ impl MaskImage {
     pub(super) fn value(&self, x: usize, y: usize) -> u64 {
         let stored = self.stored(x, y);
         let value = stored >> self.alpha_bits;
+        let [.., red, green, blue] = value.to_be_bytes();
         match &self.kind {
             Kind::Indexed(values, _) => values[stored as usize],
             _ if self.alpha_bits > 0 && stored.trailing_zeros() as usize >= self.alpha_bits => 0,
-            Kind::Rgb if self.sample_bits == 8 && value.to_be_bytes()[5..] == VOID => 0,
+            _ if self.is_literal => value,
+            Kind::Rgb if self.sample_bits == 8 && matches!([red, green, blue], VOID | PLOTTED_ZERO) => 0,
             _ => value,
         }
     }

@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::shade::{BLACK, Colour, Shade, voc_index};
+use super::shade::{BLACK, Colour, IGNORED, Shade, voc_index};
 use crate::coco::folder::{Split, children, named};
 use crate::{Result, file};
 
 const FILE_NAMES: [&str; 3] = ["labelmap.txt", "class_names.txt", "classes.txt"];
 const BACKGROUND_NAMES: [&str; 4] = ["background", "bg", "unlabeled", "unlabelled"];
-/// Pascal VOC's number for pixels that are not to be judged.
-const IGNORED: u64 = 255;
 const VOC_NAMES: &str = "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse \
     motorbike person pottedplant sheep sofa train tvmonitor";
 

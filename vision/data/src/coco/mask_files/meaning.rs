@@ -12,6 +12,11 @@ const MOST_PIECES: usize = 4;
 /// More values than this, with each in one piece, are taken for ids.
 const FEW_VALUES: usize = 32;
 const MOST_FILLING_CLASSES: usize = 3;
+/// In a mask of more pieces, the search for what covers an object would grow with their square.
+const MOST_COVERS: usize = 256;
+
+/// A file, and what it shows.
+pub(super) type Sign<'a> = (&'a MaskFile, String);
 
 fn shades(files: &[&MaskFile]) -> BTreeSet<Shade> {
     files.iter().flat_map(|file| file.shades.values()).map(|shade| shade.canonical()).collect()
@@ -30,48 +35,133 @@ pub(super) fn white_is_an_id(files: &[&MaskFile]) -> bool {
 }
 
 /// A sign that the values are classes and not ids, with a file that shows it.
-pub(super) fn sign_of_classes<'a>(files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
-    let files: Vec<_> = files.iter().copied().filter(|file| !file.shades.is_empty()).collect();
+pub(super) fn sign_of_classes<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
+    let files = with_objects(files);
     scattered(&files).or_else(|| recurring(&files)).or_else(|| without_background(&files))
 }
 
-/// An object's pieces lie close together, and a class's all over the photo.
-fn scattered<'a>(files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
-    let white_is_an_id = white_is_an_id(files);
-    let mut values = Vec::new();
-    for &file in files {
-        let judged = file.pieces.by_value().into_iter();
-        let judged = judged.filter(|(value, _)| white_is_an_id || !file.shades[value].is_white());
-        values.extend(judged.map(|(value, pieces)| (file, file.shades[&value], places(pieces))));
-    }
-    let scattered = values.iter().filter(|(.., places)| *places > 1).count();
-    let strays: usize = values.iter().map(|(.., places)| places.min(&MOST_PIECES) - 1).sum();
-    // A large set shows it by a smaller share.
-    let is_usual = (scattered >= 2 && strays * 2 > values.len()) || (scattered >= 6 && strays * 4 > values.len());
-    let &(file, shade, places) = values.iter().rev().max_by_key(|(.., places)| places).filter(|_| is_usual)?;
-    Some((file, format!("its value {shade} lies in {places} separate places")))
+/// What classes would explain as well as ids do, where the masks show too little to tell.
+pub(super) fn hint_of_classes<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
+    let files = with_objects(files);
+    let values = spreads(&files);
+    let apart = values.iter().filter(|value| value.places > 1).count();
+    // Among many whole objects, a few that lie apart are just cut through.
+    let spread = values.iter().find(|value| value.places > 1 && apart * 10 >= values.len()).map(Spread::sign);
+    spread.or_else(|| {
+        let skipping = skipping(&files);
+        let file = *skipping.first().filter(|_| skipping.len() * 4 >= files.len())?;
+        Some((file, "it skips a value that other masks have".into()))
+    })
 }
 
-/// In how many places the pieces of one value lie, leaving crumbs aside.
-fn places(mut pieces: Vec<&Piece>) -> usize {
-    pieces.sort_by_key(|piece| Reverse(piece.pixels));
-    let largest = pieces[0].pixels;
-    pieces.retain(|piece| piece.pixels * 20 >= largest);
+/// A file that shows that the one value of two-valued masks lies all round, as a background does.
+pub(super) fn hint_of_inversion<'a>(files: &[&'a MaskFile]) -> Option<&'a MaskFile> {
+    let files = with_objects(files);
+    let is_inverted = |file: &&MaskFile| {
+        let [width, height] = file.pieces.size;
+        let fills = |piece: &Piece| piece.bbox.map(usize::from) == [0, 0, width, height];
+        file.pieces.all().iter().any(|piece| fills(piece) && piece.pixels * 2 > width * height)
+    };
+    let inverted: Vec<_> = files.iter().copied().filter(is_inverted).collect();
+    inverted.first().copied().filter(|_| inverted.len() * 2 > files.len())
+}
+
+fn with_objects<'a>(files: &[&'a MaskFile]) -> Vec<&'a MaskFile> {
+    files.iter().copied().filter(|file| !file.shades.is_empty()).collect()
+}
+
+/// How one value lies in one file.
+struct Spread<'a> {
+    file: &'a MaskFile,
+    shade: Shade,
+    /// Without crumbs.
+    pieces: usize,
+    places: usize,
+}
+
+impl<'a> Spread<'a> {
+    fn sign(&self) -> Sign<'a> {
+        (self.file, format!("its value {} lies in {} separate pieces", self.shade, self.pieces))
+    }
+}
+
+fn spreads<'a>(files: &[&'a MaskFile]) -> Vec<Spread<'a>> {
+    // Among masks of ids, one that is black and white is two-valued.
+    let judges_white = white_is_an_id(files) || files.iter().all(|file| file.shades.len() == 1);
+    let mut spreads = Vec::new();
+    for &file in files {
+        for (value, mut pieces) in file.pieces.by_value() {
+            let shade = file.shades[&value];
+            if judges_white || !shade.is_white() {
+                pieces.sort_by_key(|piece| Reverse(piece.pixels));
+                let largest = pieces[0].pixels;
+                pieces.retain(|piece| piece.pixels * 20 >= largest);
+                spreads.push(Spread { file, shade, pieces: pieces.len(), places: places(&pieces, file.pieces.all()) });
+            }
+        }
+    }
+    spreads
+}
+
+/// In how many places the pieces of one value lie. The largest comes first.
+fn places(pieces: &[&Piece], all: &[Piece]) -> usize {
     if pieces.len() > MOST_PIECES {
         return pieces.len();
     }
-    let is_near = |one: &Piece, other: &Piece| {
-        let gap = |axis: usize| {
-            one.bbox[axis].max(other.bbox[axis]).saturating_sub(one.bbox[axis + 2].min(other.bbox[axis + 2]))
-        };
-        usize::from(gap(0).max(gap(1))) * 2 <= largest.isqrt()
+    let covers = if all.len() <= MOST_COVERS { all } else { &[] };
+    let are_linked = |one: &Piece, other: &Piece| {
+        let cuts = |cover: &Piece, own: &Piece| cover.value != own.value && cover.gap(own) == 0 && !cover.spans(own);
+        one.gap(other) * 2 <= pieces[0].pixels.isqrt()
+            || covers.iter().any(|cover| cuts(cover, one) && cuts(cover, other))
     };
-    let links = (0..pieces.len()).map(|at| pieces[..at].iter().filter(|other| is_near(pieces[at], other)).count());
-    pieces.len().saturating_sub(links.sum()).max(1)
+    let mut places = Vec::<Vec<&Piece>>::new();
+    for &piece in pieces {
+        let linked = places.extract_if(.., |place| place.iter().any(|other| are_linked(piece, other)));
+        let joined = linked.flatten().chain([piece]).collect();
+        places.push(joined);
+    }
+    places.len()
+}
+
+/// An object's pieces lie close together or beside what covers it, and a class's all over the photo.
+fn scattered<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
+    let values = spreads(files);
+    let count = |test: fn(&Spread) -> bool| values.iter().filter(|value| test(value)).count();
+    let (all, apart) = (values.len(), count(|value| value.places > 1));
+    let strays: usize = values.iter().map(|value| value.places.min(MOST_PIECES) - 1).sum();
+    let counts_up = |file: &&MaskFile| shades(&[file]).into_iter().zip(1..).all(|(own, at)| own == Shade::Number(at));
+    // A smaller share shows it in a large set, and where the values do not look like ids either.
+    let is_usual = (apart >= 2 && strays * 2 > all)
+        || (apart >= 6 && strays * 4 > all)
+        || (apart >= 2 && strays * 2 >= all && do_recur(files) && !files.iter().all(counts_up))
+        || (apart >= 1 && strays * 4 > all && skipping(files).len() * 4 > files.len())
+        || (all >= 4 && count(|value| value.pieces > 2) * 4 > all * 3);
+    values.iter().rev().max_by_key(|value| (value.places, value.pieces)).filter(|_| is_usual).map(Spread::sign)
+}
+
+/// Whether a few values come again and again.
+fn do_recur(files: &[&MaskFile]) -> bool {
+    let (distinct, uses) = (shades(files).len(), files.iter().map(|file| file.shades.len()).sum::<usize>());
+    distinct <= FEW_VALUES && uses * 2 >= distinct * 3
+}
+
+/// The files whose recurring values are not those that would be dealt out first.
+fn skipping<'a>(files: &[&'a MaskFile]) -> Vec<&'a MaskFile> {
+    if !do_recur(files) {
+        return Vec::new();
+    }
+    let own: Vec<_> = files.iter().map(|file| shades(&[file])).collect();
+    let mut order = Vec::from_iter(shades(files));
+    // Only small numbers show their order. Of other ids, the first is in the most files.
+    if order.iter().any(|&shade| shade > Shade::Number(FEW_VALUES as u64)) {
+        order.sort_by_cached_key(|shade| Reverse(own.iter().filter(|own| own.contains(shade)).count()));
+    }
+    let skips = |own: &BTreeSet<Shade>| order[..own.len()].iter().any(|shade| !own.contains(shade));
+    files.iter().zip(&own).filter(|(_, own)| skips(own)).map(|(&file, _)| file).collect()
 }
 
 /// Ids are dealt out in order, so files with as many objects have the same ones. Classes come in any selection.
-fn recurring<'a>(files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
+fn recurring<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
     let (distinct, uses) = (shades(files).len(), files.iter().map(|file| file.shades.len()).sum::<usize>());
     // Among many ids, some are likely to have been deleted or covered.
     if distinct > FEW_VALUES || uses < distinct * 3 || uses > files.len() * 4 {
@@ -88,10 +178,10 @@ fn recurring<'a>(files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
         unusual.extend(selections.into_iter().skip(1).flatten());
     }
     let sign = format!("it has its own selection of the {distinct} values that recur in the set");
-    (unusual.len() * 4 >= files.len()).then_some((*unusual.first()?, sign))
+    (unusual.len() > 1 && unusual.len() * 4 >= files.len()).then_some((*unusual.first()?, sign))
 }
 
-fn without_background<'a>(files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
+fn without_background<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
     let filled: Vec<_> = files.iter().filter(|file| !file.pieces.has_background()).collect();
     // Ids fill a photo too, in a tissue or among grains, but they are many.
     let is_usual = filled.len() * 2 > files.len() && shades(files).len() <= MOST_FILLING_CLASSES;

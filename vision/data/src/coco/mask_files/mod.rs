@@ -15,12 +15,12 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::Problem;
 use super::folder::{children, name_of};
 use super::json::Image;
 use super::layout::Voc;
 use super::listing::{Listed, Listing, ONLY_CLASS, Placed};
 use super::scalar::{Id, Number};
+use super::{CheckOptions, Problem};
 use crate::Result;
 use file::MaskFile;
 use legend::{Class, Legend};
@@ -35,15 +35,16 @@ impl Listing {
         photos: &Path,
         masks: &Path,
         voc: Option<&Voc>,
-        as_classes: bool,
+        options: &CheckOptions,
         progress: impl Fn(usize) + Sync,
     ) -> Result<Self> {
+        let (as_classes, is_literal) = (options.masks_as_classes, options.literal_labels);
         let mut folders = if voc.is_some() { Vec::new() } else { children(masks)? };
         folders.retain(|path| path.is_dir());
         folders.push(masks.into());
         let mut problems = Vec::new();
         let paired = pairing::pair(photos, &folders, voc, &mut problems)?;
-        let read = |mask: &MaskPath| Ok((mask.folder, MaskFile::read(&mask.path, mask.class_mask.as_deref())?));
+        let read = |mask: &MaskPath| Ok((mask.folder, MaskFile::read(mask, is_literal)?));
         let read_all = |one: &Paired| one.masks.iter().map(read).collect::<Vec<Result<_>>>();
         let files: Vec<_> = paired.par_iter().map(read_all).inspect(|_| progress(paired.len())).collect();
 
@@ -51,12 +52,14 @@ impl Listing {
         files.iter().flatten().flatten().for_each(|(folder, file)| by_folder[*folder].push(file));
         let mut readings = Vec::new();
         for ((rank, folder), files) in (0..).zip(&folders).zip(&by_folder) {
-            let class = |name| Class { rank: Shade::Number(rank), name };
+            let name = if folder == masks { ONLY_CLASS.into() } else { name_of(folder) };
+            let class = Class { rank: Shade::Number(rank), name };
             readings.push(match voc {
                 Some(voc) => Reading::of_voc(voc, masks, files, as_classes, &mut problems)?,
-                None if folder != masks => Some(Reading::of_one_class(class(name_of(folder)), files, as_classes)),
+                None if is_literal => Some(Reading::of_values(class)),
+                None if folder != masks => Some(Reading::of_one_class(class, files, as_classes, &mut problems)),
                 None if as_classes => Some(Reading::of_classes(Legend::near(masks)?.unwrap_or_default())),
-                None => Reading::unless_classes(class(ONLY_CLASS.into()), masks, files, &mut problems),
+                None => Reading::unless_classes(class, masks, files, &mut problems),
             });
         }
 

@@ -22,13 +22,28 @@ struct Run {
 }
 
 pub(super) struct Piece {
-    value: u64,
+    pub(super) value: u64,
     pub(super) pixels: usize,
     pub(super) runs: usize,
     /// The squares of 2 by 2 pixels in it, of which a line has none.
     pub(super) squares: usize,
     /// `[x1, y1, x2, y2]`.
     pub(super) bbox: [u16; 4],
+}
+
+impl Piece {
+    /// Whether its box holds the other's.
+    pub(super) fn spans(&self, other: &Self) -> bool {
+        (0..2).all(|axis| self.bbox[axis] <= other.bbox[axis] && other.bbox[axis + 2] <= self.bbox[axis + 2])
+    }
+
+    /// The pixels between their boxes.
+    pub(super) fn gap(&self, other: &Self) -> usize {
+        let along = |axis: usize| {
+            self.bbox[axis].max(other.bbox[axis]).saturating_sub(self.bbox[axis + 2].min(other.bbox[axis + 2]))
+        };
+        along(0).max(along(1)).into()
+    }
 }
 
 impl Pieces {
@@ -81,6 +96,10 @@ impl Pieces {
             }
         }
         Ok(Self { size, runs, pieces })
+    }
+
+    pub(super) fn all(&self) -> &[Piece] {
+        &self.pieces
     }
 
     pub(super) fn by_value(&self) -> BTreeMap<u64, Vec<&Piece>> {

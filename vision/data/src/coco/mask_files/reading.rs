@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::file::MaskFile;
 use super::legend::{Class, Legend};
-use super::meaning;
+use super::meaning::{self, Sign};
 use crate::Result;
 use crate::coco::Problem;
 use crate::coco::folder::{Split, mentions};
@@ -15,6 +15,7 @@ use crate::coco::scalar::{Id, Number};
 
 /// A folder with one of these in its name holds ids, whatever they look like.
 const ID_WORDS: [&str; 2] = ["instance", "segmentationobject"];
+const CLASS_WORDS: [&str; 2] = ["semantic", "class"];
 
 pub(super) type Classed = (Class, Annotation);
 
@@ -36,8 +37,23 @@ enum Classes {
 }
 
 impl Reading {
-    pub(super) fn of_one_class(class: Class, files: &[&MaskFile], each_piece: bool) -> Self {
-        let objects = match each_piece || meaning::are_two_valued(files) {
+    pub(super) fn of_values(class: Class) -> Self {
+        Self { objects: Objects::Values, classes: Classes::One(class) }
+    }
+
+    pub(super) fn of_one_class(
+        class: Class,
+        files: &[&MaskFile],
+        each_piece: bool,
+        problems: &mut Vec<Problem>,
+    ) -> Self {
+        let are_two_valued = meaning::are_two_valued(files);
+        if are_two_valued && let Some(file) = meaning::hint_of_inversion(files) {
+            let cause =
+                "one object fills it to all four edges, as in most masks; if the objects are black, invert them";
+            problems.push(Problem::warning(file.path.display(), cause, "black is the background"));
+        }
+        let objects = match each_piece || are_two_valued {
             true => Objects::Pieces,
             false if meaning::white_is_an_id(files) => Objects::Values,
             false => Objects::ValuesButWhite,
@@ -52,11 +68,18 @@ impl Reading {
         files: &[&MaskFile],
         problems: &mut Vec<Problem>,
     ) -> Option<Self> {
-        let Some((file, sign)) = sign_of_classes(masks, files) else {
-            return Some(Self::of_one_class(class, files, false));
-        };
-        problems.push(refusal_of_classes(file, &sign, ". If they do hold ids, name their folder `instances`"));
-        None
+        if !is_named(masks, &ID_WORDS) && !meaning::are_two_valued(files) {
+            let otherwise = ". If they do hold ids, name their folder `instances`";
+            if let Some((file, sign)) = sign_of_classes(masks, files) {
+                problems.push(refusal_of_classes(file, &sign, otherwise));
+                return None;
+            }
+            if let Some((file, hint)) = meaning::hint_of_classes(files) {
+                let cause = format!("{hint}, so the masks may hold classes: if so, give --masks-as-classes{otherwise}");
+                problems.push(Problem::warning(file.path.display(), cause, "each value is one object"));
+            }
+        }
+        Some(Self::of_one_class(class, files, false, problems))
     }
 
     pub(super) fn of_classes(legend: Legend) -> Self {
@@ -115,13 +138,17 @@ impl Reading {
     }
 }
 
-fn sign_of_classes<'a>(masks: &Path, files: &[&'a MaskFile]) -> Option<(&'a MaskFile, String)> {
+fn is_named(masks: &Path, words: &[&str]) -> bool {
     let above_split = masks.parent().filter(|_| Split::of(masks).is_some());
-    let is_named_for_ids = [masks].into_iter().chain(above_split).any(|folder| mentions(folder, &ID_WORDS));
-    if is_named_for_ids || meaning::are_two_valued(files) {
-        return None;
-    }
-    meaning::sign_of_classes(files).or_else(|| {
+    [masks].into_iter().chain(above_split).any(|folder| mentions(folder, words))
+}
+
+fn sign_of_classes<'a>(masks: &Path, files: &[&'a MaskFile]) -> Option<Sign<'a>> {
+    let by_name = || {
+        let file = files.iter().find(|file| !file.shades.is_empty()).filter(|_| is_named(masks, &CLASS_WORDS))?;
+        Some((*file, "its folder is named for classes".into()))
+    };
+    meaning::sign_of_classes(files).or_else(by_name).or_else(|| {
         let legend = Legend::near(masks).ok()??;
         let names_all = files.iter().flat_map(|file| file.shades.values()).all(|&shade| legend.class(shade).is_ok());
         let file = files.iter().find(|file| names_all && !file.shades.is_empty())?;

@@ -7,6 +7,10 @@ pub(super) type Colour = [u8; 3];
 pub(super) const BLACK: Colour = [0; 3];
 /// The colour of index 255 in Pascal VOC's palette, which marks the borders that belong to no object.
 pub(super) const VOID: Colour = [224, 224, 192];
+/// Pascal VOC's number for pixels that are not to be judged.
+pub(super) const IGNORED: u64 = 255;
+/// The colour in which Matplotlib's `imsave` writes an array's zeros.
+pub(super) const PLOTTED_ZERO: Colour = [68, 1, 84];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Shade {
