@@ -75,7 +75,12 @@ fn try_once(request: &Request<'_>, name: &str, folder: &Path, draft: &mut Option
             return Err(Kind::Passing(None).because("the rest of the file does not match its start"));
         }
     };
+    let total = header(&response, "content-range").and_then(|range| range.rsplit_once('/')?.1.parse::<u64>().ok());
     draft.append(response.into_body(), folder)?;
+    // A server may answer with only a part of the rest.
+    if let Some(total) = total.filter(|&total| total != draft.length) {
+        return Err(Kind::Passing(None).because(format!("{} of {total} bytes came", draft.length)));
+    }
     file::check(draft.file.as_file_mut(), name, draft.length)
 }
 

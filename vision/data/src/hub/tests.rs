@@ -198,6 +198,14 @@ fn a_download_resumes_for_as_long_as_it_gets_further() {
 }
 
 #[test]
+fn a_file_of_any_kind_is_whole_only_at_its_stated_length() {
+    let piece = |range: &str, bytes| reply(206, &[&commit(), &format!("content-range: bytes {range}/6")], bytes);
+    let replies = vec![reply(200, &[&commit(), "content-length: 6"], b"ab"), piece("2-3", b"cd"), piece("4-5", b"ef")];
+    let (hub, home) = (Mock::new(replies), tempdir().unwrap());
+    assert_eq!(fs::read(hub.fetch_file("lab/net", "merges.txt", &home, &[]).unwrap()).unwrap(), b"abcdef");
+}
+
+#[test]
 fn a_rest_that_does_not_follow_is_never_appended() {
     let (whole, end) = (reply(200, &[&commit()], &weights()), weights().len());
     assert_eq!(starts_of_a_download(vec![cut_after(10), whole.clone()]), [0, 10]);
