@@ -22,7 +22,7 @@ fn main() -> Result<()> {
         compare(&device, 1, 320, DType::F32, "416MiB".parse()?)?;
         device = Device::dry();
     }
-    let dtype = if device.has_bf16() { DType::BF16 } else { DType::F16 };
+    let dtype = if device.kind() == DeviceKind::Cuda { device.preferred_dtype() } else { DType::BF16 };
     let chart = compare(&device, 36, 800, dtype, "5GiB".parse()?)?;
     fs::write(CHART, chart).map_err(|cause| Error::file(CHART, cause))?;
     println!("wrote {CHART}");

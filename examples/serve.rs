@@ -53,7 +53,7 @@ struct Server {
 impl Server {
     /// With no least score, even random weights fill the detections, so the mask head has all its work to do.
     fn new(backbone: Backbone, size: usize, seed: u64, device: &Device) -> Result<Self> {
-        let dtype = if device.has_bf16() { DType::BF16 } else { DType::F16 };
+        let dtype = if device.kind() == DeviceKind::Cuda { device.preferred_dtype() } else { DType::BF16 };
         let options = MaskRcnnOptions::new(90).backbone(backbone).size(size).dtype(dtype).min_score(0.0);
         let mut init = Init::new(device, seed);
         let model = MaskRcnn::new(options.most_detections(DETECTIONS), &mut init);

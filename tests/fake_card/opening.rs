@@ -87,3 +87,19 @@ fn the_preferred_dtype_needs_tensor_cores() {
         machine.run(|| assert_eq!(Device::best().unwrap().preferred_dtype(), dtype));
     }
 }
+
+#[test]
+fn cublaslt_is_that_of_cudnns_cuda() {
+    let mixed = |name| {
+        let machine = FakeCuda::default().with("DRIVER", 13000).with("NAME", name);
+        machine.install(13, "lib", &["libcudnn.so.9", "libcudnn_graph.so.9"]);
+        machine
+    };
+    mixed("without").run(|| assert_unavailable(&["cuDNN needs the one for CUDA 13", "nvidia-cublas==13"]));
+    let both = mixed("with");
+    both.install(13, ".local/share/ebbtide/lib/python3.12/site-packages/nvidia/cu13/lib", &["libcublasLt.so.13"]);
+    both.run(|| {
+        assert_eq!(CudaSetup::find().libraries[1].version.as_deref(), Ok("13.0.0"));
+        Device::best().unwrap();
+    });
+}

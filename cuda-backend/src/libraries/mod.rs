@@ -11,6 +11,7 @@ mod setup;
 
 use std::{
     path::{Path, PathBuf},
+    slice,
     sync::LazyLock,
 };
 
@@ -106,6 +107,9 @@ impl Library {
             Some(old) if self == Self::Cudnn && loaded.version[..] >= FIRST_CUDNN_FROM_TURING_ON[..] => {
                 format!("is version 9.11 or later, which {}", dropped(old))
             }
+            _ if self == Self::CublasLt && !suitable_cudas().contains(&cuda) => {
+                format!("is for CUDA {cuda}, and cuDNN needs the one for CUDA {}", suitable_cudas()[0])
+            }
             _ => return Ok(loaded),
         };
         Err(loaded.unfit(&why))
@@ -134,9 +138,13 @@ fn open_for_cuda(stem: &str) -> Result<load::Opened, Fault> {
 }
 
 /// The CUDA versions that the driver and every card can run. Without a driver, kernels can be compiled by any.
+///
+/// A cuDNN for one of them settles it. cuDNN asks for the cuBLASLt of its own CUDA by name, and aborts without it.
 fn suitable_cudas() -> &'static [usize] {
     let is_old = driver().is_ok_and(|version| version < 13000) || has_old_card();
-    &CUDA_MAJORS[usize::from(is_old)..]
+    let runnable = &CUDA_MAJORS[usize::from(is_old)..];
+    let of_cudnn = Library::Cudnn.loaded().ok().and_then(|cudnn| runnable.iter().find(|&&cuda| cuda == cudnn.cuda));
+    of_cudnn.map_or(runnable, slice::from_ref)
 }
 
 fn has_old_card() -> bool {

@@ -19,6 +19,8 @@ const LEFT_TO_DRIVER: usize = 256 << 20;
 const KERNELS_TO_COME: usize = 64 << 20;
 /// How long a refusal of memory that counts as free is believed. Each new one costs a wait for the card.
 const REFUSAL_LASTS: Duration = Duration::from_secs(60);
+/// Another thread can make the stream busy again between a wait and the next try.
+const MAX_TRIES: usize = 16;
 
 pub(crate) struct AddressRange {
     base: u64,
@@ -41,11 +43,19 @@ fn properties(location: sys::CUmemLocation) -> sys::CUmemAllocationProp {
     }
 }
 
-/// Whether the call found the memory that it needed.
-fn fitted(status: sys::CUresult, call: &str) -> Result<bool> {
+/// What came of a call that needs memory.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Done,
+    Full,
+    NotReady,
+}
+
+fn outcome(status: sys::CUresult, call: &str) -> Result<Outcome> {
     match status {
-        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY | sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        _ => status.during(call).map(|()| true),
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(Outcome::Full),
+        sys::CUresult::CUDA_ERROR_NOT_READY => Ok(Outcome::NotReady),
+        _ => status.during(call).map(|()| Outcome::Done),
     }
 }
 
@@ -87,17 +97,20 @@ impl AddressRange {
     /// False if the card has no memory for the chunk.
     ///
     /// Under WSL2 the driver is "not ready" both while the card is busy, and when Windows will not make resident what
-    /// the driver counts as free. Only a refusal on an idle stream means that the card is full.
+    /// the driver counts as free. Only refusals that outlast waits for the stream mean that the card is full.
     pub fn map(&self, address: u64, bytes: usize, stream: &Stream) -> Result<bool> {
         let (free, _) = result::mem_get_info().during("cuMemGetInfo")?;
         if free < bytes + self.refused().max(LEFT_TO_DRIVER) {
             return Ok(false);
         }
-        let is_mapped = self.try_map(address, bytes)? || stream.wait().and_then(|()| self.try_map(address, bytes))?;
-        if !is_mapped {
-            *self.refusal.lock() = Some((Instant::now(), free));
+        for _ in 0..MAX_TRIES {
+            match self.try_map(address, bytes)? {
+                Outcome::NotReady => stream.wait()?,
+                outcome => return Ok(outcome == Outcome::Done),
+            }
         }
-        Ok(is_mapped)
+        *self.refusal.lock() = Some((Instant::now(), free));
+        Ok(false)
     }
 
     /// The bytes that count as free, and cannot be had.
@@ -105,11 +118,12 @@ impl AddressRange {
         self.refusal.lock().filter(|(when, _)| when.elapsed() < REFUSAL_LASTS).map_or(0, |(_, free)| free)
     }
 
-    fn try_map(&self, address: u64, bytes: usize) -> Result<bool> {
+    fn try_map(&self, address: u64, bytes: usize) -> Result<Outcome> {
         let mut memory = 0;
         // SAFETY: both pointers are to live values.
-        if !fitted(unsafe { sys::cuMemCreate(&mut memory, bytes, &properties(self.location), 0) }, "cuMemCreate")? {
-            return Ok(false);
+        let created = unsafe { sys::cuMemCreate(&mut memory, bytes, &properties(self.location), 0) };
+        if let refused @ (Outcome::Full | Outcome::NotReady) = outcome(created, "cuMemCreate")? {
+            return Ok(refused);
         }
         // SAFETY: the driver refuses addresses that are not reserved or are mapped already. A mapping keeps its memory
         // alive, so the handle can go at once, and unmapping then frees it.
@@ -118,14 +132,14 @@ impl AddressRange {
             sys::cuMemRelease(memory);
             mapped
         };
-        if !fitted(mapped, "cuMemMap")? {
-            return Ok(false);
+        if let refused @ (Outcome::Full | Outcome::NotReady) = outcome(mapped, "cuMemMap")? {
+            return Ok(refused);
         }
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: self.location, flags };
         // SAFETY: the chunk was just mapped, and there is one description.
-        let usable = fitted(unsafe { sys::cuMemSetAccess(address, bytes, &access, 1) }, "cuMemSetAccess");
-        if matches!(usable, Ok(true)) {
+        let usable = outcome(unsafe { sys::cuMemSetAccess(address, bytes, &access, 1) }, "cuMemSetAccess");
+        if matches!(usable, Ok(Outcome::Done)) {
             self.chunks.lock().push((address, bytes));
         } else {
             // SAFETY: nothing has used the chunk.
