@@ -64,7 +64,8 @@ pub struct Predict {
     /// Where to run
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
-    /// The precision of the activations [default: bf16 on a GPU, or f16 without it; f32 on the CPU]
+    /// The precision of the activations [default: bf16 on a GPU, or f16 without it; f32 on the CPU or
+    /// without tensor cores]
     #[arg(long)]
     dtype: Option<Precision>,
     /// End with the result as one line of JSON
@@ -104,14 +105,15 @@ impl Predict {
             options.dtype(dtype.into()).min_score(self.min_score)
         })
         .map_err(memory::advise_on_detecting)?;
-        let mut folder = PredictionFolder::create(&self.out, self.overwrite, self.classes(&opened)?, self.drawings)?;
+        let mut folder =
+            PredictionFolder::create(&self.out, self.overwrite, &photos, self.classes(&opened)?, self.drawings)?;
 
         let (mut report, started) = (Report { device: device.name(), ..Report::default() }, Instant::now());
         let progress = Progress::new("photo", photos.len());
-        for Listed { path, name } in &photos {
+        for (listed, Listed { path, .. }) in photos.iter().enumerate() {
             match self.detect(&mut opened, &device, path) {
                 Ok((photo, detections)) => {
-                    report.drawn += folder.add(name, photo, &detections)?;
+                    report.drawn += folder.add(listed, photo, &detections)?;
                     report.detections += detections.len();
                     report.photos += 1;
                 }

@@ -1,6 +1,7 @@
 //! Where `predict` leaves its results.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -17,7 +18,7 @@ use ebbtide::{
 };
 use serde_json::{Value, json};
 
-use crate::{folder_lock, predict_photos::Listed, whole_file};
+use crate::{folder_lock, output::tell, predict_photos::Listed, whole_file};
 
 const OVERLAYS: &str = "overlays";
 const MASKS: &str = "masks";
@@ -26,6 +27,8 @@ const INDEX: &str = "photos.json";
 /// Of the folder as a whole. Its key also tells a folder of predictions from one that only has the same names in it.
 const VERSION: u64 = 1;
 const VERSION_KEY: &str = "predict_format_version";
+/// In the index of a run that has not finished: the pictures that it may have written.
+const PLANNED_KEY: &str = "planned";
 
 #[derive(Args, Clone, Copy)]
 pub struct Drawings {
@@ -50,6 +53,18 @@ enum Masks {
     None,
 }
 
+impl Drawings {
+    /// A photo's overlay and masks, as paths within the folder.
+    fn files(self, stem: &str) -> [Option<String>; 2] {
+        let masks = match self.masks {
+            Masks::Ids => Some(format!("{MASKS}/{stem}.png")),
+            Masks::Each => Some(format!("{MASKS}/{stem}")),
+            Masks::None => None,
+        };
+        [(!self.no_overlays).then(|| format!("{OVERLAYS}/{stem}.png")), masks]
+    }
+}
+
 pub fn score(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|score| (0.0..=1.0).contains(score)).ok_or("not a number from 0 to 1")
 }
@@ -58,7 +73,8 @@ pub struct PredictionFolder {
     path: PathBuf,
     classes: Vec<String>,
     drawings: Drawings,
-    names: FileNames,
+    /// The name and the files of each photo that is to come.
+    planned: Vec<(String, [Option<String>; 2])>,
     results: ResultsWriter,
     photos: Vec<Value>,
     _lock: File,
@@ -92,29 +108,32 @@ impl PredictionFolder {
     }
 
     /// Earlier predictions stay until the first photo is added.
-    pub fn create(path: &Path, overwrites: bool, classes: Vec<String>, drawings: Drawings) -> Result<Self> {
+    pub fn create(
+        path: &Path,
+        overwrites: bool,
+        photos: &[Listed],
+        classes: Vec<String>,
+        drawings: Drawings,
+    ) -> Result<Self> {
         make_folder(path)?;
         let _lock = folder_lock::take(path, "another ebbtide is writing here")?;
         // Another may have come and gone while the model was read.
         Self::check(path, overwrites, &[])?;
         let results = ResultsWriter::create(path.join(RESULTS), &classes)?;
-        Ok(Self { path: path.into(), classes, drawings, names: FileNames::default(), results, photos: vec![], _lock })
+        let mut names = FileNames::default();
+        let planned =
+            photos.iter().map(|photo| (photo.name.clone(), drawings.files(&names.stem(&photo.name)))).collect();
+        Ok(Self { path: path.into(), classes, drawings, planned, results, photos: vec![], _lock })
     }
 
-    /// Takes the detections best first, and gives the number that score enough to be drawn.
-    pub fn add(&mut self, name: &str, photo: Photo, detections: &[Detection]) -> Result<usize> {
+    /// Takes a photo's place in the list and its detections best first, and gives the number that are drawn.
+    pub fn add(&mut self, listed: usize, photo: Photo, detections: &[Detection]) -> Result<usize> {
         if self.photos.is_empty() {
             self.clear()?;
         }
-        let (id, stem, size) = (self.photos.len() as u64 + 1, self.names.stem(name), photo.size());
-        let Drawings { draw_score, masks, no_overlays } = self.drawings;
+        let (id, size, (name, [overlay, mask])) = (self.photos.len() as u64 + 1, photo.size(), &self.planned[listed]);
+        let Drawings { draw_score, masks, .. } = self.drawings;
         let drawn = &detections[..detections.partition_point(|detection| detection.score > draw_score)];
-        let overlay = (!no_overlays).then(|| format!("{OVERLAYS}/{stem}.png"));
-        let mask = match masks {
-            Masks::Ids => Some(format!("{MASKS}/{stem}.png")),
-            Masks::Each => Some(format!("{MASKS}/{stem}")),
-            Masks::None => None,
-        };
 
         let place = |file: &str| {
             let path = self.path.join(file);
@@ -143,57 +162,85 @@ impl PredictionFolder {
 
     /// Gives the path of the results.
     pub fn finish(self) -> Result<PathBuf> {
-        self.write_index()?;
+        self.write_index(None)?;
         self.results.finish()?;
         Ok(self.path.join(RESULTS))
     }
 
-    /// The results go first, so that they never lie beside another run's pictures. The empty index marks the folder as
-    /// one of predictions, should this run be cut short.
+    /// The results go first, so that they never lie beside another run's pictures. The index goes last, so that it
+    /// names every picture of `predict`'s wherever this run is cut short.
     fn clear(&self) -> Result<()> {
-        let remove = |name: &str, remove: fn(&Path) -> io::Result<()>| {
-            let path = self.path.join(name);
-            if path.exists() { remove(&path).map_err(|cause| Error::file(&path, cause)) } else { Ok(()) }
-        };
-        remove(RESULTS, |path| fs::remove_file(path))?;
-        self.write_index()?;
-        [OVERLAYS, MASKS].into_iter().try_for_each(|name| remove(name, remove_pictures))
+        let results = self.path.join(RESULTS);
+        if results.exists() {
+            fs::remove_file(&results).map_err(|cause| Error::file(&results, cause))?;
+        }
+        let planned: Vec<_> = self.planned.iter().flat_map(|(_, files)| files).flatten().map(String::as_str).collect();
+        let earlier = read_index(&self.path.join(INDEX)).unwrap_or_default();
+        let pictures = pictures_named_in(&earlier).chain(planned.iter().copied()).map(|file| self.path.join(file));
+        let pictures: HashSet<_> = pictures.collect();
+        for folder in [OVERLAYS, MASKS].map(|name| self.path.join(name)).iter().filter(|folder| folder.exists()) {
+            if !remove_pictures(folder, &pictures).map_err(|cause| Error::file(folder, cause))? {
+                tell!("warning: {} has files that {INDEX} does not name, and they stay", folder.display());
+            }
+        }
+        self.write_index(Some(&planned))
     }
 
     /// A COCO file without annotations, so that COCO's tools can load the results against it.
-    fn write_index(&self) -> Result<()> {
+    fn write_index(&self, planned: Option<&[&str]>) -> Result<()> {
         let category = |(name, id): (&String, usize)| json!({"id": id, "name": name});
-        let index = json!({
+        let mut index = json!({
             "info": {"description": "ebbtide predict", VERSION_KEY: VERSION},
             "images": self.photos,
             "categories": Value::from_iter(self.classes.iter().zip(1..).map(category)),
             "annotations": [],
         });
+        if let Some(planned) = planned {
+            index["info"][PLANNED_KEY] = json!(planned);
+        }
         whole_file::write(&self.path.join(INDEX), &format!("{index}\n"))
     }
 }
 
+fn read_index(path: &Path) -> Option<Value> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
 fn read_version(index: &Path) -> Option<u64> {
-    serde_json::from_slice::<Value>(&fs::read(index).ok()?).ok()?["info"][VERSION_KEY].as_u64()
+    read_index(index)?["info"][VERSION_KEY].as_u64()
+}
+
+fn pictures_named_in(index: &Value) -> impl Iterator<Item = &str> {
+    let [photos, planned] =
+        [&index["images"], &index["info"][PLANNED_KEY]].map(|list| list.as_array().into_iter().flatten());
+    photos.flat_map(|photo| [&photo["overlay"], &photo["masks"]]).chain(planned).filter_map(Value::as_str)
 }
 
 fn make_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).map_err(|cause| Error::file(path, format!("cannot make this folder: {cause}")))
 }
 
-/// Leaves what `predict` cannot have written.
-fn remove_pictures(folder: &Path) -> io::Result<()> {
+/// Removes those of `pictures` that are in the folder, and tells whether that was all it held. A picture that is a
+/// folder stands for the numbered masks in it.
+fn remove_pictures(folder: &Path, pictures: &HashSet<PathBuf>) -> io::Result<bool> {
+    let is_numbered = |path: &Path| {
+        let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".png"));
+        stem.is_some_and(|stem| stem.parse::<u32>().is_ok())
+    };
+    let mut is_empty = true;
     for entry in fs::read_dir(folder)? {
         let (is_folder, path) = entry.and_then(|entry| Ok((entry.file_type()?.is_dir(), entry.path())))?;
         if is_folder {
-            remove_pictures(&path)?;
-        } else if path.extension().is_some_and(|extension| extension == "png") {
+            is_empty &= pictures.contains(&path) && remove_pictures(&path, pictures)?;
+        } else if pictures.contains(&path) || (pictures.contains(folder) && is_numbered(&path)) {
             fs::remove_file(path)?;
+        } else {
+            is_empty = false;
         }
     }
-    // This fails if anything is left in it.
+    // This fails if anything is left in it, or if it is a link.
     fs::remove_dir(folder).ok();
-    Ok(())
+    Ok(is_empty)
 }
 
 fn save_each_mask(detections: &[Detection], folder: &Path) -> Result<()> {

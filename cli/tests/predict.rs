@@ -176,6 +176,30 @@ fn earlier_predictions_are_replaced_only_when_asked_and_then_whole() {
 }
 
 #[test]
+fn overwriting_removes_only_the_pictures_that_were_predicted() {
+    let place = Place::new();
+    ["a.png", "b.png"].iter().for_each(|name| drop(place.photo(name, [40, 30])));
+    place.predict("a.png --out out --masks each --draw-score 0 --max-detections 2", 0);
+    let mine = ["masks/a/fixed.png", "masks/fixed/1.png", "overlays/figure.png"];
+    mine.iter().for_each(|name| drop(place.photo(&format!("out/{name}"), [40, 30])));
+    let assert_holds = |predicted: [&str; 2]| {
+        let mut expected = [&mine[..], &predicted, &["photos.json", "results.json"]].concat();
+        expected.sort();
+        assert_eq!(place.files("out"), expected);
+    };
+    assert!(place.predict("b.png --out out --overwrite", 0).1.contains("has files that photos.json does not name"));
+    assert_holds(["masks/b.png", "overlays/b.png"]);
+
+    // A run that fails at its second photo's overlay has written pictures, and no list of its photos.
+    place.photo("c.png", [40, 30]);
+    fs::create_dir_all(place.path("out/overlays/c.png/in the way")).unwrap();
+    place.predict("a.png c.png --out out --overwrite", 1);
+    assert!(place.path("out/overlays/a.png").exists() && !place.path("out/results.json").exists());
+    place.predict("b.png --out out --overwrite", 0);
+    assert_holds(["masks/b.png", "overlays/b.png"]);
+}
+
+#[test]
 fn what_ebbtide_has_drawn_is_not_taken_for_photos() {
     let place = Place::new();
     ["in/a.png", "in/masks/mine.png", "in/run/samples/0.png"].iter().for_each(|name| drop(place.photo(name, [40, 30])));
