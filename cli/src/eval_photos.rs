@@ -82,9 +82,9 @@ impl PhotoChoice {
         as_in_run.crowds_as_objects |= run.as_ref().is_some_and(|run| run.crowds_as_objects);
         as_in_run.masks_as_classes |= run.as_ref().is_some_and(|run| run.masks_as_classes);
         let mut checked = check(&as_in_run);
-        let paths = Vec::from_iter((0..checked.usable().len()).map(|index| checked.usable().path(index)));
+        let paths = paths_of(checked.usable());
         let validated = run.as_ref().and_then(|run| run.validated(&paths));
-        let has_trained = run.as_ref().is_some_and(|run| run.has_trained_on_any(&paths));
+        let mut has_trained = run.as_ref().is_some_and(|run| run.has_trained_on_any(&paths));
         let flags = |data: &DataArgs| [data.crowds_as_objects, data.masks_as_classes];
         if validated.is_none() && !has_trained && flags(&as_in_run) != flags(data) {
             checked = check(data);
@@ -94,10 +94,19 @@ impl PhotoChoice {
         let listed = dataset.len();
         let asks_folder = run.is_none() && !self.all && layout.valid.is_none();
         if let Some(seed) = self.held_out.or_else(|| seed_of_run(weights, &dataset).filter(|_| asks_folder)) {
+            if self.held_out.is_none() {
+                tell!(
+                    "warning: the model does not note its photos. This data has its run's classes and number of \
+                     photos, so it is taken to be that run's, in the same order"
+                );
+            }
             (dataset, scored.set) = (hold_out(&mut dataset, seed), Part::HeldOut);
             if dataset.is_empty() {
                 return Err(Error::file(source.path(), "it has too few photos to hold any out"));
             }
+            // Another seed than the run's holds out photos that it trained on.
+            let validated = run.and_then(|run| run.validated(&paths_of(&dataset)));
+            has_trained &= validated.is_none_or(|validated| validated.contains(&false));
         } else if let Some((validated, run)) = validated.zip(run).filter(|_| !self.all) {
             dataset = dataset.split_off(|index| validated[index]);
             if dataset.len() < run.valid_photos() {
@@ -106,13 +115,19 @@ impl PhotoChoice {
             if dataset.len() < listed && scored.set == Part::All {
                 scored.set = Part::HeldOut;
             }
-        } else if has_trained {
+            has_trained = false;
+        }
+        if has_trained {
             tell!("warning: the model was trained on photos of this set, so its scores are too good");
         }
         let rest = if dataset.len() < listed { format!(" (--all scores all {listed})") } else { String::new() };
         tell!("scoring {}{rest}", scored.describe(dataset.len()));
         Ok((dataset, scored))
     }
+}
+
+fn paths_of(dataset: &CocoDataset) -> Vec<&Path> {
+    (0..dataset.len()).map(|index| dataset.path(index)).collect()
 }
 
 /// For a model that does not note its photos: the seed of the run folder that it lies in, if that run divided this data.

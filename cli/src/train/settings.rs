@@ -1,6 +1,9 @@
 //! What a run records of how it was started, and what a resume may change of it.
 
-use std::path::{self, Path, PathBuf};
+use std::{
+    cmp::Ordering,
+    path::{self, Path, PathBuf},
+};
 
 use ebbtide::{
     Error, Result,
@@ -107,6 +110,15 @@ impl Settings {
         let [now, then] = [self, earlier].map(|run| run.train_photos);
         if now != then {
             return Err(refusal(format!("the run has {then} training photos, and the data {now}")));
+        }
+        // Only a run without a list of its photos gets here with another number. It may have validated on copies of
+        // training photos, which are left out now.
+        let [now, then] = [self, earlier].map(|run| run.valid_photos);
+        let counts = format!("the run has {then} validation photos, and the data {now}");
+        match now.cmp(&then) {
+            Ordering::Greater => return Err(refusal(counts)),
+            Ordering::Less => note!("warning: {counts}"),
+            Ordering::Equal => {}
         }
         compare(&self.recipe, &earlier.recipe)?;
         compare(&self.memory, &earlier.memory)

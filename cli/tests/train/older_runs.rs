@@ -48,7 +48,8 @@ fn an_older_run_resumes_with_the_same_losses() {
     let project = Project::without_validation();
     project.train("straight", &format!("{SMALL} {FLAGS}"));
     begin(&project, "old", 2);
-    let (report, _) = project.run("eval data --weights old/model.safetensors");
+    let (report, messages) = project.run("eval data --weights old/model.safetensors");
+    assert!(messages.contains("it is taken to be that run's"), "{messages}");
     assert!(report["set"] == "held_out" && report["images"] == 2, "{report}");
 
     // As if it had been killed between its state and its model.
@@ -64,6 +65,20 @@ fn an_older_run_resumes_with_the_same_losses() {
     );
     assert!(project.have_same_weights(["old/state.safetensors", "straight/state.safetensors"]));
     assert!(project.have_same(["old", "straight"], "split.json"));
+}
+
+#[test]
+fn an_older_run_notices_another_number_of_validation_photos() {
+    let project = Project::without_validation();
+    begin(&project, "old", 1);
+    let objects = [(0, [2, 4, 12, 14]), (1, [8, 7, 12, 14])];
+    let write = |split, photos| project.write_split(split, &["left", "right"], &vec![[48, 40]; photos], &objects);
+    write("train", 8);
+    write("valid", 3);
+    project.assert_refused("old", "--resume", "the run has 2 validation photos, and the data 3");
+    write("valid", 1);
+    let (_, messages) = project.train("old", "--resume --stop-at 1");
+    assert!(messages.contains("warning: the run has 2 validation photos, and the data 1"), "{messages}");
 }
 
 #[test]

@@ -32,6 +32,10 @@ fn the_held_out_photos_stay_whatever_their_order() {
     let project = Project::without_validation();
     let (straight, _) = project.train("straight", &format!("{} --seed 5 --stop-at 3", flags()));
     project.train("halves", &format!("{} --seed 5 --stop-at 1", flags()));
+    for (seed, is_trained_on) in [(5, false), (6, true)] {
+        let (_, messages) = project.run(&format!("eval data --weights halves/model.safetensors --held-out {seed}"));
+        assert_eq!(messages.contains("was trained on photos"), is_trained_on, "{messages}");
+    }
     reverse_photos(&project);
     project.train("halves", "--resume --stop-at 3");
     project.assert_same_runs(["straight", "halves"]);
