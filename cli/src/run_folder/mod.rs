@@ -40,7 +40,7 @@ const AP_CURVES: &str = "ap.svg";
 const CLASS_BARS: &str = "ap_by_class.svg";
 const CLASS_TABLE: &str = "ap_by_class.csv";
 const SAMPLES: &str = "samples";
-const RESULTS: [&str; 8] = [MODEL, BEST, STATE, LOSS_CURVES, AP_CURVES, CLASS_BARS, CLASS_TABLE, SAMPLES];
+const RESULTS: [&str; 9] = [MODEL, BEST, UNCONFIRMED, STATE, LOSS_CURVES, AP_CURVES, CLASS_BARS, CLASS_TABLE, SAMPLES];
 
 pub struct RunFolder {
     path: PathBuf,

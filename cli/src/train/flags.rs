@@ -8,7 +8,8 @@ use crate::choices::{OptimizerChoice, Precision, batch_size, detection_count, im
 #[derive(Args)]
 #[command(next_help_heading = "Recipe")]
 pub struct RecipeFlags {
-    /// The precision of the activations [default: bf16 on a GPU, or f16 without it; f32 on the CPU]
+    /// The precision of the activations [default: bf16 on a GPU, or f16 without it; f32 on the CPU or
+    /// without tensor cores]
     #[arg(long)]
     dtype: Option<Precision>,
     /// Recompute activations in backward, to save memory

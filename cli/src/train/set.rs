@@ -45,6 +45,13 @@ impl Set {
         Self { dataset: self.dataset.clone(), members: places.iter().map(|&place| self.members[place]).collect() }
     }
 
+    /// Up to `count` of the photos that have objects, from all over the set.
+    pub fn some_with_objects(&self, count: usize) -> Self {
+        let all: Vec<_> = (0..self.len()).filter(|&place| self.members[place].objects > 0).collect();
+        let count = count.min(all.len());
+        self.select(&Vec::from_iter((0..count).map(|nth| all[nth * all.len() / count])))
+    }
+
     pub fn list(&self) -> Vec<Listed> {
         let listed = |member: &Member| Listed { name: self.dataset.name(member.index).into(), labels: member.labels };
         self.members.iter().map(listed).collect()

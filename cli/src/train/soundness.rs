@@ -1,44 +1,59 @@
 //! What weights must pass before they may replace a save.
 
+use std::sync::Arc;
+
 use ebbtide::{
-    Error, Result,
+    Device, Error, Result,
     nn::Weights,
     prelude::*,
-    vision::{Batch, MaskRcnn},
+    vision::{
+        Batch, MaskRcnn,
+        data::{Dataset, Loader, LoaderOptions, Resize},
+    },
 };
 
+use super::set::Set;
 use crate::run_folder::RunFolder;
 
 /// A loss has diverged once it is past both this, which is worse than knowing nothing, and a multiple of the run's first.
 const MOST_SOUND_LOSS: f32 = 10.0;
 const MOST_GROWTH: f32 = 3.0;
+/// So that one hard or mislabelled photo is outvoted.
+const TRIAL_PHOTOS: usize = 3;
 /// The values in a disk's sector.
 const SECTOR: usize = 128;
 const CHECKSUMS_KEY: &str = "ebbtide_checksums";
 
-/// A step's loss tells of the weights before its update. Those after it are tried on one of its images.
+/// A step's loss tells of the weights before its update. Those after it are tried on a few training photos.
 pub struct Trial {
-    sample: Batch,
-    step_loss: f32,
-}
-
-/// Keeps one image of a batch, which is known to load and to fit.
-pub fn sample(mut batch: Batch) -> Batch {
-    batch.images.truncate(1);
-    batch.targets.truncate(1);
-    batch
+    /// All have objects: weights that call everything background have no loss on the others.
+    photos: Arc<Set>,
+    options: LoaderOptions,
 }
 
 impl Trial {
-    pub fn new(sample: Batch, step_loss: f32) -> Self {
-        Self { sample, step_loss }
+    pub fn new(train: &Set, size: usize) -> Self {
+        let options = LoaderOptions::new(1).flip(false).threads(1).shrink_to(Resize::new(size));
+        Self { photos: Arc::new(train.some_with_objects(TRIAL_PHOTOS)), options }
     }
 
-    /// The loss that shows the model to have diverged, if it has.
-    pub fn diverged_loss(&self, model: &MaskRcnn, first_loss: f32) -> Result<Option<f32>> {
-        let loss = no_grad(|| model.losses(&self.sample, &mut Generator::new(0))?.total().item::<f32>())?;
-        let most = MOST_SOUND_LOSS.max(MOST_GROWTH * first_loss);
-        Ok([loss, self.step_loss].into_iter().find(|loss| !loss.is_finite() || *loss > most))
+    /// The loss that shows the model to have diverged, if it has. It takes the losses of the run's first and last step.
+    pub fn diverged_loss(&self, model: &MaskRcnn, device: &Device, [first, last]: [f32; 2]) -> Result<Option<f32>> {
+        let mut losses = Vec::new();
+        // A run that has failed on a photo is saved too, so one that cannot be read or does not fit has no say.
+        for samples in Loader::new(self.photos.clone(), self.options.clone())?.take(self.photos.len()).flatten() {
+            let batch = Batch::from_samples(samples, device);
+            match no_grad(|| model.losses(&batch, &mut Generator::new(0))?.total().item::<f32>()) {
+                Err(Error::OutOfMemory(_)) => {}
+                loss => losses.push(loss?),
+            }
+        }
+        if losses.is_empty() {
+            losses.push(last);
+        }
+        let (tried, most) = (losses.len(), MOST_SOUND_LOSS.max(MOST_GROWTH * first));
+        losses.retain(|loss| !loss.is_finite() || *loss > most);
+        Ok((2 * losses.len() > tried).then(|| losses[0]))
     }
 }
 

@@ -44,8 +44,7 @@ pub struct Trainer<'a> {
     loss_scale: Option<LossScale>,
     loader: Take<Loader>,
     staged: Option<Result<Batch>>,
-    /// Of the last step, if it applied an update.
-    pub trial: Option<Trial>,
+    trial: Trial,
 }
 
 /// The schedule and the loader are functions of the step.
@@ -110,7 +109,7 @@ impl<'a> Trainer<'a> {
             generator: position.map_or(init.generator().clone(), |position| Generator::from_state(position.generator)),
             loader: loader.take(steps_left),
             staged: None,
-            trial: None,
+            trial: Trial::new(&sets.train, recipe.size),
         })
     }
 
@@ -121,19 +120,19 @@ impl<'a> Trainer<'a> {
         let batch = self.world.agree(batch)?;
         let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
         let (losses, gradients, generator) = self.gradients(&batch)?;
-        let sample = soundness::sample(batch);
+        drop(batch);
         // Alone, the host stages the next photos while the device is busy with backward.
         self.staged = self.stage(&mut data_wait);
         let (values, mask_rois) = read(&losses, self.world)?;
         let (loss, lr) = (values.iter().map(|(_, value)| value).sum::<f32>(), self.schedule.at(self.step));
-        // The device has just finished backward, so this waits for one kernel. All ranks have the same gradients.
-        let is_finite = loss.is_finite() && gradients.are_finite()?;
+        // The device has just finished backward, so this waits for one kernel, unless a loss scale has tested them
+        // already. All ranks have the same gradients.
+        let is_finite = loss.is_finite() && (self.loss_scale.is_some() || gradients.are_finite()?);
         let skipped = (!is_finite).then(|| at_fault(names, &losses, self.world)).transpose()?;
         if is_finite {
             self.optimizer.set_lr(lr);
             self.optimizer.step(&mut self.model, gradients)?;
         }
-        self.trial = is_finite.then(|| Trial::new(sample, loss));
         (self.step, self.generator) = (self.step + 1, generator);
         Ok(Outcome { losses: values, lr, mask_rois, data_wait, skipped })
     }
@@ -158,6 +157,11 @@ impl<'a> Trainer<'a> {
                 return Ok((losses, gradients, generator));
             }
         }
+    }
+
+    /// It makes no call that the other ranks must join, and draws none of the run's random numbers.
+    pub fn diverged_loss(&self, first_and_last: [f32; 2]) -> Result<Option<f32>> {
+        self.trial.diverged_loss(&self.model, self.world.device(), first_and_last)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

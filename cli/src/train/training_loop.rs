@@ -194,10 +194,11 @@ impl<'a> TrainingLoop<'a> {
         if self.step() == self.saved_step {
             return Ok(None);
         }
-        let Some((trial, first)) = self.trainer.trial.as_ref().zip(self.history().steps().next()) else {
+        let last = self.history().steps().next_back().filter(|last| last.step == self.step());
+        let Some((first, last)) = self.history().steps().next().zip(last) else {
             return Ok(Some("the last step's loss or gradients were not finite".into()));
         };
-        if let Some(loss) = trial.diverged_loss(&self.trainer.model, first.loss)? {
+        if let Some(loss) = self.trainer.diverged_loss([first.loss, last.loss])? {
             return Ok(Some(format!("the loss has diverged from {:.3} to {loss:.2e}", first.loss)));
         }
         self.journal.sync()?;

@@ -7,7 +7,7 @@ use ebbtide::{
     vision::{Depth, MaskRcnn, MaskRcnnOptions},
 };
 
-use crate::{Project, SMALL};
+use crate::{LABELS, Project, SMALL};
 
 const SAVED: [&str; 3] = ["run/state.safetensors", "run/model.safetensors", "run/best.safetensors"];
 
@@ -30,6 +30,37 @@ fn diverged_weights_replace_no_save() {
     project.assert_refused("run", "--resume --stop-at 3", &warning);
     assert!(SAVED.map(|file| project.bytes(file)) == sound);
     assert_eq!(project.train("run", "--resume --lr 1e-4 --stop-at 2").0["skipped_steps"], 0);
+}
+
+#[test]
+fn photos_without_objects_hide_no_divergence() {
+    let project = Project::new();
+    project.edit_json(LABELS, |labels| {
+        labels["annotations"].as_array_mut().unwrap().retain(|object| object["image_id"] == 0);
+    });
+    project.train("run", &format!("{SMALL} --optimizer sgd --steps 20 --stop-at 1"));
+    project.assert_refused("run", "--resume --lr 30 --stop-at 2", "so the run stays saved at step 1");
+    assert_eq!(project.column("run", "step", "mask_rois")[1], 0);
+}
+
+#[test]
+fn one_hard_photo_holds_back_no_save() {
+    let (project, device) = (Project::new(), Device::cpu().unwrap());
+    let options = MaskRcnnOptions::new(2).backbone(Depth::ResNet18).channels(8);
+    let model = MaskRcnn::new(options, &mut Init::new(&device, 0));
+    // It is sure that the second class has no pixels, and one photo has that class.
+    let (_, bias) = model.parameters().into_iter().find(|(name, _)| name.ends_with("mask_fcn_logits.bias")).unwrap();
+    bias.set(Tensor::from_slice(&[0.0_f32, 0.0, -100.0], [3], &device)).unwrap();
+    model.save_model(project.path("first.safetensors"), &["left", "right"].map(String::from)).unwrap();
+    project.edit_json(LABELS, |labels| {
+        let is_kept = |object: &serde_json::Value| object["category_id"] == 0 || object["image_id"] == 0;
+        labels["annotations"].as_array_mut().unwrap().retain(is_kept);
+    });
+    let flags = "--weights first.safetensors --size 32 --batch 1 --optimizer sgd --lr 1e-6 --steps 5 --save-every 1";
+    let (_, messages) = project.train("run", &format!("{flags} --eval-every 5"));
+    assert!(!messages.contains("diverged"), "{messages}");
+    let losses = Vec::from_iter(project.column("run", "step", "loss").iter().map(|loss| loss.as_f64().unwrap()));
+    assert!(losses.iter().any(|&loss| loss > 5.0 * losses[0]), "{losses:?}");
 }
 
 #[test]
