@@ -34,6 +34,14 @@ pub struct Parts {
     memory_limit: usize,
 }
 
+impl Parts {
+    /// Without a budget, a card's limit moves with the kernels that are loaded, and with what else runs on it.
+    fn were_chosen_for(&self, limit: Bytes, budget: Option<Bytes>) -> bool {
+        const DRIFT: usize = 512 << 20;
+        self.memory_limit.abs_diff(limit.0) <= if budget.is_some() { 0 } else { DRIFT }
+    }
+}
+
 impl<'a> Splitter<'a> {
     /// Sets the budget. With `auto`, batches run whole until one does not fit.
     pub fn new(memory: MemoryArgs, recipe: &Recipe, world: &'a World) -> Result<Self> {
@@ -50,8 +58,8 @@ impl<'a> Splitter<'a> {
     }
 
     pub fn resume(&mut self, saved: Option<Parts>) {
-        let limit = self.world.device().memory_limit().0;
-        if let Some(parts) = saved.filter(|parts| self.is_automatic && parts.memory_limit == limit) {
+        let (limit, budget) = (self.world.device().memory_limit(), self.world.device().memory_stats().budget);
+        if let Some(parts) = saved.filter(|parts| self.is_automatic && parts.were_chosen_for(limit, budget)) {
             self.images = parts.images.get().min(self.share);
         }
     }
@@ -106,5 +114,18 @@ impl<'a> Splitter<'a> {
                 optimizer.step(&mut model, gradients)
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_outlast_a_cards_drift_and_not_another_card_or_budget() {
+        let (parts, mib) =
+            (Parts { images: NonZero::<usize>::MIN, memory_limit: 3712 << 20 }, |mib: usize| Bytes(mib << 20));
+        assert!(parts.were_chosen_for(mib(3776), None) && parts.were_chosen_for(mib(3712), Some(mib(3712))));
+        assert!(!parts.were_chosen_for(mib(7800), None) && !parts.were_chosen_for(mib(3776), Some(mib(3776))));
     }
 }
