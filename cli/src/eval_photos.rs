@@ -81,11 +81,12 @@ impl PhotoChoice {
         let mut as_in_run = data.clone();
         as_in_run.crowds_as_objects |= run.as_ref().is_some_and(|run| run.crowds_as_objects);
         as_in_run.masks_as_classes |= run.as_ref().is_some_and(|run| run.masks_as_classes);
+        as_in_run.literal_labels = run.as_ref().is_some_and(|run| run.literal_labels);
         let mut checked = check(&as_in_run);
         let paths = paths_of(checked.usable());
         let validated = run.as_ref().and_then(|run| run.validated(&paths));
         let mut has_trained = run.as_ref().is_some_and(|run| run.has_trained_on_any(&paths));
-        let flags = |data: &DataArgs| [data.crowds_as_objects, data.masks_as_classes];
+        let flags = |data: &DataArgs| [data.crowds_as_objects, data.masks_as_classes, data.literal_labels];
         if validated.is_none() && !has_trained && flags(&as_in_run) != flags(data) {
             checked = check(data);
         }

@@ -18,6 +18,7 @@ type Fingerprint = (u64, u32);
 pub struct Provenance {
     pub crowds_as_objects: bool,
     pub masks_as_classes: bool,
+    pub literal_labels: bool,
     /// Empty if the run was scored on its training photos.
     valid: Vec<Fingerprint>,
     some_trained: Vec<Fingerprint>,
@@ -30,6 +31,7 @@ impl Provenance {
         Ok(Self {
             crowds_as_objects: data.crowds_as_objects,
             masks_as_classes: data.masks_as_classes,
+            literal_labels: data.literal_labels,
             valid: fingerprints(valid)?,
             some_trained: fingerprints(&some)?,
         })

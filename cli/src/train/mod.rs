@@ -20,7 +20,7 @@ use clap::{Args, ValueEnum};
 use ebbtide::{Error, Result, parallel::World, vision::data::Dataset};
 use flags::RecipeFlags;
 use ranks::RankArgs;
-use sets::{Sets, Sources};
+use sets::{Sets, Sources, Split, Validation};
 pub use settings::Settings;
 use signals::StopRequest;
 use splitter::Splitter;
@@ -133,10 +133,18 @@ impl Train {
     }
 
     fn open_sets(&self, data: &DataArgs, earlier: Option<(&Settings, &RunFolder)>) -> Result<Sets> {
-        let sources = Sources::open(data, earlier.map(|(settings, _)| settings.contrast))?;
+        let mut sources = Sources::open(data, earlier.map(|(settings, _)| settings.contrast))?;
         let Some((settings, folder)) = earlier else { return sources.divide(self.recipe.seed()) };
         settings.check_classes(sources.classes())?;
-        let Some(split) = folder.read_split()? else {
+        let split: Option<Split> = folder.read_split()?;
+        let had_validation = split
+            .as_ref()
+            .map_or(sources.train_photos() == settings.train_photos, |split| split.validation == Validation::Given);
+        // The first release did not know a folder such as `my_val`, and held photos out beside it.
+        if data.literal_labels && !had_validation {
+            sources = sources.without_validation();
+        }
+        let Some(split) = split else {
             note!("warning: this run has no list of its photos, so their order and their labels are taken on trust");
             return sources.divide(settings.recipe.seed);
         };

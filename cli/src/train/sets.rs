@@ -44,7 +44,7 @@ pub enum Validation {
 /// What the run folder keeps of [`Sets`].
 #[derive(Serialize, Deserialize)]
 pub struct Split {
-    validation: Validation,
+    pub validation: Validation,
     photos: usize,
     train: Vec<Listed>,
     valid: Vec<Listed>,
@@ -60,6 +60,14 @@ impl Sources {
 
     pub fn classes(&self) -> &[String] {
         self.train.classes()
+    }
+
+    pub fn train_photos(&self) -> usize {
+        self.train.len()
+    }
+
+    pub fn without_validation(self) -> Self {
+        Self { valid: None, ..self }
     }
 
     /// If there is no validation set, `seed` picks one.

@@ -44,6 +44,7 @@ struct DataFlags {
     valid: Option<String>,
     crowds_as_objects: bool,
     masks_as_classes: bool,
+    literal_labels: bool,
 }
 
 impl DataFlags {
@@ -55,6 +56,7 @@ impl DataFlags {
             valid: data.valid.as_deref().map(whole),
             crowds_as_objects: data.crowds_as_objects,
             masks_as_classes: data.masks_as_classes,
+            literal_labels: data.literal_labels,
         }
     }
 }
@@ -80,8 +82,10 @@ impl Settings {
         let Some(earlier) = &self.data_flags else {
             note!(
                 "warning: this run has not recorded its --budget, --micro-batch, --images, --valid and \
-                 --crowds-as-objects. It needs those that it had once more, and keeps them from then on"
+                 --crowds-as-objects. It needs those that it had once more, and keeps them from then on. \
+                 It also reads its labels as it always has, so `ebbtide check` may count other objects"
             );
+            data.literal_labels = true;
             return Ok(data);
         };
         let paths = [("images", &mut data.images, &earlier.images), ("valid", &mut data.valid, &earlier.valid)];
@@ -95,6 +99,7 @@ impl Settings {
         }
         data.crowds_as_objects |= earlier.crowds_as_objects;
         data.masks_as_classes |= earlier.masks_as_classes;
+        data.literal_labels = earlier.literal_labels;
         compare(&DataFlags::new(&data), earlier).map(|()| data)
     }
 

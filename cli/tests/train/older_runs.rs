@@ -67,6 +67,23 @@ fn an_older_run_resumes_with_the_same_losses() {
     assert!(project.have_same(["old", "straight"], "split.json"));
 }
 
+/// That release counted a repeated object twice, and did not take `my_val` for a validation set.
+#[test]
+fn an_older_run_reads_its_data_as_it_did() {
+    let project = Project::without_validation();
+    begin(&project, "old", 1);
+    let (left, right) = ((0, [2, 4, 12, 14]), (1, [8, 7, 12, 14]));
+    project.write_split("train", &["left", "right"], &[[48, 40]; 10], &[left, right, right]);
+    project.write_split("my_val", &["left", "right"], &[[40, 48]; 3], &[left, right]);
+    assert!(project.train("new", &format!("{SMALL} {FLAGS} --stop-at 1")).1.contains("counts once"));
+    assert_eq!(project.json("new/split.json")["validation"], "given");
+    for flags in ["--resume --stop-at 2", "--resume"] {
+        let (_, messages) = project.train("old", flags);
+        assert!(!messages.contains("counts once"), "{messages}");
+        assert_eq!(project.json("old/split.json")["validation"], "held_out");
+    }
+}
+
 #[test]
 fn an_older_run_notices_another_number_of_validation_photos() {
     let project = Project::without_validation();
