@@ -1,7 +1,7 @@
 //! Values that several commands take.
 
 use clap::{ValueEnum, builder::RangedU64ValueParser};
-use ebbtide::{Result, prelude::*, vision::data::MOST_DETECTIONS};
+use ebbtide::{Result, prelude::*, vision::data::MAX_DETECTIONS};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
@@ -97,7 +97,7 @@ pub fn image_size() -> RangedU64ValueParser<usize> {
 }
 
 pub fn detection_count() -> RangedU64ValueParser<usize> {
-    within(1, MOST_DETECTIONS as u64)
+    within(1, MAX_DETECTIONS as u64)
 }
 
 pub fn step_count() -> RangedU64ValueParser<usize> {

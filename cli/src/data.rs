@@ -18,7 +18,7 @@ const WARNINGS_SHOWN: usize = 10;
 const REFUSALS_SHOWN: usize = 100;
 const PHOTOS_DECODED_UNASKED: usize = 10_000;
 const WORTH_A_BAR: Duration = Duration::from_secs(1);
-const MOST_HELD_OUT: usize = 5000;
+const MAX_HELD_OUT: usize = 5000;
 
 #[derive(Args, Clone)]
 pub struct DataArgs {
@@ -105,7 +105,7 @@ pub fn has_objects(dataset: &CocoDataset) -> bool {
 
 /// Takes a fifth of the photos out, to validate on, and drops those of them that the rest holds too.
 pub fn hold_out(dataset: &mut CocoDataset, seed: u64) -> CocoDataset {
-    let mut valid = dataset.hold_out((dataset.len() / 5).clamp(1, MOST_HELD_OUT), seed);
+    let mut valid = dataset.hold_out((dataset.len() / 5).clamp(1, MAX_HELD_OUT), seed);
     tell("warning", &Vec::from_iter(valid.leave_out_photos_of(dataset)), WARNINGS_SHOWN);
     valid
 }

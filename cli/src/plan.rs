@@ -12,7 +12,7 @@ use crate::{
     workload::{Model, Workload},
 };
 
-const MOST_IMAGES: usize = 1024;
+const MAX_IMAGES: usize = 1024;
 
 /// Predicts the GPU memory of a training step, without a GPU
 ///
@@ -64,7 +64,7 @@ impl Plan {
         let mode = |mode, recompute, step: &dyn Fn(&Device, usize) -> Result<()>| {
             let whole = |device: &Device| step(device, workload.batch);
             let peak = if recompute == Recompute::Never { plan::peak(whole) } else { plan::least_budget(whole) }?;
-            let largest_batch = plan::largest_batch(usable, recompute, MOST_IMAGES, step)?;
+            let largest_batch = plan::largest_batch(usable, recompute, MAX_IMAGES, step)?;
             Result::<_>::Ok(Mode { mode, peak_reserved_gib: gib(peak), largest_batch })
         };
         let modes = [

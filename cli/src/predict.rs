@@ -9,7 +9,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         Image, MaskRcnn, OpenedMaskRcnn,
-        data::{Detection, MOST_DETECTIONS, Photo},
+        data::{Detection, MAX_DETECTIONS, Photo},
     },
 };
 use serde::Serialize;
@@ -148,10 +148,10 @@ impl Predict {
                 Err(error) => return Err(error),
             };
             let is_cut_off = found.get(most - 1).is_some_and(|last| last.score > CONFIDENT);
-            if !is_cut_off || self.max_detections.is_some() || most == MOST_DETECTIONS {
+            if !is_cut_off || self.max_detections.is_some() || most == MAX_DETECTIONS {
                 return Ok((photo, found));
             }
-            most = MOST_DETECTIONS.min(2 * most);
+            most = MAX_DETECTIONS.min(2 * most);
         }
     }
 

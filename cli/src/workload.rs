@@ -16,9 +16,9 @@ use crate::{
 
 /// COCO's, without the background.
 pub const CLASSES: usize = 90;
-const MOST_MASK_ROIS_AN_IMAGE: usize = 128;
+const MAX_MASK_ROIS_AN_IMAGE: usize = 128;
 /// Plans and micro-batches go down to one image, whose last maps must be over 1×1 to have a variance.
-const LEAST_RESNET_SIZE: usize = 33;
+const MIN_RESNET_SIZE: usize = 33;
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -85,13 +85,13 @@ impl Workload {
         if self.model != Model::MaskRcnn && (self.objects.or(self.mask_rois).is_some() || self.optimizer.is_some()) {
             return Err(Error::invalid("--objects, --optimizer and --mask-rois are for --model mask-rcnn"));
         }
-        if self.model == Model::Resnet50 && self.size < LEAST_RESNET_SIZE {
+        if self.model == Model::Resnet50 && self.size < MIN_RESNET_SIZE {
             return Err(Error::invalid(format!(
-                "--model resnet50 needs a --size of {LEAST_RESNET_SIZE} or more: a smaller image leaves its last batch \
+                "--model resnet50 needs a --size of {MIN_RESNET_SIZE} or more: a smaller image leaves its last batch \
                  norms a single pixel"
             )));
         }
-        let most = MOST_MASK_ROIS_AN_IMAGE * self.batch;
+        let most = MAX_MASK_ROIS_AN_IMAGE * self.batch;
         match self.mask_rois {
             Some(count) if count > most => {
                 Err(Error::invalid(format!("--mask-rois {count} is over the {most} that this batch can have")))
@@ -126,7 +126,7 @@ impl Workload {
 
     /// On the dry device. A trained model reaches the most possible with even one object an image.
     pub fn assumed_mask_rois(&self) -> usize {
-        self.mask_rois.unwrap_or(MOST_MASK_ROIS_AN_IMAGE * self.batch * self.objects().min(1))
+        self.mask_rois.unwrap_or(MAX_MASK_ROIS_AN_IMAGE * self.batch * self.objects().min(1))
     }
 
     pub fn trainer(&self, checkpointed: bool, device: &Device) -> Box<dyn Trainer> {
@@ -156,7 +156,7 @@ impl Workload {
     /// See [`plan::micro_batch`]. An untrained model's mask RoIs are little more than the true boxes, and if there are
     /// more, the tape evicts. The dry device has as many as it assumes.
     pub fn micro_batch_within(&self, budget: Bytes, checkpointed: bool, device: &Device) -> Result<usize> {
-        let likely = self.batch * (self.objects() * 5 / 4).min(MOST_MASK_ROIS_AN_IMAGE);
+        let likely = self.batch * (self.objects() * 5 / 4).min(MAX_MASK_ROIS_AN_IMAGE);
         let mask_rois = if device.kind() == DeviceKind::Dry { self.assumed_mask_rois() } else { likely };
         let assumed = Self { mask_rois: Some(mask_rois), ..*self };
         plan::micro_batch(budget, self.batch, |device, micro_batch| assumed.rehearse(checkpointed, micro_batch, device))

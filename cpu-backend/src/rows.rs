@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Each task of `add` reads all the indices, so there are few.
-const MOST_ADD_TASKS: usize = 16;
+const MAX_ADD_TASKS: usize = 16;
 
 pub fn select(_: &SelectRows, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ([table, indices], [y]) = (exactly(inputs), exactly_mut(outputs));
@@ -56,7 +56,7 @@ pub fn add<T: Number>(_: &AddRows, inputs: &[HostInput], outputs: &mut [HostOutp
     assert_eq!(row_major(rows), [count, width]);
     let (rows, indices) = (rows.slice::<T>(), indices.slice::<i32>());
     // A task owns a range of the table, so each entry gets its rows in their order.
-    let tasks = (rows.len() / parallel::TASK).clamp(1, MOST_ADD_TASKS);
+    let tasks = (rows.len() / parallel::TASK).clamp(1, MAX_ADD_TASKS);
     let height = entries.div_ceil(tasks);
     edit_tiles(table.slice::<f32>(), width, height, rows.len() / entries, |owned, tile| {
         for (row, &index) in rows.chunks_exact(width).zip(indices) {

@@ -20,8 +20,8 @@ use crate::{
 };
 
 /// The limits of every card since Kepler.
-const MOST_BLOCKS: [usize; 3] = [i32::MAX as usize, 65535, 65535];
-const MOST_THREADS: usize = 1024;
+const MAX_BLOCKS: [usize; 3] = [i32::MAX as usize, 65535, 65535];
+const MAX_THREADS: usize = 1024;
 
 pub(crate) struct Launcher {
     stream: sys::CUstream,
@@ -192,11 +192,11 @@ pub(crate) fn dtype_code(dtype: DType) -> u64 {
 }
 
 fn check_grid(grid: CudaGrid) -> Result<()> {
-    let blocks_fit = grid.blocks.iter().zip(MOST_BLOCKS).all(|(&blocks, most)| blocks <= most);
-    if blocks_fit && (1..=MOST_THREADS).contains(&grid.threads) {
+    let blocks_fit = grid.blocks.iter().zip(MAX_BLOCKS).all(|(&blocks, most)| blocks <= most);
+    if blocks_fit && (1..=MAX_THREADS).contains(&grid.threads) {
         return Ok(());
     }
-    Err(Error::invalid(format!("a grid has at most {MOST_BLOCKS:?} blocks, of 1 to {MOST_THREADS} threads")))
+    Err(Error::invalid(format!("a grid has at most {MAX_BLOCKS:?} blocks, of 1 to {MAX_THREADS} threads")))
 }
 
 /// Refuses a list that would make the driver read past an argument, or that has another length.
@@ -231,7 +231,7 @@ mod tests {
 
     #[test]
     fn a_grid_past_the_limits_is_refused() {
-        assert!(check_grid(CudaGrid::new(MOST_BLOCKS, 1024)).is_ok());
+        assert!(check_grid(CudaGrid::new(MAX_BLOCKS, 1024)).is_ok());
         for (blocks, threads) in [([1 << 31, 1, 1], 1), ([1, 65536, 1], 1), ([1; 3], 1025), ([1; 3], 0)] {
             assert!(check_grid(CudaGrid::new(blocks, threads)).is_err());
         }

@@ -9,7 +9,7 @@ use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work, buff
 /// Moving this much takes about as long as a small kernel.
 const NEGLIGIBLE_MOVE: usize = 32 << 20;
 /// Busy threads must not keep a request that can never fit waiting for ever.
-const MOST_VAIN_TRIES: usize = 16;
+const MAX_VAIN_TRIES: usize = 16;
 
 /// Frees memory that can be made again. The tape gives each device one.
 pub trait Reclaim: Any + Send + Sync {
@@ -51,7 +51,7 @@ impl Device {
                     if MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, None)) == 0 {
                         // If other threads ran in the meantime, they may have saved values that it did not see.
                         vain_tries += 1;
-                        can_reclaim = arena.stats().allocations != allocations && vain_tries < MOST_VAIN_TRIES;
+                        can_reclaim = arena.stats().allocations != allocations && vain_tries < MAX_VAIN_TRIES;
                     }
                 } else if arena.has_pins() && shortfall == 0 && calls_under_way() == 0 {
                     // The pins are other threads'. A kernel that makes a tensor would wait here for its own.

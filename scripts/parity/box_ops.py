@@ -17,7 +17,7 @@ from .figures import Arrays, Figure, distance, exact, largest_gap
 from .weights import CLASSES
 
 PROPOSALS = 600
-MOST_FOUND = 4096
+MAX_FOUND = 4096
 
 
 def padded(name: str, lists: list[Tensor]) -> Arrays:
@@ -78,7 +78,7 @@ class Reference:
             with (
                 patch.object(self.rpn, "nms_thresh", self.rpn.nms_thresh if case == "suppress" else 1.0),
                 patch.object(self.heads, "nms_thresh", self.heads.nms_thresh if case == "suppress" else 1.0),
-                patch.object(self.heads, "detections_per_img", MOST_FOUND),
+                patch.object(self.heads, "detections_per_img", MAX_FOUND),
             ):
                 self.propose(case, [level.shape[2:] for level in maps])
                 self.detect(case, logits)

@@ -16,7 +16,7 @@ from .training import Step
 
 # In units of the layer's root mean square.
 CLEARANCE = 2e-5
-MOST_PASSES = 8
+MAX_PASSES = 8
 
 
 def nearest_gap(values: Tensor, width: float) -> Tensor:
@@ -55,13 +55,13 @@ def avoid(model: MaskRCNN, images: list[Tensor], targets: list[Arrays]) -> Array
             layer = model.get_submodule(name.removesuffix(".bias"))
             stack.enter_context(layer.register_forward_hook(lambda layer, _in, _out: added.append(layer.bias)))
         # Moving the RPN's bias moves the RoIs, so one pass does not settle it.
-        for _ in range(MOST_PASSES):
+        for _ in range(MAX_PASSES):
             moves = 0
             seen.clear()
             Step(model, images, targets, backward=False)
             if not moves:
                 break
         else:
-            raise RuntimeError(f"{moves} biases still moved in pass {MOST_PASSES}")
+            raise RuntimeError(f"{moves} biases still moved in pass {MAX_PASSES}")
     moved = {name: (bias != before[name]).nonzero().flatten() for name, bias in biases.items()}
     return {f"moved.{name}": torch.stack([at, biases[name][at]], 1) for name, at in moved.items() if len(at)}

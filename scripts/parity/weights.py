@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from .figures import Arrays, Figure, exact, worst
 
 CLASSES = 91
-MOST_SAMPLED = 50_000
+MAX_SAMPLED = 50_000
 # Frozen norms do not normalise, so ebbtide starts each block's last one here to keep a random backbone finite.
 LAST_NORM_SCALE = 0.2
 
@@ -37,7 +37,7 @@ def spread_gap(ours: Tensor, theirs: Tensor) -> float:
 
 def shape_gap(ours: Tensor, theirs: Tensor) -> float:
     """The two-sample Kolmogorov-Smirnov statistic, scaled so that chance passes 2.7 once in a million."""
-    step = math.ceil(ours.numel() / MOST_SAMPLED)
+    step = math.ceil(ours.numel() / MAX_SAMPLED)
     samples = [values.flatten()[::step].sort().values for values in (ours, theirs)]
     first, second = (torch.searchsorted(sample, torch.cat(samples), right=True) for sample in samples)
     return float((first - second).abs().max()) / math.sqrt(2 * len(samples[0]))

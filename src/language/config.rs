@@ -48,8 +48,8 @@ impl Gpt2Config {
             ("n_head", &mut config.heads),
         ] {
             let Some(value) = fields.get(key) else { continue };
-            let count = value.as_u64().filter(|count| (1..=MOST_SIZE).contains(count));
-            *size = count.ok_or_else(|| format!("`{key}` is {value}, and no count from 1 to {MOST_SIZE}"))? as usize;
+            let count = value.as_u64().filter(|count| (1..=MAX_SIZE).contains(count));
+            *size = count.ok_or_else(|| format!("`{key}` is {value}, and no count from 1 to {MAX_SIZE}"))? as usize;
         }
         if let Some(value) = fields.get("layer_norm_epsilon") {
             let eps = value.as_f64().filter(|&eps| eps >= 0.0);
@@ -75,4 +75,4 @@ impl Gpt2Config {
 }
 
 /// Far past any real model, and small enough that no weight's size overflows.
-const MOST_SIZE: u64 = 1 << 24;
+const MAX_SIZE: u64 = 1 << 24;

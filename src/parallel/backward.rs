@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use ebbtide_autograd::Pass;
 use ebbtide_device::{Layout, Place};
 
-use super::{bucket::Bucket, exchange::InFlight, fingerprint, message::MOST_NUMBERS, peers::Peers};
+use super::{bucket::Bucket, exchange::InFlight, fingerprint, message::MAX_NUMBERS, peers::Peers};
 use crate::{DType, Device, Error, Gradients, Param, Phase, Result, Tensor, nn::Module};
 
 /// A trainable weight, once even if it is tied.
@@ -41,7 +41,7 @@ pub(super) fn backward(peers: &Peers, device: &Device, model: &dyn Module, pass:
     // A rank that runs out of memory sends this in place of the buckets that it still owes.
     let elements: usize = weights.iter().map(|weight| weight.layout.shape.count().next_multiple_of(4)).sum();
     let decoy = Tensor::zeros([elements.min(peers.capacity)], DType::F32, device);
-    let fits = if weights.len() <= MOST_NUMBERS { Ok(()) } else { Err(Error::invalid("too many weights to average")) };
+    let fits = if weights.len() <= MAX_NUMBERS { Ok(()) } else { Err(Error::invalid("too many weights to average")) };
     let ready = pass.as_ref().map_err(Clone::clone).and(decoy.check()).and(fits);
     let layouts = fingerprint(Vec::from_iter(weights.iter().map(|it| (&it.layout.shape[..], &it.layout.strides[..]))));
     let call = format!("backward on {} weights of {elements} values, with shapes {layouts:x}", weights.len());

@@ -15,7 +15,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{
     meeting::{Lines, prepare},
-    message::{Kind, MOST_NUMBERS, MOST_TEXT_BYTES, Message},
+    message::{Kind, MAX_NUMBERS, MAX_TEXT_BYTES, Message},
 };
 use crate::{Error, Result};
 
@@ -162,7 +162,7 @@ impl Control {
     fn listen(&self, line: usize) {
         let peer = if self.rank == 0 { line + 1 } else { 0 };
         let cause = loop {
-            match Message::receive(&self.lines.control[line], MOST_NUMBERS, MOST_TEXT_BYTES) {
+            match Message::receive(&self.lines.control[line], MAX_NUMBERS, MAX_TEXT_BYTES) {
                 Ok(Message { kind: Kind::Heartbeat, .. }) => {}
                 Ok(vote @ Message { kind: Kind::Vote | Kind::Failed, .. }) => {
                     self.state.lock().votes[line] = Some(vote);

@@ -8,7 +8,7 @@ use std::{env, fs::File, process, str::FromStr};
 use super::fingerprint;
 use crate::{Error, Result};
 
-const MOST_RANKS: usize = 4096;
+const MAX_RANKS: usize = 4096;
 /// Ports of our own choosing lie below those that the system hands out, and below torchrun's 29400 and 29500.
 const FIRST_PORT: u64 = 20_000;
 const PORTS: u64 = 9000;
@@ -140,9 +140,9 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
 
     fn place(&self, &Launcher { rank: rank_name, size: size_name, .. }: &Launcher) -> Result<[usize; 2]> {
         let fault = match (self.number(rank_name)?, self.number(size_name)?) {
-            (Some(rank), Some(size)) if rank < size && size <= MOST_RANKS => return Ok([rank, size]),
+            (Some(rank), Some(size)) if rank < size && size <= MAX_RANKS => return Ok([rank, size]),
             (None, Some(1)) => return Ok([0, 1]),
-            (Some(_), Some(size)) if size > MOST_RANKS => format!("{size_name}={size} is more than {MOST_RANKS} ranks"),
+            (Some(_), Some(size)) if size > MAX_RANKS => format!("{size_name}={size} is more than {MAX_RANKS} ranks"),
             (Some(rank), Some(size)) => format!("{rank_name}={rank} is not below {size_name}={size}"),
             (Some(_), None) => format!("{rank_name} is set and {size_name} is not: set both, or neither"),
             (None, _) => format!("{size_name} is set and {rank_name} is not: set both, or neither"),

@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     launcher::Launch,
-    message::{Kind, MOST_TEXT_BYTES, Message},
+    message::{Kind, MAX_TEXT_BYTES, Message},
 };
 use crate::{Error, Result};
 
@@ -21,9 +21,9 @@ const POLL: Duration = Duration::from_millis(10);
 /// A connection that has not said hello by then is closed. A rank that was so slow tries again.
 const LONGEST_HELLO: Duration = Duration::from_secs(2);
 const HELLO_NUMBERS: usize = 5;
-const MOST_VERSION_BYTES: usize = 32;
+const MAX_VERSION_BYTES: usize = 32;
 /// With a message's header of three numbers.
-const MOST_HELLO_BYTES: usize = 4 * (3 + HELLO_NUMBERS) + MOST_VERSION_BYTES;
+const MAX_HELLO_BYTES: usize = 4 * (3 + HELLO_NUMBERS) + MAX_VERSION_BYTES;
 /// `EMFILE`, which has no `ErrorKind`.
 const TOO_MANY_OPEN_FILES: i32 = 24;
 
@@ -121,11 +121,11 @@ impl Caller {
 
     /// Gives its first message, once that is whole. Until then it goes back among the `waiting`, while it has time.
     fn hear(self, waiting: &mut Vec<Self>) -> Option<(TcpStream, Message)> {
-        let mut bytes = [0; MOST_HELLO_BYTES];
+        let mut bytes = [0; MAX_HELLO_BYTES];
         let count = self.line.peek(&mut bytes).unwrap_or(0);
-        match Message::receive(&bytes[..count], HELLO_NUMBERS, MOST_VERSION_BYTES) {
+        match Message::receive(&bytes[..count], HELLO_NUMBERS, MAX_VERSION_BYTES) {
             Ok(_) => {
-                let hello = Message::receive(&self.line, HELLO_NUMBERS, MOST_VERSION_BYTES).ok()?;
+                let hello = Message::receive(&self.line, HELLO_NUMBERS, MAX_VERSION_BYTES).ok()?;
                 self.line.set_nonblocking(false).and_then(|()| prepare(&self.line, LONGEST_HELLO)).ok()?;
                 return Some((self.line, hello));
             }
@@ -207,7 +207,7 @@ fn connect(launch: &Launch, purpose: u32, deadline: Instant, timeout: Duration) 
 
 /// Rank 0's welcome, or its reason to refuse.
 fn answer(line: &TcpStream) -> io::Result<Result<(), String>> {
-    match Message::receive(line, 0, MOST_TEXT_BYTES)? {
+    match Message::receive(line, 0, MAX_TEXT_BYTES)? {
         Message { kind: Kind::Welcome, .. } => Ok(Ok(())),
         Message { kind: Kind::Ended, text, .. } => Ok(Err(text)),
         _ => Err(io::ErrorKind::InvalidData.into()),

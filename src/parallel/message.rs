@@ -6,8 +6,8 @@ use std::{
 };
 
 /// A vote has a number for each of a model's weights.
-pub(super) const MOST_NUMBERS: usize = 1 << 20;
-pub(super) const MOST_TEXT_BYTES: usize = 1 << 14;
+pub(super) const MAX_NUMBERS: usize = 1 << 20;
+pub(super) const MAX_TEXT_BYTES: usize = 1 << 14;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -36,7 +36,7 @@ pub(super) struct Message {
 
 impl Message {
     pub fn new(kind: Kind, text: &str) -> Self {
-        Self { kind, numbers: Vec::new(), text: text[..text.floor_char_boundary(MOST_TEXT_BYTES)].into() }
+        Self { kind, numbers: Vec::new(), text: text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into() }
     }
 
     pub fn with(self, numbers: Vec<u32>) -> Self {

@@ -10,12 +10,12 @@ use crate::{
 };
 
 /// Past this many elements, only the two layouts of a real network are tried.
-const MOST_FOR_ALL_LAYOUTS: usize = 50_000;
+const MAX_FOR_ALL_LAYOUTS: usize = 50_000;
 /// Past this many, rounding in long sums swamps a finite difference.
-const MOST_FOR_DIFFERENCES: usize = 2_000;
+const MAX_FOR_DIFFERENCES: usize = 2_000;
 /// Nearer to a ReLU's kink than this, rounding may decide the side.
 const KINK_MARGIN: f64 = 0.125;
-const MOST_FAILURES_SHOWN: usize = 5;
+const MAX_FAILURES_SHOWN: usize = 5;
 
 #[must_use]
 pub struct Check {
@@ -119,7 +119,7 @@ impl Check {
         let trials = self.trials(size);
         let run = |trial| attempt(&format!("{trial:?}"), || self.run_trial(trial, &expected, device, &op));
         let mut failures: Vec<_> = trials.iter().filter_map(run).collect();
-        if self.has_gradients && self.is_smooth && size <= MOST_FOR_DIFFERENCES {
+        if self.has_gradients && self.is_smooth && size <= MAX_FOR_DIFFERENCES {
             failures.extend(attempt("finite differences in f32", || {
                 let upload = |values: &[f32], shape: &[usize]| Tensor::from_slice(values, shape, device);
                 let inputs = self.inputs.iter().zip(&expected.inputs).map(|(input, x)| upload(x, &input.shape));
@@ -128,7 +128,7 @@ impl Check {
             }));
         }
         let (name, shapes) = (&self.name, self.inputs.iter().map(|input| &input.shape).collect::<Vec<_>>());
-        let (failed, step) = (failures.len(), failures.len().div_ceil(MOST_FAILURES_SHOWN).max(1));
+        let (failed, step) = (failures.len(), failures.len().div_ceil(MAX_FAILURES_SHOWN).max(1));
         let shown = failures.into_iter().step_by(step).collect::<Vec<_>>().join("\n  ");
         assert!(
             failed == 0,
@@ -153,7 +153,7 @@ impl Check {
     }
 
     fn trials(&self, size: usize) -> Vec<Trial> {
-        let (operands, is_small) = (self.inputs.len() + 1, size <= MOST_FOR_ALL_LAYOUTS);
+        let (operands, is_small) = (self.inputs.len() + 1, size <= MAX_FOR_ALL_LAYOUTS);
         let alike = |lie: &Lie| vec![*lie; operands];
         let mixed = |first: usize| Lie::ALL.into_iter().cycle().skip(first).take(operands).collect();
         let layouts: Vec<_> = if is_small {

@@ -15,7 +15,7 @@ use crate::{Call, Slots, TapeEntry, Tensor, recompute::is_in_checkpoint};
 
 /// Matrix products are several times slower on rows that are not aligned, so classes and chunks come in such multiples.
 const UNIT: usize = 64;
-const MOST_CHUNK_BYTES: usize = 512 << 20;
+const MAX_CHUNK_BYTES: usize = 512 << 20;
 /// A few large products are faster than many small ones.
 const WANTED_CHUNKS: usize = 4;
 /// The logits' gradients lie within ±1, and are made before the loss's own gradient is known. This factor keeps the
@@ -103,7 +103,7 @@ fn run_chunks([x, weight, labels]: [Tensor; 3], product: MatMul, wanted: [bool; 
 /// The rows of a chunk. They depend on the shapes alone, so that a budget does not change the order of any sum.
 fn chunk_height(rows: usize, k: usize, row_bytes: usize) -> usize {
     // Each chunk reads and writes the weight's whole gradient, so one much smaller than that is slow and saves little.
-    let most = rows.div_ceil(WANTED_CHUNKS).max(2 * k).min(MOST_CHUNK_BYTES / row_bytes.max(1) / UNIT * UNIT);
+    let most = rows.div_ceil(WANTED_CHUNKS).max(2 * k).min(MAX_CHUNK_BYTES / row_bytes.max(1) / UNIT * UNIT);
     let chunks = rows.div_ceil(most.max(UNIT)).max(1);
     rows.div_ceil(chunks).max(1).next_multiple_of(UNIT)
 }

@@ -7,9 +7,9 @@ use super::{Pair, pair::window_count};
 use crate::{Call, TapeEntry, Tensor};
 
 /// A byte names the winner within a window.
-const MOST_FOR_MAXIMUM: usize = 256;
+const MAX_FOR_MAXIMUM: usize = 256;
 /// A GPU counts a window's positions in an `i32`.
-const MOST_FOR_MEAN: usize = 1 << 30;
+const MAX_FOR_MEAN: usize = 1 << 30;
 
 /// A pooling window. By default its stride is its size, and there is no padding.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +54,7 @@ impl Tensor {
     #[track_caller]
     pub fn max_pool2d(self, options: PoolOptions) -> Self {
         let (shape, x_shape, dtype) =
-            (options.output_shape("max_pool2d", &self, MOST_FOR_MAXIMUM), self.dims(), self.dtype());
+            (options.output_shape("max_pool2d", &self, MAX_FOR_MAXIMUM), self.dims(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let call = Call::new(x.device(), MaxPool(options.0)).input(&x).output_channels_last(shape, dtype);
         if !entry.wants_any() {
@@ -73,7 +73,7 @@ impl Tensor {
     #[track_caller]
     pub fn avg_pool2d(self, options: PoolOptions) -> Self {
         let (shape, x_shape, dtype) =
-            (options.output_shape("avg_pool2d", &self, MOST_FOR_MEAN), self.dims(), self.dtype());
+            (options.output_shape("avg_pool2d", &self, MAX_FOR_MEAN), self.dims(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), AvgPool(options.0)).input(&x).output_channels_last(shape, dtype).run();
         entry.record(y, move |dy, slots| {

@@ -7,7 +7,7 @@ use ebbtide_device::{DeviceKind, Result};
 use crate::{Tensor, recompute::unrecorded};
 
 const OPENING: &str = "tensor(";
-const MOST_SHOWN_WHOLE: usize = 1000;
+const MAX_SHOWN_WHOLE: usize = 1000;
 /// The positions shown at each end of a shortened axis.
 const EDGE: usize = 3;
 const LINE_WIDTH: usize = 80;
@@ -44,7 +44,7 @@ impl Tensor {
         // A checkpoint around the caller has no use for these copies.
         unrecorded(|| {
             let whole = self.clone().detach();
-            let shown = if self.count() > MOST_SHOWN_WHOLE { whole.edges_from(0) } else { whole };
+            let shown = if self.count() > MAX_SHOWN_WHOLE { whole.edges_from(0) } else { whole };
             let cells = if self.dtype().is_float() {
                 float_cells(&shown.download()?, decimals)
             } else {

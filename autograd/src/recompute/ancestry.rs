@@ -17,7 +17,7 @@ use super::{
 use crate::{deferred_drop::drop_iteratively, storage::Storage};
 
 /// A value that lies this many unsaved calls from the last saved one is not worth making again.
-const MOST_CALLS: usize = 4096;
+const MAX_CALLS: usize = 4096;
 
 /// Keeps alive all that an evicted value's replay needs: the calls back to the nearest saved values, and those.
 pub(super) struct Holds {
@@ -58,7 +58,7 @@ impl Ancestry {
             if !seen.insert(recipe.sequence) {
                 continue;
             }
-            if seen.len() > MOST_CALLS {
+            if seen.len() > MAX_CALLS {
                 return None;
             }
             for source in recipe.sources() {

@@ -10,7 +10,7 @@ use ebbtide::{Error, Result};
 
 use super::{History, Record, events};
 
-const MOST_LINE_BYTES: u64 = 16 << 20;
+const MAX_LINE_BYTES: u64 = 16 << 20;
 
 pub struct Journal {
     history: History,
@@ -67,7 +67,7 @@ fn cut_back(log: &File, step: usize) -> io::Result<History> {
     let (mut reader, mut history, mut kept_bytes) = (BufReader::new(log), History::default(), 0);
     for number in 1.. {
         let mut line = Vec::new();
-        reader.by_ref().take(MOST_LINE_BYTES).read_until(b'\n', &mut line)?;
+        reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
         match serde_json::from_slice::<Record>(&line) {
             Ok(record) if line.ends_with(b"\n") && record.step() <= step => history.0.push(record),
             Err(cause) if line.ends_with(b"\n") && history.0.last().map_or(0, Record::step) < step => {

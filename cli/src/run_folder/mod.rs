@@ -24,8 +24,8 @@ use crate::{folder_lock, whole_file};
 
 /// Of the folder as a whole: the settings, the log and the position in the saved state.
 const VERSION: u32 = 1;
-const MOST_SETTINGS_BYTES: u64 = 16 << 20;
-const LEAST_SCORE_DRAWN: f32 = 0.5;
+const MAX_SETTINGS_BYTES: u64 = 16 << 20;
+const MIN_SCORE_DRAWN: f32 = 0.5;
 
 const SETTINGS: &str = "settings.json";
 const SPLIT: &str = "split.json";
@@ -126,7 +126,7 @@ impl RunFolder {
 
     pub fn read_settings<T: DeserializeOwned>(&self) -> Result<T> {
         let (path, mut text) = (self.path.join(SETTINGS), Vec::new());
-        let read = File::open(&path).and_then(|file| file.take(MOST_SETTINGS_BYTES).read_to_end(&mut text));
+        let read = File::open(&path).and_then(|file| file.take(MAX_SETTINGS_BYTES).read_to_end(&mut text));
         read.map_err(|cause| Error::file(&path, cause))?;
         let damaged = |cause| Error::file(&path, format!("these are not the settings of a run: {cause}"));
         let version = serde_json::from_slice::<Versioned<Anything>>(&text).map_err(damaged)?.run_format_version;
@@ -176,7 +176,7 @@ impl RunFolder {
     pub fn draw_sample(&self, number: usize, photo: Photo, mut found: Vec<Detection>, names: &[String]) -> Result<()> {
         let folder = self.path.join(SAMPLES);
         fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
-        found.retain(|detection| detection.score >= LEAST_SCORE_DRAWN);
+        found.retain(|detection| detection.score >= MIN_SCORE_DRAWN);
         Ok(Overlay::new(photo).detections(&found, names).save(folder.join(format!("{number}.png")))?)
     }
 

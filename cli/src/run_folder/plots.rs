@@ -15,10 +15,10 @@ const FONT: &str = "sans-serif";
 const BLUE: RGBColor = RGBColor(0, 114, 178);
 const ORANGE: RGBColor = RGBColor(213, 94, 0);
 /// A longer curve shows the means of neighbouring steps.
-const MOST_POINTS: usize = 300;
+const MAX_POINTS: usize = 300;
 /// A shorter curve marks its points, so that even one shows.
-const MOST_MARKED: usize = 30;
-const MOST_NAME_CHARS: usize = 28;
+const MAX_MARKED: usize = 30;
+const MAX_NAME_CHARS: usize = 28;
 
 /// The total and each part.
 pub fn losses(steps: &[&Step]) -> String {
@@ -27,7 +27,7 @@ pub fn losses(steps: &[&Step]) -> String {
             let sum = |part: &dyn Fn(&Step) -> f64| steps.iter().map(|step| part(step)).sum::<f64>();
             (sum(&|step| step.step as f64) / steps.len() as f64, sum(&|step| value(step).into()) / steps.len() as f64)
         };
-        steps.chunks(steps.len().div_ceil(MOST_POINTS).max(1)).map(mean).collect()
+        steps.chunks(steps.len().div_ceil(MAX_POINTS).max(1)).map(mean).collect()
     };
     let names = steps.first().into_iter().flat_map(|step| step.losses.keys());
     let parts = names.map(|name| (name.as_str(), curve(&|step| step.losses.get(name).copied().unwrap_or_default())));
@@ -67,8 +67,8 @@ pub fn by_class(score: &Score, classes: &[String]) -> String {
 /// The back end escapes markup, but XML has no way at all to hold some characters.
 fn label(name: &str) -> String {
     let is_unfit = |char: char| char.is_control() || matches!(char, '\u{fffe}' | '\u{ffff}');
-    let start = name.chars().take(MOST_NAME_CHARS).map(|char| if is_unfit(char) { '\u{fffd}' } else { char });
-    start.chain(name.chars().nth(MOST_NAME_CHARS).map(|_| '…')).collect()
+    let start = name.chars().take(MAX_NAME_CHARS).map(|char| if is_unfit(char) { '\u{fffd}' } else { char });
+    start.chain(name.chars().nth(MAX_NAME_CHARS).map(|_| '…')).collect()
 }
 
 fn panels(curves: Vec<(&str, Vec<(f64, f64)>)>, columns: usize) -> String {
@@ -99,7 +99,7 @@ fn panel(area: &Area<'_>, title: &str, points: &[(f64, f64)]) -> Drawn {
         .bold_line_style(BLACK.mix(0.1))
         .draw()?;
     chart.draw_series(LineSeries::new(points.iter().copied(), BLUE.stroke_width(2)))?;
-    if points.len() <= MOST_MARKED {
+    if points.len() <= MAX_MARKED {
         chart.draw_series(points.iter().map(|&point| Circle::new(point, 3, BLUE.filled())))?;
     }
     Ok(())

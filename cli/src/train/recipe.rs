@@ -8,7 +8,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         self, Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
-        data::{Dataset, LoaderOptions, MOST_DETECTIONS, Resize, detections_for},
+        data::{Dataset, LoaderOptions, MAX_DETECTIONS, Resize, detections_for},
     },
 };
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ use crate::{
 };
 
 const SAVES_IN_A_RUN: usize = 10;
-const MOST_STEPS_UNSAVED: usize = 1000;
+const MAX_STEPS_UNSAVED: usize = 1000;
 
 const NEEDS_MOBILENET_WEIGHTS: &str = "--backbone mobilenet-v3 needs --backbone-weights. For ImageNet's, download \
     https://download.pytorch.org/models/mobilenet_v3_large-5c1a4163.pth and give its path. To train from scratch, give `none`";
@@ -83,16 +83,16 @@ impl Backbone {
 impl Recipe {
     /// A recipe can come from a file, past the flags' own checks.
     pub fn check(&self) -> Result<(), String> {
-        const MOST_STEPS: usize = 100_000_000;
+        const MAX_STEPS: usize = 100_000_000;
         let channels = self.channels.unwrap_or(8);
         for (flag, value, least, most) in [
             ("batch", self.batch, 1, 1024),
             ("size", self.size, 32, 8192),
-            ("steps", self.steps, 1, MOST_STEPS),
+            ("steps", self.steps, 1, MAX_STEPS),
             ("channels", channels, 8, 1024),
-            ("save-every", self.save_interval(), 1, MOST_STEPS),
-            ("eval-every", self.eval_interval(), 1, MOST_STEPS),
-            ("max-detections", self.detections(0), 1, MOST_DETECTIONS),
+            ("save-every", self.save_interval(), 1, MAX_STEPS),
+            ("eval-every", self.eval_interval(), 1, MAX_STEPS),
+            ("max-detections", self.detections(0), 1, MAX_DETECTIONS),
         ] {
             if !(least..=most).contains(&value) {
                 return Err(format!("--{flag} is from {least} to {most}, not {value}"));
@@ -111,7 +111,7 @@ impl Recipe {
     }
 
     pub fn save_interval(&self) -> usize {
-        self.save_every.unwrap_or(self.steps.div_ceil(SAVES_IN_A_RUN).min(MOST_STEPS_UNSAVED))
+        self.save_every.unwrap_or(self.steps.div_ceil(SAVES_IN_A_RUN).min(MAX_STEPS_UNSAVED))
     }
 
     pub fn eval_interval(&self) -> usize {

@@ -16,8 +16,8 @@ use super::set::Set;
 use crate::run_folder::RunFolder;
 
 /// A loss has diverged once it is past both this, which is worse than knowing nothing, and a multiple of the run's first.
-const MOST_SOUND_LOSS: f32 = 10.0;
-const MOST_GROWTH: f32 = 3.0;
+const MAX_SOUND_LOSS: f32 = 10.0;
+const MAX_GROWTH: f32 = 3.0;
 /// So that one hard or mislabelled photo is outvoted.
 const TRIAL_PHOTOS: usize = 3;
 /// The values in a disk's sector.
@@ -51,7 +51,7 @@ impl Trial {
         if losses.is_empty() {
             losses.push(last);
         }
-        let (tried, most) = (losses.len(), MOST_SOUND_LOSS.max(MOST_GROWTH * first));
+        let (tried, most) = (losses.len(), MAX_SOUND_LOSS.max(MAX_GROWTH * first));
         losses.retain(|loss| !loss.is_finite() || *loss > most);
         Ok((2 * losses.len() > tried).then(|| losses[0]))
     }

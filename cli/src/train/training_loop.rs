@@ -23,7 +23,7 @@ use crate::{
     run_folder::{History, Journal, Record, RunFolder, Skip, Step, unix_time},
 };
 
-const MOST_SKIPS_IN_A_ROW: usize = 10;
+const MAX_SKIPS_IN_A_ROW: usize = 10;
 
 pub struct TrainingLoop<'a> {
     trainer: Trainer<'a>,
@@ -142,7 +142,7 @@ impl<'a> TrainingLoop<'a> {
             format!("{cause} at step {}, so no update was applied. Images: {}", self.step(), images.join(", "));
         self.journal.add(Record::Skip(Skip { step: self.step(), time: unix_time(), cause, images }))?;
         let skips = self.history().skips_in_a_row();
-        if skips >= MOST_SKIPS_IN_A_ROW.min(self.recipe.steps.div_ceil(2)) {
+        if skips >= MAX_SKIPS_IN_A_ROW.min(self.recipe.steps.div_ceil(2)) {
             return Err(Error::invalid(format!("{message}\nSteps like it in a row: {skips}. {}", self.advice())));
         }
         progress.aside(|| tell!("warning: {message}"));

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The weight gradient is a sum of at most so many partial ones.
-const MOST_PARTIALS: usize = 256;
+const MAX_PARTIALS: usize = 256;
 
 impl Geometry {
     fn taps(&self) -> usize {
@@ -131,7 +131,7 @@ pub fn weight_grad<T: Number>(geometry: &Geometry, dy: &[T], x: &[T], dw: &mut [
         add_to(&mut totals, &other);
         totals
     };
-    let grain = pixels.div_ceil(MOST_PARTIALS).max(64);
+    let grain = pixels.div_ceil(MAX_PARTIALS).max(64);
     let totals = reduce(0..pixels, grain, count, &partial, &merge);
     let by_channel = Matrix::row_major(&totals, geometry.taps(), channels).transposed().to_vec();
     dw.iter_mut().zip(by_channel).for_each(|(dw, total)| *dw = T::narrow(total));

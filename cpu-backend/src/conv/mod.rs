@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The weight gradient is a sum of partial ones, which threads compute apart. These bound their number and elements.
-const MOST_PARTIALS: usize = 64;
+const MAX_PARTIALS: usize = 64;
 const PARTIAL_ELEMENTS: usize = 1 << 22;
 
 #[derive(Clone, Copy)]
@@ -134,7 +134,7 @@ fn dense_weight_grad<T: Number>(geometry: &Geometry, dy: &[T], x: &[T], dw: &mut
     };
 
     let tiles = pixels.div_ceil(height);
-    let grain = tiles.div_ceil((PARTIAL_ELEMENTS / (filters * depth)).clamp(1, MOST_PARTIALS));
+    let grain = tiles.div_ceil((PARTIAL_ELEMENTS / (filters * depth)).clamp(1, MAX_PARTIALS));
     T::edit(dw, |dw| match tiles {
         0 => dw.fill(0.0),
         _ if tiles == grain => sum_into(dw, 0..tiles),

@@ -23,12 +23,12 @@ pub(crate) use job::Job;
 use plan::Plan;
 
 /// Each holds a compiled kernel on the card.
-const MOST_PLANS: NonZero<usize> = NonZero::new(256).unwrap();
+const MAX_PLANS: NonZero<usize> = NonZero::new(256).unwrap();
 const FIRST_ARCH: u32 = 80;
 /// Earlier engines add to `dq`'s sums without clearing them.
 const FIRST_CUDNN_THAT_CLEARS: usize = 90600;
 /// Shorter sequences do not fill one of cuDNN's tiles, and decoding would compile a kernel for every token.
-const LEAST_LENGTH: usize = 64;
+const MIN_LENGTH: usize = 64;
 /// Unless it is told the lengths, backward scores the rest of a partial tile as 0. That overflows, and gives NaN, where
 /// a query's true scores are all far below 0.
 const TILE: usize = 128;
@@ -53,7 +53,7 @@ impl FusedAttention {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
         let version = libraries::cudnn()?;
-        Ok(Self { plans: LruCache::new(MOST_PLANS), version, handle: Handle::new(stream)? })
+        Ok(Self { plans: LruCache::new(MAX_PLANS), version, handle: Handle::new(stream)? })
     }
 
     /// Whether every cuDNN 9 should take the job on this card.
@@ -68,7 +68,7 @@ impl FusedAttention {
             && scale > 0.0
             && (8..=128).contains(&head_size)
             && head_size.is_multiple_of(8)
-            && queries.min(keys) >= LEAST_LENGTH
+            && queries.min(keys) >= MIN_LENGTH
             && [batch, heads].iter().all(|blocks| (1..=65535).contains(blocks))
             && [&job.q, &job.k, &job.v, &job.y].into_iter().all(is_plain)
     }
@@ -80,7 +80,7 @@ impl FusedAttention {
             return kernels::attention(job, call);
         }
         self.prepare_workspace(job, &problem, call)?;
-        if self.plans.len() == MOST_PLANS.get() && !self.plans.contains(&problem) {
+        if self.plans.len() == MAX_PLANS.get() && !self.plans.contains(&problem) {
             // The plan that makes way may have a kernel in the queue.
             stream.wait()?;
             self.plans.pop_lru();

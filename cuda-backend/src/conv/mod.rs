@@ -25,7 +25,7 @@ use graph::{Pass, Problem};
 use plan::Choice;
 
 /// A detector's step has some hundred problems for each size of image.
-const MOST_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
+const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
 /// What tensor cores need. No engine gains from more.
 const ALIGNMENT: usize = 16;
 
@@ -54,7 +54,7 @@ impl Convolutions {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
         libraries::cudnn()?;
-        Ok(Self { choices: LruCache::new(MOST_PLANS), handle: Handle::new(stream)? })
+        Ok(Self { choices: LruCache::new(MAX_PLANS), handle: Handle::new(stream)? })
     }
 
     pub fn forward(&mut self, kernel: &ConvForward, call: &CudaCall<'_>) -> Result<()> {

@@ -14,7 +14,7 @@ use super::graph::{Operations, Problem};
 use crate::cudnn::{BehaviorNote, Descriptor, NumericalNote, Outcome, Target};
 
 /// The fast engines index with 32 bits.
-const MOST_ELEMENTS: usize = i32::MAX as usize;
+const MAX_ELEMENTS: usize = i32::MAX as usize;
 
 pub(super) enum Choice {
     Run(Plan),
@@ -90,7 +90,7 @@ pub(super) fn choose(
 ) -> Outcome<Choice> {
     let batch = problem.x[0];
     let per_image = |shape: [usize; 4]| shape[1..].iter().product::<usize>();
-    let indexable = (MOST_ELEMENTS / per_image(problem.x).max(per_image(problem.y))).max(1);
+    let indexable = (MAX_ELEMENTS / per_image(problem.x).max(per_image(problem.y))).max(1);
     if batch > indexable {
         return Ok(Choice::Split(indexable));
     }

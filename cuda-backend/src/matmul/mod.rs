@@ -10,11 +10,11 @@ use lru::LruCache;
 use crate::{alignment, epilogue, libraries, stream::Stream};
 use plan::{Addresses, Handle, Matrices, Plan, Problem};
 
-const MOST_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
+const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
 /// What cuBLASLt assumes unless it is told less.
 const ALIGNMENT: usize = 256;
 /// Its kernels spread a batch along an axis of the grid that ends at 65,535.
-const MOST_MATRICES: usize = 1 << 15;
+const MAX_MATRICES: usize = 1 << 15;
 const FIRST_TF32_ARCH: u32 = 80;
 
 pub(crate) struct Products {
@@ -29,7 +29,7 @@ impl Products {
     pub fn new(stream: &Stream) -> Result<Self> {
         libraries::cublaslt()?;
         let has_tf32 = stream.arch()? >= FIRST_TF32_ARCH;
-        Ok(Self { plans: LruCache::new(MOST_PLANS), handle: Handle::new(stream)?, has_tf32 })
+        Ok(Self { plans: LruCache::new(MAX_PLANS), handle: Handle::new(stream)?, has_tf32 })
     }
 
     pub fn multiply(&mut self, kernel: &MatMul, call: &CudaCall<'_>) -> Result<()> {
@@ -37,10 +37,10 @@ impl Products {
         let bias = kernel.bias.then(|| call.inputs[2]);
         let kernel = MatMul { tf32: kernel.tf32 && self.has_tf32 && arrays[0].dtype == DType::F32, ..*kernel };
         let batch = call.outputs[0].shape[0];
-        (0..batch).step_by(MOST_MATRICES).try_for_each(|first| {
+        (0..batch).step_by(MAX_MATRICES).try_for_each(|first| {
             let piece = arrays.map(|mut array| {
                 array.address += (first * array.shape[1] * array.shape[2] * array.dtype.size()) as u64;
-                array.shape[0] = MOST_MATRICES.min(batch - first);
+                array.shape[0] = MAX_MATRICES.min(batch - first);
                 array
             });
             self.multiply_piece(kernel, &piece, bias, call)

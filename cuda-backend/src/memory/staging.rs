@@ -10,7 +10,7 @@ use crate::stream::{During, Stream};
 
 const SLAB_BYTES: usize = 8 << 20;
 /// An upload waits only when this many slabs are all still on their way.
-const MOST_SLABS: usize = 32;
+const MAX_SLABS: usize = 32;
 const ALIGNMENT: usize = 256;
 
 struct Slab {
@@ -80,7 +80,7 @@ impl Staging {
 
     fn slab_with_room(&mut self) -> Result<&mut Slab> {
         if self.0.back().is_none_or(|slab| slab.used == SLAB_BYTES) {
-            let grow = self.0.len() < MOST_SLABS && !self.0.front().is_some_and(Slab::is_idle);
+            let grow = self.0.len() < MAX_SLABS && !self.0.front().is_some_and(Slab::is_idle);
             match grow.then(Slab::new) {
                 Some(Ok(slab)) => self.0.push_back(slab),
                 Some(Err(error)) if self.0.is_empty() => return Err(error),

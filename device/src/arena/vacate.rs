@@ -9,7 +9,7 @@ use crate::{Backend, Result};
 /// Starting a copy takes about as long as moving this much.
 const BYTES_A_COPY: usize = 4 << 20;
 /// Only the cheapest few ranges are tried, since each try places all of its blocks.
-const MOST_TRIES: usize = 32;
+const MAX_TRIES: usize = 32;
 
 /// Blocks with their new offsets.
 pub(super) struct Vacating {
@@ -46,7 +46,7 @@ impl Arena {
         }
         ranges.sort_unstable();
 
-        ranges.into_iter().take(MOST_TRIES).find_map(|(cost, start, first, end)| {
+        ranges.into_iter().take(MAX_TRIES).find_map(|(cost, start, first, end)| {
             let mut elsewhere = self.gaps.clone();
             elsewhere.remove_range(Range { start, end: start + size });
             let mut leaving = blocks[first..end].to_vec();

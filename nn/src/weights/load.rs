@@ -12,7 +12,7 @@ use super::{
 use crate::Module;
 
 /// The most problems of one kind that a message lists.
-const MOST_LISTED: usize = 8;
+const MAX_LISTED: usize = 8;
 
 impl Weights {
     /// Sets every parameter of `module`, from a file that holds exactly those. The error lists the tensors that are
@@ -113,7 +113,7 @@ impl Problems {
     /// A line for each kind.
     fn describe(&self) -> Option<String> {
         let line = |(kind, tensors): (_, &Vec<String>)| {
-            let (listed, rest) = tensors.split_at(tensors.len().min(MOST_LISTED));
+            let (listed, rest) = tensors.split_at(tensors.len().min(MAX_LISTED));
             let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
             format!("\n  {kind}: {}{more}", listed.join(", "))
         };

@@ -16,7 +16,7 @@ use super::{VERSION, VERSION_KEY, checksum, pytorch, safetensors_file};
 /// Enough to tell what kind of file it is.
 const HEAD_BYTES: u64 = 64;
 /// A `.pth` view can claim any size, whatever its file holds.
-const MOST_FLOATS_READ: usize = 1 << 30;
+const MAX_FLOATS_READ: usize = 1 << 30;
 
 /// An open weight file: safetensors, or what `torch.save` wrote. A tensor's values are read when they are asked for.
 pub struct Weights {
@@ -73,8 +73,8 @@ impl Weights {
     pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
         let refuse = |cause: &str| Error::file(&self.path, format!("the tensor `{name}` {cause}"));
         let tensor = self.named(name).next().ok_or_else(|| refuse("is missing"))?;
-        if tensor.shape.iter().product::<usize>() > MOST_FLOATS_READ {
-            return Err(refuse(&format!("is past the limit of {MOST_FLOATS_READ} values")));
+        if tensor.shape.iter().product::<usize>() > MAX_FLOATS_READ {
+            return Err(refuse(&format!("is past the limit of {MAX_FLOATS_READ} values")));
         }
         to_floats(tensor.dtype, &self.data(tensor)?).ok_or_else(|| refuse(&format!("holds {}", tensor.dtype)))
     }

@@ -13,15 +13,15 @@ use super::open::{Contents, Stored};
 
 pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 /// The format's own limit.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(super) fn open(mut file: File) -> io::Result<Contents> {
     let refuse = |cause: String| Err(io::Error::other(cause));
     let file_bytes = file.seek(SeekFrom::End(0))?;
     let length = read_at(&mut file, 0, LENGTH_BYTES)?;
     let header_bytes = u64::from_le_bytes(length.try_into().expect("that many bytes were read"));
-    if header_bytes > MOST_HEADER_BYTES {
-        return refuse(format!("it is no safetensors file: its header is past the limit of {MOST_HEADER_BYTES} bytes"));
+    if header_bytes > MAX_HEADER_BYTES {
+        return refuse(format!("it is no safetensors file: its header is past the limit of {MAX_HEADER_BYTES} bytes"));
     }
     let data_start = LENGTH_BYTES as u64 + header_bytes;
     if data_start > file_bytes {

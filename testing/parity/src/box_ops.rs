@@ -3,7 +3,7 @@
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, Result};
 use ebbtide_parity::Arrays;
-use ebbtide_vision::ops::boxes::{self, MOST_KEPT, Objects, Proposals};
+use ebbtide_vision::ops::boxes::{self, MAX_KEPT, Objects, Proposals};
 
 const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
 
@@ -39,7 +39,7 @@ pub fn run(given: &Arrays, device: &Device, results: &mut Arrays) -> Result<()> 
         keep(&format!("{case}.proposed.boxes"), &proposed.boxes)?;
         keep(&format!("{case}.proposed.counts"), &proposed.counts)?;
         let deltas = floats(&format!("{case}.deltas"));
-        let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, 0.05, class_iou, MOST_KEPT);
+        let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, 0.05, class_iou, MAX_KEPT);
         keep(&format!("{case}.found.boxes"), &found.boxes)?;
         keep(&format!("{case}.found.scores"), &found.scores)?;
         keep(&format!("{case}.found.labels"), &found.labels)?;
@@ -56,6 +56,6 @@ fn match_every_anchor(anchors: &Tensor, objects: &Objects) -> [Tensor; 2] {
         let samples = boxes::sample_anchors(anchors, objects, indices.len(), 0, 0, Some(&given));
         (samples.labels, samples.targets)
     };
-    let (labels, targets): (Vec<_>, Vec<_>) = indices.chunks(MOST_KEPT).map(turn).unzip();
+    let (labels, targets): (Vec<_>, Vec<_>) = indices.chunks(MAX_KEPT).map(turn).unzip();
     [Tensor::cat(labels, 1), Tensor::cat(targets, 1)]
 }

@@ -38,5 +38,5 @@ pub use mask::Mask;
 pub use photo::{Contrast, Photo};
 pub use resize::Resize;
 pub use sample::{Sample, Target};
-pub use score::{COCO_DETECTIONS, MOST_DETECTIONS, Scorer, Scores, detections_for};
+pub use score::{COCO_DETECTIONS, MAX_DETECTIONS, Scorer, Scores, detections_for};
 pub use shapes::Shapes;

@@ -7,7 +7,7 @@ use crate::photo::check_size;
 use crate::{Dataset, Mask, Photo, Result, Sample, Target};
 
 const MIN_SIZE: usize = 16;
-const MOST_SHAPES: usize = 4;
+const MAX_SHAPES: usize = 4;
 
 struct Kind {
     name: &'static str,
@@ -47,7 +47,7 @@ impl Shapes {
 
     /// Windows that do not touch. A try that hits an earlier window is dropped, so the first always stays.
     fn place(&self, random: &mut ChaCha8Rng) -> Vec<[usize; 4]> {
-        let wanted = random.random_range(1..=MOST_SHAPES);
+        let wanted = random.random_range(1..=MAX_SHAPES);
         let mut windows: Vec<[usize; 4]> = Vec::new();
         for _ in 0..8 * wanted {
             let [width, height] = [(); 2].map(|()| random.random_range(self.size / 5..=self.size / 2));

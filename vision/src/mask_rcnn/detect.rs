@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{Image, ops::boxes};
 
-const LEAST_PROPOSALS: usize = 1000;
+const MIN_PROPOSALS: usize = 1000;
 const NMS_IOU: f32 = 0.5;
 
 impl MaskRcnn {
@@ -43,7 +43,7 @@ impl MaskRcnn {
         let mut overflow = OverflowWatch::new(self.options.dtype);
         let (min_score, most) = (self.options.min_score, self.options.most_detections);
         // Each object that is found needs a proposal of its own, and most objects take several.
-        let keep = (2 * most).clamp(LEAST_PROPOSALS, boxes::MOST_KEPT);
+        let keep = (2 * most).clamp(MIN_PROPOSALS, boxes::MAX_KEPT);
         let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, keep, &mut overflow);
         let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);

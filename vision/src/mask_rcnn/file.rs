@@ -14,12 +14,12 @@ use super::{
     MaskRcnn, MaskRcnnOptions,
     framing::{IMAGENET_MEAN, IMAGENET_STD},
 };
-use crate::ops::boxes::MOST_KEPT;
+use crate::ops::boxes::MAX_KEPT;
 
 const KIND: &str = "mask_rcnn";
 const VERSION: u32 = 1;
-const MOST_CLASSES: usize = 10_000;
-const MOST_CHANNELS: usize = 1024;
+const MAX_CLASSES: usize = 10_000;
+const MAX_CHANNELS: usize = 1024;
 const LONGEST_SIDE: usize = 16_384;
 /// The layers whose shapes follow the number of classes.
 const PREDICTORS: [&str; 2] = ["roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits."];
@@ -121,8 +121,8 @@ impl MaskRcnn {
         init: &mut Init,
         adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
     ) -> Result<OpenedMaskRcnn> {
-        if !(1..=MOST_CLASSES).contains(&classes.len()) {
-            return Err(Error::invalid(format!("a model has 1 to {MOST_CLASSES} classes, not {}", classes.len())));
+        if !(1..=MAX_CLASSES).contains(&classes.len()) {
+            return Err(Error::invalid(format!("a model has 1 to {MAX_CLASSES} classes, not {}", classes.len())));
         }
         let file = ModelFile::open(path.as_ref())?;
         let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..file.options };
@@ -242,8 +242,8 @@ fn contrast(weights: &Weights) -> Result<Contrast, String> {
 
 fn most_detections(weights: &Weights) -> Result<usize, String> {
     let Some(text) = weights.metadata("max_detections") else { return Ok(COCO_DETECTIONS) };
-    let most = text.parse().ok().filter(|most| (1..=MOST_KEPT).contains(most));
-    most.ok_or_else(|| format!("its `max_detections` is no number from 1 to {MOST_KEPT}"))
+    let most = text.parse().ok().filter(|most| (1..=MAX_KEPT).contains(most));
+    most.ok_or_else(|| format!("its `max_detections` is no number from 1 to {MAX_KEPT}"))
 }
 
 fn class_names(weights: &Weights, count: usize) -> Result<Vec<String>, String> {

@@ -3,7 +3,7 @@
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{DType, Device, bf16};
 use ebbtide_testing::{Case, cases};
-use ebbtide_vision::ops::boxes::{self, MOST_KEPT};
+use ebbtide_vision::ops::boxes::{self, MAX_KEPT};
 
 use crate::{
     reference::{self, ANCHOR_WEIGHTS, Quad, ROI_WEIGHTS, Scored},
@@ -100,12 +100,12 @@ fn proposals_match_the_reference(device: &Device) {
 
 fn proposals_from_more_anchors_than_a_block_sorts(device: &Device) {
     check_proposals(device, [288, 352], 2000, DType::BF16, shifted);
-    check_proposals(device, [160, 192], MOST_KEPT, DType::F32, shifted);
+    check_proposals(device, [160, 192], MAX_KEPT, DType::F32, shifted);
 }
 
 fn tied_proposals_go_to_the_earlier_anchor(device: &Device) {
     check_proposals(device, [160, 192], 70, DType::F32, tied);
-    check_proposals(device, [160, 192], MOST_KEPT, DType::BF16, tied);
+    check_proposals(device, [160, 192], MAX_KEPT, DType::BF16, tied);
 }
 
 fn proposals_of_a_diverged_run_are_finite(device: &Device) {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, kernels::random_bits};
 use ebbtide_testing::{Case, cases};
-use ebbtide_vision::ops::boxes::{self, AnchorSamples, MOST_KEPT, RoiSamples};
+use ebbtide_vision::ops::boxes::{self, AnchorSamples, MAX_KEPT, RoiSamples};
 
 use crate::{
     reference::{self, ANCHOR_WEIGHTS, Matched, Quad, ROI_WEIGHTS},
@@ -59,7 +59,7 @@ fn every_given_anchor_is_matched_as_the_reference_does(device: &Device) {
 }
 
 fn anchors_are_drawn_as_the_reference_does(device: &Device) {
-    for (side, sizes) in [(256, [256, 128]), (160, [MOST_KEPT, 9]), (32, [300, 400]), (32, [7, 0]), (32, [0, 0])] {
+    for (side, sizes) in [(256, [256, 128]), (160, [MAX_KEPT, 9]), (32, [300, 400]), (32, [7, 0]), (32, [0, 0])] {
         let (mut dice, anchors) = (Dice::new(2), pyramid(side));
         let objects = [3, 0, 60].map(|count| dice.boxes(count, side as f32));
         let (all, truth) = (scene::quads(&anchors, device), scene::objects(&objects, device));

@@ -8,7 +8,7 @@ use ebbtide_device::{
     Device,
 };
 use ebbtide_testing::{Case, cases};
-use ebbtide_vision::ops::boxes::{self, MOST_KEPT, Objects};
+use ebbtide_vision::ops::boxes::{self, MAX_KEPT, Objects};
 
 use crate::scene::{self, ANCHOR_SIZES, grids};
 
@@ -58,7 +58,7 @@ fn mistakes_name_the_op_and_the_shapes(device: &Device) {
         "sample_anchors: the given anchors must be i32 [1, 2], not f32 [1, 2]"
     );
     assert_eq!(
-        refusal(|| boxes::sample_anchors(&anchors, &objects, MOST_KEPT + 1, 1, 0, None)),
+        refusal(|| boxes::sample_anchors(&anchors, &objects, MAX_KEPT + 1, 1, 0, None)),
         "sample_anchors: samples must be at most 4096, not 4097"
     );
 }

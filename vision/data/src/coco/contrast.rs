@@ -9,7 +9,7 @@ use crate::photo::{PhotoFile, Pixels, bounds, level};
 
 const SAMPLED_PHOTOS: usize = 64;
 /// A photo that keeps fewer of the 256 levels than this shows next to nothing.
-const FEWEST_LEVELS: u8 = 4;
+const MIN_LEVELS: u8 = 4;
 
 /// The given rule, or else a window around the values of the deep photos. Names the sampled ones that it leaves flat.
 pub(super) fn settle(entries: &[Entry], given: Option<Contrast>, problems: &mut Vec<Problem>) -> Contrast {
@@ -31,7 +31,7 @@ pub(super) fn settle(entries: &[Entry], given: Option<Contrast>, problems: &mut 
     let Contrast::Window { black, white } = contrast else { return contrast };
     for (entry, values) in sampled.into_iter().zip(samples) {
         if let Some([low, high]) = bounds(values).filter(|[low, high]| low < high)
-            && level(high, [black, white]).abs_diff(level(low, [black, white])) < FEWEST_LEVELS
+            && level(high, [black, white]).abs_diff(level(low, [black, white])) < MIN_LEVELS
         {
             let cause = format!("its values run from {low} to {high}, and black to white is {black} to {white}");
             problems.push(Problem::warning(&entry.name, cause, "it looks flat"));

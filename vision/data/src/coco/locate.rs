@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use super::folder::{children, name_of, or_current};
 use super::spelling::Spellings;
 
-const MOST_FOLDERS: usize = 8;
+const MAX_FOLDERS: usize = 8;
 
 pub(super) struct Locator<'a> {
     folders: &'a [PathBuf],
@@ -37,7 +37,7 @@ impl<'a> Locator<'a> {
         let whole =
             |name: &str| self.folders.iter().filter_map(|folder| join(folder, name)).find(|path| path.is_file());
         let by_ending = |name: &str| {
-            let starts: Vec<_> = name.rmatch_indices(['/', '=']).take(MOST_FOLDERS).map(|(at, _)| at + 1).collect();
+            let starts: Vec<_> = name.rmatch_indices(['/', '=']).take(MAX_FOLDERS).map(|(at, _)| at + 1).collect();
             whole(name).or_else(|| starts.iter().rev().find_map(|&start| whole(&name[start..])))
         };
         let as_url = |url: &str| {

@@ -13,12 +13,12 @@ pub(crate) use tally::Tally;
 /// COCO's cap on the detections in a photo.
 pub const COCO_DETECTIONS: usize = 100;
 /// The most that a model can give.
-pub const MOST_DETECTIONS: usize = 4096;
+pub const MAX_DETECTIONS: usize = 4096;
 
 /// The cap on detections for photos with up to `objects` objects. It is COCO's if that can find them all, so that the
 /// figures compare with others'. Otherwise it is twice their number, since wrong detections take places too.
 pub fn detections_for(objects: usize) -> usize {
-    if objects <= COCO_DETECTIONS { COCO_DETECTIONS } else { objects.saturating_mul(2).min(MOST_DETECTIONS) }
+    if objects <= COCO_DETECTIONS { COCO_DETECTIONS } else { objects.saturating_mul(2).min(MAX_DETECTIONS) }
 }
 
 /// Scores detections against a data set as pycocotools does. It keeps about 100 bytes a detection, and no masks.

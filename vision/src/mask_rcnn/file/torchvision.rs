@@ -4,7 +4,7 @@ use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::Result;
 use ebbtide_nn::Weights;
 
-use super::{MOST_CHANNELS, MOST_CLASSES};
+use super::{MAX_CHANNELS, MAX_CLASSES};
 use crate::{Backbone, Depth, MaskRcnnOptions, mask_rcnn::backbone::EPS};
 
 const STEM: &str = "backbone.body.conv1.weight";
@@ -77,11 +77,11 @@ pub(super) fn architecture(weights: &Weights) -> Result<MaskRcnnOptions, String>
         return Err(format!("it lacks the matrix `{CLASSIFIER}`"));
     };
     let (classes, channels) = (outputs.saturating_sub(1), width / 4);
-    if !(1..=MOST_CLASSES).contains(&classes) {
-        return Err(format!("it has {classes} classes, and a model has 1 to {MOST_CLASSES}"));
+    if !(1..=MAX_CLASSES).contains(&classes) {
+        return Err(format!("it has {classes} classes, and a model has 1 to {MAX_CLASSES}"));
     }
-    if !(8..=MOST_CHANNELS).contains(&channels) || !width.is_multiple_of(32) {
-        return Err(format!("its box head is {width} wide, not a multiple of 32 up to {}", 4 * MOST_CHANNELS));
+    if !(8..=MAX_CHANNELS).contains(&channels) || !width.is_multiple_of(32) {
+        return Err(format!("its box head is {width} wide, not a multiple of 32 up to {}", 4 * MAX_CHANNELS));
     }
     let backbone = if has(MOBILENET_STEM) {
         Backbone::MobileNetV3

@@ -1,6 +1,6 @@
 // Boxes from predicted deltas, and the deltas that should have been predicted.
 
-constexpr float MOST_LOG_SCALE = 4.1351666f;  // ln(1000 / 16)
+constexpr float MAX_LOG_SCALE = 4.1351666f;  // ln(1000 / 16)
 
 struct Weights {
     float shift, scale;
@@ -22,8 +22,8 @@ __device__ __forceinline__ float4 decode(float4 box, Array deltas, long long fir
     float4 from = centred(box);
     float x = __fmul_rn(load(deltas, first) / weights.shift, from.z) + from.x;
     float y = __fmul_rn(load(deltas, first + 1) / weights.shift, from.w) + from.y;
-    float half_width = 0.5f * (expf(at_most(load(deltas, first + 2) / weights.scale, MOST_LOG_SCALE)) * from.z);
-    float half_height = 0.5f * (expf(at_most(load(deltas, first + 3) / weights.scale, MOST_LOG_SCALE)) * from.w);
+    float half_width = 0.5f * (expf(at_most(load(deltas, first + 2) / weights.scale, MAX_LOG_SCALE)) * from.z);
+    float half_height = 0.5f * (expf(at_most(load(deltas, first + 3) / weights.scale, MAX_LOG_SCALE)) * from.w);
     return make_float4(clip(x - half_width, size[1]), clip(y - half_height, size[0]), clip(x + half_width, size[1]),
                        clip(y + half_height, size[0]));
 }

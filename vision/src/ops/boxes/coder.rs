@@ -17,9 +17,9 @@ use super::{
 static SOURCE: CudaSource = CudaSource::new("coder.cu", include_str!("coder.cu"));
 
 /// ln(1000 / 16)
-const MOST_LOG_SCALE: f32 = 4.135_166_6;
-const LEAST_PROPOSAL_SIDE: f32 = 1e-3;
-const LEAST_DETECTION_SIDE: f32 = 1e-2;
+const MAX_LOG_SCALE: f32 = 4.135_166_6;
+const MIN_PROPOSAL_SIDE: f32 = 1e-3;
+const MIN_DETECTION_SIDE: f32 = 1e-2;
 const ABSENT: (Quad, f32) = ([0.0; 4], f32::NEG_INFINITY);
 
 /// What the deltas of a box's centre, and those of its sides, are multiplied by.
@@ -46,7 +46,7 @@ impl Weights {
         let from = centred(from);
         let [[x1, x2], [y1, y2]] = [0, 1].map(|axis| {
             let centre = deltas[axis] / self.shift * from[2 + axis] + from[axis];
-            let half = 0.5 * (at_most(deltas[2 + axis] / self.scale, MOST_LOG_SCALE).exp() * from[2 + axis]);
+            let half = 0.5 * (at_most(deltas[2 + axis] / self.scale, MAX_LOG_SCALE).exp() * from[2 + axis]);
             [centre - half, centre + half].map(|edge| clip(edge, size[1 - axis]))
         });
         [x1, y1, x2, y2]
@@ -97,7 +97,7 @@ impl Kernel for DecodeAnchors {
         let (images, mut anchors, sizes) = (inputs[0].shape[0], quads(&inputs[1]), inputs[2].slice::<f32>());
         let mut own_anchors = |head| anchors.split_off(..head_pixels(head, images) * RATIOS).expect("enough anchors");
         let levels: Vec<_> = inputs[3..].iter().map(|head| (head.to_f32(), own_anchors(head))).collect();
-        decode_each(&inputs[0], outputs, LEAST_PROPOSAL_SIDE, |image, level, index| {
+        decode_each(&inputs[0], outputs, MIN_PROPOSAL_SIDE, |image, level, index| {
             let (head, anchors) = &levels[level];
             let anchor = position(index, anchors.len())?;
             let (pixel, ratio) =
@@ -128,7 +128,7 @@ impl Kernel for DecodeAnchors {
                 levels.into(),
                 keep.into(),
                 Weights::ANCHORS.argument(),
-                LEAST_PROPOSAL_SIDE.into(),
+                MIN_PROPOSAL_SIDE.into(),
             ];
             // SAFETY: the arguments match, and the kernel checks each pick against its level's anchors.
             unsafe { call.launch(&SOURCE, "decode_anchors", CudaGrid::covering(images * keep), &arguments)? };
@@ -151,7 +151,7 @@ impl Kernel for DecodeClasses {
         let [_, length, classes] = inputs[3].dims();
         let (proposals, sizes) = (quads(&inputs[1]), inputs[2].slice::<f32>());
         let (probabilities, deltas) = (inputs[3].slice::<f32>(), inputs[4].to_f32());
-        decode_each(&inputs[0], outputs, LEAST_DETECTION_SIDE, |image, group, index| {
+        decode_each(&inputs[0], outputs, MIN_DETECTION_SIDE, |image, group, index| {
             let row = image * length + position(index, length)?;
             let prediction = row * classes + 1 + group;
             let decoded = Weights::ROIS.decode(proposals[row], list(&deltas, prediction, 4), list(sizes, image, 2));
@@ -175,7 +175,7 @@ impl Kernel for DecodeClasses {
             length.into(),
             classes.into(),
             Weights::ROIS.argument(),
-            LEAST_DETECTION_SIDE.into(),
+            MIN_DETECTION_SIDE.into(),
         ];
         // SAFETY: the arguments match, and the kernel checks each pick against the number of proposals.
         unsafe { call.launch(&SOURCE, "decode_classes", CudaGrid::covering(call.outputs[1].count()), &arguments) }

@@ -21,7 +21,7 @@ pub use predict::{Detections, detect, propose};
 pub use sampling::{AnchorSamples, RoiSamples, sample_anchors, sample_rois};
 
 /// The most boxes that can be kept or sampled for one image. On a GPU they are sorted in one block's shared memory.
-pub const MOST_KEPT: usize = 4096;
+pub const MAX_KEPT: usize = 4096;
 
 /// Four floats that a box or its deltas fill.
 type Quad = [f32; 4];

@@ -11,7 +11,7 @@ __device__ __forceinline__ float iou(float4 a, float4 b) {
 }
 
 constexpr int NMS_THREADS = 1024;  // One for each pair in a tile of 32 boxes.
-constexpr int NMS_CAPACITY = 4096;  // MOST_KEPT in mod.rs.
+constexpr int NMS_CAPACITY = 4096;  // MAX_KEPT in mod.rs.
 
 // One block serves one group. It settles 32 boxes among themselves, and their survivors then strike out later boxes.
 extern "C" __global__ void __launch_bounds__(NMS_THREADS)

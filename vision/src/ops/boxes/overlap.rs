@@ -8,7 +8,7 @@ use ebbtide_device::{
 use rayon::prelude::*;
 
 use super::{
-    MOST_KEPT, Quad,
+    MAX_KEPT, Quad,
     launch::{NULL, list, pointer, quads, within},
 };
 
@@ -55,7 +55,7 @@ impl Kernel for Suppress {
 
     fn cuda(&self, call: &CudaCall<'_>) -> Result<()> {
         let shape @ [images, groups, length] = call.inputs[1].dims();
-        assert!(length <= MOST_KEPT, "cannot suppress among {length} boxes");
+        assert!(length <= MAX_KEPT, "cannot suppress among {length} boxes");
         let arguments = [
             pointer(&call.inputs[0], F32, &[images, groups, length, 4]),
             pointer(&call.inputs[1], F32, &shape),

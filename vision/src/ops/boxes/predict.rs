@@ -4,7 +4,7 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::DType::{BF16, F16, F32, I32};
 
 use super::{
-    MOST_KEPT, Proposals,
+    MAX_KEPT, Proposals,
     coder::{DecodeAnchors, DecodeClasses},
     launch::{HEAD_CHANNELS, RATIOS, check, check_limit, dense, run, size_of_axis},
     lists::{GatherBest, ScoresByClass},
@@ -30,7 +30,7 @@ pub struct Detections {
 /// `heads` has a map `[N, 16, H, W]` for each level: the objectness of the three ratios, four deltas for each ratio,
 /// and an unused channel. `image_sizes` is `f32` `[N, 2]`. The best `keep` anchors of each level are decoded and
 /// clipped; those with a side under 0.001 or a NaN are dropped; the rest are suppressed within their level.
-/// Ties go to the earlier anchor. `keep` is at most [`MOST_KEPT`].
+/// Ties go to the earlier anchor. `keep` is at most [`MAX_KEPT`].
 #[track_caller]
 pub fn propose(heads: &[Tensor], anchors: &Tensor, image_sizes: &Tensor, keep: usize, nms_iou: f32) -> Proposals {
     const OP: &str = "propose";
@@ -45,7 +45,7 @@ pub fn propose(heads: &[Tensor], anchors: &Tensor, image_sizes: &Tensor, keep: u
     }
     let anchors = dense(OP, "the anchors", anchors, &[F32], &[anchor_count, 4]);
     check_limit(OP, "the number of anchors", anchor_count, LONGEST_LIST);
-    check_limit(OP, "keep", keep, MOST_KEPT);
+    check_limit(OP, "keep", keep, MAX_KEPT);
 
     let (maps, shape) = (Vec::from_iter(&maps), [images, levels, keep]);
     let [order] = run(device, TopAnchors, &maps, [(I32, &shape)]);
@@ -60,7 +60,7 @@ pub fn propose(heads: &[Tensor], anchors: &Tensor, image_sizes: &Tensor, keep: u
 /// `probabilities` is `f32` `[N, P, K]`, with the background first, `deltas` is `[N, P, K * 4]`, and `image_sizes` is
 /// `f32` `[N, 2]`. Boxes that score above `min_score` are decoded and clipped; those with a side under 0.01 or a NaN
 /// are dropped; the rest are suppressed within their class. Ties go to the lower class, then to the earlier proposal.
-/// `P` and `keep` are at most [`MOST_KEPT`].
+/// `P` and `keep` are at most [`MAX_KEPT`].
 #[track_caller]
 pub fn detect(
     proposals: &Proposals,
@@ -78,9 +78,9 @@ pub fn detect(
     let probabilities = dense(OP, "the probabilities", probabilities, &[F32], &[images, length, classes]);
     let deltas = dense(OP, "the deltas", deltas, &[F32, BF16, F16], &[images, length, classes * 4]);
     let image_sizes = dense(OP, "the image sizes", image_sizes, &[F32], &[images, 2]);
-    check_limit(OP, "the number of proposals", length, MOST_KEPT);
+    check_limit(OP, "the number of proposals", length, MAX_KEPT);
     check_limit(OP, "proposals times classes", length * classes, LONGEST_LIST);
-    check_limit(OP, "keep", keep, MOST_KEPT);
+    check_limit(OP, "keep", keep, MAX_KEPT);
 
     let shape = [images, classes - 1, length];
     let [order] = {

@@ -4,7 +4,7 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::DType::{F32, I32};
 
 use super::{
-    MOST_KEPT, Objects, Proposals,
+    MAX_KEPT, Objects, Proposals,
     coder::{EncodeSamples, Weights},
     launch::{check_limit, dense, run, size_of_axis},
     lists::AppendObjects,
@@ -42,7 +42,7 @@ pub struct RoiSamples {
 ///
 /// An anchor is positive from IoU 0.7 or if it ties an object's best IoU, and otherwise negative under 0.3. The same
 /// seed draws the same on every device. `given`, `[N, samples]`, names the anchors to use instead; one that is neither
-/// positive nor negative gets the label -1. `samples` is at most [`MOST_KEPT`].
+/// positive nor negative gets the label -1. `samples` is at most [`MAX_KEPT`].
 #[track_caller]
 pub fn sample_anchors(
     anchors: &Tensor,
@@ -56,7 +56,7 @@ pub fn sample_anchors(
     let (device, objects, length) = (anchors.device(), objects.dense(OP), size_of_axis(anchors, 0));
     let anchors = dense(OP, "the anchors", anchors, &[F32], &[length, 4]);
     check_limit(OP, "the number of anchors", length, LONGEST_LIST);
-    check_limit(OP, "samples", samples, MOST_KEPT);
+    check_limit(OP, "samples", samples, MAX_KEPT);
 
     let [images, slots] = objects.labels.dims();
     let matcher = Match { positive_from: 0.7, negative_under: 0.3, rescue: true, object_slots: images * slots };
@@ -73,7 +73,7 @@ pub fn sample_anchors(
 /// positives, and then negatives. A RoI is positive from IoU 0.5. The same seed draws the same on every device.
 ///
 /// With `take_all`, no box is added, nothing is drawn and `most_positive` does not apply: the positives and then the
-/// negatives keep their order, as far as they fit. `samples` is at most [`MOST_KEPT`].
+/// negatives keep their order, as far as they fit. `samples` is at most [`MAX_KEPT`].
 #[track_caller]
 pub fn sample_rois(
     proposals: &Proposals,
@@ -89,7 +89,7 @@ pub fn sample_rois(
     let Proposals { boxes, counts } = proposals.dense(OP, images);
     let length = size_of_axis(&boxes, 1) + if take_all { 0 } else { slots };
     check_limit(OP, "the number of boxes", length, LONGEST_LIST);
-    check_limit(OP, "samples", samples, MOST_KEPT);
+    check_limit(OP, "samples", samples, MAX_KEPT);
 
     let ([boxes, counts], sampler) = if take_all {
         ([boxes, counts], Sample { most_positive: samples, seed: None })

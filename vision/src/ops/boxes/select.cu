@@ -7,7 +7,7 @@ constexpr int DIGIT_BITS = 10;
 constexpr int INDEX_BITS = 28;
 constexpr int KEY_BITS = 32 + INDEX_BITS;
 constexpr int INDEX_MASK = (1 << INDEX_BITS) - 1;
-constexpr int CAPACITY = 4096;  // MOST_KEPT in mod.rs.
+constexpr int CAPACITY = 4096;  // MAX_KEPT in mod.rs.
 constexpr int BATCH = 4;        // Loads that a thread has in flight: one block alone cannot hide their latency.
 
 struct Selection {

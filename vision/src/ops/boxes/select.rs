@@ -12,7 +12,7 @@ use ebbtide_device::{
 use rayon::prelude::*;
 
 use super::{
-    MOST_KEPT,
+    MAX_KEPT,
     launch::{HEAD_CHANNELS, RATIOS, head_pixels, list, pointer},
     overlap::BACKGROUND,
 };
@@ -23,7 +23,7 @@ static SOURCE: CudaSource = CudaSource::new("select.cu", include_str!("select.cu
 pub const LONGEST_LIST: usize = (1 << 28) - 1;
 
 fn block_a_list(lists: usize, length: usize, wanted: usize) -> CudaGrid {
-    assert!(length <= LONGEST_LIST && wanted <= MOST_KEPT, "cannot pick {wanted} of {length}");
+    assert!(length <= LONGEST_LIST && wanted <= MAX_KEPT, "cannot pick {wanted} of {length}");
     CudaGrid::new([lists, 1, 1], 1024)
 }
 

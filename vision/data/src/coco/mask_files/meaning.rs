@@ -8,12 +8,12 @@ use super::pieces::Piece;
 use super::shade::Shade;
 
 /// An object that something cuts through is seldom in more pieces than this.
-const MOST_PIECES: usize = 4;
+const MAX_PIECES: usize = 4;
 /// More values than this, with each in one piece, are taken for ids.
 const FEW_VALUES: usize = 32;
-const MOST_FILLING_CLASSES: usize = 3;
+const MAX_FILLING_CLASSES: usize = 3;
 /// In a mask of more pieces, the search for what covers an object would grow with their square.
-const MOST_COVERS: usize = 256;
+const MAX_COVERS: usize = 256;
 
 /// A file, and what it shows.
 pub(super) type Sign<'a> = (&'a MaskFile, String);
@@ -105,10 +105,10 @@ fn spreads<'a>(files: &[&'a MaskFile]) -> Vec<Spread<'a>> {
 
 /// In how many places the pieces of one value lie. The largest comes first.
 fn places(pieces: &[&Piece], all: &[Piece]) -> usize {
-    if pieces.len() > MOST_PIECES {
+    if pieces.len() > MAX_PIECES {
         return pieces.len();
     }
-    let covers = if all.len() <= MOST_COVERS { all } else { &[] };
+    let covers = if all.len() <= MAX_COVERS { all } else { &[] };
     let are_linked = |one: &Piece, other: &Piece| {
         let cuts = |cover: &Piece, own: &Piece| cover.value != own.value && cover.gap(own) == 0 && !cover.spans(own);
         one.gap(other) * 2 <= pieces[0].pixels.isqrt()
@@ -128,7 +128,7 @@ fn scattered<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
     let values = spreads(files);
     let count = |test: fn(&Spread) -> bool| values.iter().filter(|value| test(value)).count();
     let (all, apart) = (values.len(), count(|value| value.places > 1));
-    let strays: usize = values.iter().map(|value| value.places.min(MOST_PIECES) - 1).sum();
+    let strays: usize = values.iter().map(|value| value.places.min(MAX_PIECES) - 1).sum();
     let counts_up = |file: &&MaskFile| shades(&[file]).into_iter().zip(1..).all(|(own, at)| own == Shade::Number(at));
     // A smaller share shows it in a large set, and where the values do not look like ids either.
     let is_usual = (apart >= 2 && strays * 2 > all)
@@ -184,6 +184,6 @@ fn recurring<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
 fn without_background<'a>(files: &[&'a MaskFile]) -> Option<Sign<'a>> {
     let filled: Vec<_> = files.iter().filter(|file| !file.pieces.has_background()).collect();
     // Ids fill a photo too, in a tissue or among grains, but they are many.
-    let is_usual = filled.len() * 2 > files.len() && shades(files).len() <= MOST_FILLING_CLASSES;
+    let is_usual = filled.len() * 2 > files.len() && shades(files).len() <= MAX_FILLING_CLASSES;
     is_usual.then(|| (*filled[0], "none of its pixels is background".into()))
 }

@@ -11,7 +11,7 @@ use crate::{Result, file};
 
 const MASK_SUFFIXES: [&str; 8] = ["", "_mask", "_masks", "-mask", "_label", "_labels", "_instances", "_seg"];
 /// Also ends a walk through links that lead in a circle.
-const MOST_LEVELS: usize = 8;
+const MAX_LEVELS: usize = 8;
 
 pub(super) struct Paired {
     pub(super) photo: String,
@@ -37,7 +37,7 @@ pub(super) fn pair(
     let wanted: Option<BTreeSet<_>> = list.map(file::read_lines).transpose()?.map(BTreeSet::from_iter);
     let spelled: Option<Spellings<_>> = wanted.as_ref().map(|stems| stems.iter().map(|stem| (stem, stem)).collect());
     // CVAT keeps the folders in which the photos were uploaded.
-    let levels = if voc.is_some() { MOST_LEVELS } else { 0 };
+    let levels = if voc.is_some() { MAX_LEVELS } else { 0 };
     let images = |folder: &Path| -> Result<_> {
         let mut names = image_names(folder, levels)?;
         names.retain(|name| spelled.as_ref().is_none_or(|wanted| wanted.get(stem(name)).is_some()));
