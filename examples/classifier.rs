@@ -4,7 +4,8 @@
 
 use std::{env, ffi::OsStr, fs, path::Path, path::PathBuf};
 
-use ebbtide::vision::data::{Photo, hub};
+use ebbtide::hub;
+use ebbtide::vision::data::Photo;
 use ebbtide::vision::{Depth, ResNet};
 use ebbtide::{Error, Result, nn::Weights, nn::save_weights, prelude::*};
 use walkdir::{DirEntry, WalkDir};

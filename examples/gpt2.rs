@@ -5,8 +5,8 @@
 
 use std::{fs, iter, path::Path, path::PathBuf};
 
+use ebbtide::hub;
 use ebbtide::language::{Gpt2, Gpt2Config};
-use ebbtide::vision::data::hub;
 use ebbtide::{Error, Result, prelude::*};
 use tokenizers::Tokenizer;
 

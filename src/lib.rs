@@ -40,15 +40,14 @@
 //! | Build, train and save a model | [`nn`], [`DataLoader`] |
 //! | Need less memory | [`Device::set_budget`], [`checkpoint`], [`Tensor::backward_onto`] |
 //! | See where memory goes, or predict it without a GPU | [`Device::memory_report`], [`plan`](mod@plan) |
-//! | Start from a known model | [`vision`], [`language`] |
+//! | Start from a known model | [`vision`], [`language`], [`hub`] |
 //! | Add an op | [`op`] |
 //! | Train on several GPUs | [`parallel`] |
+//!
+//! The default features `vision` and `hub` give the modules of those names, and `vision` turns `hub` on.
 
 #[cfg(feature = "burn")]
 pub mod burn;
-pub mod language;
-mod open_device;
-pub mod parallel;
 pub mod plan;
 
 pub use ebbtide_autograd::{
@@ -56,6 +55,10 @@ pub use ebbtide_autograd::{
 };
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
+#[cfg(feature = "hub")]
+#[doc(inline)]
+pub use ebbtide_data::hub;
+pub use ebbtide_data::{DataLoader, Epoch};
 pub use ebbtide_device::{
     Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16, f16,
 };
@@ -63,11 +66,13 @@ pub use ebbtide_device::{
     Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope,
 };
 #[doc(inline)]
+pub use ebbtide_language as language;
+#[doc(inline)]
 pub use ebbtide_nn as nn;
+pub use ebbtide_open::OpenDevice;
+#[cfg(feature = "vision")]
 #[doc(inline)]
 pub use ebbtide_vision as vision;
-pub use ebbtide_vision::data::{DataLoader, Epoch};
-pub use open_device::OpenDevice;
 
 /// What an op of your own is made of. The built-in ops use the same parts.
 ///
@@ -76,6 +81,30 @@ pub use open_device::OpenDevice;
 pub mod op {
     pub use ebbtide_autograd::{Call, Saved, Slots, TapeEntry, grad_check};
     pub use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, HostInput, HostOutput, Kernel};
+}
+
+/// Data-parallel training: one process a GPU, each with the whole model and a share of every batch.
+///
+/// ```
+/// use ebbtide::{parallel::World, prelude::*};
+///
+/// // Without torchrun, mpirun or srun, this is a world of one.
+/// let world = World::join()?;
+/// // With its own seed, each rank has its own dropout masks. The broadcast makes the weights equal.
+/// let mut init = Init::new(world.device(), world.rank() as u64);
+/// let (mut net, mut optimizer) = (Linear::new(1, 1, &mut init), Sgd::new(0.1));
+/// world.broadcast(&net)?;
+/// let loader = DataLoader::new(64, 16, |index| Ok(index as f32 / 64.0)).shard(world.rank(), world.size());
+/// for batch in loader.epoch(0)? {
+///     let batch = batch?;
+///     let x = Tensor::from_slice(&batch, [batch.len(), 1], world.device());
+///     let gradients = world.backward(&net, net.forward(x.clone()).mse(x * 2.0))?;
+///     optimizer.step(&mut net, gradients)?;
+/// }
+/// # Ok::<(), ebbtide::Error>(())
+/// ```
+pub mod parallel {
+    pub use ebbtide_parallel::{World, WorldOptions};
 }
 
 /// What a training loop needs, for `use ebbtide::prelude::*`.

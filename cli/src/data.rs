@@ -8,7 +8,7 @@ use std::{
 
 use clap::{Args, ValueEnum};
 use ebbtide::{
-    Error, Result,
+    Result,
     vision::data::{CheckOptions, Checked, CocoDataset, Contrast, Dataset, Layout, Problem, Source},
 };
 
@@ -59,7 +59,7 @@ pub struct CheckedSets {
 }
 
 impl DataArgs {
-    pub fn layout(&self) -> Result<Layout, ebbtide::vision::data::Error> {
+    pub fn layout(&self) -> Result<Layout> {
         let mut layout = Layout::find(&self.data, self.images.as_deref())?;
         if let Some(valid) = &self.valid {
             let found = Layout::find(valid, self.images.as_deref())?;
@@ -117,7 +117,7 @@ pub fn accept(checked: Checked) -> Result<CocoDataset> {
     if refusals.len() > 1 {
         tell("refused", &refusals, REFUSALS_SHOWN);
     }
-    checked.into_dataset().map_err(Error::from)
+    checked.into_dataset()
 }
 
 fn tell(kind: &str, problems: &[&Problem], most: usize) {

@@ -25,7 +25,6 @@ mod provenance;
 mod run_folder;
 mod supervised;
 mod train;
-mod whole_file;
 mod workload;
 
 use std::process::ExitCode;

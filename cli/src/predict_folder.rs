@@ -16,9 +16,10 @@ use ebbtide::{
         draw::{FileNames, Overlay, ResultsWriter, save_instance_ids, save_mask},
     },
 };
+use ebbtide_device::AtomicFile;
 use serde_json::{Value, json};
 
-use crate::{folder_lock, output::tell, predict_photos::Listed, whole_file};
+use crate::{folder_lock, output::tell, predict_photos::Listed};
 
 const OVERLAYS: &str = "overlays";
 const MASKS: &str = "masks";
@@ -139,7 +140,7 @@ impl PredictionFolder {
             let path = self.path.join(file);
             make_folder(path.parent().expect("it is within a folder")).map(|()| path)
         };
-        let draw = |file: &str| Ok(Overlay::new(photo).detections(drawn, &self.classes).save(place(file)?)?);
+        let draw = |file: &str| Overlay::new(photo).detections(drawn, &self.classes).save(place(file)?);
         let write_masks = |file: &str| match masks {
             Masks::Each => save_each_mask(drawn, &place(file)?),
             _ => Ok(save_instance_ids(size, drawn, place(file)?)?),
@@ -198,7 +199,8 @@ impl PredictionFolder {
         if let Some(planned) = planned {
             index["info"][PLANNED_KEY] = json!(planned);
         }
-        whole_file::write(&self.path.join(INDEX), &format!("{index}\n"))
+        let path = self.path.join(INDEX);
+        AtomicFile::write(&path, format!("{index}\n").as_bytes()).map_err(|cause| Error::file(&path, cause))
     }
 }
 
@@ -246,5 +248,5 @@ fn remove_pictures(folder: &Path, pictures: &HashSet<PathBuf>) -> io::Result<boo
 fn save_each_mask(detections: &[Detection], folder: &Path) -> Result<()> {
     make_folder(folder)?;
     let paths = (1_usize..).map(|number| folder.join(format!("{number}.png")));
-    Ok(detections.iter().zip(paths).try_for_each(|(detection, path)| save_mask(&detection.mask(), path))?)
+    detections.iter().zip(paths).try_for_each(|(detection, path)| save_mask(&detection.mask(), path))
 }

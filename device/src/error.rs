@@ -12,7 +12,7 @@ use crate::{Bytes, MemoryReport};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong without a bug in the program. Mistakes of shape or dtype panic instead.
-#[derive(Clone, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The device or its budget has no room. Drop the step's tensors and the loop can go on.
@@ -49,7 +49,7 @@ pub enum Error {
          nothing: if the gradient is meant as a constant, `detach()` it"
     )]
     GradientInLoss,
-    /// A file cannot be read or written, or does not hold what it should.
+    /// A file of weights, state or settings cannot be read or written, or does not hold what it should.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
     File {
@@ -61,6 +61,52 @@ pub enum Error {
     /// A setting or a piece of data cannot be used.
     #[error("{0}")]
     Invalid(String),
+    /// A file or folder of a data set, of predictions or of the Hub's cache could not be read or written.
+    #[error("{}: {cause}", path.display())]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A photo could not be decoded, or has a size that cannot be used.
+    #[error("{name}: {cause}")]
+    Photo {
+        /// The photo's name.
+        name: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A photo's objects do not fit it or each other.
+    #[error("{image}: {cause}")]
+    Target {
+        /// The photo's name.
+        image: String,
+        /// Which object is wrong, and how.
+        cause: String,
+    },
+    /// Polygons or run lengths do not describe a mask.
+    #[error("invalid mask: {0}")]
+    Mask(String),
+    /// An annotation file cannot be trained on.
+    #[error("{}: {cause}", path.display())]
+    Annotations {
+        /// The annotation file, or the folder that should hold it.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A loader could not start.
+    #[error("cannot load batches: {0}")]
+    Loader(String),
+    /// Weights could not be found or downloaded.
+    #[error("{name}: {cause}")]
+    Hub {
+        /// The name or path that was asked for.
+        name: String,
+        /// Why there is no file for it.
+        cause: String,
+    },
     /// A data loader's function failed with an error that is not ebbtide's. That error is this one's `source()`.
     #[error("item {index} failed to load: {}", &**source)]
     #[non_exhaustive]
@@ -107,6 +153,12 @@ impl Error {
         Self::Invalid(message.to_string())
     }
 
+    /// Makes an [`Error::Io`], for `map_err`.
+    #[doc(hidden)]
+    pub fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Io { path: path.into(), cause }
+    }
+
     #[doc(hidden)]
     pub fn item(index: usize, source: Box<dyn error::Error + Send + Sync>) -> Self {
         Self::Item { index, source: Foreign(source.into()) }
@@ -115,6 +167,36 @@ impl Error {
     #[doc(hidden)]
     pub fn rank_failed(rank: usize, cause: String) -> Self {
         Self::RankFailed { rank, cause }
+    }
+}
+
+// Not derived, because `io::Error` is not `Clone`. Its copy keeps the kind and the message.
+impl Clone for Error {
+    fn clone(&self) -> Self {
+        match self {
+            Self::OutOfMemory(failure) => Self::OutOfMemory(failure.clone()),
+            Self::Unavailable(message) => Self::Unavailable(message.clone()),
+            Self::Driver(message) => Self::Driver(message.clone()),
+            Self::OutOfRange(message) => Self::OutOfRange(message.clone()),
+            Self::NotFinite(message) => Self::NotFinite(message.clone()),
+            Self::NoData => Self::NoData,
+            Self::GraphConsumed => Self::GraphConsumed,
+            Self::OutdatedWeight => Self::OutdatedWeight,
+            Self::NotTracked => Self::NotTracked,
+            Self::GradientInLoss => Self::GradientInLoss,
+            Self::File { path, cause } => Self::file(path, cause),
+            Self::Invalid(message) => Self::Invalid(message.clone()),
+            Self::Io { path, cause } => Self::io(path)(io::Error::new(cause.kind(), cause.to_string())),
+            Self::Photo { name, cause } => Self::Photo { name: name.clone(), cause: cause.clone() },
+            Self::Target { image, cause } => Self::Target { image: image.clone(), cause: cause.clone() },
+            Self::Mask(message) => Self::Mask(message.clone()),
+            Self::Annotations { path, cause } => Self::Annotations { path: path.clone(), cause: cause.clone() },
+            Self::Loader(message) => Self::Loader(message.clone()),
+            Self::Hub { name, cause } => Self::Hub { name: name.clone(), cause: cause.clone() },
+            Self::Item { index, source } => Self::Item { index: *index, source: source.clone() },
+            Self::RankFailed { rank, cause } => Self::rank_failed(*rank, cause.clone()),
+            Self::JobEnded(message) => Self::JobEnded(message.clone()),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod allocate;
 mod arena;
+mod atomic_file;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod backend;
 #[allow(missing_docs, reason = "hidden from the manual")]
@@ -29,6 +30,8 @@ mod work;
 
 #[doc(hidden)]
 pub use allocate::Reclaim;
+#[doc(hidden)]
+pub use atomic_file::AtomicFile;
 #[doc(hidden)]
 pub use backend::{Backend, Launch, READ_SLOTS, Readback};
 #[doc(hidden)]

@@ -1,8 +1,8 @@
 //! Images on a device, and their true objects.
 
 use ebbtide_autograd::{Generator, Tensor};
-use ebbtide_data::{Mask, Photo, Sample, Target};
 use ebbtide_device::{DType, Device};
+use ebbtide_vision_data::{Mask, Photo, Sample, Target};
 
 /// An RGB image on a device, at its own size.
 #[derive(Clone, Debug)]

@@ -12,7 +12,7 @@ mod resnet;
 
 pub use batch::{Batch, Image};
 #[doc(inline)]
-pub use ebbtide_data as data;
+pub use ebbtide_vision_data as data;
 pub use fpn::Fpn;
 #[doc(hidden)]
 pub use mask_rcnn::GivenSamples;

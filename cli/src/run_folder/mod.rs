@@ -16,11 +16,12 @@ use ebbtide::{
     Error, Result,
     vision::data::{Detection, Photo, draw::Overlay},
 };
+use ebbtide_device::AtomicFile;
 pub use history::{History, Record, Score, Skip, Step, unix_time};
 pub use journal::Journal;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{folder_lock, whole_file};
+use crate::folder_lock;
 
 /// Of the folder as a whole: the settings, the log and the position in the saved state.
 const VERSION: u32 = 1;
@@ -177,7 +178,7 @@ impl RunFolder {
         let folder = self.path.join(SAMPLES);
         fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
         found.retain(|detection| detection.score >= MIN_SCORE_DRAWN);
-        Ok(Overlay::new(photo).detections(&found, names).save(folder.join(format!("{number}.png")))?)
+        Overlay::new(photo).detections(&found, names).save(folder.join(format!("{number}.png")))
     }
 
     fn lock(path: &Path) -> Result<Self> {
@@ -200,6 +201,7 @@ impl RunFolder {
     }
 
     fn write(&self, name: &str, text: &str) -> Result<()> {
-        whole_file::write(&self.path.join(name), text)
+        let path = self.path.join(name);
+        AtomicFile::write(&path, text.as_bytes()).map_err(|cause| Error::file(&path, cause))
     }
 }

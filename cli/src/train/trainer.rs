@@ -175,7 +175,7 @@ impl<'a> Trainer<'a> {
         let started = Instant::now();
         let samples = self.loader.next()?;
         *wait += started.elapsed();
-        Some(samples.map(|samples| Batch::from_samples(samples, self.world.device())).map_err(Error::from))
+        Some(samples.map(|samples| Batch::from_samples(samples, self.world.device())))
     }
 }
 

@@ -101,7 +101,7 @@ impl<'a> Validator<'a> {
                 tell!("warning: the best model so far cannot be read, so any other beats it: {error}");
                 Ok(None)
             }
-            Ok(Err(error @ Error::Invalid(_))) => {
+            Ok(Err(error @ (Error::Invalid(_) | Error::Target { .. }))) => {
                 Err(Error::file(path, format!("it cannot be scored: {error}. To go on without it, move it away")))
             }
             score => score?,

@@ -6,9 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ebbtide_device::Result;
+use ebbtide_device::{AtomicFile, Result};
 use sha2::{Digest, Sha256};
-use tempfile::NamedTempFile;
 
 /// A file starts with the hash of the rest, because the driver takes a cubin without its length and trusts it.
 const CHECKSUM_BYTES: usize = 32;
@@ -36,11 +35,10 @@ impl Cache {
 
     fn write(&self, path: &Path, contents: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
-        let mut file = NamedTempFile::new_in(&self.0)?;
+        let mut file = AtomicFile::create_private(path)?;
         file.write_all(&Sha256::digest(contents))?;
         file.write_all(contents)?;
-        file.persist(path)?;
-        Ok(())
+        file.commit_without_sync()
     }
 }
 
@@ -79,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_folder_that_cannot_be_made_only_costs_time() {
-        let file = NamedTempFile::new().unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
         let cache = Cache(file.path().join("kernels"));
         assert_eq!([get(&cache, &["a"], 1), get(&cache, &["a"], 2)], [1, 2]);
     }

@@ -1,13 +1,12 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashSet},
-    fs::File,
     io::{Seek, Write},
     path::Path,
 };
 
 use ebbtide_autograd::Tensor;
-use ebbtide_device::{DType, Element, Error, Result, bf16, f16};
+use ebbtide_device::{AtomicFile, DType, Element, Error, Result, bf16, f16};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
@@ -55,10 +54,7 @@ fn write(
     let mut header = Header::new(&tensors, metadata)?;
 
     let unwritable = |cause| Error::file(path, cause);
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Opened by hand: the usual temporary file is one that only its owner may read.
-    let temporary = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(unwritable)?;
-    let mut file = temporary.as_file();
+    let mut file = AtomicFile::create(path).map_err(unwritable)?;
     // The header is written again once the checksums are known, at the same length.
     file.write_all(&header.to_bytes()).map_err(unwritable)?;
     for (name, tensor) in &tensors {
@@ -70,11 +66,8 @@ fn write(
         header.checksums.insert(name, crc32fast::hash(&bytes));
         file.write_all(&bytes).map_err(unwritable)?;
     }
-    file.rewind()
-        .and_then(|()| file.write_all(&header.to_bytes()))
-        .and_then(|()| file.sync_all())
-        .map_err(unwritable)?;
-    temporary.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
+    file.as_file().rewind().and_then(|()| file.write_all(&header.to_bytes())).map_err(unwritable)?;
+    file.commit().map_err(unwritable)
 }
 
 fn first_unsound(dtype: Dtype, bytes: &[u8], allows_infinity: bool) -> Option<f32> {

@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use ebbtide::{
-    Result,
-    language::{Gpt2, Gpt2Config},
-    prelude::*,
-    vision::{Depth, ResNet},
-};
+use ebbtide_autograd::no_grad;
+use ebbtide_device::{DType, Device, Result};
+use ebbtide_language::{Gpt2, Gpt2Config};
+use ebbtide_nn::{Init, Module};
 use ebbtide_parity::Arrays;
+use ebbtide_vision::{Depth, ResNet};
 
 /// Reads the two models and their inputs from `folder`, and writes our results there.
 pub fn run(folder: &Path, device: &Device) -> Result<()> {

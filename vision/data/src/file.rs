@@ -1,11 +1,9 @@
-//! Reading files up to a limit, and writing them whole or not at all.
+//! Reading files up to a limit.
 
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
-
-use tempfile::NamedTempFile;
+use std::io::{self, Read};
+use std::path::Path;
 
 use crate::{Error, Result};
 
@@ -52,32 +50,4 @@ pub(crate) fn read_lines(path: &Path) -> Result<Vec<String>> {
         .filter(|line| !line.is_empty())
         .map(String::from)
         .collect())
-}
-
-/// A file under a temporary name, which is removed unless it is published. Publishing replaces a link, not its target.
-pub(crate) struct Draft {
-    file: NamedTempFile,
-    path: PathBuf,
-}
-
-impl Draft {
-    pub(crate) fn new(path: &Path) -> io::Result<Self> {
-        // `create_new` gives the usual permissions, where a plain temporary file is its owner's alone.
-        let file = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), |name| File::create_new(name))?;
-        Ok(Self { file, path: path.into() })
-    }
-
-    pub(crate) fn publish(self) -> io::Result<()> {
-        self.file.persist(self.path).map(drop).map_err(io::Error::from)
-    }
-}
-
-impl Write for Draft {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.as_file_mut().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
 }

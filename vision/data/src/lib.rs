@@ -4,13 +4,13 @@
 //!
 //! ```
 //! use std::sync::Arc;
-//! use ebbtide_data::{Loader, LoaderOptions, Shapes};
+//! use ebbtide_vision_data::{Loader, LoaderOptions, Shapes};
 //!
 //! let shapes = Arc::new(Shapes::new(100, 64, 0));
 //! for batch in Loader::new(shapes, LoaderOptions::new(8).seed(1))?.take(3) {
 //!     assert_eq!(batch?.len(), 8);
 //! }
-//! # Ok::<(), ebbtide_data::Error>(())
+//! # Ok::<(), ebbtide_vision_data::Error>(())
 //! ```
 
 mod bilinear;
@@ -18,9 +18,7 @@ mod coco;
 mod dataset;
 mod detection;
 pub mod draw;
-mod error;
 mod file;
-pub mod hub;
 mod loader;
 mod mask;
 mod photo;
@@ -32,8 +30,11 @@ mod shapes;
 pub use coco::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results};
 pub use dataset::{Dataset, Truth};
 pub use detection::Detection;
-pub use error::{Error, Result};
-pub use loader::{DataLoader, Epoch, Loader, LoaderOptions};
+#[doc(inline)]
+pub use ebbtide_data::hub;
+pub use ebbtide_data::{DataLoader, Epoch};
+pub use ebbtide_device::{Error, Result};
+pub use loader::{Loader, LoaderOptions};
 pub use mask::Mask;
 pub use photo::{Contrast, Photo};
 pub use resize::Resize;

@@ -1,8 +1,8 @@
 //! The inference pass.
 
 use ebbtide_autograd::no_grad;
-use ebbtide_data::{Dataset, Detection, Scorer, Scores};
 use ebbtide_device::{DeviceKind, Result};
+use ebbtide_vision_data::{Dataset, Detection, Scorer, Scores};
 
 use super::{
     Framing, MaskRcnn, OverflowWatch,

@@ -5,9 +5,9 @@ mod torchvision;
 use std::path::{Path, PathBuf};
 
 use ebbtide_autograd::Param;
-use ebbtide_data::{COCO_DETECTIONS, Contrast, Resize};
 use ebbtide_device::{Device, Error, Result};
 use ebbtide_nn::{Init, Module, Visitor, Weights, save_weights};
+use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize};
 use serde_json::json;
 
 use super::{
@@ -35,7 +35,7 @@ pub struct OpenedMaskRcnn {
     pub has_class_names: bool,
     /// The file's tensors that were left out, because they predict other classes.
     pub skipped: Vec<String>,
-    /// The rule to open photos under, with [`Photo::open_with`](ebbtide_data::Photo::open_with).
+    /// The rule to open photos under, with [`Photo::open_with`](ebbtide_vision_data::Photo::open_with).
     pub contrast: Contrast,
     /// The model's cap on the detections in a photo.
     pub most_detections: usize,
@@ -153,7 +153,7 @@ struct ModelFile {
 
 impl ModelFile {
     fn open(path: &Path) -> Result<Self> {
-        let path = if path.is_dir() { ebbtide_data::hub::fetch(path)? } else { path.to_owned() };
+        let path = if path.is_dir() { ebbtide_vision_data::hub::fetch(path)? } else { path.to_owned() };
         Self::describe(Weights::open(&path)?, &path).map_err(|cause| Error::file(&path, cause))
     }
 

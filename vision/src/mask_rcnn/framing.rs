@@ -1,8 +1,8 @@
 //! How images of any sizes become one padded batch, and how boxes follow them there and back.
 
 use ebbtide_autograd::Tensor;
-use ebbtide_data::{Resize, Target};
 use ebbtide_device::{DType, Device};
+use ebbtide_vision_data::{Resize, Target};
 
 use super::upload;
 use crate::{

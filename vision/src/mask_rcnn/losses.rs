@@ -1,8 +1,8 @@
 //! The training pass.
 
 use ebbtide_autograd::{Generator, Tensor};
-use ebbtide_data::Target;
 use ebbtide_device::{Error, Result, scope};
+use ebbtide_vision_data::Target;
 
 use super::{Framing, GivenSamples, MaskRcnn, OverflowWatch, framing::object_slots, rpn, samples::Samples};
 use crate::{

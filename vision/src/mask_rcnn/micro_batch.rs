@@ -1,8 +1,8 @@
 //! Training on a batch in parts, for a budget below what the whole needs.
 
 use ebbtide_autograd::{Generator, Gradients, Tensor};
-use ebbtide_data::Target;
 use ebbtide_device::Result;
+use ebbtide_vision_data::Target;
 
 use super::{Framing, Losses, MaskRcnn};
 use crate::Batch;

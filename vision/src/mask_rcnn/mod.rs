@@ -74,7 +74,7 @@ impl MaskRcnn {
     /// such as [`IMAGENET_RESNET50`](crate::IMAGENET_RESNET50). Its last layers are ignored. For MobileNetV3 it takes
     /// a state dict of torchvision's `mobilenet_v3_large`.
     pub fn load_backbone(&mut self, name_or_path: impl AsRef<Path>) -> Result<()> {
-        self.body.load_classifier(&ebbtide_data::hub::fetch(name_or_path)?)
+        self.body.load_classifier(&ebbtide_vision_data::hub::fetch(name_or_path)?)
     }
 
     /// What it was built with, such as to build its twin on a dry device.

@@ -1,5 +1,5 @@
-use ebbtide_data::{COCO_DETECTIONS, Contrast, Resize};
 use ebbtide_device::DType;
+use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize};
 
 use crate::{Backbone, Depth};
 
@@ -68,7 +68,7 @@ impl MaskRcnnOptions {
         Self { resize: Resize::new(size), ..self }
     }
 
-    /// The [contrast](ebbtide_data::Dataset::contrast) of the photos that it trains on, for its file to keep.
+    /// The [contrast](ebbtide_vision_data::Dataset::contrast) of the photos that it trains on, for its file to keep.
     pub fn contrast(self, contrast: Contrast) -> Self {
         Self { contrast, ..self }
     }

@@ -1,7 +1,7 @@
-use ebbtide_data::Mask;
 use ebbtide_device::Device;
 use ebbtide_testing::{Case, cases};
 use ebbtide_vision::ops::features::{PackedMasks, mask_targets};
+use ebbtide_vision_data::Mask;
 use rand::RngExt;
 
 use crate::{

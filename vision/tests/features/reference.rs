@@ -1,6 +1,6 @@
 //! The ops as their definitions read, one element at a time, on row-major NCHW data.
 
-use ebbtide_data::Mask;
+use ebbtide_vision_data::Mask;
 
 /// A linear op: each term adds `weight` times an input's element to an output's element.
 pub struct Linear {

@@ -1,14 +1,14 @@
 //! Writes what was labelled or found: overlays, masks as PNG, and COCO results.
 //!
 //! ```
-//! use ebbtide_data::{Dataset, Shapes, draw::{FileNames, Overlay}};
+//! use ebbtide_vision_data::{Dataset, Shapes, draw::{FileNames, Overlay}};
 //!
 //! # let folder = tempfile::tempdir().unwrap();
 //! let (shapes, mut names) = (Shapes::new(1, 128, 0), FileNames::default());
 //! let sample = shapes.get(0)?;
 //! let path = folder.path().join(names.stem(sample.photo.name()) + ".png");
 //! Overlay::new(sample.photo).objects(&sample.target, shapes.classes()).save(path)?;
-//! # Ok::<(), ebbtide_data::Error>(())
+//! # Ok::<(), ebbtide_vision_data::Error>(())
 //! ```
 
 mod names;

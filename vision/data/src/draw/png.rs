@@ -3,9 +3,9 @@
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use ebbtide_device::AtomicFile;
 use png::{BitDepth, ColorType, Compression, Encoder};
 
-use crate::file::Draft;
 use crate::photo::check_size;
 use crate::{Detection, Error, Mask, Result};
 
@@ -49,7 +49,7 @@ pub(super) fn save_rows(
     mut fill_row: impl FnMut(usize, &mut [u8]),
 ) -> Result<()> {
     let mut write = || {
-        let mut file = BufWriter::new(Draft::new(path)?);
+        let mut file = BufWriter::new(AtomicFile::create(path)?);
         let mut encoder = Encoder::new(&mut file, width as u32, height as u32);
         encoder.set_color(colour);
         encoder.set_depth(depth);
@@ -63,7 +63,7 @@ pub(super) fn save_rows(
         }
         rows.finish()?;
         writer.finish()?;
-        file.into_inner()?.publish()
+        file.into_inner()?.commit_without_sync()
     };
     write().map_err(Error::io(path))
 }

@@ -3,10 +3,10 @@
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use ebbtide_device::AtomicFile;
 use serde_json::json;
 
 use super::class_name;
-use crate::file::Draft;
 use crate::{Detection, Error, Result};
 
 /// Writes detections as a COCO results file, one at a time. The file appears at [`ResultsWriter::finish`].
@@ -15,7 +15,7 @@ use crate::{Detection, Error, Result};
 /// matched to an annotation file that has other ids.
 pub struct ResultsWriter {
     path: PathBuf,
-    file: BufWriter<Draft>,
+    file: BufWriter<AtomicFile>,
     classes: Vec<String>,
     is_empty: bool,
 }
@@ -24,7 +24,7 @@ impl ResultsWriter {
     /// Label `n` is named `classes[n - 1]`.
     pub fn create(path: impl AsRef<Path>, classes: &[String]) -> Result<Self> {
         let path = path.as_ref();
-        let mut file = BufWriter::new(Draft::new(path).map_err(Error::io(path))?);
+        let mut file = BufWriter::new(AtomicFile::create(path).map_err(Error::io(path))?);
         file.write_all(b"[").map_err(Error::io(path))?;
         Ok(Self { path: path.into(), file, classes: classes.to_vec(), is_empty: true })
     }
@@ -52,7 +52,7 @@ impl ResultsWriter {
     pub fn finish(mut self) -> Result<()> {
         let finish = || -> io::Result<()> {
             self.file.write_all(b"\n]\n")?;
-            self.file.into_inner()?.publish()
+            self.file.into_inner()?.commit_without_sync()
         };
         finish().map_err(Error::io(self.path))
     }

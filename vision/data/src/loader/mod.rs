@@ -1,21 +1,18 @@
-//! Endless shuffled batches of detection samples, made ahead of time on threads of their own.
-//!
-//! The consumer's thread draws every random number. The workers only carry the draws out, so their timing cannot change
-//! a batch.
+//! Endless shuffled batches of detection samples, from a [`DataLoader`].
 
-mod general;
+mod augment;
 mod jitter;
-mod order;
-mod prefetch;
 
 use std::sync::Arc;
 
-pub use general::{DataLoader, Epoch};
-use order::{Draw, Order};
-use prefetch::{BATCHES_AHEAD, Prefetcher, thread_for_each_core};
+use augment::Augmentation;
+use ebbtide_data::{DataLoader, Endless};
+use rayon::prelude::*;
 
 use crate::{Dataset, Error, Resize, Result, Sample};
 
+/// Aspect ratios fall into this many groups for each doubling, from 1:2 to 2:1.
+const GROUPS_IN_A_DOUBLING: f64 = 3.0;
 const MAX_BATCH: usize = 1 << 16;
 
 /// How a [`Loader`] makes its batches.
@@ -24,12 +21,10 @@ const MAX_BATCH: usize = 1 << 16;
 pub struct LoaderOptions {
     batch: usize,
     seed: u64,
-    flip: bool,
-    shrink_to: Option<Resize>,
-    scale_jitter: Option<[f32; 2]>,
+    augmentation: Augmentation,
     group_by_aspect: bool,
     first_batch: u64,
-    threads: usize,
+    threads: Option<usize>,
     shard: [usize; 2],
 }
 
@@ -39,12 +34,10 @@ impl LoaderOptions {
         Self {
             batch,
             seed: 0,
-            flip: true,
-            shrink_to: None,
-            scale_jitter: None,
+            augmentation: Augmentation { flip: true, shrink_to: None, scale_jitter: None },
             group_by_aspect: false,
             first_batch: 0,
-            threads: thread_for_each_core(),
+            threads: None,
             shard: [0, 1],
         }
     }
@@ -56,18 +49,18 @@ impl LoaderOptions {
 
     /// Whether half of the samples, at random, are mirrored left to right.
     pub fn flip(self, flip: bool) -> Self {
-        Self { flip, ..self }
+        Self { augmentation: Augmentation { flip, ..self.augmentation }, ..self }
     }
 
     /// Shrinks the photos that `resize` would make smaller, with their objects. The others stay as they are.
     pub fn shrink_to(self, resize: Resize) -> Self {
-        Self { shrink_to: Some(resize), ..self }
+        Self { augmentation: Augmentation { shrink_to: Some(resize), ..self.augmentation }, ..self }
     }
 
     /// Zooms each sample by a random factor from `least` to `most`, within 0.1 to 10, at a random place. The photo
     /// keeps its size: below 1 it is padded with grey, and above 1 it is cropped, with its objects.
     pub fn scale_jitter(self, least: f32, most: f32) -> Self {
-        Self { scale_jitter: Some([least, most]), ..self }
+        Self { augmentation: Augmentation { scale_jitter: Some([least, most]), ..self.augmentation }, ..self }
     }
 
     /// Whether a batch holds photos of like proportions, which need little padding. An epoch still holds each sample
@@ -83,7 +76,7 @@ impl LoaderOptions {
 
     /// The most threads to load on.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads, ..self }
+        Self { threads: Some(threads), ..self }
     }
 
     /// Loads only this rank's share of each batch, for data-parallel training. The `ranks` together get the very
@@ -98,49 +91,32 @@ impl LoaderOptions {
 /// The batches depend on the data set and the options alone, whatever the number of threads. A sample that cannot be
 /// read, or fails [`Target::check`](crate::Target::check), makes its batch an error, and the next batch follows as
 /// usual. Dropping the loader waits only for the samples that are being read.
-pub struct Loader {
-    batch: usize,
-    shard: [usize; 2],
-    order: Order,
-    samples: Prefetcher<Draw, Result<Sample>>,
-}
+pub struct Loader(Endless<Sample, Augmentation>);
 
 impl Loader {
     /// Starts loading the first batches at once.
     pub fn new(dataset: Arc<dyn Dataset>, options: LoaderOptions) -> Result<Self> {
-        let batch = options.batch;
+        let LoaderOptions { batch, augmentation, shard: [rank, ranks], .. } = options;
         if dataset.is_empty() {
             return Err(Error::Loader("the data set has no photos".into()));
         }
         if !(1..=MAX_BATCH).contains(&batch) {
             return Err(Error::Loader(format!("a batch holds 1 to {MAX_BATCH} samples, not {batch}")));
         }
-        if options.shrink_to.is_some_and(|resize| resize.shorter.min(resize.longest) == 0) {
+        if augmentation.shrink_to.is_some_and(|resize| resize.shorter.min(resize.longest) == 0) {
             return Err(Error::Loader("photos cannot shrink to 0 pixels".into()));
         }
-        if let Some([least, most]) = options.scale_jitter
+        if let Some([least, most]) = augmentation.scale_jitter
             && !(0.1 <= least && least <= most && most <= 10.0)
         {
             return Err(Error::Loader(format!("scale jitter is a range within 0.1 to 10, not {least} to {most}")));
         }
-        let shard = check_shard(options.shard, batch)?;
-        let order = Order::new(&*dataset, &options)?;
-        let shrink_to = options.shrink_to;
-        let samples =
-            Prefetcher::start(options.threads, batch, Arc::new(move |draw| load(&*dataset, draw, shrink_to)))?;
-        let mut loader = Self { batch, shard, order, samples };
-        (0..BATCHES_AHEAD).for_each(|_| loader.request_batch());
-        Ok(loader)
-    }
-
-    fn request_batch(&mut self) {
-        let [rank, ranks] = self.shard;
-        for position in 0..self.batch {
-            let draw = self.order.draw();
-            if position % ranks == rank {
-                self.samples.request(draw);
-            }
+        let groups = options.group_by_aspect.then(|| aspect_groups(&*dataset)).transpose()?;
+        let mut loader = DataLoader::new(dataset.len(), batch, move |index| Ok(checked_sample(&*dataset, index)?));
+        if let Some(threads) = options.threads {
+            loader = loader.threads(threads);
         }
+        loader.shuffle(options.seed).shard(rank, ranks).endless(options.first_batch, groups, augmentation).map(Self)
     }
 }
 
@@ -148,37 +124,25 @@ impl Iterator for Loader {
     type Item = Result<Vec<Sample>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.request_batch();
-        let [rank, ranks] = self.shard;
-        Some(self.samples.take((self.batch - rank).div_ceil(ranks)).collect())
+        self.0.next()
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        (usize::MAX, None)
+        self.0.size_hint()
     }
 }
 
-fn check_shard([rank, ranks]: [usize; 2], batch: usize) -> Result<[usize; 2]> {
-    if rank >= ranks {
-        Err(Error::Loader(format!("there is no rank {rank} among {ranks}")))
-    } else if batch < ranks {
-        Err(Error::Loader(format!("a batch of {batch} is too small for {ranks} ranks")))
-    } else {
-        Ok([rank, ranks])
-    }
+/// The check comes before any resizing, which would hide a mask of the wrong size.
+fn checked_sample(dataset: &dyn Dataset, index: usize) -> Result<Sample> {
+    let sample = dataset.get(index)?;
+    sample.target.check(sample.photo.name(), sample.photo.size(), dataset.classes().len() + 1)?;
+    Ok(sample)
 }
 
-fn load(dataset: &dyn Dataset, Draw { index, flip, jitter }: Draw, shrink_to: Option<Resize>) -> Result<Sample> {
-    let mut sample = dataset.get(index)?;
-    let size = sample.photo.size();
-    // Resizing would hide a mask of the wrong size.
-    sample.target.check(sample.photo.name(), size, dataset.classes().len() + 1)?;
-    let shrunk = shrink_to.map(|resize| resize.apply(size)).filter(|new| new[0] <= size[0] && new[1] <= size[1]);
-    let frame = shrunk.unwrap_or(size);
-    if let Some(jitter) = jitter {
-        sample = jitter.apply(sample, frame)?;
-    } else if frame != size {
-        sample = sample.resize(frame);
-    }
-    Ok(if flip { sample.flip() } else { sample })
+fn aspect_groups(dataset: &dyn Dataset) -> Result<Vec<i8>> {
+    let group = |index| {
+        let [width, height] = dataset.truth(index)?.image_size;
+        Ok(((width as f64 / height as f64).log2().clamp(-1.0, 1.0) * GROUPS_IN_A_DOUBLING).round() as i8)
+    };
+    (0..dataset.len()).into_par_iter().map(group).collect()
 }

@@ -1,6 +1,6 @@
 use std::fs;
 
-use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout, Mask, Result, Shapes, Target};
+use ebbtide_vision_data::{CheckOptions, CocoDataset, Dataset, Layout, Mask, Result, Shapes, Target};
 use serde_json::{Value, json};
 
 use crate::{SIZE, assert_refused, fixture_path, folder_with, rectangle, save_black_photo};

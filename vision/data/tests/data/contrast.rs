@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use ebbtide_data::{CheckOptions, CocoDataset, Contrast, Dataset, Layout, Photo};
+use ebbtide_vision_data::{CheckOptions, CocoDataset, Contrast, Dataset, Layout, Photo};
 use image::{DynamicImage, ImageBuffer, Luma, Rgb, Rgb32FImage};
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 use std::fs;
 
-use ebbtide_data::draw::{FileNames, Overlay, ResultsWriter, save_instance_ids, save_mask};
-use ebbtide_data::{Detection, Photo, Target, score_results};
+use ebbtide_vision_data::draw::{FileNames, Overlay, ResultsWriter, save_instance_ids, save_mask};
+use ebbtide_vision_data::{Detection, Photo, Target, score_results};
 
 use crate::coco::clean;
 use crate::{SIZE, assert_refused, folder_with, rectangle};

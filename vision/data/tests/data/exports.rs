@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout, Result};
+use ebbtide_vision_data::{CheckOptions, CocoDataset, Dataset, Layout, Result};
 use serde_json::{Value, json};
 
 use crate::coco::{assert_clean, assert_one_problem, changed, clean};

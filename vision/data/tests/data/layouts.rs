@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout, Source};
+use ebbtide_vision_data::{CheckOptions, CocoDataset, Dataset, Layout, Source};
 use serde_json::json;
 use tempfile::TempDir;
 

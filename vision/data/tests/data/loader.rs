@@ -3,7 +3,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ebbtide_data::{Dataset, Loader, LoaderOptions, Mask, Photo, Resize, Result, Sample, Shapes, Target};
+use ebbtide_vision_data::{
+    DataLoader, Dataset, Error, Loader, LoaderOptions, Mask, Photo, Resize, Result, Sample, Shapes, Target,
+};
 
 use crate::assert_refused;
 
@@ -38,7 +40,7 @@ fn hooked(options: LoaderOptions, hook: impl Fn(usize, &mut Sample) + Send + Syn
     Loader::new(Arc::new(Hooked(shapes(), hook)), options).unwrap()
 }
 
-pub fn wait_for(counter: &AtomicUsize, count: usize) {
+fn wait_for(counter: &AtomicUsize, count: usize) {
     let started = Instant::now();
     while counter.load(SeqCst) < count {
         assert!(started.elapsed() < Duration::from_secs(30), "the count never reached {count}");
@@ -236,4 +238,36 @@ fn shards_together_are_the_batches_of_one_loader() {
     let (whole, shard) = (samples(options.clone(), 5), |rank| samples(options.clone().shard(rank, 2), 5));
     assert_eq!(shard(0), Vec::from_iter(whole.chunks(3).flat_map(|batch| [batch[0].clone(), batch[2].clone()])));
     assert_eq!(shard(1), Vec::from_iter(whole.chunks(3).map(|batch| batch[1].clone())));
+}
+
+/// A run resumes from its seed and its step alone, so no release may draw otherwise.
+#[test]
+fn the_order_the_flips_and_the_jitter_are_those_of_the_first_release() {
+    let describe = |options| {
+        let samples = mixed(options, 3).concat();
+        let left = |sample: &Sample| sample.target.boxes.first().map_or(0.0, |bbox| bbox[0].round());
+        Vec::from_iter(samples.iter().map(|sample| format!("{}:{}", &sample.photo.name()[7..], left(sample)))).join(" ")
+    };
+    let plain = LoaderOptions::new(5).seed(3).first_batch(3);
+    let varied = plain.clone().group_by_aspect(true).scale_jitter(0.5, 2.0);
+    let drawn = [plain, varied.clone(), varied.first_batch(8).shard(1, 2)].map(describe);
+    assert_eq!(
+        drawn,
+        [
+            "22:6 9:23 0:7 12:6 1:1 18:0 2:3 4:0 15:0 4:0 7:5 5:14 16:10 3:4 17:18",
+            "0:9 1:0 2:3 4:0 10:11 9:24 12:0 18:0 15:0 16:4 17:16 11:4 14:7 18:19 19:12",
+            "2:20 1:0 2:12 3:10 9:3 20:0"
+        ]
+    );
+}
+
+#[test]
+fn a_missing_photo_reaches_the_loop_as_its_own_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let missing = folder.path().join("missing");
+    let loader = DataLoader::new(1, 1, move |_| Ok(Photo::open(&missing)?));
+    let error = loader.epoch(0).unwrap().next().unwrap().unwrap_err();
+    for error in [error.clone(), error] {
+        assert!(matches!(&error, Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound), "{error}");
+    }
 }

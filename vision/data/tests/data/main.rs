@@ -2,7 +2,6 @@
 
 mod coco;
 mod contrast;
-mod data_loader;
 mod drawing;
 mod exports;
 mod layouts;
@@ -21,7 +20,7 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ebbtide_data::{Detection, Mask, Result};
+use ebbtide_vision_data::{Detection, Mask, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -1,7 +1,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use ebbtide_data::{CocoDataset, Dataset, Layout, Mask};
+use ebbtide_vision_data::{CocoDataset, Dataset, Layout, Mask};
 use png::BitDepth::{self, Eight, Four, Sixteen};
 use png::ColorType::{self, Grayscale, Indexed, Rgb, Rgba};
 use tempfile::TempDir;

@@ -1,7 +1,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout, Mask, Result};
+use ebbtide_vision_data::{CheckOptions, CocoDataset, Dataset, Layout, Mask, Result};
 use image::codecs::jpeg::JpegEncoder;
 use image::imageops::{self, FilterType};
 use image::{Rgb, RgbImage};

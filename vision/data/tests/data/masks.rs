@@ -1,4 +1,4 @@
-use ebbtide_data::{Detection, Mask};
+use ebbtide_vision_data::{Detection, Mask};
 use serde_json::Value;
 
 use crate::{SIZE, assert_refused, detection, fixture, parse, rectangle};

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use ebbtide_data::{CocoDataset, Dataset, Photo, Resize};
+use ebbtide_vision_data::{CocoDataset, Dataset, Photo, Resize};
 use image::{DynamicImage, Rgb, RgbImage};
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 use std::fs;
 
-use ebbtide_data::{Result, ScoredResults, score_results};
+use ebbtide_vision_data::{Result, ScoredResults, score_results};
 use serde_json::{Value, json};
 
 use crate::coco::clean;

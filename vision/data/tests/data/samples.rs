@@ -1,4 +1,4 @@
-use ebbtide_data::{Dataset, Photo, Sample, Shapes, Target};
+use ebbtide_vision_data::{Dataset, Photo, Sample, Shapes, Target};
 
 use crate::{assert_refused, rectangle};
 

@@ -1,4 +1,4 @@
-use ebbtide_data::{CocoDataset, Dataset, Detection, Scorer, Scores, Shapes};
+use ebbtide_vision_data::{CocoDataset, Dataset, Detection, Scorer, Scores, Shapes};
 use serde_json::Value;
 
 use crate::{assert_refused, detection, fixture, folder_with, parse};

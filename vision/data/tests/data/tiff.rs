@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use ebbtide_data::{CocoDataset, Contrast, Dataset, Photo, Result};
+use ebbtide_vision_data::{CocoDataset, Contrast, Dataset, Photo, Result};
 use tiff::encoder::{TiffEncoder, colortype};
 use weezl::BitOrder;
 use weezl::encode::Encoder;

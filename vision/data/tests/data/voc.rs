@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use ebbtide_data::{CheckOptions, CocoDataset, Dataset, Layout};
+use ebbtide_vision_data::{CheckOptions, CocoDataset, Dataset, Layout};
 use tempfile::TempDir;
 
 use crate::mask_meanings::{Coding, HALVES, SPOTS, indices, objects, open_as_classes, save};

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 use ebbtide_autograd::{Call, Tensor};
-use ebbtide_data::Mask;
 use ebbtide_device::{CudaCall, CudaGrid, CudaSource, DType, Device, HostInput, HostOutput, Kernel, Result};
+use ebbtide_vision_data::Mask;
 use rayon::prelude::*;
 
 use super::bins::Bins;

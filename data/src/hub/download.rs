@@ -1,0 +1,108 @@
+//! One download, which waits out a busy server and resumes after a broken connection.
+
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use ebbtide_device::AtomicFile;
+use ureq::Body;
+
+use super::cache::ModelCache;
+use super::request::{Failure, Kind, Request, header};
+use super::settings::Settings;
+use super::verify::verify;
+
+const MAX_BYTES: u64 = 64 << 30;
+/// In seconds, between tries that get no further.
+const PAUSES: [u64; 5] = [1, 2, 4, 8, 16];
+/// The Hub counts requests over five minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
+/// What has come of a file.
+pub(super) struct Draft {
+    pub file: AtomicFile,
+    pub commit: String,
+    length: u64,
+}
+
+/// Fills a new file in the cache with all of the file called `name`.
+pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Settings) -> Result<Draft, String> {
+    let mut request = Request { url, token: settings.token.clone().or_else(|| settings.saved_token()), settings };
+    let (mut draft, mut furthest, mut pauses) = (None, 0, PAUSES.iter());
+    loop {
+        let Failure { cause, kind } = match try_once(&request, name, cache, &mut draft) {
+            Ok(()) => return Ok(draft.expect("an answer has begun a draft")),
+            Err(failure) => failure,
+        };
+        let asked = match kind {
+            Kind::Passing(asked) => asked.unwrap_or_default(),
+            // The network has worked, so it may come back.
+            Kind::Unreachable if draft.is_some() => Duration::ZERO,
+            // A saved token may have expired, and a public model needs none.
+            Kind::Unauthorized if settings.token.is_none() && request.token.take().is_some() => continue,
+            _ => return Err(cause),
+        };
+        if asked > LONGEST_PAUSE {
+            return Err(format!("{cause}, and asks to try again in {} s", asked.as_secs()));
+        }
+        if let Some(draft) = draft.as_ref().filter(|draft| draft.length > furthest) {
+            (furthest, pauses) = (draft.length, PAUSES.iter());
+        }
+        let Some(&seconds) = pauses.next() else { return Err(format!("{cause}, {} times in a row", PAUSES.len() + 1)) };
+        (settings.pause)(&format!("{name}: {cause}"), asked.max(Duration::from_secs(seconds)));
+    }
+}
+
+fn try_once(request: &Request<'_>, name: &str, cache: &ModelCache, draft: &mut Option<Draft>) -> Result<(), Failure> {
+    let (commit, response) = request.get(draft.as_ref().map_or(0, |draft| draft.length))?;
+    let follows = |draft: &Draft| {
+        let start = format!("bytes {}-", draft.length);
+        draft.commit == commit && header(&response, "content-range").is_some_and(|range| range.starts_with(&start))
+    };
+    let draft = match draft {
+        // A server may ignore the range, and send it all.
+        _ if response.status() == 200 => {
+            let file = cache.create(&commit, name).map_err(|cause| cannot_write(&cache.folder, cause))?;
+            draft.insert(Draft { file, commit, length: 0 })
+        }
+        Some(draft) if follows(draft) => draft,
+        _ => {
+            *draft = None;
+            return Err(Kind::Passing(None).because("the rest of the file does not match its start"));
+        }
+    };
+    let total = header(&response, "content-range").and_then(|range| range.rsplit_once('/')?.1.parse::<u64>().ok());
+    draft.append(response.into_body(), &cache.folder)?;
+    // A server may answer with only a part of the rest.
+    if let Some(total) = total.filter(|&total| total != draft.length) {
+        return Err(Kind::Passing(None).because(format!("{} of {total} bytes came", draft.length)));
+    }
+    verify(draft.file.as_file(), name, draft.length)
+}
+
+impl Draft {
+    fn append(&mut self, body: Body, folder: &Path) -> Result<(), Failure> {
+        let too_long = || Kind::Lasting.because(format!("the file is past the limit of {} GiB", MAX_BYTES >> 30));
+        if body.content_length().is_some_and(|length| length > MAX_BYTES - self.length) {
+            return Err(too_long());
+        }
+        self.file.as_file().seek(SeekFrom::End(0)).map_err(|cause| cannot_write(folder, cause))?;
+        let (mut body, mut buffer) = (body.into_reader(), vec![0; 64 << 10]);
+        // Not `io::copy`, whose error does not tell a broken connection from a full disk.
+        while self.length <= MAX_BYTES {
+            let count = match body.read(&mut buffer) {
+                Ok(0) => return Ok(()),
+                Ok(count) => count,
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
+                Err(cause) => return Err(Kind::Passing(None).because(format!("the download broke off ({cause})"))),
+            };
+            self.file.write_all(&buffer[..count]).map_err(|cause| cannot_write(folder, cause))?;
+            self.length += count as u64;
+        }
+        Err(too_long())
+    }
+}
+
+fn cannot_write(folder: &Path, cause: io::Error) -> Failure {
+    Kind::Lasting.because(format!("cannot write to {} ({cause})", folder.display()))
+}

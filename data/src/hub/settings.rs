@@ -1,0 +1,57 @@
+//! What Hugging Face's environment variables say.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ebbtide_device::warn;
+
+pub(super) struct Settings {
+    pub endpoint: String,
+    pub cache: Option<PathBuf>,
+    pub token: Option<String>,
+    /// Where Hugging Face's own client saves one.
+    pub token_file: Option<PathBuf>,
+    pub offline: bool,
+    /// How long the server may stay silent.
+    pub patience: Duration,
+    pub proxy: Option<ureq::Proxy>,
+    /// Waits between tries, for this cause.
+    pub pause: fn(&str, Duration),
+}
+
+impl Settings {
+    pub fn read(variable: impl Fn(&str) -> Option<OsString>) -> Self {
+        let text = |name| Some(variable(name)?.to_str()?.trim().to_owned()).filter(|value| !value.is_empty());
+        let folder = |name| {
+            let path = PathBuf::from(variable(name).filter(|value| !value.is_empty())?);
+            Some(if let Ok(rest) = path.strip_prefix("~") { std::env::home_dir()?.join(rest) } else { path })
+        };
+        let caches = || folder("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let home = || folder("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+        let is_on = |name| text(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()));
+        let token_file = folder("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        Self {
+            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            cache: folder("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub"))),
+            token: text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")),
+            token_file: token_file.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
+            offline: is_on("HF_HUB_OFFLINE"),
+            patience: Duration::from_secs(seconds.unwrap_or(60).into()),
+            proxy: None,
+            pause,
+        }
+    }
+
+    pub fn saved_token(&self) -> Option<String> {
+        let text = fs::read_to_string(self.token_file.as_ref()?).ok()?;
+        Some(text.trim().to_owned()).filter(|token| !token.is_empty())
+    }
+}
+
+fn pause(cause: &str, length: Duration) {
+    warn(format_args!("{cause}. Trying again in {} s", length.as_secs()));
+    std::thread::sleep(length);
+}
