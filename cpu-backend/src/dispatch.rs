@@ -1,8 +1,6 @@
-//! Finds a kernel's code by its type.
+//! The CPU's code for each built-in kernel.
 
-use std::any::Any;
-
-use ebbtide_device::{HostInput, HostOutput, Kernel, Result};
+use ebbtide_device::{HostInput, HostOutput, Kernel, Result, kernels::BuiltIn};
 
 use crate::{
     attention, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, rows, sample_norm,
@@ -10,68 +8,58 @@ use crate::{
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
-    let any: &dyn Any = kernel;
-    // Each function names its kernel's type in its first parameter. `T` is the float type of the first input.
-    macro_rules! try_each {
-        ($($function:expr),* $(,)?) => {$(
-            if let Some(kernel) = any.downcast_ref() {
-                $function(kernel, inputs, outputs);
-                return Ok(());
-            }
-        )*};
-    }
+    let Some(built_in) = BuiltIn::of(kernel) else { return kernel.cpu(inputs, outputs) };
+    // Runs a function that is generic over the float type of the first input.
     macro_rules! float {
-        ($module:ident::$function:ident) => {
-            |settings, inputs: &[HostInput], outputs: &mut [HostOutput]| {
-                with_float!(inputs[0].dtype, T => $module::$function::<T>(settings, inputs, outputs))
-            }
+        ($module:ident::$function:ident, $kernel:ident) => {
+            with_float!(inputs[0].dtype, T => $module::$function::<T>($kernel, inputs, outputs))
         };
     }
-    try_each!(
-        map::map,
-        map::gather,
-        map::scatter_add,
-        order::reduce,
-        order::sort,
-        matmul::matmul,
-        float!(sum::sum),
-        float!(attention::forward),
-        float!(attention::backward),
-        float!(conv::forward),
-        float!(conv::data_grad),
-        float!(conv::weight_grad),
-        float!(norm::moments),
-        norm::running_moments,
-        norm::fold,
-        float!(norm::normalize),
-        float!(norm::param_grads),
-        float!(norm::input_grad),
-        float!(pool::max),
-        float!(pool::max_backward),
-        float!(pool::average),
-        float!(pool::average_backward),
-        float!(pool::upsample),
-        float!(pool::upsample_backward),
-        float!(resize::forward),
-        float!(resize::backward),
-        float!(resize::max),
-        float!(resize::max_backward),
-        float!(sample_norm::row_norm),
-        float!(sample_norm::input_grad),
-        float!(sample_norm::param_grads),
-        float!(sample_norm::group_sums),
-        float!(softmax::softmax),
-        float!(softmax::log_softmax),
-        float!(softmax::cross_entropy),
-        softmax::cross_entropy_backward,
-        softmax::cross_entropy_to_gradient,
-        rows::select,
-        float!(rows::add),
-        optimizer::find_not_finite,
-        optimizer::sgd,
-        optimizer::adamw,
-        random::random,
-        random::integers,
-    );
-    kernel.cpu(inputs, outputs)
+    match built_in {
+        BuiltIn::Map(kernel) => map::map(kernel, inputs, outputs),
+        BuiltIn::Gather(kernel) => map::gather(kernel, inputs, outputs),
+        BuiltIn::ScatterAdd(kernel) => map::scatter_add(kernel, inputs, outputs),
+        BuiltIn::Reduce(kernel) => order::reduce(kernel, inputs, outputs),
+        BuiltIn::Sort(kernel) => order::sort(kernel, inputs, outputs),
+        BuiltIn::MatMul(kernel) => matmul::matmul(kernel, inputs, outputs),
+        BuiltIn::Sum(kernel) => float!(sum::sum, kernel),
+        BuiltIn::AttentionForward(kernel) => float!(attention::forward, kernel),
+        BuiltIn::AttentionBackward(kernel) => float!(attention::backward, kernel),
+        BuiltIn::ConvForward(kernel) => float!(conv::forward, kernel),
+        BuiltIn::ConvDataGrad(kernel) => float!(conv::data_grad, kernel),
+        BuiltIn::ConvWeightGrad(kernel) => float!(conv::weight_grad, kernel),
+        BuiltIn::ChannelMoments(kernel) => float!(norm::moments, kernel),
+        BuiltIn::RunningMoments(kernel) => norm::running_moments(kernel, inputs, outputs),
+        BuiltIn::FoldNorm(kernel) => norm::fold(kernel, inputs, outputs),
+        BuiltIn::Normalize(kernel) => float!(norm::normalize, kernel),
+        BuiltIn::NormParamGrads(kernel) => float!(norm::param_grads, kernel),
+        BuiltIn::NormInputGrad(kernel) => float!(norm::input_grad, kernel),
+        BuiltIn::MaxPool(kernel) => float!(pool::max, kernel),
+        BuiltIn::MaxPoolBackward(kernel) => float!(pool::max_backward, kernel),
+        BuiltIn::AvgPool(kernel) => float!(pool::average, kernel),
+        BuiltIn::AvgPoolBackward(kernel) => float!(pool::average_backward, kernel),
+        BuiltIn::UpsampleNearest(kernel) => float!(pool::upsample, kernel),
+        BuiltIn::UpsampleNearestBackward(kernel) => float!(pool::upsample_backward, kernel),
+        BuiltIn::Resize(kernel) => float!(resize::forward, kernel),
+        BuiltIn::ResizeBackward(kernel) => float!(resize::backward, kernel),
+        BuiltIn::AdaptiveMaxPool(kernel) => float!(resize::max, kernel),
+        BuiltIn::AdaptiveMaxPoolBackward(kernel) => float!(resize::max_backward, kernel),
+        BuiltIn::RowNorm(kernel) => float!(sample_norm::row_norm, kernel),
+        BuiltIn::RowNormInputGrad(kernel) => float!(sample_norm::input_grad, kernel),
+        BuiltIn::RowNormParamGrads(kernel) => float!(sample_norm::param_grads, kernel),
+        BuiltIn::GroupNormSums(kernel) => float!(sample_norm::group_sums, kernel),
+        BuiltIn::Softmax(kernel) => float!(softmax::softmax, kernel),
+        BuiltIn::LogSoftmax(kernel) => float!(softmax::log_softmax, kernel),
+        BuiltIn::CrossEntropy(kernel) => float!(softmax::cross_entropy, kernel),
+        BuiltIn::CrossEntropyBackward(kernel) => softmax::cross_entropy_backward(kernel, inputs, outputs),
+        BuiltIn::CrossEntropyToGradient(kernel) => softmax::cross_entropy_to_gradient(kernel, inputs, outputs),
+        BuiltIn::SelectRows(kernel) => rows::select(kernel, inputs, outputs),
+        BuiltIn::AddRows(kernel) => float!(rows::add, kernel),
+        BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, inputs, outputs),
+        BuiltIn::SgdStep(kernel) => optimizer::sgd(kernel, inputs, outputs),
+        BuiltIn::AdamWStep(kernel) => optimizer::adamw(kernel, inputs, outputs),
+        BuiltIn::Random(kernel) => random::random(kernel, inputs, outputs),
+        BuiltIn::RandomIntegers(kernel) => random::integers(kernel, inputs, outputs),
+    }
+    Ok(())
 }

@@ -9,11 +9,11 @@ use cudarc::driver::{
     result,
     sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED},
 };
-use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, DType, Error, Result};
+use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, Error, Result};
 use parking_lot::Mutex;
 
 use crate::{
-    compiler::compile_cached,
+    compiler::{compile_cached, dtype_code},
     kernels::only_variant,
     libraries,
     stream::{During, Stream},
@@ -176,18 +176,6 @@ impl<'a> Value<'a> {
             Self::Words(words, size) => &bytemuck::bytes_of(words)[..*size],
             Self::Borrowed(bytes) => bytes,
         }
-    }
-}
-
-/// As the prelude numbers them.
-pub(crate) fn dtype_code(dtype: DType) -> u64 {
-    match dtype {
-        DType::F32 => 0,
-        DType::BF16 => 1,
-        DType::I32 => 2,
-        DType::U8 => 3,
-        DType::F16 => 4,
-        other => unreachable!("the prelude has no {other}"),
     }
 }
 

@@ -11,7 +11,6 @@ mod clock;
 mod compiler;
 mod conv;
 mod cudnn;
-mod epilogue;
 mod kernels;
 mod launcher;
 mod libraries;

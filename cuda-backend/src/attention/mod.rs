@@ -3,7 +3,6 @@
 
 mod builder;
 mod graph;
-mod job;
 mod padding;
 mod plan;
 
@@ -14,12 +13,12 @@ use lru::LruCache;
 
 use crate::{
     cudnn::{Descriptor, Handle, Outcome, Pointer, Target, variant_pack},
-    epilogue, kernels, libraries,
+    kernels::{self, attention_job::Job, epilogue},
+    libraries,
     stream::Stream,
 };
 use builder::{ALIGNMENT, Binding};
 use graph::Problem;
-pub(crate) use job::Job;
 use plan::Plan;
 
 /// Each holds a compiled kernel on the card.

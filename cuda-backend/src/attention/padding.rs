@@ -2,7 +2,7 @@
 
 use ebbtide_device::{Array, CudaCall, CudaGrid, CudaSource, Result};
 
-use super::Job;
+use crate::kernels::attention_job::Job;
 
 static SOURCE: CudaSource = CudaSource::new("padding.cu", include_str!("padding.cu"));
 

@@ -17,7 +17,8 @@ use lru::LruCache;
 use crate::{
     alignment,
     cudnn::{Descriptor, Handle, Outcome, Pointer, Target, variant_pack},
-    epilogue, libraries,
+    kernels::epilogue,
+    libraries,
     stream::Stream,
 };
 use band::Band;

@@ -2,8 +2,7 @@
 
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
 
-use super::{tiling::BLOCK_THREADS, words};
-use crate::attention::Job;
+use super::{attention_job::Job, tiling::BLOCK_THREADS, words};
 
 static SOURCE: CudaSource = source!("attention.cu");
 

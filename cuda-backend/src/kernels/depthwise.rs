@@ -1,6 +1,6 @@
 //! Depthwise convolutions. They are our own so that the epilogue is always fused and no size needs a plan.
-
-use std::any::Any;
+//!
+//! Each launcher gives `None`, and enqueues nothing, for a convolution that these kernels cannot run.
 
 use ebbtide_device::{
     Array, CudaCall, CudaGrid, CudaSource, Result,
@@ -10,26 +10,28 @@ use ebbtide_device::{
 use super::{
     check,
     divisor::divisor,
+    epilogue,
     maps::{MAX_SIDE, Maps},
     pack::{Pack, packed},
     tiling::Tiling,
     words,
 };
-use crate::epilogue;
 
 static SOURCE: CudaSource = source!("maps.cuh", "depthwise.cu");
 
-/// Enqueues `kernel` if it is a pass of a convolution that these kernels can run.
-pub(crate) fn depthwise(kernel: &dyn Any, call: &CudaCall) -> Option<Result<()>> {
-    let (inputs, outputs) = (call.inputs, call.outputs);
-    if let Some(kernel) = kernel.downcast_ref::<ConvForward>() {
-        Some(Depthwise::new(kernel.settings, &inputs[0], &inputs[1], &outputs[0])?.forward(kernel, call))
-    } else if let Some(kernel) = kernel.downcast_ref::<ConvDataGrad>() {
-        Some(Depthwise::new(kernel.settings, &outputs[0], &inputs[1], &inputs[0])?.data_grad(kernel.accumulate, call))
-    } else {
-        let kernel = kernel.downcast_ref::<ConvWeightGrad>()?;
-        Some(Depthwise::new(kernel.settings, &inputs[1], &outputs[0], &inputs[0])?.weight_grad(call))
-    }
+pub(crate) fn forward(kernel: &ConvForward, call: &CudaCall) -> Option<Result<()>> {
+    let (x, w, y) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+    Some(Depthwise::new(kernel.settings, x, w, y)?.forward(kernel, call))
+}
+
+pub(crate) fn data_grad(kernel: &ConvDataGrad, call: &CudaCall) -> Option<Result<()>> {
+    let (dx, w, dy) = (&call.outputs[0], &call.inputs[1], &call.inputs[0]);
+    Some(Depthwise::new(kernel.settings, dx, w, dy)?.data_grad(kernel.accumulate, call))
+}
+
+pub(crate) fn weight_grad(kernel: &ConvWeightGrad, call: &CudaCall) -> Option<Result<()>> {
+    let (x, dw, dy) = (&call.inputs[1], &call.outputs[0], &call.inputs[0]);
+    Some(Depthwise::new(kernel.settings, x, dw, dy)?.weight_grad(call))
 }
 
 /// A gradient goes by the name of its tensor.

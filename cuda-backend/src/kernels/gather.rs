@@ -7,14 +7,14 @@ use super::{check, walk::Walk, words};
 
 static SOURCE: CudaSource = source!("gather.cu");
 
-pub(super) fn gather(&Gather { axis }: &Gather, call: &CudaCall) -> Result<()> {
+pub(crate) fn gather(&Gather { axis }: &Gather, call: &CudaCall) -> Result<()> {
     let ([table, indices], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     check::dense(out);
     assert_eq!(out.dtype, table.dtype);
     launch("gather", [out, indices, table], axis, call)
 }
 
-pub(super) fn scatter_add(&ScatterAdd { axis }: &ScatterAdd, call: &CudaCall) -> Result<()> {
+pub(crate) fn scatter_add(&ScatterAdd { axis }: &ScatterAdd, call: &CudaCall) -> Result<()> {
     let ([values, indices], [table]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let dtypes = [values.dtype, table.dtype];
     assert!(dtypes.iter().all(|dtype| dtype.is_float()) || dtypes == [DType::I32; 2], "{values:?} into {table:?}");

@@ -7,7 +7,7 @@ use super::{check, divisor::divisor, words};
 
 static SOURCE: CudaSource = source!("lookup.cu");
 
-pub(super) fn select_rows(_: &SelectRows, call: &CudaCall) -> Result<()> {
+pub(crate) fn select_rows(_: &SelectRows, call: &CudaCall) -> Result<()> {
     let ([table, indices], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let ([table_rows, _], [rows, columns]) = (table.dims(), out.dims());
     check::row_major(table, table.dtype, &[table_rows, columns]);
@@ -32,7 +32,7 @@ pub(super) fn select_rows(_: &SelectRows, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, "select_rows", CudaGrid::covering(count), &arguments) }
 }
 
-pub(super) fn add_rows(_: &AddRows, call: &CudaCall) -> Result<()> {
+pub(crate) fn add_rows(_: &AddRows, call: &CudaCall) -> Result<()> {
     let ([added, indices], [table]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let ([rows, columns], [table_rows, _]) = (check::floats(added), table.dims());
     check::row_major(indices, DType::I32, &[rows]);

@@ -15,13 +15,13 @@ static SOURCE: CudaSource = source!("map.cu");
 /// From this many elements on, a flat array of odd length is worth a second launch for its last few.
 const WORTH_TWO_LAUNCHES: usize = 1 << 16;
 
-pub(super) fn elementwise(kernel: &Map, call: &CudaCall) -> Result<()> {
+pub(crate) fn elementwise(kernel: &Map, call: &CudaCall) -> Result<()> {
     let [output] = check::exactly(call.outputs);
     map(*kernel, call.inputs, output, call)
 }
 
 /// Enqueues `map` on arrays that lie within those of `call` or its workspace.
-pub(crate) fn map(map: Map, inputs: &[Array], output: &Array, call: &CudaCall) -> Result<()> {
+pub(super) fn map(map: Map, inputs: &[Array], output: &Array, call: &CudaCall) -> Result<()> {
     let arity = map.op.arity();
     assert!(
         inputs.len() + usize::from(map.in_place.is_some()) == arity

@@ -19,84 +19,33 @@ macro_rules! source {
 }
 
 mod attention;
+pub(crate) mod attention_job;
 mod check;
-mod depthwise;
+pub(crate) mod depthwise;
 mod divisor;
-mod gather;
-mod lookup;
-mod map;
+pub(crate) mod epilogue;
+pub(crate) mod gather;
+pub(crate) mod lookup;
+pub(crate) mod map;
 mod maps;
-mod norm;
+pub(crate) mod norm;
 mod opcode;
-mod optimizer;
-mod order;
+pub(crate) mod optimizer;
+pub(crate) mod order;
 mod pack;
-mod pool;
-mod random;
-mod resize;
+pub(crate) mod pool;
+pub(crate) mod random;
+pub(crate) mod resize;
 mod row_team;
-mod sample_norm;
-mod softmax;
-mod sum;
+pub(crate) mod sample_norm;
+pub(crate) mod softmax;
+pub(crate) mod sum;
 mod tiling;
 mod walk;
 
-use std::any::Any;
+use ebbtide_device::{CudaArg, CudaSource};
 
-use ebbtide_device::{CudaArg, CudaCall, CudaSource, Kernel, Result};
-
-pub(crate) use self::{attention::attention, depthwise::depthwise, map::map};
-
-/// Enqueues `kernel` if it is one of those here.
-pub(crate) fn launch(kernel: &dyn Kernel, call: &CudaCall) -> Option<Result<()>> {
-    let kernel: &dyn Any = kernel;
-    // A launcher's first parameter names the type of its kernel.
-    macro_rules! first_of {
-        ($($launcher:path),* $(,)?) => {
-            None$(.or_else(|| kernel.downcast_ref().map(|kernel| $launcher(kernel, call))))*
-        };
-    }
-    first_of!(
-        map::elementwise,
-        gather::gather,
-        gather::scatter_add,
-        order::reduce,
-        order::sort,
-        sum::sum,
-        norm::moments,
-        norm::running_moments,
-        norm::fold,
-        norm::normalize,
-        norm::param_grads,
-        norm::input_grad,
-        pool::max_pool,
-        pool::max_pool_backward,
-        pool::avg_pool,
-        pool::avg_pool_backward,
-        pool::upsample,
-        pool::upsample_backward,
-        resize::forward,
-        resize::backward,
-        resize::max_pool,
-        resize::max_pool_backward,
-        sample_norm::row_norm,
-        sample_norm::input_grad,
-        sample_norm::param_grads,
-        sample_norm::group_sums,
-        softmax::softmax,
-        softmax::log_softmax,
-        softmax::cross_entropy,
-        softmax::cross_entropy_backward,
-        softmax::cross_entropy_to_gradient,
-        lookup::select_rows,
-        lookup::add_rows,
-        optimizer::find_not_finite,
-        optimizer::sgd,
-        optimizer::adamw,
-        random::random,
-        random::integers,
-    )
-}
+pub(crate) use self::attention::attention;
 
 /// What to put before `source` so that, of its variants, only `function` is compiled. See `VARIANT` in `common.cuh`.
 pub(crate) fn only_variant(source: &CudaSource, function: &str) -> String {

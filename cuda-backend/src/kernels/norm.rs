@@ -47,7 +47,7 @@ fn per_channel<const N: usize>(channels: usize, arrays: [&Array; N]) -> [CudaArg
     })
 }
 
-pub(super) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
+pub(crate) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
     let ([x], [mean, variance]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let columns @ Columns { channels, pack, tiling } = Columns::new(&[x], 3);
     let [mean, variance] = per_channel(channels, [mean, variance]);
@@ -63,7 +63,7 @@ pub(super) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, "finish_moments", columns.warp_for_each_channel(), &arguments) }
 }
 
-pub(super) fn running_moments(kernel: &RunningMoments, call: &CudaCall) -> Result<()> {
+pub(crate) fn running_moments(kernel: &RunningMoments, call: &CudaCall) -> Result<()> {
     let [channels] = call.outputs[0].dims();
     let inputs: [_; 4] = per_channel(channels, check::exactly(call.inputs).each_ref());
     let outputs: [_; 2] = per_channel(channels, check::exactly(call.outputs).each_ref());
@@ -72,7 +72,7 @@ pub(super) fn running_moments(kernel: &RunningMoments, call: &CudaCall) -> Resul
     unsafe { call.launch(&SOURCE, "running_moments", CudaGrid::new([1; 3], 1024), &arguments.concat()) }
 }
 
-pub(super) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {
+pub(crate) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {
     let [channels] = call.outputs[0].dims();
     let [weight, bias, mean, variance] = per_channel(channels, check::exactly(call.inputs).each_ref());
     let [scale, shift] = per_channel(channels, check::exactly(call.outputs).each_ref());
@@ -87,7 +87,7 @@ fn vector_addresses(channels: usize, arrays: &[Array]) -> [u64; 4] {
     check::exactly(arrays).map(|array| array.address)
 }
 
-pub(super) fn normalize(kernel: &Normalize, call: &CudaCall) -> Result<()> {
+pub(crate) fn normalize(kernel: &Normalize, call: &CudaCall) -> Result<()> {
     let (x, [y]) = (&call.inputs[0], check::exactly(call.outputs));
     let mut residual = *call.inputs.get(5).unwrap_or(x);
     let Columns { channels, pack, tiling } = Columns::new(&[x, &residual, y], 0);
@@ -101,7 +101,7 @@ pub(super) fn normalize(kernel: &Normalize, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, packed!("normalize", pack), tiling.grid(), &arguments) }
 }
 
-pub(super) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()> {
+pub(crate) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()> {
     let ([dy, x, vectors @ ..], [dweight, dbias]) = (check::exactly::<6>(call.inputs), check::exactly(call.outputs));
     let columns @ Columns { channels, pack, tiling } = Columns::new(&[dy, x], 2);
     let [variance, dweight, dbias] = per_channel(channels, [&vectors[3], dweight, dbias]);
@@ -118,7 +118,7 @@ pub(super) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()
     unsafe { call.launch(&SOURCE, "finish_param_grads", columns.warp_for_each_channel(), &arguments) }
 }
 
-pub(super) fn input_grad(kernel: &NormInputGrad, call: &CudaCall) -> Result<()> {
+pub(crate) fn input_grad(kernel: &NormInputGrad, call: &CudaCall) -> Result<()> {
     let ((maps, vectors), [dx]) = (call.inputs.split_at(call.inputs.len() - 6), check::exactly(call.outputs));
     let mut maps = maps.iter();
     let [dy, x] =

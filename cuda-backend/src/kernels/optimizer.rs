@@ -4,7 +4,7 @@ use ebbtide_device::{
 };
 
 use super::{check, pack::Pack, tiling::BLOCK_THREADS, words};
-use crate::launcher::dtype_code;
+use crate::compiler::dtype_code;
 
 static SOURCE: CudaSource = source!("optimizer.cu");
 
@@ -13,7 +13,7 @@ const ARRAYS_A_LAUNCH: usize = 96;
 /// Four packs of eight for each thread.
 const ELEMENTS_A_BLOCK: usize = 4 * 8 * BLOCK_THREADS;
 
-pub(super) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> {
+pub(crate) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> {
     let [found] = check::exactly(call.outputs);
     check::row_major(found, DType::I32, &[]);
     // SAFETY: it writes one `int`.
@@ -53,7 +53,7 @@ fn step(function: &'static str, updated: &[&Array], settings: &[f32], call: &Cud
     unsafe { call.launch(&SOURCE, function, CudaGrid::covering(count), &arguments) }
 }
 
-pub(super) fn sgd(kernel: &SgdStep, call: &CudaCall) -> Result<()> {
+pub(crate) fn sgd(kernel: &SgdStep, call: &CudaCall) -> Result<()> {
     let updated = match call.outputs {
         // Without momentum the kernel ignores the stand-in for the velocity.
         [weight] if kernel.momentum == 0.0 => [weight, weight],
@@ -63,7 +63,7 @@ pub(super) fn sgd(kernel: &SgdStep, call: &CudaCall) -> Result<()> {
     step("sgd", &updated, &[kernel.lr, kernel.momentum, kernel.weight_decay], call)
 }
 
-pub(super) fn adamw(kernel: &AdamWStep, call: &CudaCall) -> Result<()> {
+pub(crate) fn adamw(kernel: &AdamWStep, call: &CudaCall) -> Result<()> {
     let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
     let settings = [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay, AdamWStep::MAX_GRADIENT];
     step("adamw", &check::exactly::<3>(call.outputs).each_ref(), &settings, call)

@@ -21,7 +21,7 @@ enum Mode {
     Mean,
 }
 
-pub(super) fn reduce(kernel: &Reduce, call: &CudaCall) -> Result<()> {
+pub(crate) fn reduce(kernel: &Reduce, call: &CudaCall) -> Result<()> {
     let ([x], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let shape @ [outer, reduced, inner] = x.dims();
     let (mode, greatest, dtype) = match *kernel {
@@ -50,7 +50,7 @@ pub(super) fn reduce(kernel: &Reduce, call: &CudaCall) -> Result<()> {
     launch(Tiling::whole([1, tiling.splits, results]), call.workspace, 0)
 }
 
-pub(super) fn sort(kernel: &Sort, call: &CudaCall) -> Result<()> {
+pub(crate) fn sort(kernel: &Sort, call: &CudaCall) -> Result<()> {
     let ([x], [indices]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let (&Sort { rows, columns, kept, descending }, pitch) = (kernel, kernel.pitch());
     check::row_major(x, x.dtype, &[rows, columns]);

@@ -36,7 +36,7 @@ fn winners_address(winners: &Array, pooled: &Array, window: Window) -> u64 {
     winners.address
 }
 
-pub(super) fn max_pool(&MaxPool(window): &MaxPool, call: &CudaCall) -> Result<()> {
+pub(crate) fn max_pool(&MaxPool(window): &MaxPool, call: &CudaCall) -> Result<()> {
     let [x] = check::exactly(call.inputs);
     let (y, winners) = match call.outputs {
         [y] => (y, 0),
@@ -49,7 +49,7 @@ pub(super) fn max_pool(&MaxPool(window): &MaxPool, call: &CudaCall) -> Result<()
     unsafe { call.launch(&SOURCE, packed!("max_pool", maps.pack), maps.grid, &arguments) }
 }
 
-pub(super) fn max_pool_backward(&MaxPoolBackward(window): &MaxPoolBackward, call: &CudaCall) -> Result<()> {
+pub(crate) fn max_pool_backward(&MaxPoolBackward(window): &MaxPoolBackward, call: &CudaCall) -> Result<()> {
     let ([dy, winners], [dx]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let winners = winners_address(winners, dy, window);
     let (maps, window) = (Maps::new(dy, dx), window_fields(window, dy));
@@ -58,7 +58,7 @@ pub(super) fn max_pool_backward(&MaxPoolBackward(window): &MaxPoolBackward, call
     unsafe { call.launch(&SOURCE, packed!("max_pool_backward", maps.pack), maps.grid, &arguments) }
 }
 
-pub(super) fn avg_pool(&AvgPool(window): &AvgPool, call: &CudaCall) -> Result<()> {
+pub(crate) fn avg_pool(&AvgPool(window): &AvgPool, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let (maps, window) = (Maps::new(x, y), window_fields(window, y));
     let arguments = [x.into(), y.into(), words(&maps.fields), words(&window)];
@@ -66,7 +66,7 @@ pub(super) fn avg_pool(&AvgPool(window): &AvgPool, call: &CudaCall) -> Result<()
     unsafe { call.launch(&SOURCE, packed!("avg_pool", maps.pack), maps.grid, &arguments) }
 }
 
-pub(super) fn avg_pool_backward(&AvgPoolBackward(window): &AvgPoolBackward, call: &CudaCall) -> Result<()> {
+pub(crate) fn avg_pool_backward(&AvgPoolBackward(window): &AvgPoolBackward, call: &CudaCall) -> Result<()> {
     let ([dy], [dx]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let (maps, window) = (Maps::new(dy, dx), window_fields(window, dy));
     let arguments = [dy.into(), dx.into(), words(&maps.fields), words(&window)];
@@ -74,7 +74,7 @@ pub(super) fn avg_pool_backward(&AvgPoolBackward(window): &AvgPoolBackward, call
     unsafe { call.launch(&SOURCE, packed!("avg_pool_backward", maps.pack), maps.grid, &arguments) }
 }
 
-pub(super) fn upsample(_: &UpsampleNearest, call: &CudaCall) -> Result<()> {
+pub(crate) fn upsample(_: &UpsampleNearest, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let maps = Maps::new(x, y);
     assert!(x.count() > 0 || y.count() == 0, "upsampling cannot make {:?} from the empty {:?}", y.shape, x.shape);
@@ -84,7 +84,7 @@ pub(super) fn upsample(_: &UpsampleNearest, call: &CudaCall) -> Result<()> {
     }
 }
 
-pub(super) fn upsample_backward(kernel: &UpsampleNearestBackward, call: &CudaCall) -> Result<()> {
+pub(crate) fn upsample_backward(kernel: &UpsampleNearestBackward, call: &CudaCall) -> Result<()> {
     let ([dy], [dx]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let maps = Maps::new(dy, dx);
     let arguments = [dy.into(), dx.into(), words(&maps.fields), kernel.accumulate.into()];

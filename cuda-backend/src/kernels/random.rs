@@ -7,7 +7,7 @@ use super::check;
 
 static SOURCE: CudaSource = source!("random.cu");
 
-pub(super) fn random(kernel: &Random, call: &CudaCall) -> Result<()> {
+pub(crate) fn random(kernel: &Random, call: &CudaCall) -> Result<()> {
     let [out] = check::exactly(call.outputs);
     check::dense(out);
     let (function, settings): (_, &[f32]) = match kernel.distribution {
@@ -21,7 +21,7 @@ pub(super) fn random(kernel: &Random, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, function, CudaGrid::covering(out.count()), &arguments) }
 }
 
-pub(super) fn integers(&RandomIntegers { seed, low, span }: &RandomIntegers, call: &CudaCall) -> Result<()> {
+pub(crate) fn integers(&RandomIntegers { seed, low, span }: &RandomIntegers, call: &CudaCall) -> Result<()> {
     let [out] = check::exactly(call.outputs);
     check::row_major(out, DType::I32, &out.shape);
     let arguments = [out.address.into(), out.count().into(), seed.into(), low.into(), u64::from(span).into()];

@@ -38,11 +38,11 @@ fn blend(filter: Filter, backward: bool, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, function, maps.grid, &arguments) }
 }
 
-pub(super) fn forward(&Resize(filter): &Resize, call: &CudaCall) -> Result<()> {
+pub(crate) fn forward(&Resize(filter): &Resize, call: &CudaCall) -> Result<()> {
     blend(filter, false, call)
 }
 
-pub(super) fn backward(&ResizeBackward(filter): &ResizeBackward, call: &CudaCall) -> Result<()> {
+pub(crate) fn backward(&ResizeBackward(filter): &ResizeBackward, call: &CudaCall) -> Result<()> {
     blend(filter, true, call)
 }
 
@@ -53,7 +53,7 @@ fn winners_address(winners: &Array, x: &Array, y: &Array) -> u64 {
     winners.address
 }
 
-pub(super) fn max_pool(_: &AdaptiveMaxPool, call: &CudaCall) -> Result<()> {
+pub(crate) fn max_pool(_: &AdaptiveMaxPool, call: &CudaCall) -> Result<()> {
     let [x] = check::exactly(call.inputs);
     let (y, winners) = match call.outputs {
         [y] => (y, 0),
@@ -66,7 +66,7 @@ pub(super) fn max_pool(_: &AdaptiveMaxPool, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, packed!("adaptive_max_pool", maps.pack), maps.grid, &arguments) }
 }
 
-pub(super) fn max_pool_backward(_: &AdaptiveMaxPoolBackward, call: &CudaCall) -> Result<()> {
+pub(crate) fn max_pool_backward(_: &AdaptiveMaxPoolBackward, call: &CudaCall) -> Result<()> {
     let ([dy, winners], [dx]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let maps = maps(dy, dx);
     let arguments = [dy.into(), winners_address(winners, dx, dy).into(), dx.into(), words(&maps.fields)];

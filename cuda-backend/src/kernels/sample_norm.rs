@@ -21,7 +21,7 @@ fn floats(array: &Array, shape: &[usize]) -> CudaArg<'static> {
     array.address.into()
 }
 
-pub(super) fn row_norm(kernel: &RowNorm, call: &CudaCall) -> Result<()> {
+pub(crate) fn row_norm(kernel: &RowNorm, call: &CudaCall) -> Result<()> {
     let ([x, weight], [y, statistics]) = (check::exactly(&call.inputs[..2]), check::exactly(call.outputs));
     let teams @ RowTeams { rows, width, pack, .. } = RowTeams::new(&[x, y]);
     let (weight, statistics) = (floats(weight, &[width]), floats(statistics, &[rows, 2]));
@@ -31,7 +31,7 @@ pub(super) fn row_norm(kernel: &RowNorm, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, packed!("row_norm", pack), teams.grid(), &teams.after(&own)) }
 }
 
-pub(super) fn input_grad(kernel: &RowNormInputGrad, call: &CudaCall) -> Result<()> {
+pub(crate) fn input_grad(kernel: &RowNormInputGrad, call: &CudaCall) -> Result<()> {
     let ([dy, x, statistics, weight], [dx]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let teams @ RowTeams { rows, width, pack, .. } = RowTeams::new(&[dy, x, dx]);
     let (weight, statistics) = (floats(weight, &[width]), floats(statistics, &[rows, 2]));
@@ -40,7 +40,7 @@ pub(super) fn input_grad(kernel: &RowNormInputGrad, call: &CudaCall) -> Result<(
     unsafe { call.launch(&SOURCE, packed!("row_norm_input_grad", pack), teams.grid(), &teams.after(&own)) }
 }
 
-pub(super) fn param_grads(_: &RowNormParamGrads, call: &CudaCall) -> Result<()> {
+pub(crate) fn param_grads(_: &RowNormParamGrads, call: &CudaCall) -> Result<()> {
     let [dy, x, statistics] = check::exactly(call.inputs);
     let [rows, width] = check::floats(x);
     check::laid_out_like(dy, x.dtype, x);
@@ -50,7 +50,7 @@ pub(super) fn param_grads(_: &RowNormParamGrads, call: &CudaCall) -> Result<()> 
     unsafe { sum_products(packed!("row_norm_param_grads", pack), &own, [1, rows, width], pack, call) }
 }
 
-pub(super) fn group_sums(_: &GroupNormSums, call: &CudaCall) -> Result<()> {
+pub(crate) fn group_sums(_: &GroupNormSums, call: &CudaCall) -> Result<()> {
     let ([x, centres], factors) = (check::exactly(&call.inputs[..2]), call.inputs.get(2));
     let ([images, channels, height, width], a) = (check::float_map(x), factors.unwrap_or(x));
     check::laid_out_like(a, x.dtype, x);

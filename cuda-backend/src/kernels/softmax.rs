@@ -11,14 +11,14 @@ use super::{
 
 static SOURCE: CudaSource = source!("row_team.cuh", "softmax.cu");
 
-pub(super) fn softmax(_: &Softmax, call: &CudaCall) -> Result<()> {
+pub(crate) fn softmax(_: &Softmax, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let teams = RowTeams::new(&[x, y]).wide();
     // SAFETY: the teams have the shape of both arrays.
     unsafe { call.launch(&SOURCE, packed!("softmax", teams.pack), teams.grid(), &teams.after(&[x.into(), y.into()])) }
 }
 
-pub(super) fn log_softmax(_: &LogSoftmax, call: &CudaCall) -> Result<()> {
+pub(crate) fn log_softmax(_: &LogSoftmax, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     check::row_major(y, DType::F32, &x.shape);
     assert!(y.address.is_multiple_of(16), "a kernel expected an aligned output, got {y:?}");
@@ -28,7 +28,7 @@ pub(super) fn log_softmax(_: &LogSoftmax, call: &CudaCall) -> Result<()> {
     unsafe { call.launch(&SOURCE, function, teams.grid(), &teams.after(&[x.into(), y.into()])) }
 }
 
-pub(super) fn cross_entropy(kernel: &CrossEntropy, call: &CudaCall) -> Result<()> {
+pub(crate) fn cross_entropy(kernel: &CrossEntropy, call: &CudaCall) -> Result<()> {
     let ([logits, labels], [losses, normalisers]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let teams @ RowTeams { rows, width, pack, .. } = RowTeams::new(&[logits]).wide();
     assert!(kernel.classes <= width, "{kernel:?} cannot take {logits:?}");
@@ -41,7 +41,7 @@ pub(super) fn cross_entropy(kernel: &CrossEntropy, call: &CudaCall) -> Result<()
     unsafe { call.launch(&SOURCE, packed!("cross_entropy", pack), teams.grid(), &arguments) }
 }
 
-pub(super) fn cross_entropy_backward(_: &CrossEntropyBackward, call: &CudaCall) -> Result<()> {
+pub(crate) fn cross_entropy_backward(_: &CrossEntropyBackward, call: &CudaCall) -> Result<()> {
     let ([labels, normalisers, dlosses], [dlogits]) = (check::exactly(&call.inputs[..3]), check::exactly(call.outputs));
     let logits = call.inputs.get(3).unwrap_or(dlogits);
     let teams @ RowTeams { rows, pack, .. } = RowTeams::new(&[logits, dlogits]).wide();
@@ -54,7 +54,7 @@ pub(super) fn cross_entropy_backward(_: &CrossEntropyBackward, call: &CudaCall) 
     unsafe { call.launch(&SOURCE, packed!("cross_entropy_backward", pack), teams.grid(), &arguments) }
 }
 
-pub(super) fn cross_entropy_to_gradient(kernel: &CrossEntropyToGradient, call: &CudaCall) -> Result<()> {
+pub(crate) fn cross_entropy_to_gradient(kernel: &CrossEntropyToGradient, call: &CudaCall) -> Result<()> {
     let ([labels], [logits, losses]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let teams @ RowTeams { rows, width, pack, .. } = RowTeams::new(&[logits]).wide();
     assert!(kernel.classes <= width, "{kernel:?} cannot take {logits:?}");

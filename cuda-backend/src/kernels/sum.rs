@@ -12,7 +12,7 @@ use super::{
 
 static SOURCE: CudaSource = source!("sum.cu");
 
-pub(super) fn sum(kernel: &Sum, call: &CudaCall) -> Result<()> {
+pub(crate) fn sum(kernel: &Sum, call: &CudaCall) -> Result<()> {
     let ([x], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let [outer, reduced, inner] = check::floats(x);
     let results = outer * inner;

@@ -25,6 +25,9 @@ const CUDA_MAJORS: [usize; 2] = [13, 12];
 /// CUDA 13 and cuDNN 9.11 dropped the cards before it.
 const TURING: u32 = 75;
 const FIRST_CUDNN_FROM_TURING_ON: [usize; 2] = [9, 11];
+/// Into a folder of ebbtide's own. The wheels for CUDA 12 and 13 share their paths, so in a Python environment they would
+/// overwrite those that its PyTorch needs.
+const PIP_INSTALL: &str = "pip install --ignore-installed --prefix ~/.local/share/ebbtide";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Library {

@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::sys::CUstream;
 use ebbtide_device::{Error, Result};
 
-use super::{CudaLibrary, Fault, load, setup::PIP_INSTALL, suitable_cudas, version_parts};
+use super::{Fault, PIP_INSTALL, load, suitable_cudas, version_parts};
 
 /// The version whose `ncclConfig_t` is [`Config`]. Later ones add fields at the end, and fill in those themselves.
 const FIRST_VERSION: c_int = 21700;
@@ -74,11 +74,14 @@ pub(crate) fn require() -> Result<&'static Nccl> {
     })
 }
 
-pub(super) fn describe() -> CudaLibrary {
+pub(super) fn version() -> Result<String, Fault> {
     let dotted =
         |nccl: &Nccl| Vec::from_iter(version_parts(nccl.version as usize).iter().map(usize::to_string)).join(".");
-    let path = LOADED.as_ref().ok().and_then(|nccl| nccl.path.clone());
-    CudaLibrary { name: "NCCL", version: LOADED.as_ref().map(dotted).map_err(Clone::clone), path }
+    LOADED.as_ref().map(dotted).map_err(Clone::clone)
+}
+
+pub(super) fn path() -> Option<PathBuf> {
+    LOADED.as_ref().ok()?.path.clone()
 }
 
 fn open() -> Result<Nccl, Fault> {

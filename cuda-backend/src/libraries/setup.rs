@@ -5,11 +5,7 @@ use std::path::PathBuf;
 use cudarc::driver::{result::device, sys::CUdevice_attribute::*};
 use ebbtide_device::{Bytes, Result};
 
-use super::{Library, driver, folders, has_old_card, suitable_cudas};
-
-/// Into a folder of ebbtide's own. The wheels for CUDA 12 and 13 share their paths, so in a Python environment they would
-/// overwrite those that its PyTorch needs.
-pub(super) const PIP_INSTALL: &str = "pip install --ignore-installed --prefix ~/.local/share/ebbtide";
+use super::{Library, PIP_INSTALL, driver, folders, has_old_card, nccl, suitable_cudas};
 
 /// What this machine has of all that a CUDA device needs.
 #[derive(Clone, Debug)]
@@ -72,7 +68,7 @@ impl CudaSetup {
         Self {
             driver: driver().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10)),
             libraries: Library::ALL.map(describe).into(),
-            nccl: super::nccl::describe(),
+            nccl: CudaLibrary { name: "NCCL", version: nccl::version(), path: nccl::path() },
             folders: folders::all().to_vec(),
             pip_command: (!missing.is_empty()).then(|| pip_command(&missing)),
             conda_command: (!missing.is_empty()).then(|| conda_command(&missing)),

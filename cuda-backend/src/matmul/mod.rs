@@ -7,7 +7,7 @@ use std::num::NonZero;
 use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::MatMul};
 use lru::LruCache;
 
-use crate::{alignment, epilogue, libraries, stream::Stream};
+use crate::{alignment, kernels::epilogue, libraries, stream::Stream};
 use plan::{Addresses, Handle, Matrices, Plan, Problem};
 
 const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
@@ -17,14 +17,14 @@ const ALIGNMENT: usize = 256;
 const MAX_MATRICES: usize = 1 << 15;
 const FIRST_TF32_ARCH: u32 = 80;
 
-pub(crate) struct Products {
+pub(crate) struct MatMuls {
     /// `None` where cuBLASLt has no algorithm.
     plans: LruCache<Problem, Option<Plan>>,
     handle: Handle,
     has_tf32: bool,
 }
 
-impl Products {
+impl MatMuls {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
         libraries::cublaslt()?;

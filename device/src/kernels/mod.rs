@@ -1,4 +1,4 @@
-//! The kernels that every back end has, as descriptions: a back end finds its code for one by its type.
+//! The kernels that every back end has, as descriptions: a back end finds its code for one through [`BuiltIn`].
 //! This is the contract between the tape and the back ends, and not part of the stable interface.
 //!
 //! Unless a kernel says otherwise:
@@ -12,6 +12,7 @@
 mod attention;
 mod conv;
 mod gather;
+mod list;
 mod map;
 mod matmul;
 mod norm;
@@ -26,6 +27,7 @@ mod sample_norm;
 pub use attention::*;
 pub use conv::*;
 pub use gather::*;
+pub use list::BuiltIn;
 pub use map::*;
 pub use matmul::*;
 pub use norm::*;
@@ -40,8 +42,12 @@ pub use sample_norm::*;
 /// Room for the partial results of a reduction that many blocks share.
 pub const REDUCTION_WORKSPACE: usize = 2 << 20;
 
+/// Implements `Kernel` for a type in `list.rs`.
 macro_rules! built_in {
-    ($kernel:ty, $name:literal $(, workspace = $bytes:expr)? $(, operations = $count:expr)?) => {
+    ($kernel:ident, $name:literal $(, workspace = $bytes:expr)? $(, operations = $count:expr)?) => {
+        // Fails to compile if the list lacks the kernel.
+        const _: fn(&$kernel) -> $crate::kernels::BuiltIn<'_> = |kernel| $crate::kernels::BuiltIn::$kernel(kernel);
+
         impl $crate::Kernel for $kernel {
             fn name(&self) -> &'static str {
                 $name

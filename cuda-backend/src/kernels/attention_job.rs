@@ -1,3 +1,5 @@
+//! The operands of attention, as cuDNN and our own kernels both take them.
+
 use ebbtide_device::{
     Array, CudaCall, DType, Layout,
     kernels::{Attention, HEADS_INSIDE},

@@ -5,19 +5,19 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
-use crate::kernels;
+use super::map::map;
 
 pub(crate) fn fill_with_zeros(output: &Array, call: &CudaCall<'_>) -> Result<()> {
-    kernels::map(Map { op: MapOp::Fill(0.0), in_place: None }, &[], output, call)
+    map(Map { op: MapOp::Fill(0.0), in_place: None }, &[], output, call)
 }
 
 pub(crate) fn copy(input: Array, output: &Array, call: &CudaCall<'_>) -> Result<()> {
-    kernels::map(Map { op: MapOp::Copy, in_place: None }, &[input], output, call)
+    map(Map { op: MapOp::Copy, in_place: None }, &[input], output, call)
 }
 
 /// `output = relu?(output + terms)`
 pub(crate) fn add_then_relu(output: &Array, terms: &[Array], relu: bool, call: &CudaCall<'_>) -> Result<()> {
-    let update = |op, inputs: &[Array]| kernels::map(Map { op, in_place: Some(0) }, inputs, output, call);
+    let update = |op, inputs: &[Array]| map(Map { op, in_place: Some(0) }, inputs, output, call);
     let Some((&last, others)) = terms.split_last() else {
         return if relu { update(MapOp::Relu, &[]) } else { Ok(()) };
     };

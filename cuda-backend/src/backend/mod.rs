@@ -1,28 +1,24 @@
 //! One device on a card: it routes each request to the part that serves it.
 
+mod dispatch;
+
 use std::{
-    any::Any,
     sync::atomic::{AtomicU64, Ordering},
     time::Duration,
 };
 
 use cudarc::driver::result;
-use ebbtide_device::{
-    Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Readback, Result,
-    kernels::{AttentionBackward, AttentionForward, ConvDataGrad, ConvForward, ConvWeightGrad, MatMul},
-};
+use ebbtide_device::{Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Readback, Result};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::{
-    attention::{self, FusedAttention},
+    attention::FusedAttention,
     card::{self, FIRST_BF16_ARCH},
     clock::Clock,
     conv::Convolutions,
-    kernels,
     launcher::Launcher,
-    matmul::Products,
+    matmul::MatMuls,
     memory::{self, AddressRange, Process, Slots, Staging},
-    nccl::{Collective, Written},
     stream::{During, Stream},
 };
 
@@ -32,7 +28,7 @@ pub(crate) struct Cuda {
     pub operands_apart: bool,
     // The libraries start on first use, since each takes time and memory outside the allocator.
     convolutions: Mutex<Option<Convolutions>>,
-    products: Mutex<Option<Products>>,
+    matmuls: Mutex<Option<MatMuls>>,
     attention: Mutex<Option<FusedAttention>>,
     /// How many moves have been enqueued. The allocator's lock orders this with the launches on a moved block.
     moves: AtomicU64,
@@ -54,7 +50,7 @@ impl Cuda {
             arch: stream.arch()?,
             operands_apart: false,
             convolutions: Mutex::default(),
-            products: Mutex::default(),
+            matmuls: Mutex::default(),
             attention: Mutex::default(),
             moves: AtomicU64::new(0),
             launcher: Launcher::new(&stream)?,
@@ -65,56 +61,6 @@ impl Cuda {
             process,
             stream,
         })
-    }
-
-    fn dispatch(&self, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
-        let any: &dyn Any = kernel;
-        let convolutions = || self.library(&self.convolutions, call, || Convolutions::new(&self.stream));
-        if let Some(result) = kernels::depthwise(any, call) {
-            result
-        } else if let Some(forward) = any.downcast_ref::<ConvForward>() {
-            convolutions()?.forward(forward, call)
-        } else if let Some(gradient) = any.downcast_ref::<ConvDataGrad>() {
-            convolutions()?.data_grad(gradient, call)
-        } else if let Some(gradient) = any.downcast_ref::<ConvWeightGrad>() {
-            convolutions()?.weight_grad(gradient, call)
-        } else if let Some(product) = any.downcast_ref::<MatMul>() {
-            self.library(&self.products, call, || Products::new(&self.stream))?.multiply(product, call)
-        } else if let Some(written) = any.downcast_ref::<Written>() {
-            written.note(call, &self.stream, self.moves.load(Ordering::Relaxed)).map(drop)
-        } else if let Some(collective) = any.downcast_ref::<Collective>() {
-            collective.run(call, &self.stream, self.moves.load(Ordering::Relaxed))
-        } else if let Some(&AttentionForward(sizes)) = any.downcast_ref() {
-            self.attend(&attention::Job::forward(sizes, call), kernel, call)
-        } else if let Some(&AttentionBackward(sizes)) = any.downcast_ref() {
-            self.attend(&attention::Job::backward(sizes, call), kernel, call)
-        } else {
-            kernels::launch(kernel, call).unwrap_or_else(|| kernel.cuda(call))
-        }
-    }
-
-    fn attend(&self, job: &attention::Job, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
-        if !FusedAttention::suits(job, self.arch) {
-            return kernels::attention(job, call);
-        }
-        let mut fused = self.library(&self.attention, call, || FusedAttention::new(&self.stream))?;
-        fused.run(job, kernel.workspace_bytes(), call, &self.stream)
-    }
-
-    /// Locks cuDNN or cuBLASLt for a call that it can serve on this card.
-    fn library<'a, T>(
-        &self,
-        slot: &'a Mutex<Option<T>>,
-        call: &CudaCall<'_>,
-        start: impl FnOnce() -> Result<T>,
-    ) -> Result<MappedMutexGuard<'a, T>> {
-        if !self.has_bf16() && call.inputs[0].dtype == DType::BF16 {
-            return Err(Error::Unavailable(format!(
-                "bf16 convolutions and matrix products need an Ampere card (sm_80) or later, and {} is sm_{}: use f16 or f32",
-                self.name, self.arch
-            )));
-        }
-        started(slot, start)
     }
 }
 

@@ -1,0 +1,114 @@
+//! The card's code for each built-in kernel.
+
+use std::{any::Any, sync::atomic::Ordering};
+
+use ebbtide_device::{Backend, CudaCall, DType, Error, Kernel, Result, kernels::BuiltIn};
+use parking_lot::{MappedMutexGuard, Mutex};
+
+use super::{Cuda, started};
+use crate::{
+    attention::FusedAttention,
+    conv::Convolutions,
+    kernels::{
+        self, attention_job::Job, depthwise, gather, lookup, map, norm, optimizer, order, pool, random, resize,
+        sample_norm, softmax, sum,
+    },
+    matmul::MatMuls,
+    nccl::{Collective, Written},
+};
+
+impl Cuda {
+    pub(super) fn dispatch(&self, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
+        let Some(built_in) = BuiltIn::of(kernel) else { return self.dispatch_other(kernel, call) };
+        let convolutions = || self.library(&self.convolutions, call, || Convolutions::new(&self.stream));
+        let matmuls = || self.library(&self.matmuls, call, || MatMuls::new(&self.stream));
+        match built_in {
+            BuiltIn::Map(kernel) => map::elementwise(kernel, call),
+            BuiltIn::Gather(kernel) => gather::gather(kernel, call),
+            BuiltIn::ScatterAdd(kernel) => gather::scatter_add(kernel, call),
+            BuiltIn::Reduce(kernel) => order::reduce(kernel, call),
+            BuiltIn::Sort(kernel) => order::sort(kernel, call),
+            BuiltIn::MatMul(kernel) => matmuls()?.multiply(kernel, call),
+            BuiltIn::Sum(kernel) => sum::sum(kernel, call),
+            BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),
+            BuiltIn::AttentionBackward(kernel) => self.attend(&Job::backward(kernel.0, call), kernel, call),
+            BuiltIn::ConvForward(kernel) => {
+                depthwise::forward(kernel, call).unwrap_or_else(|| convolutions()?.forward(kernel, call))
+            }
+            BuiltIn::ConvDataGrad(kernel) => {
+                depthwise::data_grad(kernel, call).unwrap_or_else(|| convolutions()?.data_grad(kernel, call))
+            }
+            BuiltIn::ConvWeightGrad(kernel) => {
+                depthwise::weight_grad(kernel, call).unwrap_or_else(|| convolutions()?.weight_grad(kernel, call))
+            }
+            BuiltIn::ChannelMoments(kernel) => norm::moments(kernel, call),
+            BuiltIn::RunningMoments(kernel) => norm::running_moments(kernel, call),
+            BuiltIn::FoldNorm(kernel) => norm::fold(kernel, call),
+            BuiltIn::Normalize(kernel) => norm::normalize(kernel, call),
+            BuiltIn::NormParamGrads(kernel) => norm::param_grads(kernel, call),
+            BuiltIn::NormInputGrad(kernel) => norm::input_grad(kernel, call),
+            BuiltIn::MaxPool(kernel) => pool::max_pool(kernel, call),
+            BuiltIn::MaxPoolBackward(kernel) => pool::max_pool_backward(kernel, call),
+            BuiltIn::AvgPool(kernel) => pool::avg_pool(kernel, call),
+            BuiltIn::AvgPoolBackward(kernel) => pool::avg_pool_backward(kernel, call),
+            BuiltIn::UpsampleNearest(kernel) => pool::upsample(kernel, call),
+            BuiltIn::UpsampleNearestBackward(kernel) => pool::upsample_backward(kernel, call),
+            BuiltIn::Resize(kernel) => resize::forward(kernel, call),
+            BuiltIn::ResizeBackward(kernel) => resize::backward(kernel, call),
+            BuiltIn::AdaptiveMaxPool(kernel) => resize::max_pool(kernel, call),
+            BuiltIn::AdaptiveMaxPoolBackward(kernel) => resize::max_pool_backward(kernel, call),
+            BuiltIn::RowNorm(kernel) => sample_norm::row_norm(kernel, call),
+            BuiltIn::RowNormInputGrad(kernel) => sample_norm::input_grad(kernel, call),
+            BuiltIn::RowNormParamGrads(kernel) => sample_norm::param_grads(kernel, call),
+            BuiltIn::GroupNormSums(kernel) => sample_norm::group_sums(kernel, call),
+            BuiltIn::Softmax(kernel) => softmax::softmax(kernel, call),
+            BuiltIn::LogSoftmax(kernel) => softmax::log_softmax(kernel, call),
+            BuiltIn::CrossEntropy(kernel) => softmax::cross_entropy(kernel, call),
+            BuiltIn::CrossEntropyBackward(kernel) => softmax::cross_entropy_backward(kernel, call),
+            BuiltIn::CrossEntropyToGradient(kernel) => softmax::cross_entropy_to_gradient(kernel, call),
+            BuiltIn::SelectRows(kernel) => lookup::select_rows(kernel, call),
+            BuiltIn::AddRows(kernel) => lookup::add_rows(kernel, call),
+            BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, call),
+            BuiltIn::SgdStep(kernel) => optimizer::sgd(kernel, call),
+            BuiltIn::AdamWStep(kernel) => optimizer::adamw(kernel, call),
+            BuiltIn::Random(kernel) => random::random(kernel, call),
+            BuiltIn::RandomIntegers(kernel) => random::integers(kernel, call),
+        }
+    }
+
+    /// NCCL's two kernels need the stream, which a `CudaCall` does not give. Any other brings its own code.
+    fn dispatch_other(&self, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
+        let any: &dyn Any = kernel;
+        if let Some(written) = any.downcast_ref::<Written>() {
+            written.note(call, &self.stream, self.moves.load(Ordering::Relaxed)).map(drop)
+        } else if let Some(collective) = any.downcast_ref::<Collective>() {
+            collective.run(call, &self.stream, self.moves.load(Ordering::Relaxed))
+        } else {
+            kernel.cuda(call)
+        }
+    }
+
+    fn attend(&self, job: &Job, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
+        if !FusedAttention::suits(job, self.arch) {
+            return kernels::attention(job, call);
+        }
+        let mut fused = self.library(&self.attention, call, || FusedAttention::new(&self.stream))?;
+        fused.run(job, kernel.workspace_bytes(), call, &self.stream)
+    }
+
+    /// Locks cuDNN or cuBLASLt for a call that it can serve on this card.
+    fn library<'a, T>(
+        &self,
+        slot: &'a Mutex<Option<T>>,
+        call: &CudaCall<'_>,
+        start: impl FnOnce() -> Result<T>,
+    ) -> Result<MappedMutexGuard<'a, T>> {
+        if !self.has_bf16() && call.inputs[0].dtype == DType::BF16 {
+            return Err(Error::Unavailable(format!(
+                "bf16 convolutions and matrix products need an Ampere card (sm_80) or later, and {} is sm_{}: use f16 or f32",
+                self.name, self.arch
+            )));
+        }
+        started(slot, start)
+    }
+}

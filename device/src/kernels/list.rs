@@ -1,0 +1,82 @@
+//! The one list of the built-in kernels.
+
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+    sync::LazyLock,
+};
+
+use crate::Kernel;
+
+type Downcast = fn(&dyn Any) -> Option<BuiltIn<'_>>;
+
+macro_rules! list {
+    ($($kernel:ident,)*) => {
+        /// A built-in kernel. Each back end matches on it without a wildcard, so one that lacks a kernel does not compile.
+        #[derive(Clone, Copy)]
+        pub enum BuiltIn<'a> {
+            $($kernel(&'a super::$kernel),)*
+        }
+
+        static BY_TYPE: LazyLock<HashMap<TypeId, Downcast>> = LazyLock::new(|| {
+            let mut table = HashMap::<_, Downcast>::new();
+            $(table.insert(TypeId::of::<super::$kernel>(), |any| any.downcast_ref().map(BuiltIn::$kernel));)*
+            table
+        });
+    };
+}
+
+list! {
+    Map,
+    Gather,
+    ScatterAdd,
+    Reduce,
+    Sort,
+    MatMul,
+    Sum,
+    AttentionForward,
+    AttentionBackward,
+    ConvForward,
+    ConvDataGrad,
+    ConvWeightGrad,
+    ChannelMoments,
+    RunningMoments,
+    FoldNorm,
+    Normalize,
+    NormParamGrads,
+    NormInputGrad,
+    MaxPool,
+    MaxPoolBackward,
+    AvgPool,
+    AvgPoolBackward,
+    UpsampleNearest,
+    UpsampleNearestBackward,
+    Resize,
+    ResizeBackward,
+    AdaptiveMaxPool,
+    AdaptiveMaxPoolBackward,
+    RowNorm,
+    RowNormInputGrad,
+    RowNormParamGrads,
+    GroupNormSums,
+    Softmax,
+    LogSoftmax,
+    CrossEntropy,
+    CrossEntropyBackward,
+    CrossEntropyToGradient,
+    SelectRows,
+    AddRows,
+    FindNotFinite,
+    SgdStep,
+    AdamWStep,
+    Random,
+    RandomIntegers,
+}
+
+impl<'a> BuiltIn<'a> {
+    /// `None` for a kernel that brings its own code.
+    pub fn of(kernel: &'a dyn Kernel) -> Option<Self> {
+        let any: &dyn Any = kernel;
+        BY_TYPE.get(&any.type_id())?(any)
+    }
+}
