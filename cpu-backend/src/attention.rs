@@ -110,11 +110,11 @@ pub fn forward<T: Number>(
 
 /// Turns scores into weights, and gives the log of their denominator.
 fn softmax(scores: &mut [f32], scale: f32) -> f32 {
-    let most = scores.iter().fold(f32::NEG_INFINITY, |most, score| most.max(score * scale));
-    scores.iter_mut().for_each(|score| *score = (*score * scale - most).exp());
+    let row_max = scores.iter().fold(f32::NEG_INFINITY, |row_max, score| row_max.max(score * scale));
+    scores.iter_mut().for_each(|score| *score = (*score * scale - row_max).exp());
     let total = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
     scores.iter_mut().for_each(|weight| *weight /= total);
-    most + total.ln()
+    row_max + total.ln()
 }
 
 pub fn backward<T: Number>(kernel: &AttentionBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
@@ -136,24 +136,24 @@ pub fn backward<T: Number>(kernel: &AttentionBackward, inputs: &[HostInput], out
             for band in pieces(0..sizes.queries, BAND) {
                 let (height, width) = (band.len(), visible(sizes, band.end - 1, keys));
                 let [q, y, dy] = [q, y, dy].map(|input| read::<T>(input, head, band.clone()));
-                let (mut weights, mut slopes) = (vec![0.0; height * width], vec![0.0; height * width]);
+                let (mut weights, mut dscores) = (vec![0.0; height * width], vec![0.0; height * width]);
                 multiply(&mut weights, top(&q, height, size), top(&k, width, size).transposed(), false);
-                multiply(&mut slopes, top(&dy, height, size), top(&v, width, size).transposed(), false);
+                multiply(&mut dscores, top(&dy, height, size), top(&v, width, size).transposed(), false);
                 for (row, query) in band.clone().enumerate() {
-                    let mean_slope: f32 = (row * size..(row + 1) * size).map(|i| y[i] * dy[i]).sum();
+                    let delta: f32 = (row * size..(row + 1) * size).map(|i| y[i] * dy[i]).sum();
                     let (start, seen) = (row * width, visible(sizes, query, keys));
                     for i in start..start + seen {
                         weights[i] = (weights[i] * sizes.scale - lse[query]).exp();
-                        slopes[i] = weights[i] * (slopes[i] - mean_slope) * sizes.scale;
+                        dscores[i] = weights[i] * (dscores[i] - delta) * sizes.scale;
                     }
                     weights[start + seen..start + width].fill(0.0);
-                    slopes[start + seen..start + width].fill(0.0);
+                    dscores[start + seen..start + width].fill(0.0);
                 }
-                let (weights, slopes) = (top(&weights, height, width), top(&slopes, height, width));
+                let (weights, dscores) = (top(&weights, height, width), top(&dscores, height, width));
                 multiply(&mut dv_sum[..width * size], weights.transposed(), top(&dy, height, size), true);
-                multiply(&mut dk_sum[..width * size], slopes.transposed(), top(&q, height, size), true);
+                multiply(&mut dk_sum[..width * size], dscores.transposed(), top(&q, height, size), true);
                 let mut rows = vec![0.0; height * size];
-                multiply(&mut rows, slopes, top(&k, width, size), false);
+                multiply(&mut rows, dscores, top(&k, width, size), false);
                 dq.write(head, band.start, &rows);
             }
         }

@@ -48,13 +48,13 @@ impl Cpu {
 /// Addresses for `wanted` bytes. Where those are rationed, as by `ulimit -v`, it takes at most half of what is left,
 /// since the heap and the threads' stacks need theirs too.
 fn reserve(wanted: usize) -> io::Result<MmapMut> {
-    const LEAST: usize = 2 << 20;
+    const MIN_BYTES: usize = 2 << 20;
     let map = |bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
     let mut bytes = wanted;
-    while bytes > LEAST && map(bytes.saturating_mul(2)).is_err() {
-        bytes = bytes / 8 * 7 / LEAST * LEAST;
+    while bytes > MIN_BYTES && map(bytes.saturating_mul(2)).is_err() {
+        bytes = bytes / 8 * 7 / MIN_BYTES * MIN_BYTES;
     }
-    map(bytes.max(LEAST))
+    map(bytes.max(MIN_BYTES))
 }
 
 fn physical_memory() -> io::Result<usize> {

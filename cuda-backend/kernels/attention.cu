@@ -168,8 +168,8 @@ FLOAT_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, flo
     }
 }
 
-// `Σ y · dy` of each row, which is the weighted mean of its weights' gradients. A warp takes a row.
-FLOAT_KERNEL(mean_slopes, (Sizes s, View y, View dy, float* means), (s, y, dy, means)) {
+// FlashAttention's delta: `Σ y · dy` of each row, which is the weighted mean of its weights' gradients. A warp takes a row.
+FLOAT_KERNEL(deltas, (Sizes s, View y, View dy, float* means), (s, y, dy, means)) {
     for (long long row = thread_index() / 32; row < s.batch * s.heads * s.queries; row += thread_count() / 32) {
         long long query = row % s.queries, head = row / s.queries % s.heads, sample = row / s.queries / s.heads;
         auto ys = s.rows<DTYPE>(y, sample, head, s.queries), dys = s.rows<DTYPE>(dy, sample, head, s.queries);
@@ -186,9 +186,9 @@ struct Saved {
     const float *lse, *means;
 
     // Turns a dot product into its weight, and that weight's gradient into the dot product's.
-    DEVICE void differentiate(float& dot, float& slope, bool is_seen, long long row, float scale) const {
+    DEVICE void differentiate(float& dot, float& dscore, bool is_seen, long long row, float scale) const {
         dot = is_seen ? expf(dot * scale - lse[row]) : 0.0f;
-        slope = is_seen ? dot * (slope - means[row]) * scale : 0.0f;
+        dscore = is_seen ? dot * (dscore - means[row]) * scale : 0.0f;
     }
 };
 
@@ -203,15 +203,15 @@ FLOAT_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View dq), (s, scale
         long long rows_before = (task.sample * s.heads + task.head) * s.queries;
         Patch sum = {};
         for (long long first = 0; first < keys; first += TILE) {
-            Patch weights = {}, slopes = {};
+            Patch weights = {}, dscores = {};
             add_dots(weights, factors, of_queries(x.q), task.row, ks, first);
-            add_dots(slopes, factors, of_queries(x.dy), task.row, vs, first);
+            add_dots(dscores, factors, of_queries(x.dy), task.row, vs, first);
             UNROLLED(i, 4) UNROLLED(j, 4) {
                 long long query = task.row + patch_row() + i, key = first + patch_column() + j;
                 bool is_seen = query < s.queries && key < keys && !s.hides(query, key);
-                x.differentiate(weights[i][j], slopes[i][j], is_seen, rows_before + query, scale);
+                x.differentiate(weights[i][j], dscores[i][j], is_seen, rows_before + query, scale);
             }
-            add_mix(sum, factors, slopes, ks, first, task.column);
+            add_mix(sum, factors, dscores, ks, first, task.column);
         }
         write_tile(of_queries(dq), task, sum);
     }
@@ -231,16 +231,16 @@ FLOAT_KERNEL(key_gradients, (Sizes s, float scale, Saved x, View dk, View dv), (
             auto dys = s.rows<DTYPE>(x.dy, task.sample, head, s.queries);
             long long rows_before = (task.sample * s.heads + head) * s.queries;
             for (long long first = s.causal ? task.row : 0; first < s.queries; first += TILE) {
-                Patch weights = {}, slopes = {};
+                Patch weights = {}, dscores = {};
                 add_dots(weights, factors, ks, task.row, qs, first);
-                add_dots(slopes, factors, vs, task.row, dys, first);
+                add_dots(dscores, factors, vs, task.row, dys, first);
                 UNROLLED(i, 4) UNROLLED(j, 4) {
                     long long key = task.row + patch_row() + i, query = first + patch_column() + j;
                     bool is_seen = query < s.queries && key < keys && !s.hides(query, key);
-                    x.differentiate(weights[i][j], slopes[i][j], is_seen, rows_before + query, scale);
+                    x.differentiate(weights[i][j], dscores[i][j], is_seen, rows_before + query, scale);
                 }
                 add_mix(dv_sum, factors, weights, dys, first, task.column);
-                add_mix(dk_sum, factors, slopes, qs, first, task.column);
+                add_mix(dk_sum, factors, dscores, qs, first, task.column);
             }
         }
         write_tile(s.rows<DTYPE>(dk, task.sample, task.head, s.keys), task, dk_sum);

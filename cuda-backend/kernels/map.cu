@@ -17,7 +17,7 @@ DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float smooth_l1(float d, float beta) { return d < beta ? d * d / (2.0f * beta) : d - beta / 2.0f; }
 DEVICE float sign(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x; }
-DEVICE float smooth_l1_slope(float d, float beta) { return fabsf(d) < beta ? d / beta : sign(d); }
+DEVICE float smooth_l1_derivative(float d, float beta) { return fabsf(d) < beta ? d / beta : sign(d); }
 DEVICE float hardsigmoid(float x) { return x <= -3.0f ? 0.0f : x >= 3.0f ? 1.0f : (x + 3.0f) * (1.0f / 6.0f); }
 
 // An activation in 16 bits has about 40 instructions an element before it outlasts its memory traffic. So these use the
@@ -51,11 +51,11 @@ DEVICE float gelu_tanh_gate(float x) {
     return quick_sigmoid(x * (4 * NORMAL_PEAK + 4 * NORMAL_PEAK * GELU_CUBIC * (x * x)));
 }
 
-// The slope of `x * gate`, where `gate` is the sigmoid of something whose slope is `inner`.
-DEVICE float gated_slope(float x, float gate, float inner) { return gate + x * gate * (1.0f - gate) * inner; }
+// The derivative of `x * gate`, where `gate` is the sigmoid of something whose derivative is `inner`.
+DEVICE float gated_derivative(float x, float gate, float inner) { return gate + x * gate * (1.0f - gate) * inner; }
 
-DEVICE float gelu_tanh_slope(float x) {
-    return gated_slope(x, gelu_tanh_gate(x), 4 * NORMAL_PEAK + 12 * NORMAL_PEAK * GELU_CUBIC * (x * x));
+DEVICE float gelu_tanh_derivative(float x) {
+    return gated_derivative(x, gelu_tanh_gate(x), 4 * NORMAL_PEAK + 12 * NORMAL_PEAK * GELU_CUBIC * (x * x));
 }
 
 // Leaves the result in `x[0]`. `p` and `q` are the op's settings.
@@ -116,8 +116,8 @@ DEVICE void apply(int opcode, float p, float q, float (&x)[3][WIDTH]) {
         OP(LESS, a < b);
         OP(LESS_OR_EQUAL, a <= b);
         OP(GELU_BACKWARD, a * (normal_cdf(b) + NORMAL_PEAK * b * bell(b)));
-        OP(GELU_TANH_BACKWARD, a * gelu_tanh_slope(b));
-        OP(SILU_BACKWARD, a * gated_slope(b, quick_sigmoid(b), 1.0f));
+        OP(GELU_TANH_BACKWARD, a * gelu_tanh_derivative(b));
+        OP(SILU_BACKWARD, a * gated_derivative(b, quick_sigmoid(b), 1.0f));
         OP(HARDSWISH_BACKWARD, b <= -3.0f ? 0.0f : b < 3.0f ? a * (b * (1.0f / 3.0f) + 0.5f) : a);
         OP(HARDSIGMOID_BACKWARD, fabsf(b) < 3.0f ? a * (1.0f / 6.0f) : 0.0f);
         OP(ABS_BACKWARD, a * (b > 0.0f ? 1.0f : b < 0.0f ? -1.0f : 0.0f));
@@ -125,7 +125,7 @@ DEVICE void apply(int opcode, float p, float q, float (&x)[3][WIDTH]) {
     if (ARITY == 3) switch (opcode) {
         OP(MUL_ADD, a * b + c);
         OP(BCE_BACKWARD, (sigmoid(a) - b) * c);
-        OP(SMOOTH_L1_BACKWARD, smooth_l1_slope(a - b, p) * c);
+        OP(SMOOTH_L1_BACKWARD, smooth_l1_derivative(a - b, p) * c);
         OP(WHERE, c != 0.0f ? a : b);
         OP(MAXIMUM_BACKWARD, b < c ? 0.0f : b == c ? 0.5f * a : a);
         OP(LOG_SOFTMAX_BACKWARD, a - expf(b) * c);

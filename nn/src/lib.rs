@@ -7,6 +7,7 @@
 extern crate self as ebbtide_nn;
 
 mod containers;
+mod dropout_rng;
 mod init;
 mod layers;
 mod module;

@@ -4,7 +4,7 @@ use ebbtide_autograd::Param;
 use ebbtide_device::{DType, Result};
 use parking_lot::Mutex;
 
-use crate::{Weights, layers::Draws, save_weights};
+use crate::{Weights, dropout_rng::DropoutRng, save_weights};
 
 /// A tree of named parameters. Derive it, and write `forward` as a plain method with any signature.
 ///
@@ -47,7 +47,7 @@ pub trait Module {
 
     /// Its weights and its state, in the order of the fields. A tied parameter appears under each of its names.
     fn parameters(&self) -> Vec<(String, Param)> {
-        Parts::of(self).parameters
+        Members::of(self).parameters
     }
 
     /// Stops all its weights from getting gradients. Running statistics follow `set_training`, not this.
@@ -99,18 +99,18 @@ pub trait Module {
 /// Collects the parameters of a [`Module`], and joins their names with dots.
 pub struct Visitor<'a> {
     name: String,
-    found: &'a mut Parts,
+    found: &'a mut Members,
 }
 
 /// What a module holds, in the order of the fields.
 #[derive(Default)]
-pub(crate) struct Parts {
+pub(crate) struct Members {
     pub parameters: Vec<(String, Param)>,
     /// Those of its dropouts.
-    pub draws: Vec<Arc<Mutex<Draws>>>,
+    pub rngs: Vec<Arc<Mutex<DropoutRng>>>,
 }
 
-impl Parts {
+impl Members {
     pub fn of<M: Module + ?Sized>(module: &M) -> Self {
         let mut found = Self::default();
         module.visit(&mut Visitor { name: String::new(), found: &mut found });
@@ -130,8 +130,8 @@ impl Visitor<'_> {
         self.name.truncate(outer);
     }
 
-    pub(crate) fn draws(&mut self, draws: &Arc<Mutex<Draws>>) {
-        self.found.draws.push(draws.clone());
+    pub(crate) fn rng(&mut self, rng: &Arc<Mutex<DropoutRng>>) {
+        self.found.rngs.push(rng.clone());
     }
 }
 

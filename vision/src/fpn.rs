@@ -1,7 +1,7 @@
 use ebbtide_autograd::Tensor;
 use ebbtide_nn::{Conv2d, Epilogue, Init, Module};
 
-use crate::init::Start;
+use crate::init::WeightInit;
 
 /// A feature pyramid: each level adds the coarser ones to its own, and all come out with the same channels.
 #[derive(Module)]
@@ -14,8 +14,8 @@ impl Fpn {
     /// For maps with these channels, the finest first.
     pub fn new(inputs: &[usize], channels: usize, init: &mut Init) -> Self {
         Self {
-            inner_blocks: inputs.iter().map(|&inputs| [Start::FanIn.conv(inputs, channels, 1, init)]).collect(),
-            layer_blocks: inputs.iter().map(|_| [Start::FanIn.conv(channels, channels, 3, init)]).collect(),
+            inner_blocks: inputs.iter().map(|&inputs| [WeightInit::FanIn.conv(inputs, channels, 1, init)]).collect(),
+            layer_blocks: inputs.iter().map(|_| [WeightInit::FanIn.conv(channels, channels, 3, init)]).collect(),
         }
     }
 

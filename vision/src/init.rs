@@ -4,7 +4,7 @@ use ebbtide_autograd::Param;
 use ebbtide_nn::{Conv2d, Init};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Start {
+pub(crate) enum WeightInit {
     /// Normal, with σ = √(2 / fan_out).
     FanOut,
     /// Uniform in ±√(3 / fan_in).
@@ -13,7 +13,7 @@ pub(crate) enum Start {
     Normal(f32),
 }
 
-impl Start {
+impl WeightInit {
     /// A weight `[out, in, R, S]`.
     pub fn weight(self, shape: [usize; 4], init: &mut Init) -> Param {
         let [outputs, inputs, height, width] = shape;

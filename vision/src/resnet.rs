@@ -2,7 +2,7 @@ use ebbtide_autograd::{Param, PoolOptions, Tensor, checkpoint};
 use ebbtide_device::scope;
 use ebbtide_nn::{BatchNorm2d, Conv2d, Epilogue, Init, Linear, Module};
 
-use crate::init::Start;
+use crate::init::WeightInit;
 
 /// Which ResNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +77,7 @@ struct Layers<'a> {
 
 impl Layers<'_> {
     fn pair(&mut self, inputs: usize, outputs: usize, size: usize, stride: usize) -> (Conv2d, BatchNorm2d) {
-        let conv = Start::FanOut.conv(inputs, outputs, size, self.init).stride(stride).without_bias();
+        let conv = WeightInit::FanOut.conv(inputs, outputs, size, self.init).stride(stride).without_bias();
         let norm = BatchNorm2d::new(outputs, self.init);
         (conv, if self.frozen_norms { norm.frozen() } else { norm })
     }

@@ -97,10 +97,10 @@ pub fn dense<T: Number>(geometry: &Geometry, dy: &[T], w: &[T], accumulate: bool
     let period = periods(geometry);
     let [rows, columns] = [0, 1].map(|axis| period[axis].min(window[axis]));
     let phases: Vec<_> = (0..rows * columns).map(|i| Phase::new(geometry, w, [i / columns, i % columns])).collect();
-    let most_taps = window[0].div_ceil(period[0]) * window[1].div_ceil(period[1]);
+    let max_taps = window[0].div_ceil(period[0]) * window[1].div_ceil(period[1]);
     // A phase has a fraction of a tile's pixels, so tiles grow to match, up to a bound.
     let growth = (stride[0] * stride[1]).min(4);
-    let height = growth * tile_height(x.pixels().div_ceil(growth), x.channels.max(most_taps * y.channels));
+    let height = growth * tile_height(x.pixels().div_ceil(growth), x.channels.max(max_taps * y.channels));
     edit_tiles(dx, x.channels, height, geometry.pixel_work() / growth, |pixels, tile| {
         if !accumulate {
             tile.fill(0.0);

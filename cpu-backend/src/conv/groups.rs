@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::number::Number;
 
-/// One of `count` equal shares of the channels.
+/// One of `count` equal parts of the channels.
 #[derive(Clone, Copy)]
 pub struct Group {
     index: usize,
@@ -17,7 +17,7 @@ impl Group {
     }
 
     /// Where its filters, or its biases, lie among `len` values.
-    pub fn share(self, len: usize) -> std::ops::Range<usize> {
+    pub fn range(self, len: usize) -> std::ops::Range<usize> {
         let each = len / self.count;
         self.index * each..(self.index + 1) * each
     }
@@ -27,7 +27,7 @@ impl Group {
         if self.count == 1 || map.is_empty() {
             return map.into();
         }
-        let (own, mut part) = (self.share(channels), Vec::with_capacity(map.len() / self.count));
+        let (own, mut part) = (self.range(channels), Vec::with_capacity(map.len() / self.count));
         map.chunks_exact(channels).for_each(|pixel| part.extend_from_slice(&pixel[own.clone()]));
         part.into()
     }
@@ -37,7 +37,7 @@ impl Group {
         if self.count == 1 {
             return edit(map);
         }
-        let (own, mut part) = (self.share(channels), self.read(map, channels).into_owned());
+        let (own, mut part) = (self.range(channels), self.read(map, channels).into_owned());
         edit(&mut part);
         for (pixel, part) in map.chunks_exact_mut(channels).zip(part.chunks_exact(own.len())) {
             pixel[own.clone()].copy_from_slice(part);

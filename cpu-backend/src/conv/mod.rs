@@ -62,8 +62,8 @@ pub fn forward<T: Number>(kernel: &ConvForward, inputs: &[HostInput], outputs: &
         return depthwise::forward(&geometry, x, w, Epilogue { bias: bias.as_deref(), residual, relu: kernel.relu }, y);
     }
     for group in Group::all(geometry.groups) {
-        let (x, w) = (group.read(x, geometry.x.channels), &w[group.share(w.len())]);
-        let bias = bias.as_ref().map(|bias| &bias[group.share(filters)]);
+        let (x, w) = (group.read(x, geometry.x.channels), &w[group.range(w.len())]);
+        let bias = bias.as_ref().map(|bias| &bias[group.range(filters)]);
         let residual = residual.map(|residual| group.read(residual, filters));
         let epilogue = Epilogue { bias, residual: residual.as_deref(), relu: kernel.relu };
         group.edit(y, filters, |y| dense_forward(&geometry.of_one_group(), &x, w, epilogue, y));
@@ -78,7 +78,7 @@ pub fn data_grad<T: Number>(kernel: &ConvDataGrad, inputs: &[HostInput], outputs
         return depthwise::data_grad(&geometry, dy, w, kernel.accumulate, dx);
     }
     for group in Group::all(geometry.groups) {
-        let (dy, w, dense) = (group.read(dy, geometry.y.channels), &w[group.share(w.len())], geometry.of_one_group());
+        let (dy, w, dense) = (group.read(dy, geometry.y.channels), &w[group.range(w.len())], geometry.of_one_group());
         group.edit(dx, geometry.x.channels, |dx| data_grad::dense(&dense, &dy, w, kernel.accumulate, dx));
     }
 }
@@ -92,7 +92,7 @@ pub fn weight_grad<T: Number>(kernel: &ConvWeightGrad, inputs: &[HostInput], out
     }
     for group in Group::all(geometry.groups) {
         let (dy, x) = (group.read(dy, geometry.y.channels), group.read(x, geometry.x.channels));
-        let own = group.share(dw.len());
+        let own = group.range(dw.len());
         dense_weight_grad(&geometry.of_one_group(), &dy, &x, &mut dw[own]);
     }
 }

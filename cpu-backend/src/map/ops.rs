@@ -30,7 +30,7 @@ fn normal_cdf(a: f32) -> f32 {
     0.5 * libm::erfcf(-a * FRAC_1_SQRT_2)
 }
 
-fn gelu_slope(a: f32) -> f32 {
+fn gelu_derivative(a: f32) -> f32 {
     normal_cdf(a) + a * NORMAL_PEAK * (-0.5 * a * a).exp()
 }
 
@@ -38,13 +38,13 @@ fn gelu_tanh_gate(a: f32) -> f32 {
     sigmoid(4.0 * NORMAL_PEAK * a * (1.0 + GELU_CUBIC * a * a))
 }
 
-/// The slope of `a * gate`, where `gate` is the sigmoid of something whose slope is `inner`.
-fn gated_slope(a: f32, gate: f32, inner: f32) -> f32 {
+/// The derivative of `a * gate`, where `gate` is the sigmoid of something whose derivative is `inner`.
+fn gated_derivative(a: f32, gate: f32, inner: f32) -> f32 {
     gate + a * gate * (1.0 - gate) * inner
 }
 
-fn gelu_tanh_slope(a: f32) -> f32 {
-    gated_slope(a, gelu_tanh_gate(a), 4.0 * NORMAL_PEAK * (1.0 + 3.0 * GELU_CUBIC * a * a))
+fn gelu_tanh_derivative(a: f32) -> f32 {
+    gated_derivative(a, gelu_tanh_gate(a), 4.0 * NORMAL_PEAK * (1.0 + 3.0 * GELU_CUBIC * a * a))
 }
 
 fn hardsigmoid(a: f32) -> f32 {
@@ -73,7 +73,7 @@ fn smooth_l1(distance: f32, beta: f32) -> f32 {
     if distance < beta { distance * distance / (2.0 * beta) } else { distance - beta / 2.0 }
 }
 
-fn smooth_l1_slope(difference: f32, beta: f32) -> f32 {
+fn smooth_l1_derivative(difference: f32, beta: f32) -> f32 {
     if difference.abs() < beta {
         difference / beta
     } else if difference == 0.0 {
@@ -117,9 +117,9 @@ pub fn apply(op: MapOp, [a, b, c]: [&[f32]; 3], y: &mut [f32]) {
         MapOp::Less => binary(y, a, b, |a, b| (a < b).into()),
         MapOp::LessOrEqual => binary(y, a, b, |a, b| (a <= b).into()),
         MapOp::And | MapOp::Or | MapOp::Xor => panic!("{op:?} takes integers"),
-        MapOp::GeluBackward => binary(y, a, b, |a, b| a * gelu_slope(b)),
-        MapOp::GeluTanhBackward => binary(y, a, b, |a, b| a * gelu_tanh_slope(b)),
-        MapOp::SiluBackward => binary(y, a, b, |a, b| a * gated_slope(b, sigmoid(b), 1.0)),
+        MapOp::GeluBackward => binary(y, a, b, |a, b| a * gelu_derivative(b)),
+        MapOp::GeluTanhBackward => binary(y, a, b, |a, b| a * gelu_tanh_derivative(b)),
+        MapOp::SiluBackward => binary(y, a, b, |a, b| a * gated_derivative(b, sigmoid(b), 1.0)),
         MapOp::HardswishBackward => binary(y, a, b, hardswish_backward),
         MapOp::HardsigmoidBackward => binary(y, a, b, |a, b| if b.abs() < 3.0 { a / 6.0 } else { 0.0 }),
         MapOp::AbsBackward => binary(y, a, b, |a, b| a * (f32::from(b > 0.0) - f32::from(b < 0.0))),
@@ -138,7 +138,7 @@ pub fn apply(op: MapOp, [a, b, c]: [&[f32]; 3], y: &mut [f32]) {
         MapOp::MaximumBackward => ternary(y, a, b, c, maximum_backward),
         MapOp::LogSoftmaxBackward => ternary(y, a, b, c, |a, b, c| a - b.exp() * c),
         MapOp::BceWithLogitsBackward => ternary(y, a, b, c, |a, b, c| (sigmoid(a) - b) * c),
-        MapOp::SmoothL1Backward { beta } => ternary(y, a, b, c, |a, b, c| smooth_l1_slope(a - b, beta) * c),
+        MapOp::SmoothL1Backward { beta } => ternary(y, a, b, c, |a, b, c| smooth_l1_derivative(a - b, beta) * c),
     }
 }
 

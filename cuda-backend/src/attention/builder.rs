@@ -8,7 +8,7 @@ use cudarc::cudnn::sys::{
     cudnnReduceTensorOp_t,
 };
 
-use crate::cudnn::{Descriptor, Outcome};
+use crate::cudnn::{CudnnResult, Descriptor};
 
 pub(super) const ALIGNMENT: usize = 16;
 
@@ -79,7 +79,7 @@ pub(super) struct Builder {
 }
 
 impl Builder {
-    pub fn tensor(&mut self, spec: Spec) -> Outcome<Node> {
+    pub fn tensor(&mut self, spec: Spec) -> CudnnResult<Node> {
         let (index, name) = (self.tensors.len(), self.tensors.len() as i64 + 1);
         let is_on_host = matches!(spec.binding, Some(Binding::Scale | Binding::Constant(_)));
         let tensor = Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
@@ -95,27 +95,27 @@ impl Builder {
         Ok(Node { index, spec })
     }
 
-    pub fn scalar(&mut self, binding: Binding) -> Outcome<Node> {
+    pub fn scalar(&mut self, binding: Binding) -> CudnnResult<Node> {
         self.tensor(Spec::new([1; 4]).at(binding))
     }
 
     /// A pointwise step in `f32`, whose virtual result has the shape of its first input.
-    pub fn map(&mut self, mode: cudnnPointwiseMode_t, inputs: &[Node]) -> Outcome<Node> {
+    pub fn map(&mut self, mode: cudnnPointwiseMode_t, inputs: &[Node]) -> CudnnResult<Node> {
         self.map_to(mode, inputs, Spec::new(inputs[0].spec.shape))
     }
 
-    pub fn map_to(&mut self, mode: cudnnPointwiseMode_t, inputs: &[Node], output: Spec) -> Outcome<Node> {
+    pub fn map_to(&mut self, mode: cudnnPointwiseMode_t, inputs: &[Node], output: Spec) -> CudnnResult<Node> {
         self.pointwise(function(mode, CUDNN_DATA_FLOAT)?, inputs, output)
     }
 
     /// A comparison or a logical step.
-    pub fn test(&mut self, mode: cudnnPointwiseMode_t, inputs: [Node; 2]) -> Outcome<Node> {
+    pub fn test(&mut self, mode: cudnnPointwiseMode_t, inputs: [Node; 2]) -> CudnnResult<Node> {
         let output = Spec::new(inputs[0].spec.shape).of(CUDNN_DATA_BOOLEAN);
         self.pointwise(function(mode, CUDNN_DATA_BOOLEAN)?, &inputs, output)
     }
 
     /// The row and the column of each element.
-    pub fn positions(&mut self, input: Node, arithmetic: cudnnDataType_t) -> Outcome<[Node; 2]> {
+    pub fn positions(&mut self, input: Node, arithmetic: cudnnDataType_t) -> CudnnResult<[Node; 2]> {
         let mut along = |axis: i64| {
             let function = function(CUDNN_POINTWISE_GEN_INDEX, arithmetic)?.with(CUDNN_ATTR_POINTWISE_AXIS, &axis)?;
             self.pointwise(function, &[input], Spec::new(input.spec.shape).of(CUDNN_DATA_INT32))
@@ -123,7 +123,7 @@ impl Builder {
         Ok([along(2)?, along(3)?])
     }
 
-    fn pointwise(&mut self, function: Descriptor, inputs: &[Node], output: Spec) -> Outcome<Node> {
+    fn pointwise(&mut self, function: Descriptor, inputs: &[Node], output: Spec) -> CudnnResult<Node> {
         let function = function.finalize("a pointwise function")?;
         let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?
             .with(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &function)?
@@ -144,7 +144,7 @@ impl Builder {
     }
 
     /// `limits` are each sample's own rows, columns and depth, where it has fewer than the shapes say.
-    pub fn product(&mut self, [a, b]: [Node; 2], limits: [Option<Node>; 3], output: Spec) -> Outcome<Node> {
+    pub fn matmul(&mut self, [a, b]: [Node; 2], limits: [Option<Node>; 3], output: Spec) -> CudnnResult<Node> {
         let settings = Descriptor::new(CUDNN_BACKEND_MATMUL_DESCRIPTOR)?
             .with(CUDNN_ATTR_MATMUL_COMP_TYPE, &CUDNN_DATA_FLOAT)?
             .with(CUDNN_ATTR_MATMUL_PADDING_VALUE, &0_f64)?;
@@ -161,7 +161,7 @@ impl Builder {
     }
 
     /// Over the axes on which the output is smaller.
-    pub fn reduce(&mut self, operator: cudnnReduceTensorOp_t, input: Node, output: Spec) -> Outcome<Node> {
+    pub fn reduce(&mut self, operator: cudnnReduceTensorOp_t, input: Node, output: Spec) -> CudnnResult<Node> {
         let settings = Descriptor::new(CUDNN_BACKEND_REDUCTION_DESCRIPTOR)?
             .with(CUDNN_ATTR_REDUCTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?
             .with(CUDNN_ATTR_REDUCTION_OPERATOR, &operator)?;
@@ -172,7 +172,7 @@ impl Builder {
     }
 
     /// A virtual view with the last two axes swapped.
-    pub fn transpose(&mut self, input: Node, dtype: cudnnDataType_t) -> Outcome<Node> {
+    pub fn transpose(&mut self, input: Node, dtype: cudnnDataType_t) -> CudnnResult<Node> {
         let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR)?;
         let output = Spec { dtype, binding: None, ..input.spec.transposed() };
         self.connect(
@@ -183,7 +183,12 @@ impl Builder {
         )
     }
 
-    fn start(&mut self, kind: cudnnBackendDescriptorType_t, port: Port, settings: Descriptor) -> Outcome<Descriptor> {
+    fn start(
+        &mut self,
+        kind: cudnnBackendDescriptorType_t,
+        port: Port,
+        settings: Descriptor,
+    ) -> CudnnResult<Descriptor> {
         let settings = settings.finalize("a step's settings")?;
         let operation = Descriptor::new(kind)?.with(port, &settings)?;
         self.functions.push(settings);
@@ -196,7 +201,7 @@ impl Builder {
         inputs: impl IntoIterator<Item = (Port, Node)>,
         output_port: Port,
         output: Spec,
-    ) -> Outcome<Node> {
+    ) -> CudnnResult<Node> {
         let output = self.tensor(output)?;
         for (port, node) in inputs.into_iter().chain([(output_port, output)]) {
             operation = operation.with(port, &self.tensors[node.index])?;
@@ -208,7 +213,7 @@ impl Builder {
 
 type Port = cudnnBackendAttributeName_t;
 
-fn function(mode: cudnnPointwiseMode_t, arithmetic: cudnnDataType_t) -> Outcome<Descriptor> {
+fn function(mode: cudnnPointwiseMode_t, arithmetic: cudnnDataType_t) -> CudnnResult<Descriptor> {
     Descriptor::new(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?
         .with(CUDNN_ATTR_POINTWISE_MODE, &mode)?
         .with(CUDNN_ATTR_POINTWISE_MATH_PREC, &arithmetic)

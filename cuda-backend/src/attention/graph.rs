@@ -11,7 +11,7 @@ use cudarc::cudnn::sys::{
 use ebbtide_device::{DType, Layout, kernels::HEADS_INSIDE};
 
 use super::builder::{Binding, Builder, Node, Spec};
-use crate::cudnn::Outcome;
+use crate::cudnn::CudnnResult;
 
 /// Earlier engines want a finite value for a hidden score, and backward must hide the padding twice.
 const FIRST_CUDNN_WITH_INFINITE_MASKS: usize = 91000;
@@ -34,7 +34,7 @@ pub(super) struct Problem {
 /// Where the graph's own tensors start in the workspace, and then the part that is left to the engine.
 pub(super) struct Scratch {
     pub lengths: [usize; 2],
-    mean_slopes: usize,
+    deltas: usize,
     pub dq_sums: usize,
     pub engine: usize,
 }
@@ -44,12 +44,12 @@ impl Problem {
         let [batch, heads, queries, size] = self.query_shape;
         let rows = if self.backward { batch * heads * queries } else { 0 };
         let room = |words: usize| (4 * words).next_multiple_of(256);
-        let mean_slopes = 2 * room(batch);
-        let dq_sums = mean_slopes + room(rows);
-        Scratch { lengths: [0, room(batch)], mean_slopes, dq_sums, engine: dq_sums + room(rows * size) }
+        let deltas = 2 * room(batch);
+        let dq_sums = deltas + room(rows);
+        Scratch { lengths: [0, room(batch)], deltas, dq_sums, engine: dq_sums + room(rows * size) }
     }
 
-    pub fn graph(&self, version: usize) -> Outcome<Builder> {
+    pub fn graph(&self, version: usize) -> CudnnResult<Builder> {
         let mut builder = Builder::default();
         let mut lengths = [None; 2];
         for (node, offset) in lengths.iter_mut().zip(self.scratch().lengths).filter(|_| self.padded) {
@@ -74,7 +74,7 @@ struct Graph<'a> {
 }
 
 impl Graph<'_> {
-    fn forward(&mut self) -> Outcome<()> {
+    fn forward(&mut self) -> CudnnResult<()> {
         let ([q, k, v], per_row) = (self.inputs(), self.per_row());
         let y = self.dense(self.problem.query_shape, Binding::Y);
         let (q, k, v) = (self.builder.tensor(q)?, self.builder.tensor(k.transposed())?, self.builder.tensor(v)?);
@@ -83,17 +83,17 @@ impl Graph<'_> {
         let scores = self.hide_the_future(scores)?;
 
         let builder = &mut self.builder;
-        let most = builder.reduce(CUDNN_REDUCE_TENSOR_MAX, scores, per_row)?;
-        let lowered = builder.map(CUDNN_POINTWISE_SUB, &[scores, most])?;
+        let row_max = builder.reduce(CUDNN_REDUCE_TENSOR_MAX, scores, per_row)?;
+        let lowered = builder.map(CUDNN_POINTWISE_SUB, &[scores, row_max])?;
         let powers = builder.map(CUDNN_POINTWISE_EXP, &[lowered])?;
         let total = builder.reduce(CUDNN_REDUCE_TENSOR_ADD, powers, per_row)?;
         let log = builder.map(CUDNN_POINTWISE_LOG, &[total])?;
-        builder.map_to(CUDNN_POINTWISE_ADD, &[most, log], per_row.at(Binding::Lse))?;
+        builder.map_to(CUDNN_POINTWISE_ADD, &[row_max, log], per_row.at(Binding::Lse))?;
         let weights = builder.map_to(CUDNN_POINTWISE_DIV, &[powers, total], powers.spec.of(self.dtype))?;
-        builder.product([weights, v], [self.query_lengths, None, self.key_lengths], y).map(drop)
+        builder.matmul([weights, v], [self.query_lengths, None, self.key_lengths], y).map(drop)
     }
 
-    fn backward(&mut self) -> Outcome<()> {
+    fn backward(&mut self) -> CudnnResult<()> {
         let (Problem { query_shape, key_shape, .. }, scratch) = (*self.problem, self.problem.scratch());
         let ([q, k, v], per_row) = (self.inputs(), self.per_row());
         let [y, dy, dq] = [Binding::Y, Binding::Dy, Binding::Dq].map(|binding| self.dense(query_shape, binding));
@@ -107,8 +107,7 @@ impl Graph<'_> {
         terms.strides[2] *= query_shape[1];
         let terms = builder.map_to(CUDNN_POINTWISE_MUL, &[dy, y], terms)?;
         let means = builder.reduce(CUDNN_REDUCE_TENSOR_ADD, terms, per_row)?;
-        let means =
-            builder.map_to(CUDNN_POINTWISE_MUL, &[means, one], per_row.at(Binding::Scratch(scratch.mean_slopes)))?;
+        let means = builder.map_to(CUDNN_POINTWISE_MUL, &[means, one], per_row.at(Binding::Scratch(scratch.deltas)))?;
 
         let scores = self.scores(q, k, scale)?;
         let mut lowered = self.builder.map(CUDNN_POINTWISE_SUB, &[scores, lse])?;
@@ -120,16 +119,16 @@ impl Graph<'_> {
         self.sum_over_queries(weights, dy, dv)?;
 
         let builder = &mut self.builder;
-        let slopes = builder.product([dy, v], [self.query_lengths, self.key_lengths, None], weights.spec)?;
-        let slopes = builder.map(CUDNN_POINTWISE_SUB, &[slopes, means])?;
-        let slopes = builder.map(CUDNN_POINTWISE_MUL, &[slopes, weights])?;
-        let slopes = builder.map(CUDNN_POINTWISE_MUL, &[slopes, scale])?;
-        self.sum_over_queries(slopes, q, dk)?;
+        let dscores = builder.matmul([dy, v], [self.query_lengths, self.key_lengths, None], weights.spec)?;
+        let dscores = builder.map(CUDNN_POINTWISE_SUB, &[dscores, means])?;
+        let dscores = builder.map(CUDNN_POINTWISE_MUL, &[dscores, weights])?;
+        let dscores = builder.map(CUDNN_POINTWISE_MUL, &[dscores, scale])?;
+        self.sum_over_queries(dscores, q, dk)?;
 
         let builder = &mut self.builder;
         let k = builder.transpose(k, CUDNN_DATA_FLOAT)?;
         let sums = Spec::new(query_shape).at(Binding::Scratch(scratch.dq_sums));
-        let sums = builder.product([slopes, k], [self.query_lengths, None, self.key_lengths], sums)?;
+        let sums = builder.matmul([dscores, k], [self.query_lengths, None, self.key_lengths], sums)?;
         builder.map_to(CUDNN_POINTWISE_IDENTITY, &[sums], dq).map(drop)
     }
 
@@ -150,15 +149,15 @@ impl Graph<'_> {
     }
 
     /// Scaled, and with the padding hidden.
-    fn scores(&mut self, q: Node, k: Node, scale: Node) -> Outcome<Node> {
+    fn scores(&mut self, q: Node, k: Node, scale: Node) -> CudnnResult<Node> {
         let [batch, heads, queries, _] = self.problem.query_shape;
         let spec = Spec::new([batch, heads, queries, self.problem.key_shape[2]]);
-        let dots = self.builder.product([q, k], [self.query_lengths, self.key_lengths, None], spec)?;
+        let dots = self.builder.matmul([q, k], [self.query_lengths, self.key_lengths, None], spec)?;
         let scores = self.builder.map(CUDNN_POINTWISE_MUL, &[dots, scale])?;
         self.hide_the_padding(scores)
     }
 
-    fn hide_the_padding(&mut self, scores: Node) -> Outcome<Node> {
+    fn hide_the_padding(&mut self, scores: Node) -> CudnnResult<Node> {
         let Some((queries, keys)) = self.query_lengths.zip(self.key_lengths) else { return Ok(scores) };
         let [row, column] = self.builder.positions(scores, CUDNN_DATA_INT32)?;
         let is_query = self.builder.test(CUDNN_POINTWISE_CMP_LT, [row, queries])?;
@@ -167,7 +166,7 @@ impl Graph<'_> {
         self.keep(scores, is_seen)
     }
 
-    fn hide_the_future(&mut self, scores: Node) -> Outcome<Node> {
+    fn hide_the_future(&mut self, scores: Node) -> CudnnResult<Node> {
         if !self.problem.causal {
             return Ok(scores);
         }
@@ -176,21 +175,21 @@ impl Graph<'_> {
         self.keep(scores, is_seen)
     }
 
-    fn keep(&mut self, scores: Node, is_seen: Node) -> Outcome<Node> {
+    fn keep(&mut self, scores: Node, is_seen: Node) -> CudnnResult<Node> {
         let hidden = if self.version < FIRST_CUDNN_WITH_INFINITE_MASKS { f32::MIN } else { f32::NEG_INFINITY };
         let hidden = self.builder.scalar(Binding::Constant(hidden))?;
         self.builder.map(CUDNN_POINTWISE_BINARY_SELECT, &[scores, hidden, is_seen])
     }
 
     /// `output = weightsᵀ · rows`, added up over the heads that share one head of the output.
-    fn sum_over_queries(&mut self, weights: Node, rows: Node, output: Spec) -> Outcome<()> {
+    fn sum_over_queries(&mut self, weights: Node, rows: Node, output: Spec) -> CudnnResult<()> {
         let factors = [self.builder.transpose(weights, self.dtype)?, rows];
         let limits = [self.key_lengths, None, self.query_lengths];
         let ([batch, key_heads, keys, size], heads) = (output.shape, rows.spec.shape[1]);
         if key_heads == heads {
-            return self.builder.product(factors, limits, output).map(drop);
+            return self.builder.matmul(factors, limits, output).map(drop);
         }
-        let each = self.builder.product(factors, limits, Spec::new([batch, heads, keys, size]).of(self.dtype))?;
+        let each = self.builder.matmul(factors, limits, Spec::new([batch, heads, keys, size]).of(self.dtype))?;
         self.builder.reduce(CUDNN_REDUCE_TENSOR_ADD, each, output).map(drop)
     }
 }

@@ -12,7 +12,7 @@ use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::Attention};
 use lru::LruCache;
 
 use crate::{
-    cudnn::{Descriptor, Handle, Outcome, Pointer, Target, variant_pack},
+    cudnn::{CudnnResult, Descriptor, Handle, Pointer, Target, variant_pack},
     kernels::{self, attention_job::Job, epilogue},
     libraries,
     stream::Stream,
@@ -155,7 +155,7 @@ fn strides(view: &Array) -> [usize; 4] {
 }
 
 /// The result points into `job` and `bindings`, for the scalars.
-fn addresses(job: &Job, bindings: &[(i64, Binding)], workspace: u64, engine_offset: usize) -> Outcome<Descriptor> {
+fn addresses(job: &Job, bindings: &[(i64, Binding)], workspace: u64, engine_offset: usize) -> CudnnResult<Descriptor> {
     let gradients = || job.gradients.as_ref().expect("only backward's graph has gradients");
     let on_host = |value: &f32| ptr::from_ref(value).expose_provenance() as u64;
     let address = |binding: &Binding| match binding {

@@ -20,14 +20,14 @@ pub(super) unsafe fn write_lengths(job: &Job, [queries, keys]: [u64; 2], call: &
 /// Zeroes the rows of the outputs that take no part. cuDNN does not promise to write them.
 pub(super) fn clear_unseen(job: &Job, call: &CudaCall<'_>) -> Result<()> {
     let sizes = &job.sizes;
-    let most_keys = if sizes.causal { sizes.keys.min(sizes.queries) } else { sizes.keys };
-    if job.key_lengths.is_none() && most_keys == sizes.keys {
+    let max_keys = if sizes.causal { sizes.keys.min(sizes.queries) } else { sizes.keys };
+    if job.key_lengths.is_none() && max_keys == sizes.keys {
         return Ok(());
     }
     let clear = |output: &Array, are_keys: bool| {
         let [batch, heads, rows, size] = output.dims();
         let (given, width) = (job.key_lengths_address().into(), heads * size * output.dtype.size() / 16);
-        let arguments = [given, most_keys.into(), output.address.into(), rows.into(), width.into(), are_keys.into()];
+        let arguments = [given, max_keys.into(), output.address.into(), rows.into(), width.into(), are_keys.into()];
         let grid = CudaGrid::new([(rows * width).div_ceil(4096), batch, 1], 256);
         // SAFETY: a job's outputs are dense with the heads inside, and those that suit cuDNN have rows of whole words.
         unsafe { call.launch(&SOURCE, "clear_unseen", grid, &arguments) }

@@ -6,7 +6,7 @@ use super::{
     builder::{Binding, Builder},
     graph::Problem,
 };
-use crate::cudnn::{Descriptor, Outcome, Target, last_error};
+use crate::cudnn::{CudnnResult, Descriptor, Target, last_error};
 
 /// NVIDIA's own front end refuses attention on these, for their known bugs.
 const FAULTY_CUDNNS: [usize; 2] = [91000, 91001];
@@ -24,15 +24,15 @@ pub(super) fn choose(
     problem: &Problem,
     version: usize,
     target: Target<'_>,
-    execute: impl Fn(&Descriptor, &[(i64, Binding)]) -> Outcome<()>,
-) -> Outcome<Result<Plan, String>> {
+    execute: impl Fn(&Descriptor, &[(i64, Binding)]) -> CudnnResult<()>,
+) -> CudnnResult<Result<Plan, String>> {
     if FAULTY_CUDNNS.contains(&version) {
         return Ok(Err("its attention has known bugs, which 9.10.2 mends".into()));
     }
     let rank = || {
         let builder = problem.graph(version)?;
         let graph = target.graph(&builder.operations)?;
-        Outcome::Ok((target.rank(&graph, CUDNN_HEUR_MODE_A)?, graph, builder))
+        CudnnResult::Ok((target.rank(&graph, CUDNN_HEUR_MODE_A)?, graph, builder))
     };
     let ((heuristic, configs), graph, builder) = match rank() {
         Ok(ranked) => ranked,

@@ -6,7 +6,7 @@ use cudarc::cudnn::sys::{
 };
 use ebbtide_device::{DType, kernels::ConvSettings};
 
-use crate::cudnn::{Descriptor, Outcome};
+use crate::cudnn::{CudnnResult, Descriptor};
 
 /// The tensors' names within a graph. A gradient goes by the name of its tensor.
 pub(super) const X: i64 = 1;
@@ -16,8 +16,9 @@ pub(super) const BIAS: i64 = 4;
 pub(super) const RESIDUAL: i64 = 5;
 const FIRST_INTERMEDIATE: i64 = 6;
 
+/// What a graph computes: cuDNN's forward, backward data or backward filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Pass {
+pub(super) enum Direction {
     Forward,
     /// Convolution → add residual → add bias → ReLU. The precompiled engines want this order, and always the bias.
     Fused {
@@ -35,7 +36,7 @@ pub(super) enum Pass {
 /// Everything that a plan depends on. Shapes read NCHW and lie NHWC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
-    pub pass: Pass,
+    pub direction: Direction,
     pub settings: ConvSettings,
     /// Above and below, in place of the settings' own: a band's differ.
     pub row_padding: [usize; 2],
@@ -59,11 +60,11 @@ fn signed<const N: usize>(values: [usize; N]) -> [i64; N] {
 }
 
 impl Problem {
-    pub fn operations(&self) -> Outcome<Operations> {
+    pub fn operations(&self) -> CudnnResult<Operations> {
         let (x, w) = (self.tensor(X, self.x)?, self.tensor(W, self.w)?);
         let (mut y, convolution) = (self.step_output(0)?, self.convolution()?);
-        let (kind, [alpha, beta, settings, x_name, w_name, y_name], accumulate) = match self.pass {
-            Pass::Forward | Pass::Fused { .. } => (
+        let (kind, [alpha, beta, settings, x_name, w_name, y_name], accumulate) = match self.direction {
+            Direction::Forward | Direction::Fused { .. } => (
                 CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
                 [
                     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
@@ -75,7 +76,7 @@ impl Problem {
                 ],
                 false,
             ),
-            Pass::DataGrad { accumulate } => (
+            Direction::DataGrad { accumulate } => (
                 CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
                 [
                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
@@ -87,7 +88,7 @@ impl Problem {
                 ],
                 accumulate,
             ),
-            Pass::WeightGrad { accumulate } => (
+            Direction::WeightGrad { accumulate } => (
                 CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
                 [
                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
@@ -121,17 +122,17 @@ impl Problem {
 
     /// The steps after the convolution: the name and shape of a tensor to add, or `None` for the ReLU.
     fn epilogue(&self) -> Vec<Option<(i64, [usize; 4])>> {
-        let Pass::Fused { residual, relu } = self.pass else { return Vec::new() };
+        let Direction::Fused { residual, relu } = self.direction else { return Vec::new() };
         let steps = [(residual, Some((RESIDUAL, self.y))), (true, Some((BIAS, [1, self.y[1], 1, 1]))), (relu, None)];
         steps.into_iter().filter_map(|(present, step)| present.then_some(step)).collect()
     }
 
     /// `y` for the last step. Earlier results stay in registers, in `f32`.
-    fn step_output(&self, step: usize) -> Outcome<Descriptor> {
+    fn step_output(&self, step: usize) -> CudnnResult<Descriptor> {
         self.tensor(if step == self.epilogue().len() { Y } else { FIRST_INTERMEDIATE + step as i64 }, self.y)
     }
 
-    fn tensor(&self, name: i64, shape: [usize; 4]) -> Outcome<Descriptor> {
+    fn tensor(&self, name: i64, shape: [usize; 4]) -> CudnnResult<Descriptor> {
         let [_, channels, height, width] = shape;
         let intermediate = name >= FIRST_INTERMEDIATE;
         let dtype = match self.dtype {
@@ -152,7 +153,7 @@ impl Problem {
     }
 
     /// It has no attribute for groups: cuDNN divides the channels of `x` by those of `w`.
-    fn convolution(&self) -> Outcome<Descriptor> {
+    fn convolution(&self) -> CudnnResult<Descriptor> {
         let [before, after] = self.row_padding.map(|rows| [rows, self.settings.padding[1]]);
         Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
             .with(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?
@@ -168,7 +169,7 @@ impl Problem {
 
 impl Operations {
     /// `output = input + term`, or the ReLU of `input` if there is no term.
-    fn push_pointwise(&mut self, input: Descriptor, term: Option<Descriptor>, output: &Descriptor) -> Outcome<()> {
+    fn push_pointwise(&mut self, input: Descriptor, term: Option<Descriptor>, output: &Descriptor) -> CudnnResult<()> {
         let function = Descriptor::new(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?;
         let function = match term {
             Some(_) => function.with(CUDNN_ATTR_POINTWISE_MODE, &CUDNN_POINTWISE_ADD)?,

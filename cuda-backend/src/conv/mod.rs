@@ -16,13 +16,13 @@ use lru::LruCache;
 
 use crate::{
     alignment,
-    cudnn::{Descriptor, Handle, Outcome, Pointer, Target, variant_pack},
+    cudnn::{CudnnResult, Descriptor, Handle, Pointer, Target, variant_pack},
     kernels::epilogue,
     libraries,
     stream::Stream,
 };
 use band::Band;
-use graph::{Pass, Problem};
+use graph::{Direction, Problem};
 use plan::Choice;
 
 /// A detector's step has some hundred problems for each size of image.
@@ -39,7 +39,7 @@ pub(crate) struct Convolutions {
 /// A convolution with its arrays. A gradient goes by the name of its tensor.
 #[derive(Clone, Copy)]
 struct Job {
-    pass: Pass,
+    direction: Direction,
     settings: ConvSettings,
     row_padding: [usize; 2],
     x: Array,
@@ -59,7 +59,7 @@ impl Convolutions {
     }
 
     pub fn forward(&mut self, kernel: &ConvForward, call: &CudaCall<'_>) -> Result<()> {
-        let mut job = Job::new(Pass::Forward, kernel.settings, [call.inputs[0], call.inputs[1], call.outputs[0]]);
+        let mut job = Job::new(Direction::Forward, kernel.settings, [call.inputs[0], call.inputs[1], call.outputs[0]]);
         job.bias = kernel.bias.then(|| call.inputs[2]);
         job.residual = kernel.residual.then(|| call.inputs[2 + usize::from(kernel.bias)]);
         if job.is_empty() {
@@ -75,12 +75,12 @@ impl Convolutions {
         if job.bias.is_none() {
             return self.run_unfused(&job, kernel.relu, call);
         }
-        self.run(&Job { pass: Pass::Fused { residual: kernel.residual, relu: kernel.relu }, ..job }, call)
+        self.run(&Job { direction: Direction::Fused { residual: kernel.residual, relu: kernel.relu }, ..job }, call)
     }
 
     pub fn data_grad(&mut self, kernel: &ConvDataGrad, call: &CudaCall<'_>) -> Result<()> {
-        let pass = Pass::DataGrad { accumulate: kernel.accumulate };
-        let job = Job::new(pass, kernel.settings, [call.outputs[0], call.inputs[1], call.inputs[0]]);
+        let direction = Direction::DataGrad { accumulate: kernel.accumulate };
+        let job = Job::new(direction, kernel.settings, [call.outputs[0], call.inputs[1], call.inputs[0]]);
         match job.is_empty() {
             true if kernel.accumulate => Ok(()),
             true => epilogue::fill_with_zeros(&job.x, call),
@@ -89,8 +89,8 @@ impl Convolutions {
     }
 
     pub fn weight_grad(&mut self, kernel: &ConvWeightGrad, call: &CudaCall<'_>) -> Result<()> {
-        let pass = Pass::WeightGrad { accumulate: false };
-        let job = Job::new(pass, kernel.settings, [call.inputs[1], call.outputs[0], call.inputs[0]]);
+        let direction = Direction::WeightGrad { accumulate: false };
+        let job = Job::new(direction, kernel.settings, [call.inputs[1], call.outputs[0], call.inputs[0]]);
         if job.is_empty() { epilogue::fill_with_zeros(&job.w, call) } else { self.run(&job, call) }
     }
 
@@ -109,35 +109,35 @@ impl Convolutions {
             known = false;
             plan::choose(&problem, Target::Card(&self.handle), execute)
         });
-        match (choice.map_err(|failure| failed(&failure))?, job.pass) {
+        match (choice.map_err(|failure| failed(&failure))?, job.direction) {
             (Choice::Run(plan), _) if known => execute(&plan.descriptor).map_err(|failure| failed(&failure)),
             (Choice::Run(_), _) => Ok(()),
             (&Choice::Split(images), _) => self.run_in_pieces(*job, images, call),
             (&Choice::Bands(rows), _) => self.run_in_bands(*job, rows, call),
-            (Choice::Nothing(_), Pass::Fused { relu, .. }) => self.run_unfused(job, relu, call),
+            (Choice::Nothing(_), Direction::Fused { relu, .. }) => self.run_unfused(job, relu, call),
             (Choice::Nothing(reasons), _) => Err(failed(&format_args!("no engine fits ({reasons})"))),
         }
     }
 
     fn run_unfused(&mut self, job: &Job, relu: bool, call: &CudaCall<'_>) -> Result<()> {
-        self.run(&Job { pass: Pass::Forward, bias: None, residual: None, ..*job }, call)?;
+        self.run(&Job { direction: Direction::Forward, bias: None, residual: None, ..*job }, call)?;
         job.finish_unfused(relu, call)
     }
 
-    fn run_in_pieces(&mut self, mut job: Job, most_images: usize, call: &CudaCall<'_>) -> Result<()> {
+    fn run_in_pieces(&mut self, mut job: Job, max_images: usize, call: &CudaCall<'_>) -> Result<()> {
         // Pieces of a weight gradient add up. In 16 bits each sum would be rounded, so they are gathered in f32.
         let mut sum = None;
-        if job.pass == (Pass::WeightGrad { accumulate: false }) && job.w.dtype != DType::F32 {
+        if job.direction == (Direction::WeightGrad { accumulate: false }) && job.w.dtype != DType::F32 {
             let mut wide = job.w;
             wide.dtype = DType::F32;
             sum = job.take_from_workspace(wide, call);
         }
         let keeps_alignment = ALIGNMENT / alignment([&job.x, &job.y].map(|map| image_bytes(map) as u64), ALIGNMENT);
-        let images = most_images - if most_images > keeps_alignment { most_images % keeps_alignment } else { 0 };
+        let images = max_images - if max_images > keeps_alignment { max_images % keeps_alignment } else { 0 };
         let batch = job.x.shape[0];
         for first in (0..batch).step_by(images) {
             let mut piece = job.piece(first, images.min(batch - first));
-            if let Pass::WeightGrad { accumulate } = &mut piece.pass {
+            if let Direction::WeightGrad { accumulate } = &mut piece.direction {
                 *accumulate |= first > 0 && sum.is_none();
             }
             self.run(&piece, call)?;
@@ -152,13 +152,13 @@ impl Convolutions {
 
     fn run_in_bands(&mut self, mut job: Job, rows: usize, call: &CudaCall<'_>) -> Result<()> {
         // Bands share rows of `x`, so each adds to its gradient.
-        if job.pass == (Pass::DataGrad { accumulate: false }) {
+        if job.direction == (Direction::DataGrad { accumulate: false }) {
             epilogue::fill_with_zeros(&job.x, call)?;
-            job.pass = Pass::DataGrad { accumulate: true };
+            job.direction = Direction::DataGrad { accumulate: true };
         }
         for band in job.problem().bands(rows) {
             self.run(&job.band(band), call)?;
-            if let Pass::WeightGrad { accumulate } = &mut job.pass {
+            if let Direction::WeightGrad { accumulate } = &mut job.direction {
                 *accumulate = true;
             }
         }
@@ -171,9 +171,9 @@ fn image_bytes(map: &Array) -> usize {
 }
 
 impl Job {
-    fn new(pass: Pass, settings: ConvSettings, [x, w, y]: [Array; 3]) -> Self {
+    fn new(direction: Direction, settings: ConvSettings, [x, w, y]: [Array; 3]) -> Self {
         let row_padding = [settings.padding[0]; 2];
-        Self { pass, settings, row_padding, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
+        Self { direction, settings, row_padding, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
     }
 
     fn is_empty(&self) -> bool {
@@ -190,7 +190,7 @@ impl Job {
 
     fn problem(&self) -> Problem {
         Problem {
-            pass: self.pass,
+            direction: self.direction,
             settings: self.settings,
             row_padding: self.row_padding,
             dtype: self.x.dtype,
@@ -202,7 +202,7 @@ impl Job {
         }
     }
 
-    fn addresses(&self, call: &CudaCall<'_>) -> Outcome<Descriptor> {
+    fn addresses(&self, call: &CudaCall<'_>) -> CudnnResult<Descriptor> {
         let (names, pointers): (Vec<_>, Vec<_>) = self.tensors().map(|(name, at)| (name, Pointer(at))).unzip();
         variant_pack(&names, &pointers, Pointer(call.workspace))
     }

@@ -11,7 +11,7 @@ use cudarc::cudnn::sys::{
 use ebbtide_device::DType;
 
 use super::graph::{Operations, Problem};
-use crate::cudnn::{BehaviorNote, Descriptor, NumericalNote, Outcome, Target};
+use crate::cudnn::{BehaviorNote, CudnnResult, Descriptor, NumericalNote, Target};
 
 /// The fast engines index with 32 bits.
 const MAX_ELEMENTS: usize = i32::MAX as usize;
@@ -45,7 +45,7 @@ struct Notes(Vec<NumericalNote>);
 
 impl Notes {
     /// `None` for an engine that compiles its kernel when planned, which takes up to seconds for each shape.
-    fn of_precompiled(config: &Descriptor) -> Outcome<Option<Self>> {
+    fn of_precompiled(config: &Descriptor) -> CudnnResult<Option<Self>> {
         let mut engine = [Descriptor::new(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?];
         config.read(CUDNN_ATTR_ENGINECFG_ENGINE, &mut engine)?;
         let behavior = engine[0].read_all(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, || Ok(BehaviorNote(0)))?;
@@ -69,7 +69,7 @@ impl Notes {
 
 impl Target<'_> {
     /// The plan, whether it uses tensor cores, and its workspace. `None` if the engine is of a kind that we pass over.
-    fn plan(self, config: &Descriptor, problem: &Problem) -> Outcome<Option<(Descriptor, bool, usize)>> {
+    fn plan(self, config: &Descriptor, problem: &Problem) -> CudnnResult<Option<(Descriptor, bool, usize)>> {
         let Some(notes) = Notes::of_precompiled(config)?.filter(|notes| notes.is_precise_enough(problem)) else {
             return Ok(None);
         };
@@ -86,8 +86,8 @@ impl Target<'_> {
 pub(super) fn choose(
     problem: &Problem,
     target: Target<'_>,
-    execute: impl Fn(&Descriptor) -> Outcome<()>,
-) -> Outcome<Choice> {
+    execute: impl Fn(&Descriptor) -> CudnnResult<()>,
+) -> CudnnResult<Choice> {
     let batch = problem.x[0];
     let per_image = |shape: [usize; 4]| shape[1..].iter().product::<usize>();
     let indexable = (MAX_ELEMENTS / per_image(problem.x).max(per_image(problem.y))).max(1);
@@ -102,7 +102,7 @@ pub(super) fn choose(
     };
     let mut reasons = Vec::new();
     // The least workspace of the engines that were too large, and of those among them with tensor cores.
-    let (mut least, mut least_fast) = (None, None);
+    let (mut min_bytes, mut min_fast_bytes) = (None, None);
     for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
         let ranked = target.rank(&graph, mode).map_err(|failure| reasons.push(failure.to_string()));
         let Ok((heuristic, configs)) = ranked else { continue };
@@ -111,12 +111,14 @@ pub(super) fn choose(
                 Ok(None) => reasons.push("an engine is imprecise or compiles at run time".into()),
                 Err(failure) => reasons.push(failure.to_string()),
                 Ok(Some((_, tensor_cores, needed))) if needed > problem.workspace_bytes => {
-                    let lower = |least: Option<usize>| Some(least.map_or(needed, |least| least.min(needed)));
-                    (least, least_fast) = (lower(least), if tensor_cores { lower(least_fast) } else { least_fast });
+                    let lower =
+                        |min_bytes: Option<usize>| Some(min_bytes.map_or(needed, |min_bytes| min_bytes.min(needed)));
+                    (min_bytes, min_fast_bytes) =
+                        (lower(min_bytes), if tensor_cores { lower(min_fast_bytes) } else { min_fast_bytes });
                     reasons.push("an engine needs more workspace".into());
                 }
                 Ok(Some((_, false, _)))
-                    if let Some(cut) = least_fast.and_then(|needed| cut_to_fit(problem, needed)) =>
+                    if let Some(cut) = min_fast_bytes.and_then(|needed| cut_to_fit(problem, needed)) =>
                 {
                     return Ok(cut);
                 }
@@ -130,7 +132,8 @@ pub(super) fn choose(
             }
         }
     }
-    if let Some(cut) = least.and_then(|needed| cut_to_fit(problem, needed).or((batch > 1).then_some(Choice::Split(1))))
+    if let Some(cut) =
+        min_bytes.and_then(|needed| cut_to_fit(problem, needed).or((batch > 1).then_some(Choice::Split(1))))
     {
         return Ok(cut);
     }

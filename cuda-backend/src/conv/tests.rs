@@ -3,22 +3,22 @@
 use super::*;
 use crate::cudnn::DescribedCard;
 
-const PASSES: [Pass; 9] = [
-    Pass::Forward,
-    Pass::Fused { residual: false, relu: false },
-    Pass::Fused { residual: false, relu: true },
-    Pass::Fused { residual: true, relu: false },
-    Pass::Fused { residual: true, relu: true },
-    Pass::DataGrad { accumulate: false },
-    Pass::DataGrad { accumulate: true },
-    Pass::WeightGrad { accumulate: false },
-    Pass::WeightGrad { accumulate: true },
+const DIRECTIONS: [Direction; 9] = [
+    Direction::Forward,
+    Direction::Fused { residual: false, relu: false },
+    Direction::Fused { residual: false, relu: true },
+    Direction::Fused { residual: true, relu: false },
+    Direction::Fused { residual: true, relu: true },
+    Direction::DataGrad { accumulate: false },
+    Direction::DataGrad { accumulate: true },
+    Direction::WeightGrad { accumulate: false },
+    Direction::WeightGrad { accumulate: true },
 ];
 
 fn problem(x: [usize; 4], filters: usize, size: usize, stride: usize, padding: usize) -> Problem {
     let output = |input: usize| (input + 2 * padding - size) / stride + 1;
     Problem {
-        pass: Pass::Forward,
+        direction: Direction::Forward,
         settings: ConvSettings { stride: [stride; 2], padding: [padding; 2], dilation: [1, 1], groups: 1, tf32: true },
         row_padding: [padding; 2],
         dtype: DType::BF16,
@@ -49,7 +49,7 @@ fn images_per_run(mut problem: Problem, card: &Descriptor) -> usize {
 
 #[test]
 #[ignore = "needs cuDNN 9.14 or later"]
-fn every_pass_has_a_precompiled_plan_for_the_whole_batch() {
+fn every_direction_has_a_precompiled_plan_for_the_whole_batch() {
     let card = DescribedCard::H100.descriptor();
     let shapes = [
         problem([36, 256, 200, 200], 256, 3, 1, 1),
@@ -64,8 +64,12 @@ fn every_pass_has_a_precompiled_plan_for_the_whole_batch() {
     for mut problem in shapes {
         for precision in [(DType::BF16, true), (DType::F32, true), (DType::F32, false)] {
             (problem.dtype, problem.settings.tf32) = precision;
-            for pass in PASSES {
-                assert_eq!(images_per_run(Problem { pass, ..problem }, &card), problem.x[0], "{pass:?} {problem:?}");
+            for direction in DIRECTIONS {
+                assert_eq!(
+                    images_per_run(Problem { direction, ..problem }, &card),
+                    problem.x[0],
+                    "{direction:?} {problem:?}"
+                );
             }
         }
     }
@@ -75,8 +79,8 @@ fn every_pass_has_a_precompiled_plan_for_the_whole_batch() {
 #[ignore = "needs cuDNN 9.14 or later"]
 fn a_piece_that_starts_off_a_16_byte_boundary_has_a_plan() {
     let card = DescribedCard::H100.descriptor();
-    for pass in PASSES {
-        assert_eq!(images_per_run(Problem { pass, alignment: 2, ..problem([1, 3, 9, 9], 5, 3, 1, 1) }, &card), 1);
+    for direction in DIRECTIONS {
+        assert_eq!(images_per_run(Problem { direction, alignment: 2, ..problem([1, 3, 9, 9], 5, 3, 1, 1) }, &card), 1);
     }
 }
 
@@ -84,10 +88,10 @@ fn a_piece_that_starts_off_a_16_byte_boundary_has_a_plan() {
 #[ignore = "needs cuDNN 9.14 or later"]
 fn the_batch_is_split_for_tensor_cores_and_for_32_bit_indices() {
     let card = DescribedCard::H100.descriptor();
-    for pass in PASSES {
-        let padded_channels = Problem { pass, ..problem([1024, 256, 28, 28], 91, 1, 1, 0) };
-        assert!((256..1024).contains(&images_per_run(padded_channels, &card)), "{pass:?}");
-        assert_eq!(images_per_run(Problem { pass, ..problem([64, 256, 512, 512], 64, 1, 1, 0) }, &card), 31);
+    for direction in DIRECTIONS {
+        let padded_channels = Problem { direction, ..problem([1024, 256, 28, 28], 91, 1, 1, 0) };
+        assert!((256..1024).contains(&images_per_run(padded_channels, &card)), "{direction:?}");
+        assert_eq!(images_per_run(Problem { direction, ..problem([64, 256, 512, 512], 64, 1, 1, 0) }, &card), 31);
     }
 }
 
@@ -113,9 +117,9 @@ fn groups_and_dilation_have_precompiled_plans() {
         problem.row_padding = [dilation; 2];
         for precision in [(DType::BF16, true), (DType::F16, true), (DType::F32, true), (DType::F32, false)] {
             (problem.dtype, problem.settings.tf32) = precision;
-            for pass in PASSES {
-                let problem = Problem { pass, ..problem };
-                if matches!(pass, Pass::Fused { .. }) {
+            for direction in DIRECTIONS {
+                let problem = Problem { direction, ..problem };
+                if matches!(direction, Direction::Fused { .. }) {
                     assert!(plan::choose(&problem, Target::Described(&card), |_| Ok(())).is_ok(), "{problem:?}");
                 } else {
                     assert!(8 * images_per_run(problem, &card) >= x[0], "{problem:?}");
@@ -147,8 +151,8 @@ fn large_images_keep_tf32_on_every_card() {
     for card in DescribedCard::WITH_TF32 {
         let descriptor = card.descriptor();
         for x in [[36, 256, 200, 200], [2, 256, 200, 336], [1, 256, 512, 512], [1, 64, 1023, 1025]] {
-            for pass in PASSES {
-                let problem = Problem { pass, dtype: DType::F32, ..problem(x, x[1], 3, 1, 1) };
+            for direction in DIRECTIONS {
+                let problem = Problem { direction, dtype: DType::F32, ..problem(x, x[1], 3, 1, 1) };
                 assert!(has_tensor_cores(problem, &descriptor), "{problem:?} on {card:?}");
             }
         }

@@ -12,14 +12,14 @@ use crate::{libraries::cudnn, stream::Stream};
 
 /// A call that cuDNN turned down, with its explanation.
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct CudnnError {
     status: Status,
     message: String,
 }
 
-pub(crate) type Outcome<T> = Result<T, Failure>;
+pub(crate) type CudnnResult<T> = Result<T, CudnnError>;
 
-impl Failure {
+impl CudnnError {
     /// Whether cuDNN declined before it did anything, so that another engine may be tried.
     pub fn is_unsupported(&self) -> bool {
         // The thousands of a status are its category.
@@ -27,23 +27,23 @@ impl Failure {
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for CudnnError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<CudnnError> for Error {
+    fn from(failure: CudnnError) -> Self {
         Self::Driver(failure.message)
     }
 }
 
-fn check(status: Status, call: fmt::Arguments<'_>) -> Outcome<()> {
+fn check(status: Status, call: fmt::Arguments<'_>) -> CudnnResult<()> {
     if status == Status::CUDNN_STATUS_SUCCESS {
         return Ok(());
     }
-    Err(Failure { status, message: format!("{call} failed with {status:?}: {}", last_error()) })
+    Err(CudnnError { status, message: format!("{call} failed with {status:?}: {}", last_error()) })
 }
 
 /// cuDNN's words for the last thing that went wrong on this thread.
@@ -62,7 +62,7 @@ unsafe impl Send for Handle {}
 
 impl Handle {
     /// The stream must outlive it.
-    pub fn new(stream: &Stream) -> Outcome<Self> {
+    pub fn new(stream: &Stream) -> CudnnResult<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one pointer.
         check(unsafe { cudnn::cudnnCreate(&mut raw) }, format_args!("cudnnCreate"))?;
@@ -78,7 +78,7 @@ impl Handle {
 
     /// # Safety
     /// The pack holds the addresses of tensors as the plan describes them, and of the workspace that it needs.
-    pub unsafe fn execute(&self, plan: &Descriptor, pack: &Descriptor) -> Outcome<()> {
+    pub unsafe fn execute(&self, plan: &Descriptor, pack: &Descriptor) -> CudnnResult<()> {
         // SAFETY: the caller vouches for the addresses.
         check(unsafe { cudnn::cudnnBackendExecute(self.0, plan.0, pack.0) }, format_args!("cudnnBackendExecute"))
     }
@@ -153,18 +153,18 @@ pub(crate) struct Descriptor(sys::cudnnBackendDescriptor_t);
 unsafe impl Send for Descriptor {}
 
 impl Descriptor {
-    pub fn new(kind: Kind) -> Outcome<Self> {
+    pub fn new(kind: Kind) -> CudnnResult<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one pointer.
         check(unsafe { cudnn::cudnnBackendCreateDescriptor(kind, &mut raw) }, format_args!("creating a {kind:?}"))?;
         Ok(Self(raw))
     }
 
-    pub fn with<T: Value>(self, attribute: Attribute, value: &T) -> Outcome<Self> {
+    pub fn with<T: Value>(self, attribute: Attribute, value: &T) -> CudnnResult<Self> {
         self.with_all(attribute, std::slice::from_ref(value))
     }
 
-    pub fn with_all<T: Value>(self, attribute: Attribute, values: &[T]) -> Outcome<Self> {
+    pub fn with_all<T: Value>(self, attribute: Attribute, values: &[T]) -> CudnnResult<Self> {
         let (count, values) = (values.len() as i64, values.as_ptr().cast());
         // SAFETY: there are `count` values of the stated type.
         let status = unsafe { cudnn::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, count, values) };
@@ -172,14 +172,14 @@ impl Descriptor {
     }
 
     /// `what` names it if cuDNN refuses.
-    pub fn finalize(self, what: &str) -> Outcome<Self> {
+    pub fn finalize(self, what: &str) -> CudnnResult<Self> {
         // SAFETY: the descriptor is alive.
         check(unsafe { cudnn::cudnnBackendFinalize(self.0) }, format_args!("cudnnBackendFinalize of {what}"))?;
         Ok(self)
     }
 
     /// Reads an attribute into `values`, and gives how many it has. With no room, it only counts.
-    pub fn read<T: Readable>(&self, attribute: Attribute, values: &mut [T]) -> Outcome<usize> {
+    pub fn read<T: Readable>(&self, attribute: Attribute, values: &mut [T]) -> CudnnResult<usize> {
         let (room, mut count) = (values.len() as i64, 0);
         let values = if values.is_empty() { ptr::null_mut() } else { values.as_mut_ptr().cast() };
         // SAFETY: there is room for `room` values of the stated type.
@@ -188,9 +188,13 @@ impl Descriptor {
     }
 
     /// All values of an attribute. `blank` makes the room for one.
-    pub fn read_all<T: Readable>(&self, attribute: Attribute, blank: impl Fn() -> Outcome<T>) -> Outcome<Vec<T>> {
+    pub fn read_all<T: Readable>(
+        &self,
+        attribute: Attribute,
+        blank: impl Fn() -> CudnnResult<T>,
+    ) -> CudnnResult<Vec<T>> {
         let most = self.read::<T>(attribute, &mut [])?;
-        let mut values = (0..most).map(|_| blank()).collect::<Outcome<Vec<_>>>()?;
+        let mut values = (0..most).map(|_| blank()).collect::<CudnnResult<Vec<_>>>()?;
         let count = self.read(attribute, &mut values)?;
         values.truncate(count);
         Ok(values)

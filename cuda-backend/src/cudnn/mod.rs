@@ -7,5 +7,5 @@ mod target;
 
 #[cfg(test)]
 pub(crate) use described::DescribedCard;
-pub(crate) use descriptor::{BehaviorNote, Descriptor, Handle, NumericalNote, Outcome, Pointer, last_error};
+pub(crate) use descriptor::{BehaviorNote, CudnnResult, Descriptor, Handle, NumericalNote, Pointer, last_error};
 pub(crate) use target::{Target, variant_pack};

@@ -2,7 +2,7 @@
 
 use cudarc::cudnn::sys::{cudnnBackendAttributeName_t::*, cudnnBackendDescriptorType_t::*, cudnnBackendHeurMode_t};
 
-use super::{Descriptor, Handle, Outcome, Pointer};
+use super::{CudnnResult, Descriptor, Handle, Pointer};
 
 /// The card that plans are made for.
 #[derive(Clone, Copy)]
@@ -14,7 +14,7 @@ pub(crate) enum Target<'a> {
 }
 
 impl Target<'_> {
-    pub fn graph(self, operations: &[Descriptor]) -> Outcome<Descriptor> {
+    pub fn graph(self, operations: &[Descriptor]) -> CudnnResult<Descriptor> {
         let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
             .with_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)?;
         match self {
@@ -26,7 +26,7 @@ impl Target<'_> {
     }
 
     /// The heuristic, and its engine configurations with the best first.
-    pub fn rank(self, graph: &Descriptor, mode: cudnnBackendHeurMode_t) -> Outcome<(Descriptor, Vec<Descriptor>)> {
+    pub fn rank(self, graph: &Descriptor, mode: cudnnBackendHeurMode_t) -> CudnnResult<(Descriptor, Vec<Descriptor>)> {
         let heuristic = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
             .with(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)?
             .with(CUDNN_ATTR_ENGINEHEUR_MODE, &mode)?;
@@ -42,7 +42,7 @@ impl Target<'_> {
     }
 
     /// The plan of an engine configuration, and the workspace that it needs.
-    pub fn build(self, config: &Descriptor) -> Outcome<(Descriptor, usize)> {
+    pub fn build(self, config: &Descriptor) -> CudnnResult<(Descriptor, usize)> {
         let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?;
         let plan = match self {
             Self::Card(handle) => plan.with(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, &handle.raw())?,
@@ -57,7 +57,7 @@ impl Target<'_> {
 }
 
 /// Where the tensors of one run lie.
-pub(crate) fn variant_pack(names: &[i64], pointers: &[Pointer], workspace: Pointer) -> Outcome<Descriptor> {
+pub(crate) fn variant_pack(names: &[i64], pointers: &[Pointer], workspace: Pointer) -> CudnnResult<Descriptor> {
     Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
         .with_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, names)?
         .with_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers)?

@@ -48,7 +48,7 @@ pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
     };
     let [dy, dq, dk, dv] = [&gradients.dy, &gradients.dq, &gradients.dk, &gradients.dv].map(view);
     let warps = grid(job.lse.count().div_ceil(BLOCK_THREADS / 32));
-    launch(of_dtype!("mean_slopes", dtype), warps, &[sizes, words(&y), words(&dy), call.workspace.into()])?;
+    launch(of_dtype!("deltas", dtype), warps, &[sizes, words(&y), words(&dy), call.workspace.into()])?;
     let saved = [[q, k, v, dy].as_flattened(), &[job.lse.address, call.workspace]].concat();
     let saved = words(&saved);
     launch(of_dtype!("query_gradient", dtype), tiles_of(&gradients.dq), &[sizes, scale, saved, words(&dq)])?;

@@ -43,28 +43,28 @@ pub(super) fn map(map: Map, inputs: &[Array], output: &Array, call: &CudaCall) -
         MapOp::SinBackward | MapOp::CosBackward | MapOp::PowBackward { .. } => Some("map2_slow"),
         op => op.is_exact_on(arrays.map(|array| array.dtype)).then_some("map_exactly"),
     };
-    let mut pass = Pass { arrays, arity, opcode, settings, special };
+    let mut args = MapArgs { arrays, arity, opcode, settings, special };
 
     let walk = Walk::new(output.shape, &arrays.map(|array| array.strides)[..=arity]);
     let run = walk.axes[0].size;
-    if special.is_some() || !pass.is_packed(&walk, 0) {
-        pass.launch(&walk, 1, call)
+    if special.is_some() || !args.is_packed(&walk, 0) {
+        args.launch(&walk, 1, call)
     } else if run.is_multiple_of(8) {
-        pass.launch(&walk, 8, call)
+        args.launch(&walk, 8, call)
     } else if walk.rank == 1 && run >= WORTH_TWO_LAUNCHES {
         let head = run / 8 * 8;
-        pass.launch(&walk.with_innermost_size(head), 8, call)?;
-        for (array, stride) in pass.arrays.iter_mut().zip(walk.axes[0].strides) {
+        args.launch(&walk.with_innermost_size(head), 8, call)?;
+        for (array, stride) in args.arrays.iter_mut().zip(walk.axes[0].strides) {
             array.address += (head * stride * array.dtype.size()) as u64;
         }
-        pass.launch(&walk.with_innermost_size(run - head), 1, call)
+        args.launch(&walk.with_innermost_size(run - head), 1, call)
     } else {
-        pass.launch(&walk, 1, call)
+        args.launch(&walk, 1, call)
     }
 }
 
 /// An op as the kernel takes it.
-struct Pass {
+struct MapArgs {
     /// The output, then the operands. The kernel ignores the rest.
     arrays: [Array; MAX_ARRAYS],
     arity: usize,
@@ -74,7 +74,7 @@ struct Pass {
     special: Option<&'static str>,
 }
 
-impl Pass {
+impl MapArgs {
     /// Whether an array can be reached 16 bytes at a time, or a `u8` output 8.
     fn is_packed(&self, walk: &Walk, index: usize) -> bool {
         let Array { dtype, address, .. } = self.arrays[index];

@@ -14,7 +14,7 @@ pub(super) struct RowTeams {
     pub rows: usize,
     pub width: usize,
     pub pack: Pack,
-    most_lanes: usize,
+    max_lanes: usize,
 }
 
 impl RowTeams {
@@ -26,17 +26,17 @@ impl RowTeams {
             check::laid_out_like(matrix, matrices[0].dtype, matrices[0]);
         }
         // A sweep finds the aligned packs within each row, so any width will do.
-        Self { rows, width, pack: Pack::widest(8, matrices), most_lanes: BLOCK_THREADS }
+        Self { rows, width, pack: Pack::widest(8, matrices), max_lanes: BLOCK_THREADS }
     }
 
     /// Twice the threads for a long row, so that fewer rows compete for the L2 cache. Each may use 128 registers.
     pub fn wide(self) -> Self {
-        Self { most_lanes: 2 * BLOCK_THREADS, ..self }
+        Self { max_lanes: 2 * BLOCK_THREADS, ..self }
     }
 
     fn lanes(&self) -> usize {
         // Two lanes fill a 32-byte sector.
-        self.width.div_ceil(COLUMNS_WORTH_A_THREAD).next_power_of_two().clamp(2, self.most_lanes)
+        self.width.div_ceil(COLUMNS_WORTH_A_THREAD).next_power_of_two().clamp(2, self.max_lanes)
     }
 
     pub fn grid(&self) -> CudaGrid {

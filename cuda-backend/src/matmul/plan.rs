@@ -176,7 +176,7 @@ impl Plan {
     }
 
     fn rank(&self, problem: &Problem, handle: &Handle) -> Result<Vec<sys::cublasLtMatmulAlgo_t>> {
-        let wishes = problem.wishes()?;
+        let preference = problem.preference()?;
         let [b, a, output] = self.layouts.each_ref().map(|layout| layout.0);
         let mut found = [MaybeUninit::<sys::cublasLtMatmulHeuristicResult_t>::zeroed(); CANDIDATES];
         let mut count = 0;
@@ -189,7 +189,7 @@ impl Plan {
                 a,
                 output,
                 output,
-                wishes.0,
+                preference.0,
                 CANDIDATES as i32,
                 found.as_mut_ptr().cast(),
                 &mut count,
@@ -235,25 +235,26 @@ impl Plan {
 
 impl Problem {
     /// What an algorithm may assume and use.
-    fn wishes(&self) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
+    fn preference(&self) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
         // SAFETY: it writes one pointer.
         let create = |raw: &mut _| unsafe { cublaslt::cublasLtMatmulPreferenceCreate(raw) };
-        let wishes = Owned::new("cublasLtMatmulPreferenceCreate", create, cublaslt::cublasLtMatmulPreferenceDestroy)?;
+        let preference =
+            Owned::new("cublasLtMatmulPreferenceCreate", create, cublaslt::cublasLtMatmulPreferenceDestroy)?;
         let set = cublaslt::cublasLtMatmulPreferenceSetAttribute;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MATMUL_WORKSPACE as u64)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MATMUL_WORKSPACE as u64)?;
         if self.output.dtype != DType::F32 {
             // The other schemes round the partial sums of a split K to the output's dtype.
-            wishes.set(
+            preference.set(
                 set,
                 CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
             )?;
         }
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, self.b.alignment as u32)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, self.a.alignment as u32)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, self.output.alignment as u32)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, self.output.alignment as u32)?;
-        Ok(wishes)
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, self.b.alignment as u32)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, self.a.alignment as u32)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, self.output.alignment as u32)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, self.output.alignment as u32)?;
+        Ok(preference)
     }
 }
 
@@ -292,6 +293,6 @@ mod tests {
         let problem = Problem { kernel, batch: 2, a: matrices, b: matrices, output: matrices, bias_alignment: 256 };
         let plan = Plan::describe(&problem).unwrap();
         plan.set_bias(Addresses { a: 0, b: 0, output: 0, bias: Some(256), workspace: 0 }).unwrap();
-        problem.wishes().unwrap();
+        problem.preference().unwrap();
     }
 }

@@ -1,7 +1,7 @@
 use ebbtide_autograd::{Param, Tensor, fold_norm, running_moments};
 
-use super::sample_norm::checked_eps;
-use crate::{Epilogue, Init, Module, Visitor};
+use super::{add_then_relu, sample_norm::checked_eps};
+use crate::{Init, Module, Visitor};
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel.
 ///
@@ -78,7 +78,7 @@ impl BatchNorm2d {
         let count = n * height * width;
         if !self.uses_batch_statistics() || count == 0 {
             let [scale, shift] = self.fold(channels, None);
-            return Epilogue { norm: None, residual, relu }.apply(x.scale_channels(scale, shift));
+            return add_then_relu(x.scale_channels(scale, shift), residual, relu);
         }
         assert!(
             count > 1,

@@ -1,6 +1,6 @@
 use ebbtide_autograd::Tensor;
 
-use crate::BatchNorm2d;
+use super::{BatchNorm2d, add_then_relu};
 
 /// What follows a layer within its `forward_with`: a norm, an addition and a ReLU. Each is optional, and they apply in
 /// that order whatever the order of the calls.
@@ -51,18 +51,15 @@ impl<'a> Epilogue<'a> {
 
     /// Runs the parts after a layer that cannot take them into its own kernel.
     #[track_caller]
-    pub(super) fn apply(self, mut y: Tensor) -> Tensor {
+    pub(super) fn apply(self, y: Tensor) -> Tensor {
         if let Some(residual) = &self.residual {
             // `+` would broadcast, and then the fused form would accept less than this one.
             let fits = residual.shape() == y.shape() && residual.dtype() == y.dtype();
             assert!(fits, "Epilogue: cannot add {residual:?} to {y:?}");
         }
-        if let Some(norm) = self.norm {
-            return norm.forward_then(y, self.residual, self.relu);
+        match self.norm {
+            Some(norm) => norm.forward_then(y, self.residual, self.relu),
+            None => add_then_relu(y, self.residual, self.relu),
         }
-        if let Some(residual) = self.residual {
-            y = y + residual;
-        }
-        if self.relu { y.relu() } else { y }
     }
 }

@@ -7,7 +7,7 @@ use ebbtide_device::{Category, Error, Result};
 use serde_json::json;
 
 use super::states::{State, States};
-use crate::{Module, Visitor, Weights, module::Parts, weights::save_module};
+use crate::{Module, Visitor, Weights, module::Members, weights::save_module};
 
 const KIND_KEY: &str = "optimizer";
 const VERSION_KEY: &str = "optimizer_format_version";
@@ -30,8 +30,8 @@ impl States {
                 tensors.push((key(buffer, &name), tensor.clone()));
             }
         }
-        for (index, draws) in Parts::of(model).draws.into_iter().enumerate() {
-            own.push((key("generator", index), json!(draws.lock().position()).to_string()));
+        for (index, rng) in Members::of(model).rngs.into_iter().enumerate() {
+            own.push((key("generator", index), json!(rng.lock().state()).to_string()));
         }
         let own = own.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         save_module(model, tensors, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
@@ -59,15 +59,15 @@ impl States {
             contents.0.extend(names.buffers.iter().map(|buffer| key(buffer, &name)).zip(buffers.iter().cloned()));
             found.push((param, buffers, count));
         }
-        let mut positions = Vec::new();
-        for (index, draws) in Parts::of(model).draws.into_iter().enumerate() {
+        let mut rng_states = Vec::new();
+        for (index, rng) in Members::of(model).rngs.into_iter().enumerate() {
             let Some(text) = file.metadata(&key("generator", index)) else { continue };
             let damaged = |_| refuse(format!("generator {index} is at {text:?}, which is no seed and count"));
-            positions.push((draws, serde_json::from_str(text).map_err(damaged)?));
+            rng_states.push((rng, serde_json::from_str(text).map_err(damaged)?));
         }
         // Off the tape, so that no recipe refers to a buffer that steps will overwrite.
         off_the_tape(|| file.load_into(&contents))?;
-        positions.into_iter().for_each(|(draws, position)| draws.lock().resume(position));
+        rng_states.into_iter().for_each(|(rng, state)| rng.lock().set_state(state));
         let mut states = Self::default();
         for (param, buffers, steps) in found {
             let buffers = buffers.iter().map(|buffer| buffer.tensor().booked_as(Category::OptimizerState));

@@ -9,7 +9,7 @@ use std::{
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::open::{Contents, Stored};
+use super::contents::{Contents, StoredTensor};
 
 pub(super) const KEY: &str = "ebbtide_checksums";
 
@@ -37,13 +37,13 @@ pub(super) fn verified(Contents { mut tensors, metadata }: Contents) -> io::Resu
         return Err(io::Error::other(format!("it is damaged: {}", mismatch("its header"))));
     }
     tensors.sort_by(|(a, _), (b, _)| a.cmp(b));
-    let verify = |((name, tensor), &checksum): ((String, Stored), &Option<u32>)| {
+    let verify = |((name, tensor), &checksum): ((String, StoredTensor), &Option<u32>)| {
         let cause = mismatch(&format!("the tensor `{name}`"));
         let read = move || match (tensor.read)()? {
             bytes if Some(crc32fast::hash(&bytes)) == checksum => Ok(bytes),
             _ => Err(io::Error::new(ErrorKind::InvalidData, cause.clone())),
         };
-        (name, Stored { dtype: tensor.dtype, shape: tensor.shape, read: Box::new(read) })
+        (name, StoredTensor { dtype: tensor.dtype, shape: tensor.shape, read: Box::new(read) })
     };
     Ok(Contents { tensors: tensors.into_iter().zip(&checksums[1..]).map(verify).collect(), metadata })
 }

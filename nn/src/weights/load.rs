@@ -5,10 +5,7 @@ use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::{DType, Error, Result};
 use safetensors::Dtype;
 
-use super::{
-    Weights, expect_distinct_names,
-    open::{Stored, to_floats},
-};
+use super::{Weights, contents::StoredTensor, expect_distinct_names, open::to_floats};
 use crate::Module;
 
 /// The most problems of one kind that a message lists.
@@ -54,7 +51,7 @@ impl Weights {
         &'a self,
         parameters: &'a [(String, Param)],
         problems: &mut Problems,
-    ) -> Result<BTreeMap<u64, (&'a Param, &'a Stored)>> {
+    ) -> Result<BTreeMap<u64, (&'a Param, &'a StoredTensor)>> {
         let mut sources = BTreeMap::new();
         for (name, param) in parameters {
             let mut named = self.named(name);
@@ -81,7 +78,7 @@ impl Weights {
     }
 
     /// The values in the dtype and layout of `like`, so that setting them allocates nothing.
-    fn upload(&self, source: &Stored, like: &Tensor) -> Result<Tensor> {
+    fn upload(&self, source: &StoredTensor, like: &Tensor) -> Result<Tensor> {
         let (bytes, shape, device) = (self.data(source)?, like.shape(), like.device());
         let value = match (to_floats(source.dtype, &bytes), source.dtype) {
             (Some(floats), _) => Tensor::from_slice(&floats, shape, device),

@@ -1,6 +1,7 @@
 //! Weight files: safetensors both ways, and PyTorch's `.pth` to read.
 
 mod checksum;
+mod contents;
 mod load;
 mod open;
 mod pytorch;

@@ -11,7 +11,11 @@ use ebbtide_device::{Error, Result};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use super::{VERSION, VERSION_KEY, checksum, pytorch, safetensors_file};
+use super::{
+    VERSION, VERSION_KEY, checksum,
+    contents::{Contents, StoredTensor},
+    pytorch, safetensors_file,
+};
 
 /// Enough to tell what kind of file it is.
 const HEAD_BYTES: u64 = 64;
@@ -22,22 +26,8 @@ const MAX_FLOATS_READ: usize = 1 << 30;
 pub struct Weights {
     pub(crate) path: PathBuf,
     /// Sorted by name.
-    pub(super) tensors: Vec<(String, Stored)>,
+    pub(super) tensors: Vec<(String, StoredTensor)>,
     metadata: HashMap<String, String>,
-}
-
-/// A tensor in a file.
-pub(super) struct Stored {
-    pub dtype: Dtype,
-    pub shape: Vec<usize>,
-    /// Gives its values, row-major.
-    pub read: Box<dyn Fn() -> io::Result<Vec<u8>> + Send + Sync>,
-}
-
-/// What a file's header says.
-pub(super) struct Contents {
-    pub tensors: Vec<(String, Stored)>,
-    pub metadata: HashMap<String, String>,
 }
 
 impl Weights {
@@ -102,10 +92,10 @@ impl Weights {
     /// Tensors with another number of axes stay as they are.
     #[must_use]
     pub fn transpose(mut self, mut swap: impl FnMut(&str) -> bool) -> Self {
-        let change = |(name, tensor): (String, Stored)| match tensor.shape[..] {
+        let change = |(name, tensor): (String, StoredTensor)| match tensor.shape[..] {
             [rows, columns] if swap(&name) => {
                 let read = Box::new(move || (tensor.read)().map(|bytes| transposed(&bytes, rows, columns)));
-                (name, Stored { dtype: tensor.dtype, shape: vec![columns, rows], read })
+                (name, StoredTensor { dtype: tensor.dtype, shape: vec![columns, rows], read })
             }
             _ => (name, tensor),
         };
@@ -114,12 +104,12 @@ impl Weights {
     }
 
     /// After a rename there may be several.
-    pub(super) fn named(&self, name: &str) -> impl Iterator<Item = &Stored> {
+    pub(super) fn named(&self, name: &str) -> impl Iterator<Item = &StoredTensor> {
         let first = self.tensors.partition_point(|(other, _)| other.as_str() < name);
         self.tensors[first..].iter().take_while(move |(other, _)| other == name).map(|(_, tensor)| tensor)
     }
 
-    pub(super) fn data(&self, tensor: &Stored) -> Result<Vec<u8>> {
+    pub(super) fn data(&self, tensor: &StoredTensor) -> Result<Vec<u8>> {
         (tensor.read)().map_err(|cause| match cause.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
                 Error::file(&self.path, format!("it is truncated or damaged: {cause}"))

@@ -5,7 +5,7 @@ use std::{collections::HashMap, io, path::Path};
 use pytorch_reader::{DType, PytorchReader, Tensor};
 use safetensors::Dtype;
 
-use super::open::{Contents, Stored};
+use super::contents::{Contents, StoredTensor};
 
 pub(super) fn open(path: &Path) -> io::Result<Contents> {
     let reader = PytorchReader::new(path).map_err(|cause| {
@@ -15,7 +15,7 @@ pub(super) fn open(path: &Path) -> io::Result<Contents> {
     Ok(Contents { tensors, metadata: HashMap::new() })
 }
 
-fn stored(tensor: Tensor) -> Stored {
+fn stored(tensor: Tensor) -> StoredTensor {
     let (_, dtype, shape, read) = tensor.into_parts();
     let dtype = match dtype {
         DType::F64 => Dtype::F64,
@@ -32,5 +32,5 @@ fn stored(tensor: Tensor) -> Stored {
         DType::U8 => Dtype::U8,
         DType::Bool => Dtype::BOOL,
     };
-    Stored { dtype, shape, read: Box::new(read) }
+    StoredTensor { dtype, shape, read: Box::new(read) }
 }

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::open::{Contents, Stored};
+use super::contents::{Contents, StoredTensor};
 
 pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 /// The format's own limit.
@@ -41,7 +41,7 @@ pub(super) fn open(mut file: File) -> io::Result<Contents> {
     let stored = |info: &TensorInfo| {
         let (file, (start, end)) = (file.clone(), info.data_offsets);
         let read = move || read_at(&mut file.lock(), data_start + start as u64, end - start);
-        Stored { dtype: info.dtype, shape: info.shape.clone(), read: Box::new(read) }
+        StoredTensor { dtype: info.dtype, shape: info.shape.clone(), read: Box::new(read) }
     };
     Ok(Contents {
         tensors: header.tensors().into_iter().map(|(name, info)| (name, stored(info))).collect(),

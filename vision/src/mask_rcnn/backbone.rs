@@ -6,7 +6,6 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::{Error, Result};
 use ebbtide_nn::{Init, Module, Weights};
 
-use super::MaskRcnnOptions;
 use crate::{
     Depth, MobileNetV3, ResNet,
     mobilenet::{self, Trunk},
@@ -55,16 +54,16 @@ pub(super) enum Body {
 }
 
 impl Body {
-    pub fn new(options: &MaskRcnnOptions, init: &mut Init) -> Self {
-        let mut body = match options.backbone {
+    pub fn new(backbone: Backbone, frozen_parts: usize, checkpointed: bool, init: &mut Init) -> Self {
+        let mut body = match backbone {
             Backbone::ResNet(depth) => Self::ResNet(Box::new(ResNet::with_frozen_norms(depth, init))),
             Backbone::MobileNetV3 => Self::MobileNet(Trunk::with_frozen_norms(EPS, init)),
         };
         match &mut body {
-            Self::ResNet(resnet) => resnet.freeze_first(options.frozen_parts),
-            Self::MobileNet(trunk) => trunk.freeze_first(options.frozen_parts),
+            Self::ResNet(resnet) => resnet.freeze_first(frozen_parts),
+            Self::MobileNet(trunk) => trunk.freeze_first(frozen_parts),
         }
-        body.set_checkpointed(options.checkpointed);
+        body.set_checkpointed(checkpointed);
         body
     }
 

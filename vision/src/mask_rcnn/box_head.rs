@@ -7,8 +7,7 @@ use ebbtide_device::DType;
 use ebbtide_nn::{Epilogue, Init, Linear, Module};
 
 use super::{
-    MaskRcnnOptions, OverflowWatch, Pyramid,
-    losses::box_loss_sum,
+    MaskRcnnOptions, OverflowWatch, Pyramid, box_loss_sum,
     samples::{Samples, pick},
 };
 use crate::ops::boxes::{Proposals, RoiSamples};
@@ -29,8 +28,8 @@ pub(super) struct BoxHead {
     bbox_pred: Linear,
 }
 
-/// What the chunks of one pass share.
-struct Pass<'a> {
+/// What the chunks of one forward pass share.
+struct ChunkedForward<'a> {
     head: &'a BoxHead,
     pyramid: &'a Pyramid,
     boxes: Tensor,
@@ -58,10 +57,10 @@ impl BoxHead {
         samples: &Samples,
         options: &MaskRcnnOptions,
     ) -> [Tensor; 2] {
-        let (pass, classes) = (self.pass(pyramid, &rois.boxes), options.classes_with_background);
-        let (labels, targets) = (rois.labels.clone().flatten(0), rois.targets.clone().reshape(pass.boxes.shape()));
+        let (forward, classes) = (self.chunked(pyramid, &rois.boxes), options.classes_with_background);
+        let (labels, targets) = (rois.labels.clone().flatten(0), rois.targets.clone().reshape(forward.boxes.shape()));
         let chunk_losses = |rows: Range<usize>| {
-            let [logits, deltas] = pass.predict(rows.clone());
+            let [logits, deltas] = forward.predict(rows.clone());
             let class_loss = logits.cross_entropy_each(labels.clone().narrow(0, rows.start, rows.len())).sum_all();
             let [first, end] = [rows.start, rows.end].map(|row| samples.positives.partition_point(|roi| roi.row < row));
             let positives = &samples.positives[first..end];
@@ -69,15 +68,15 @@ impl BoxHead {
             let deltas = pick(deltas.reshape([rows.len() * classes, 4]), of_true_class);
             [class_loss, box_loss_sum(deltas, pick(targets.clone(), positives.iter().map(|roi| roi.row)))]
         };
-        let sums = pass.chunks().map(|rows| options.region(|| chunk_losses(rows)));
+        let sums = forward.chunks().map(|rows| options.region(|| chunk_losses(rows)));
         let sums = sums.reduce(|[a, b], [c, d]| [a + c, b + d]).expect("a batch has an image");
         sums.map(|sum| sum / samples.rois.max(1) as f32)
     }
 
     /// For proposals `[N, P, 4]`: class probabilities `f32 [N, P, K]` and deltas `[N, P, 4K]`.
     pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals, overflow: &mut OverflowWatch) -> [Tensor; 2] {
-        let ([images, per_image, _], pass) = (proposals.boxes.dims(), self.pass(pyramid, &proposals.boxes));
-        let (logits, deltas): (Vec<_>, Vec<_>) = pass.chunks().map(|rows| pass.predict(rows).into()).unzip();
+        let ([images, per_image, _], forward) = (proposals.boxes.dims(), self.chunked(pyramid, &proposals.boxes));
+        let (logits, deltas): (Vec<_>, Vec<_>) = forward.chunks().map(|rows| forward.predict(rows).into()).unzip();
         logits.iter().chain(&deltas).for_each(|outputs| overflow.watch(outputs));
         [Tensor::cat(logits, 0).cast(DType::F32).softmax(1), Tensor::cat(deltas, 0)].map(|rows| {
             let [_, width] = rows.dims();
@@ -85,16 +84,22 @@ impl BoxHead {
         })
     }
 
-    fn pass<'a>(&'a self, pyramid: &'a Pyramid, boxes: &Tensor) -> Pass<'a> {
+    fn chunked<'a>(&'a self, pyramid: &'a Pyramid, boxes: &Tensor) -> ChunkedForward<'a> {
         let ([images, per_image, _], weight) = (boxes.dims(), self.fc6.weight.tensor());
         let [width, inputs] = weight.dims();
         let fc6_weight =
             weight.reshape([width, inputs / (POOLED * POOLED), POOLED * POOLED]).transpose(1, 2).flatten(1);
-        Pass { head: self, pyramid, boxes: boxes.clone().reshape([images * per_image, 4]), per_image, fc6_weight }
+        ChunkedForward {
+            head: self,
+            pyramid,
+            boxes: boxes.clone().reshape([images * per_image, 4]),
+            per_image,
+            fc6_weight,
+        }
     }
 }
 
-impl Pass<'_> {
+impl ChunkedForward<'_> {
     fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
         let rows = self.boxes.shape()[0];
         (0..rows).step_by(CHUNK).map(move |start| start..rows.min(start + CHUNK))

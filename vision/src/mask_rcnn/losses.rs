@@ -45,10 +45,6 @@ impl Losses {
     }
 }
 
-pub(super) fn box_loss_sum(deltas: Tensor, targets: Tensor) -> Tensor {
-    deltas.smooth_l1_each(targets, 1.0 / 9.0).sum_all()
-}
-
 impl MaskRcnn {
     /// The losses on a batch, with anchors and RoIs sampled by `generator`. It waits for the device once.
     ///
@@ -93,7 +89,7 @@ impl MaskRcnn {
                 ),
             };
             let indices = given.map(|given| given.anchor_indices(ANCHORS_PER_IMAGE, device));
-            let (rois, most_positive) = (options.rois_per_image, options.most_mask_rois_per_image());
+            let (rois, max_positive) = (options.rois_per_image, options.max_mask_rois_per_image());
             (
                 sample_anchors(
                     &anchors,
@@ -103,7 +99,7 @@ impl MaskRcnn {
                     seeds[0],
                     indices.as_ref(),
                 ),
-                sample_rois(&proposals, &objects, rois, most_positive, seeds[1], given.is_some()),
+                sample_rois(&proposals, &objects, rois, max_positive, seeds[1], given.is_some()),
                 framing.masks(targets, device),
             )
         });

@@ -10,7 +10,7 @@ use super::{
     upload,
 };
 use crate::{
-    init::Start,
+    init::WeightInit,
     ops::features::{PackedMasks, mask_targets},
 };
 
@@ -33,11 +33,11 @@ pub(super) struct MaskHead {
 
 impl MaskHead {
     pub fn new(channels: usize, classes: usize, init: &mut Init) -> Self {
-        let convs = [(); 4].map(|()| [Start::FanOut.conv(channels, channels, 3, init)]);
+        let convs = [(); 4].map(|()| [WeightInit::FanOut.conv(channels, channels, 3, init)]);
         let mut enlarge = ConvTranspose2d::new(channels, channels, 2, init).stride(2);
-        enlarge.weight = Start::FanOut.weight([channels, channels, 2, 2], init);
+        enlarge.weight = WeightInit::FanOut.weight([channels, channels, 2, 2], init);
         let mut logits = Conv2d::new(channels, classes, 1, init);
-        logits.weight = Start::FanOut.weight([classes, channels, 1, 1], init);
+        logits.weight = WeightInit::FanOut.weight([classes, channels, 1, 1], init);
         Self { convs, enlarge, logits }
     }
 

@@ -60,7 +60,7 @@ impl MaskRcnn {
     pub fn new(options: MaskRcnnOptions, init: &mut Init) -> Self {
         let MaskRcnnOptions { backbone, channels, classes_with_background: classes, .. } = options;
         Self {
-            body: Body::new(&options, init),
+            body: Body::new(backbone, options.frozen_parts, options.checkpointed, init),
             fpn: Fpn::new(&backbone.channels(), channels, init),
             rpn: Rpn::new(channels, init),
             box_head: BoxHead::new(channels, classes, init),
@@ -110,6 +110,10 @@ impl Pyramid {
         let scales = [4.0, 8.0, 16.0, 32.0].map(f32::recip);
         roi_align(&self.0[..4], &scales, boxes, &upload(images, boxes.device()), size)
     }
+}
+
+fn box_loss_sum(deltas: Tensor, targets: Tensor) -> Tensor {
+    deltas.smooth_l1_each(targets, 1.0 / 9.0).sum_all()
 }
 
 fn upload<T: ebbtide_device::Element>(values: &[T], device: &Device) -> Tensor {

@@ -112,7 +112,7 @@ impl MaskRcnnOptions {
         Self { dry_mask_rois: Some(count), ..self }
     }
 
-    pub(super) fn most_mask_rois_per_image(&self) -> usize {
+    pub(super) fn max_mask_rois_per_image(&self) -> usize {
         self.rois_per_image / 4
     }
 

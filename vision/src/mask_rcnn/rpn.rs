@@ -8,20 +8,18 @@ use ebbtide_device::DType;
 use ebbtide_nn::{Conv2d, Epilogue, Init, Module};
 
 use super::{
-    Framing, OverflowWatch, Pyramid,
-    losses::box_loss_sum,
+    Framing, OverflowWatch, Pyramid, box_loss_sum,
     samples::{SampledAnchor, pick},
     upload,
 };
 use crate::{
-    init::Start,
+    init::WeightInit,
     ops::{
-        boxes::{self, AnchorSamples, Proposals},
+        boxes::{self, AnchorSamples, Proposals, RATIOS},
         features::anchor_patches,
     },
 };
 
-pub(super) const RATIOS: usize = 3;
 const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
 const NMS_IOU: f32 = 0.7;
 /// A logit and four deltas for each ratio, and one more, since tensor cores want a multiple of 8.
@@ -43,7 +41,7 @@ pub(super) fn anchors(pyramid: &Pyramid, framing: &Framing) -> Tensor {
 
 impl Rpn {
     pub fn new(channels: usize, init: &mut Init) -> Self {
-        let mut conv = |outputs, size| Start::Normal(0.01).conv(channels, outputs, size, init);
+        let mut conv = |outputs, size| WeightInit::Normal(0.01).conv(channels, outputs, size, init);
         Self { conv: conv(channels, 3), cls_logits: conv(RATIOS, 1), bbox_pred: conv(4 * RATIOS, 1) }
     }
 

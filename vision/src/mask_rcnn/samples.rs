@@ -4,7 +4,7 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, DeviceKind, Result};
 
 use super::{MaskRcnnOptions, upload};
-use crate::ops::boxes::{AnchorSamples, Proposals, RoiSamples};
+use crate::ops::boxes::{AnchorSamples, Proposals, RATIOS, RoiSamples};
 
 /// An anchor that reaches the loss.
 #[derive(Clone, Copy)]
@@ -45,7 +45,7 @@ impl Samples {
         let (labels, objects) = (rois.labels.to_vec::<i32>()?, rois.objects.to_vec::<i32>()?);
         let anchor = |row: usize| SampledAnchor {
             row,
-            ratio: indices[row] as usize % super::rpn::RATIOS,
+            ratio: indices[row] as usize % RATIOS,
             is_object: anchor_labels[row] > 0,
         };
         let positive = |row: usize| PositiveRoi {
@@ -63,7 +63,7 @@ impl Samples {
 
     /// Full samples, with the positive RoIs spread evenly over the images.
     fn assume(anchors: usize, [images, rois_per_image]: [usize; 2], options: &MaskRcnnOptions, share: f32) -> Self {
-        let most = images * options.most_mask_rois_per_image();
+        let most = images * options.max_mask_rois_per_image();
         let count = options.dry_mask_rois.map_or(most, |count| most.min((count as f32 * share).round() as usize));
         let in_image = |image: usize| {
             let positive = move |slot| PositiveRoi { row: image * rois_per_image + slot, image, object: 0, label: 1 };

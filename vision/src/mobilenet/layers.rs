@@ -3,7 +3,7 @@
 use ebbtide_autograd::Tensor;
 use ebbtide_nn::{BatchNorm2d, Conv2d, Epilogue, Init, Module};
 
-use crate::init::Start;
+use crate::init::WeightInit;
 
 #[derive(Clone, Copy)]
 pub(super) enum Activation {
@@ -90,8 +90,8 @@ impl Builder<'_> {
         block.push(Step::Unit(self.unit([within; 2], size, stride, within, after)));
         if gated {
             let squeezed = (within / 4).next_multiple_of(8);
-            let fc1 = Start::FanOut.conv(within, squeezed, 1, self.init);
-            block.push(Step::Gate { fc1, fc2: Start::FanOut.conv(squeezed, within, 1, self.init) });
+            let fc1 = WeightInit::FanOut.conv(within, squeezed, 1, self.init);
+            block.push(Step::Gate { fc1, fc2: WeightInit::FanOut.conv(squeezed, within, 1, self.init) });
         }
         block.push(Step::Unit(self.unit([within, outputs], 1, 1, 1, Activation::Identity)));
         Layer::Block { block, has_skip: stride == 1 && inputs == outputs }
@@ -102,9 +102,9 @@ impl Builder<'_> {
         let (shape, fan_in) = ([outputs, inputs / groups, size, size], (inputs / groups * size * size) as f32);
         // Frozen norms do not normalise, and by the fan-out a random depthwise layer would all but erase its input.
         let start = match after {
-            _ if !self.frozen_norms => Start::FanOut,
-            Activation::Identity => Start::Normal((1.0 / fan_in).sqrt()),
-            Activation::Relu | Activation::Hardswish => Start::Normal((2.0 / fan_in).sqrt()),
+            _ if !self.frozen_norms => WeightInit::FanOut,
+            Activation::Identity => WeightInit::Normal((1.0 / fan_in).sqrt()),
+            Activation::Relu | Activation::Hardswish => WeightInit::Normal((2.0 / fan_in).sqrt()),
         };
         let mut conv = Conv2d::grouped(inputs, outputs, size, groups, self.init).stride(stride).padding(size / 2);
         conv.weight = start.weight(shape, self.init);

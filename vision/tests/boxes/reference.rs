@@ -52,7 +52,7 @@ pub fn anchors(grids: &[[usize; 2]], sizes: &[f32], padded: [usize; 2]) -> Vec<Q
 }
 
 /// The decoded and clipped box, unless it is too thin.
-pub fn decode(from: Quad, deltas: &[f32], weights: Quad, [height, width]: [f32; 2], least_side: f32) -> Option<Quad> {
+pub fn decode(from: Quad, deltas: &[f32], weights: Quad, [height, width]: [f32; 2], min_side: f32) -> Option<Quad> {
     let mut corners = [0.0; 4];
     for (axis, limit) in [width, height].into_iter().enumerate() {
         let middle = centre(from, axis) + deltas[axis] / weights[axis] * side(from, axis);
@@ -60,7 +60,7 @@ pub fn decode(from: Quad, deltas: &[f32], weights: Quad, [height, width]: [f32; 
         corners[axis] = (middle - side(from, axis) * growth / 2.0).clamp(0.0, limit);
         corners[axis + 2] = (middle + side(from, axis) * growth / 2.0).clamp(0.0, limit);
     }
-    (side(corners, 0) >= least_side && side(corners, 1) >= least_side).then_some(corners)
+    (side(corners, 0) >= min_side && side(corners, 1) >= min_side).then_some(corners)
 }
 
 pub fn encode(from: Quad, to: Quad, weights: Quad) -> Quad {
@@ -70,11 +70,11 @@ pub fn encode(from: Quad, to: Quad, weights: Quad) -> Quad {
 }
 
 /// Greedy suppression within groups. Among equal scores, the earlier box wins.
-pub fn best_survivors(mut boxes: Vec<Scored>, most_iou: f32, keep: usize) -> Vec<Scored> {
+pub fn best_survivors(mut boxes: Vec<Scored>, max_iou: f32, keep: usize) -> Vec<Scored> {
     boxes.sort_by(|a, b| b.score.partial_cmp(&a.score).unwrap());
     let mut kept: Vec<Scored> = Vec::new();
     for next in boxes {
-        let covers = |better: &Scored| better.group == next.group && iou(better.corners, next.corners) > most_iou;
+        let covers = |better: &Scored| better.group == next.group && iou(better.corners, next.corners) > max_iou;
         if kept.len() < keep && !kept.iter().any(covers) {
             kept.push(next);
         }

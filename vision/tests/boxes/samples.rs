@@ -16,12 +16,12 @@ use crate::{
 const TOLERANCE: f32 = 1e-5;
 
 /// The boxes with the highest draws: positives, then background. Without a seed, the first of each.
-fn draw(matches: &[Matched], image: usize, [samples, most_positive]: [usize; 2], seed: Option<u64>) -> Vec<usize> {
+fn draw(matches: &[Matched], image: usize, [samples, max_positive]: [usize; 2], seed: Option<u64>) -> Vec<usize> {
     let mut order = Vec::from_iter(0..matches.len());
     if let Some(seed) = seed {
         order.sort_by_key(|&index| !random_bits(seed, ((image as u64) << 32) + index as u64) >> 32);
     }
-    let positives = order.iter().filter(|&&index| matches!(matches[index], Matched::Object(_))).take(most_positive);
+    let positives = order.iter().filter(|&&index| matches!(matches[index], Matched::Object(_))).take(max_positive);
     let negatives = order.iter().filter(|&&index| matches[index] == Matched::Background);
     positives.chain(negatives).take(samples).copied().collect()
 }
@@ -104,15 +104,15 @@ fn check_rois(samples: &RoiSamples, image: usize, boxes: &[Quad], objects: &[Qua
 }
 
 fn rois_are_drawn_as_the_reference_does(device: &Device) {
-    for (length, count, most_positive) in [(2000, 512, 128), (5000, 512, 128), (21, 64, 5), (0, 16, 4)] {
+    for (length, count, max_positive) in [(2000, 512, 128), (5000, 512, 128), (21, 64, 5), (0, 16, 4)] {
         let mut dice = Dice::new(4);
         let objects = [4, 0, 270, 2].map(|count| dice.boxes(count, 300.0));
         let proposals = [length, length / 2, length, 0].map(|count| dice.boxes(count, 300.0));
         let (candidates, truth) = (scene::proposals(&proposals, length, device), scene::objects(&objects, device));
-        let drawn = boxes::sample_rois(&candidates, &truth, count, most_positive, 5, false);
-        let taken = boxes::sample_rois(&candidates, &truth, count, most_positive, 5, true);
+        let drawn = boxes::sample_rois(&candidates, &truth, count, max_positive, 5, false);
+        let taken = boxes::sample_rois(&candidates, &truth, count, max_positive, 5, true);
         for (image, (proposals, objects)) in proposals.iter().zip(&objects).enumerate() {
-            check_rois(&drawn, image, &[&proposals[..], objects].concat(), objects, most_positive, Some(5));
+            check_rois(&drawn, image, &[&proposals[..], objects].concat(), objects, max_positive, Some(5));
             check_rois(&taken, image, proposals, objects, count, None);
         }
     }

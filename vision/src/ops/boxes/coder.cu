@@ -36,7 +36,7 @@ __device__ __forceinline__ bool has_sides(float4 box, float least) {
 extern "C" __global__ void decode_anchors(Array head, const float4* anchors, const float* image_sizes, const int* order,
                                           float4* boxes, float* scores, long long images, long long pixels,
                                           long long level, long long levels, long long keep, Weights weights,
-                                          float least_side) {
+                                          float min_side) {
     long long image = thread_index() / keep;
     if (image >= images) return;
     long long slot = (image * levels + level) * keep + thread_index() % keep;
@@ -46,7 +46,7 @@ extern "C" __global__ void decode_anchors(Array head, const float4* anchors, con
     if (anchor >= 0 && anchor < pixels * 3) {
         long long pixel = (image * pixels + anchor / 3) * 16;
         box = decode(anchors[anchor], head, pixel + 3 + anchor % 3 * 4, weights, image_sizes + image * 2);
-        if (has_sides(box, least_side)) score = load(head, pixel + anchor % 3);
+        if (has_sides(box, min_side)) score = load(head, pixel + anchor % 3);
     }
     boxes[slot] = box;
     scores[slot] = score;
@@ -56,7 +56,7 @@ extern "C" __global__ void decode_anchors(Array head, const float4* anchors, con
 extern "C" __global__ void decode_classes(const float4* proposals, const float* probabilities, Array deltas,
                                           const float* image_sizes, const int* order, float4* boxes, float* scores,
                                           long long images, long long length, long long classes, Weights weights,
-                                          float least_side) {
+                                          float min_side) {
     long long slot = thread_index(), group = slot / length, image = group / (classes - 1);
     if (image >= images) return;
     int proposal = order[slot];
@@ -65,7 +65,7 @@ extern "C" __global__ void decode_classes(const float4* proposals, const float* 
     if (proposal >= 0 && proposal < length) {
         long long row = image * length + proposal, prediction = row * classes + 1 + group % (classes - 1);
         box = decode(proposals[row], deltas, prediction * 4, weights, image_sizes + image * 2);
-        if (has_sides(box, least_side)) score = probabilities[prediction];
+        if (has_sides(box, min_side)) score = probabilities[prediction];
     }
     boxes[slot] = box;
     scores[slot] = score;

@@ -70,7 +70,7 @@ fn centred([x1, y1, x2, y2]: Quad) -> Quad {
 fn decode_each(
     order: &HostInput<'_>,
     outputs: &mut [HostOutput<'_>],
-    least_side: f32,
+    min_side: f32,
     decode: impl Fn(usize, usize, i32) -> Option<(Quad, f32)> + Sync,
 ) {
     let [_, groups, length] = order.dims();
@@ -78,7 +78,7 @@ fn decode_each(
     let slots = (quads_mut(boxes), scores.slice::<f32>(), order.slice::<i32>()).into_par_iter();
     slots.enumerate().for_each(|(slot, (own, score, &index))| {
         (*own, *score) = decode(slot / length / groups, slot / length % groups, index).unwrap_or(ABSENT);
-        if !(own[2] - own[0] >= least_side && own[3] - own[1] >= least_side) {
+        if !(own[2] - own[0] >= min_side && own[3] - own[1] >= min_side) {
             *score = f32::NEG_INFINITY;
         }
     });

@@ -16,6 +16,7 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::DType::{F32, I32};
 
 pub use anchors::anchors;
+pub(crate) use launch::RATIOS;
 use launch::{dense, size_of_axis};
 pub use predict::{Detections, detect, propose};
 pub use sampling::{AnchorSamples, RoiSamples, sample_anchors, sample_rois};

@@ -15,7 +15,7 @@ constexpr int NMS_CAPACITY = 4096;  // MAX_KEPT in mod.rs.
 
 // One block serves one group. It settles 32 boxes among themselves, and their survivors then strike out later boxes.
 extern "C" __global__ void __launch_bounds__(NMS_THREADS)
-suppress(const float4* __restrict__ boxes, const float* scores, float* kept_scores, long long length, float most_iou) {
+suppress(const float4* __restrict__ boxes, const float* scores, float* kept_scores, long long length, float max_iou) {
     __shared__ bool alive[NMS_CAPACITY];
     __shared__ float4 tile[32];
     __shared__ unsigned strikes[32];
@@ -39,7 +39,7 @@ suppress(const float4* __restrict__ boxes, const float* scores, float* kept_scor
 
     for (int first = 0; first < end; first += 32) {
         float4 row = boxes[min(first + warp, end - 1)], column = boxes[min(first + lane, end - 1)];
-        unsigned struck = __ballot_sync(~0u, lane > warp && iou(row, column) > most_iou);
+        unsigned struck = __ballot_sync(~0u, lane > warp && iou(row, column) > max_iou);
         if (lane == 0) strikes[warp] = struck;
         __syncthreads();
 
@@ -63,7 +63,7 @@ suppress(const float4* __restrict__ boxes, const float* scores, float* kept_scor
             if (!alive[i]) continue;
             float4 box = boxes[i];
             bool overlaps = false;
-            for (int j = 0; j < count; j++) overlaps |= iou(tile[j], box) > most_iou;
+            for (int j = 0; j < count; j++) overlaps |= iou(tile[j], box) > max_iou;
             if (overlaps) alive[i] = false;
         }
     }

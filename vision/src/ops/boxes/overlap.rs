@@ -27,9 +27,9 @@ fn iou(a: Quad, b: Quad) -> f32 {
 }
 
 /// Boxes `[N, groups, L, 4]` and scores `[N, groups, L]`, best first in each group → the scores, with -inf for each
-/// box that overlaps a better survivor of its group by more than `most_iou`. A box that scores -inf is absent.
+/// box that overlaps a better survivor of its group by more than `max_iou`. A box that scores -inf is absent.
 pub struct Suppress {
-    pub most_iou: f32,
+    pub max_iou: f32,
 }
 
 impl Kernel for Suppress {
@@ -44,7 +44,7 @@ impl Kernel for Suppress {
             let mut survivors = Vec::new();
             for ((&own, &score), kept_score) in boxes.iter().zip(scores).zip(kept_scores) {
                 *kept_score = f32::NEG_INFINITY;
-                if score > f32::NEG_INFINITY && !survivors.iter().any(|&better| iou(better, own) > self.most_iou) {
+                if score > f32::NEG_INFINITY && !survivors.iter().any(|&better| iou(better, own) > self.max_iou) {
                     survivors.push(own);
                     *kept_score = score;
                 }
@@ -61,7 +61,7 @@ impl Kernel for Suppress {
             pointer(&call.inputs[1], F32, &shape),
             pointer(&call.outputs[0], F32, &shape),
             length.into(),
-            self.most_iou.into(),
+            self.max_iou.into(),
         ];
         // SAFETY: the arguments match, and each block stays within its own group, whose flags fit in shared memory.
         unsafe { call.launch(&SOURCE, "suppress", CudaGrid::new([images * groups, 1, 1], 1024), &arguments) }

@@ -95,9 +95,9 @@ pub fn detect(
 
 /// Suppresses within each group of `scores` `[N, groups, L]`, which are best first, and keeps the best of each image.
 #[track_caller]
-fn best_survivors(boxes: &Tensor, scores: &Tensor, most_iou: f32, keep: usize) -> Detections {
+fn best_survivors(boxes: &Tensor, scores: &Tensor, max_iou: f32, keep: usize) -> Detections {
     let (device, shape @ [images, _, _]) = (boxes.device(), scores.dims());
-    let [scores] = run(device, Suppress { most_iou }, &[boxes, scores], [(F32, &shape)]);
+    let [scores] = run(device, Suppress { max_iou }, &[boxes, scores], [(F32, &shape)]);
     let [order] = run(device, TopScores, &[&scores], [(I32, &[images, keep])]);
     let outputs = [(F32, &[images, keep, 4][..]), (F32, &[images, keep]), (I32, &[images, keep]), (I32, &[images])];
     let [boxes, scores, labels, counts] = run(device, GatherBest, &[boxes, &scores, &order], outputs);

@@ -38,7 +38,7 @@ pub struct RoiSamples {
     pub counts: Tensor,
 }
 
-/// Draws `samples` of the anchors `[A, 4]` for each image: at most `most_positive` positives, and then negatives.
+/// Draws `samples` of the anchors `[A, 4]` for each image: at most `max_positive` positives, and then negatives.
 ///
 /// An anchor is positive from IoU 0.7 or if it ties an object's best IoU, and otherwise negative under 0.3. The same
 /// seed draws the same on every device. `given`, `[N, samples]`, names the anchors to use instead; one that is neither
@@ -48,7 +48,7 @@ pub fn sample_anchors(
     anchors: &Tensor,
     objects: &Objects,
     samples: usize,
-    most_positive: usize,
+    max_positive: usize,
     seed: u64,
     given: Option<&Tensor>,
 ) -> AnchorSamples {
@@ -63,23 +63,23 @@ pub fn sample_anchors(
     let [matches] = run(device, matcher, &[&objects.boxes, &objects.counts, &anchors], [(I32, &[images, length])]);
     let [indices] = match given {
         Some(given) => [dense(OP, "the given anchors", given, &[I32], &[images, samples])],
-        None => run(device, Sample { most_positive, seed: Some(seed) }, &[&matches], [(I32, &[images, samples])]),
+        None => run(device, Sample { max_positive, seed: Some(seed) }, &[&matches], [(I32, &[images, samples])]),
     };
     let RoiSamples { labels, targets, .. } = encode(Weights::ANCHORS, &[&indices, &matches, &anchors, &objects.boxes]);
     AnchorSamples { indices, labels, targets }
 }
 
-/// Draws `samples` RoIs for each image, from its proposals and its objects' own boxes: at most `most_positive`
+/// Draws `samples` RoIs for each image, from its proposals and its objects' own boxes: at most `max_positive`
 /// positives, and then negatives. A RoI is positive from IoU 0.5. The same seed draws the same on every device.
 ///
-/// With `take_all`, no box is added, nothing is drawn and `most_positive` does not apply: the positives and then the
+/// With `take_all`, no box is added, nothing is drawn and `max_positive` does not apply: the positives and then the
 /// negatives keep their order, as far as they fit. `samples` is at most [`MAX_KEPT`].
 #[track_caller]
 pub fn sample_rois(
     proposals: &Proposals,
     objects: &Objects,
     samples: usize,
-    most_positive: usize,
+    max_positive: usize,
     seed: u64,
     take_all: bool,
 ) -> RoiSamples {
@@ -92,11 +92,11 @@ pub fn sample_rois(
     check_limit(OP, "samples", samples, MAX_KEPT);
 
     let ([boxes, counts], sampler) = if take_all {
-        ([boxes, counts], Sample { most_positive: samples, seed: None })
+        ([boxes, counts], Sample { max_positive: samples, seed: None })
     } else {
         let inputs = [&boxes, &counts, &objects.boxes, &objects.counts];
         let both = run(device, AppendObjects, &inputs, [(F32, &[images, length, 4]), (I32, &[images])]);
-        (both, Sample { most_positive, seed: Some(seed) })
+        (both, Sample { max_positive, seed: Some(seed) })
     };
     let matcher = Match { positive_from: 0.5, negative_under: 0.5, rescue: false, object_slots: images * slots };
     let inputs = [&objects.boxes, &objects.counts, &boxes, &counts];

@@ -148,7 +148,7 @@ top_anchors(Array head, int* indices, long long pixels, long long level, long lo
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-sample(const int* __restrict__ matches, int* indices, long long length, long long samples, long long most_positive,
+sample(const int* __restrict__ matches, int* indices, long long length, long long samples, long long max_positive,
        int shuffle, unsigned long long seed) {
     __shared__ Selection s;
     matches += blockIdx.x * length;
@@ -160,7 +160,7 @@ sample(const int* __restrict__ matches, int* indices, long long length, long lon
             unsigned rank = shuffle ? (unsigned)(random_bits(seed, (Key)blockIdx.x << 32 | (Key)i) >> 32) : 0u;
             return (positives ? match >= 0 : match == -1) ? make_key(rank, i) : (Key)0;
         };
-        int wanted = positives ? (int)most_positive : (int)samples - count;
+        int wanted = positives ? (int)max_positive : (int)samples - count;
         count += select_largest(s, key_at, (int)length, wanted, indices + count);
     }
     for (int i = count + threadIdx.x; i < samples; i += THREADS) indices[i] = -1;

@@ -114,9 +114,9 @@ impl Kernel for TopAnchors {
     }
 }
 
-/// Matches `[N, L]` → indices `[N, samples]`: at most `most_positive` positives, then background to fill up.
+/// Matches `[N, L]` → indices `[N, samples]`: at most `max_positive` positives, then background to fill up.
 pub struct Sample {
-    pub most_positive: usize,
+    pub max_positive: usize,
     /// Without a seed, it takes the first of each kind.
     pub seed: Option<u64>,
 }
@@ -135,7 +135,7 @@ impl Kernel for Sample {
                 let matches = list(matches, image, length).iter().zip(0..);
                 matches.map(move |(&object, index)| wanted(object).then(|| draw(index) as u32))
             };
-            let count = select_largest(ranks(|object| object >= 0), &mut indices[..self.most_positive.min(samples)]);
+            let count = select_largest(ranks(|object| object >= 0), &mut indices[..self.max_positive.min(samples)]);
             select_largest(ranks(|object| object == BACKGROUND), &mut indices[count..]);
         });
         Ok(())
@@ -148,7 +148,7 @@ impl Kernel for Sample {
             pointer(&call.outputs[0], I32, &[images, samples]),
             length.into(),
             samples.into(),
-            self.most_positive.min(samples).into(),
+            self.max_positive.min(samples).into(),
             self.seed.is_some().into(),
             self.seed.unwrap_or(0).into(),
         ];

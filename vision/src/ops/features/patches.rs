@@ -5,12 +5,10 @@ use ebbtide_device::{Array, CudaCall, CudaGrid, CudaSource, DType, HostInput, Ho
 use rayon::prelude::*;
 
 use super::pyramid::{Pyramid, add_scaled, variant};
+use crate::ops::boxes::RATIOS;
 
 static SOURCE: CudaSource =
     CudaSource::new("patches.cu", concat!(include_str!("pyramid.cuh"), include_str!("patches.cu")));
-
-/// The anchors at each pixel.
-const RATIOS: usize = 3;
 
 /// The 3×3 patch around each sampled anchor, zero beyond the map's edge, as `[N * S, 9 * C]` in the order row, column,
 /// channel.

@@ -7,7 +7,7 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 struct Level {
     void* data;
     int height, width;
-    float scale, least_area;
+    float scale, min_area;
 };
 
 // `CudaPyramid` in pyramid.rs. Kernels take it as `__grid_constant__`, so that indexing it makes no local copy.

@@ -119,7 +119,7 @@ pub(super) struct CudaLevel {
     height: i32,
     width: i32,
     pub(super) scale: f32,
-    pub(super) least_area: f32,
+    pub(super) min_area: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

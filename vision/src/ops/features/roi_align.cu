@@ -3,7 +3,7 @@
 __device__ __forceinline__ int level_of(const Pyramid& pyramid, float4 box) {
     float area = (box.z - box.x) * (box.w - box.y);
     int level = 0;
-    for (int i = 1; i < pyramid.count; i++) level += area >= pyramid.levels[i].least_area;
+    for (int i = 1; i < pyramid.count; i++) level += area >= pyramid.levels[i].min_area;
     return level;
 }
 

@@ -70,19 +70,19 @@ struct RoiAlign {
     pyramid: Pyramid,
     scales: Vec<f32>,
     /// For each level, the area from which a box is too large for the level before.
-    least_areas: Vec<f32>,
+    min_areas: Vec<f32>,
     size: usize,
 }
 
 impl RoiAlign {
     fn new(pyramid: Pyramid, scales: &[f32], size: usize) -> Self {
         // floor(4 + log2(√area / 224) + 1e-6) ≥ -log2(scale), solved for the area, so that all devices agree.
-        let least_area = |&scale: &f32| (224.0 * (-4.0 - 1e-6_f64).exp2() / f64::from(scale)).powi(2) as f32;
-        Self { pyramid, scales: scales.to_vec(), least_areas: scales.iter().map(least_area).collect(), size }
+        let min_area = |&scale: &f32| (224.0 * (-4.0 - 1e-6_f64).exp2() / f64::from(scale)).powi(2) as f32;
+        Self { pyramid, scales: scales.to_vec(), min_areas: scales.iter().map(min_area).collect(), size }
     }
 
     fn level_of(&self, [x1, y1, x2, y2]: [f32; 4]) -> usize {
-        self.least_areas[1..].iter().filter(|&&least| (x2 - x1) * (y2 - y1) >= least).count()
+        self.min_areas[1..].iter().filter(|&&least| (x2 - x1) * (y2 - y1) >= least).count()
     }
 
     /// The elements of one pooled RoI.
@@ -117,8 +117,8 @@ impl RoiAlign {
         assert!(count == 0 || boxes.address.is_multiple_of(16));
         assert!(pooled.shape == [count, self.pyramid.channels, self.size, self.size] && pooled.is_channels_last());
         let (mut pyramid, access) = self.pyramid.for_cuda(levels, maps, pooled);
-        for (level, (&scale, &least_area)) in pyramid.levels.iter_mut().zip(self.scales.iter().zip(&self.least_areas)) {
-            (level.scale, level.least_area) = (scale, least_area);
+        for (level, (&scale, &min_area)) in pyramid.levels.iter_mut().zip(self.scales.iter().zip(&self.min_areas)) {
+            (level.scale, level.min_area) = (scale, min_area);
         }
         (pyramid, access)
     }
