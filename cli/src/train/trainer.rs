@@ -125,16 +125,23 @@ impl<'a> Trainer<'a> {
         self.staged = self.stage(&mut data_wait);
         let (values, mask_rois) = read(&losses, self.world)?;
         let (loss, lr) = (values.iter().map(|(_, value)| value).sum::<f32>(), self.schedule.at(self.step));
-        // The device has just finished backward, so this waits for one kernel, unless a loss scale has tested them
-        // already. All ranks have the same gradients.
-        let is_finite = loss.is_finite() && (self.loss_scale.is_some() || gradients.are_finite()?);
-        let skipped = (!is_finite).then(|| at_fault(names, &losses, self.world)).transpose()?;
-        if is_finite {
-            self.optimizer.set_lr(lr);
-            self.optimizer.step(&mut self.model, gradients)?;
-        }
+        let is_updated = loss.is_finite() && self.update(gradients, lr)?;
+        let skipped = (!is_updated).then(|| at_fault(names, &losses, self.world)).transpose()?;
         (self.step, self.generator) = (self.step + 1, generator);
         Ok(Outcome { losses: values, lr, mask_rois, data_wait, skipped })
+    }
+
+    /// False if the optimiser found a gradient that is not finite, and changed nothing. All ranks have the same gradients.
+    fn update(&mut self, gradients: Gradients, lr: f32) -> Result<bool> {
+        if self.loss_scale.is_none() {
+            // The log needs the verdict now. Backward has just ended, so the wait is for one kernel.
+            self.world.device().make_steps_wait();
+        }
+        self.optimizer.set_lr(lr);
+        match self.optimizer.step(&mut self.model, gradients) {
+            Err(Error::NotFinite(_)) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
     /// Also gives the generator's next state. It takes the step again for as long as scaled gradients overflow.

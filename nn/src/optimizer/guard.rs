@@ -19,10 +19,11 @@ pub(super) struct Verdict {
 
 impl Guard {
     /// Reports what earlier work has left unread, the last step included, and makes room for the verdicts.
-    pub fn prepare(&mut self, gradients: &[(&str, &Tensor)]) -> Result<()> {
+    pub fn prepare(&mut self, gradients: &[(String, &Tensor)]) -> Result<()> {
         self.verdicts.iter().try_for_each(|last| last.not_finite.device().verify(&last.check.unreported()))?;
         for device in devices_of(gradients) {
-            let carried = on(device, gradients).fold(Checks::default(), |all, (_, it)| all.join(it.checks()));
+            let own = gradients.iter().filter(|(_, gradient)| gradient.device() == device);
+            let carried = own.fold(Checks::default(), |all, (_, it)| all.join(it.checks()));
             device.settle(&carried)?;
             if !self.verdicts.iter().any(|verdict| verdict.not_finite.device() == device) {
                 let not_finite = Tensor::zeros([], DType::I32, device).booked_as(Category::OptimizerState);
@@ -34,13 +35,13 @@ impl Guard {
     }
 
     /// Starts a verdict for each device. Unless it waits for them, `sync` or the next step reports a failure.
-    pub fn inspect(&mut self, gradients: &[(&str, &Tensor)]) -> Result<()> {
+    pub fn inspect(&mut self, mut gradients: Vec<(String, &Tensor)>) -> Result<()> {
         // A kernel sees only its own device's verdict, so with several the host has to wait for them.
-        let waits = devices_of(gradients).len() > 1;
+        let waits = devices_of(&gradients).len() > 1;
         for Verdict { not_finite, check } in &mut self.verdicts {
             let device = not_finite.device().clone();
             let (mut names, inputs): (Vec<_>, Vec<_>) =
-                on(&device, gradients).map(|(name, it)| (name.to_owned(), it)).unzip();
+                gradients.extract_if(.., |(_, gradient)| *gradient.device() == device).unzip();
             if inputs.is_empty() {
                 continue;
             }
@@ -68,11 +69,7 @@ impl Guard {
     }
 }
 
-fn on<'a>(device: &'a Device, all: &'a [(&str, &Tensor)]) -> impl Iterator<Item = (&'a str, &'a Tensor)> {
-    all.iter().copied().filter(move |(_, gradient)| gradient.device() == device)
-}
-
-fn devices_of<'a>(gradients: &[(&str, &'a Tensor)]) -> Vec<&'a Device> {
+fn devices_of<'a>(gradients: &[(String, &'a Tensor)]) -> Vec<&'a Device> {
     let mut devices = Vec::new();
     for (_, gradient) in gradients {
         if !devices.contains(&gradient.device()) {

@@ -1,6 +1,6 @@
 //! What optimisers share: the state of each weight, and a step that changes all or nothing.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, mem};
 
 use ebbtide_autograd::{Gradients, Param, Tensor, WeakParam, off_the_tape};
 use ebbtide_device::{Category, Checks, DType, Device, Error, Kernel, Place, Result};
@@ -98,14 +98,15 @@ impl States {
 
     fn apply<K: Kernel>(&mut self, mut updates: Vec<Update<K>>) -> Result<()> {
         updates.sort_by_key(|update| update.param.id());
-        let gradients: Vec<_> = updates.iter().map(|update| (update.name.as_str(), &update.gradient)).collect();
+        let params: Vec<_> = updates.iter().map(|update| update.param.clone()).collect();
+        let gradients: Vec<_> =
+            updates.iter_mut().map(|update| (mem::take(&mut update.name), &update.gradient)).collect();
         self.guard.prepare(&gradients)?;
 
         // Until the locks go, no thread can take a weight and no eviction can hold on to one, so no more is copied.
-        let params: Vec<_> = updates.iter().map(|update| update.param.clone()).collect();
         let mut weights: Vec<_> = params.iter().map(Param::lock).collect();
         weights.iter_mut().try_for_each(|weight| weight.make_exclusive())?;
-        self.guard.inspect(&gradients)?;
+        self.guard.inspect(gradients)?;
 
         for (Update { kernel, param, gradient, steps, new_buffers, .. }, weight) in
             updates.into_iter().zip(&mut weights)
