@@ -209,8 +209,8 @@ impl<'a> TrainingLoop<'a> {
     }
 
     fn score(&mut self) -> Result<()> {
-        let Trainer { model, world, step, .. } = &mut self.trainer;
-        let Some(score) = self.validator.score(model, world.device(), *step)? else { return Ok(()) };
+        let Trainer { model, step, .. } = &mut self.trainer;
+        let Some(score) = self.validator.score(model, *step)? else { return Ok(()) };
         let [boxes, masks] = [score.box_ap, score.mask_ap].map(|ap| ap.unwrap_or(f64::NAN));
         tell!("step {step}: box AP {boxes:.3}, mask AP {masks:.3}");
         self.folder.draw_losses(self.history())?;

@@ -1,13 +1,10 @@
 //! Scores a run's model, and keeps the best one.
 
-use std::path::Path;
+use std::{ops::ControlFlow, path::Path};
 
 use ebbtide::{
-    Device, Error, Result,
-    vision::{
-        Image, MaskRcnn,
-        data::{Dataset, Scorer},
-    },
+    Error, Result,
+    vision::{MaskRcnn, data::Dataset},
 };
 
 use super::{
@@ -73,12 +70,12 @@ impl<'a> Validator<'a> {
     }
 
     /// Scores the model that was last saved, and keeps it if it is the best so far. `None` if a signal cut it short.
-    pub fn score(&mut self, model: &mut MaskRcnn, device: &Device, step: usize) -> Result<Option<Score>> {
+    pub fn score(&mut self, model: &mut MaskRcnn, step: usize) -> Result<Option<Score>> {
         model.set_most_detections(self.cap_for_scores);
         if self.best.is_none() && self.folder.best_path().exists() {
-            self.best = self.score_earlier_best(model, device)?;
+            self.best = self.score_earlier_best(model)?;
         }
-        let score = self.detect_in_all(model, device, Some(step));
+        let score = self.detect_in_all(model, Some(step));
         model.set_most_detections(self.cap_of_model);
         let Some(mut score) = score? else { return Ok(None) };
         let is_best = self.best.as_ref().is_none_or(|best| score.beats(best));
@@ -92,9 +89,9 @@ impl<'a> Validator<'a> {
 
     /// Its logged score may be lost, or be that of another cap, precision or labels, so only a new one compares.
     /// It borrows the model's memory, since a budget may have no room for a second one.
-    fn score_earlier_best(&self, model: &mut MaskRcnn, device: &Device) -> Result<Option<Score>> {
+    fn score_earlier_best(&self, model: &mut MaskRcnn) -> Result<Option<Score>> {
         let path = self.folder.best_path();
-        let scored = model.reload(&path).map(|()| self.detect_in_all(model, device, None));
+        let scored = model.reload(&path).map(|()| self.detect_in_all(model, None));
         model.reload(&self.folder.model_path())?;
         match scored {
             Err(error @ Error::File { .. }) => {
@@ -109,22 +106,20 @@ impl<'a> Validator<'a> {
     }
 
     /// For a model at a known step, it draws a few of the photos on the way.
-    fn detect_in_all(&self, model: &MaskRcnn, device: &Device, step: Option<usize>) -> Result<Option<Score>> {
-        let (valid, most) = (self.valid, self.cap_for_scores);
-        let (mut scorer, progress) = (Scorer::new(valid).most_detections(most), progress_by_photo("score"));
-        let spacing = valid.len().div_ceil(SAMPLES);
-        for index in 0..valid.len() {
-            if self.stop.is_asked() {
-                return Ok(None);
-            }
-            let photo = valid.get(index)?.photo;
-            let found = model.detect(&[Image::from_photo(&photo, device)])?.remove(0);
-            scorer.add(index, &found)?;
-            if step.is_some() && index.is_multiple_of(spacing) {
-                self.folder.draw_sample(index / spacing, photo, found, valid.classes())?;
-            }
-            progress(valid.len());
+    fn detect_in_all(&self, model: &MaskRcnn, step: Option<usize>) -> Result<Option<Score>> {
+        if self.stop.is_asked() {
+            return Ok(None);
         }
-        Ok(Some(Score::new(step.unwrap_or_default(), &scorer.finish(), most)))
+        let (count, progress) = (self.valid.len(), progress_by_photo("score"));
+        let spacing = count.div_ceil(SAMPLES);
+        let scores = model.score_with(self.valid, |index, photo, found| {
+            if step.is_some() && index.is_multiple_of(spacing) {
+                self.folder.draw_sample(index / spacing, photo, found, self.classes())?;
+            }
+            progress(count);
+            let stops = index + 1 < count && self.stop.is_asked();
+            Ok(if stops { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        Ok(scores.map(|scores| Score::new(step.unwrap_or_default(), &scores, self.cap_for_scores)))
     }
 }

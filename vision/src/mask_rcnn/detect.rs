@@ -1,8 +1,10 @@
 //! The inference pass.
 
+use std::ops::ControlFlow;
+
 use ebbtide_autograd::no_grad;
 use ebbtide_device::{DeviceKind, Result};
-use ebbtide_vision_data::{Dataset, Detection, Scorer, Scores};
+use ebbtide_vision_data::{Dataset, Detection, Photo, Scorer, Scores};
 
 use super::{
     Framing, MaskRcnn, OverflowWatch,
@@ -28,13 +30,30 @@ impl MaskRcnn {
     /// COCO's average precision on a data set. It detects in one photo at a time, so no photo's result depends on its
     /// neighbours' sizes, and calls `after_each` as it goes.
     pub fn score(&self, dataset: &dyn Dataset, mut after_each: impl FnMut()) -> Result<Scores> {
+        let scores = self.score_with(dataset, |_, _, _| {
+            after_each();
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(scores.expect("nothing stops it"))
+    }
+
+    /// Like [`score`](Self::score), but `after_each` gets each photo's index, pixels and detections. `None` if it breaks.
+    #[doc(hidden)]
+    pub fn score_with(
+        &self,
+        dataset: &dyn Dataset,
+        mut after_each: impl FnMut(usize, Photo, Vec<Detection>) -> Result<ControlFlow<()>>,
+    ) -> Result<Option<Scores>> {
         let mut scorer = Scorer::new(dataset).most_detections(self.options.most_detections);
         for index in 0..dataset.len() {
-            let image = Image::from_photo(&dataset.get(index)?.photo, &self.device);
-            scorer.add(index, &self.detect(&[image])?[0])?;
-            after_each();
+            let photo = dataset.get(index)?.photo;
+            let found = self.detect(&[Image::from_photo(&photo, &self.device)])?.remove(0);
+            scorer.add(index, &found)?;
+            if after_each(index, photo, found)?.is_break() {
+                return Ok(None);
+            }
         }
-        Ok(scorer.finish())
+        Ok(Some(scorer.finish()))
     }
 
     fn detect_some(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
