@@ -58,7 +58,7 @@ impl Plan {
         self.workload.check()?;
         let (workload, usable) = (self.workload, plan::usable(self.card));
         let training = |checkpointed: bool| {
-            move |device: &Device, batch: usize| workload.with_batch(batch).rehearse(checkpointed, batch, device)
+            move |device: &Device, batch: usize| workload.with_batch(batch).dry_run(checkpointed, batch, device)
         };
         let forward = |device: &Device, batch: usize| workload.with_batch(batch).trainer(false, device).forward_only();
         let mode = |mode, recompute, step: &dyn Fn(&Device, usize) -> Result<()>| {
@@ -74,8 +74,8 @@ impl Plan {
             mode("least_budget", Recompute::AsNeeded, &training(false))?,
         ];
         let micro_batch =
-            plan::micro_batch(usable, workload.batch, |device, part| workload.rehearse(false, part, device))?;
-        let fits = plan::fits(usable, Recompute::AsNeeded, |device| workload.rehearse(false, micro_batch, device))?;
+            plan::micro_batch(usable, workload.batch, |device, part| workload.dry_run(false, part, device))?;
+        let fits = plan::fits(usable, Recompute::AsNeeded, |device| workload.dry_run(false, micro_batch, device))?;
         let report = Report { config: self, usable_gib: gib(usable), modes, micro_batch: fits.then_some(micro_batch) };
         if self.json {
             print_json(&report);

@@ -1,6 +1,7 @@
 //! `ebbtide train`.
 
 mod flags;
+mod micro_batcher;
 mod ranks;
 mod recipe;
 mod report;
@@ -9,7 +10,6 @@ mod sets;
 mod settings;
 mod signals;
 mod soundness;
-mod splitter;
 mod trainer;
 mod training_loop;
 mod validator;
@@ -19,11 +19,11 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use ebbtide::{Error, Result, parallel::World, vision::data::Dataset};
 use flags::RecipeFlags;
+use micro_batcher::MicroBatcher;
 use ranks::RankArgs;
 use sets::{Sets, Sources, Split, Validation};
 pub use settings::Settings;
 use signals::StopRequest;
-use splitter::Splitter;
 use trainer::Trainer;
 use training_loop::TrainingLoop;
 use validator::Validator;
@@ -164,8 +164,8 @@ impl Train {
         let ranks = if world.size() > 1 { format!(", as {} ranks", world.size()) } else { String::new() };
         note!("training on {}{ranks}: {train_photos} photos, {} classes", world.device().name(), classes.len());
 
-        let splitter = Splitter::new(settings.memory, recipe, world)?;
-        let mut trainer = ranks::rank_0_first(world, || Trainer::new(recipe, sets, folder, splitter, world))?;
+        let micro_batcher = MicroBatcher::new(settings.memory, recipe, world)?;
+        let mut trainer = ranks::rank_0_first(world, || Trainer::new(recipe, sets, folder, micro_batcher, world))?;
         let stop = StopRequest::listen()?;
         ranks::align(world, &trainer, recipe, &sets.train)?;
         if world.rank() > 0 {
@@ -198,4 +198,8 @@ impl Train {
             _ => Ok(RunFolder::to_read(&self.out)),
         }
     }
+}
+
+fn cannot_resume(cause: String) -> Error {
+    Error::invalid(format!("cannot resume: {cause}. To go on from its model in a new run, use --weights"))
 }

@@ -23,7 +23,7 @@ struct Member {
 
 /// What a resume knows a photo by.
 #[derive(Serialize, Deserialize)]
-pub struct Listed {
+pub struct PhotoRecord {
     pub name: String,
     /// A checksum of its objects.
     pub labels: u32,
@@ -52,8 +52,9 @@ impl Set {
         self.select(&Vec::from_iter((0..count).map(|nth| all[nth * all.len() / count])))
     }
 
-    pub fn list(&self) -> Vec<Listed> {
-        let listed = |member: &Member| Listed { name: self.dataset.name(member.index).into(), labels: member.labels };
+    pub fn list(&self) -> Vec<PhotoRecord> {
+        let listed =
+            |member: &Member| PhotoRecord { name: self.dataset.name(member.index).into(), labels: member.labels };
         self.members.iter().map(listed).collect()
     }
 

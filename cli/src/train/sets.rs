@@ -9,8 +9,8 @@ use ebbtide::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    set::{Listed, Set},
-    settings::refusal,
+    cannot_resume,
+    set::{PhotoRecord, Set},
 };
 use crate::{
     data::{CheckedSets, DataArgs, accept, has_objects, hold_out},
@@ -46,8 +46,8 @@ pub enum Validation {
 pub struct Split {
     pub validation: Validation,
     photos: usize,
-    train: Vec<Listed>,
-    valid: Vec<Listed>,
+    train: Vec<PhotoRecord>,
+    valid: Vec<PhotoRecord>,
 }
 
 impl Sources {
@@ -95,7 +95,7 @@ impl Sources {
         let counts = [(photos, given), (self.train.len(), self.valid.as_ref().map_or(0, Dataset::len))];
         let [then, now] = counts.map(|(train, valid)| format!("{train} training and {valid} validation"));
         if now != then {
-            return Err(refusal(format!("the run has {then} photos, and the data {now}")));
+            return Err(cannot_resume(format!("the run has {then} photos, and the data {now}")));
         }
         let (mut pool, mut edited) = (Pool::new(self.train)?, Vec::new());
         let train = pool.take(&split.train, &mut edited)?;
@@ -137,17 +137,18 @@ struct Pool {
 impl Pool {
     fn new(dataset: CocoDataset) -> Result<Self> {
         let all = Set::new(dataset)?;
-        let left = all.list().into_iter().zip(0..).map(|(Listed { name, labels }, place)| (name, labels, place));
+        let left = all.list().into_iter().zip(0..).map(|(PhotoRecord { name, labels }, place)| (name, labels, place));
         Ok(Self { left: left.collect(), all })
     }
 
     /// Adds the names of those whose labels differ to `edited`.
-    fn take(&mut self, wanted: &[Listed], edited: &mut Vec<String>) -> Result<Set> {
+    fn take(&mut self, wanted: &[PhotoRecord], edited: &mut Vec<String>) -> Result<Set> {
         let mut places = Vec::new();
-        for Listed { name, labels } in wanted {
+        for PhotoRecord { name, labels } in wanted {
             let within = |low, high| self.left.range((name.clone(), low, 0)..(name.clone(), high, usize::MAX)).next();
             let found = within(*labels, *labels).or_else(|| within(0, u32::MAX)).cloned();
-            let found = found.ok_or_else(|| refusal(format!("the run has the photo {name}, and the data has not")))?;
+            let found =
+                found.ok_or_else(|| cannot_resume(format!("the run has the photo {name}, and the data has not")))?;
             self.left.remove(&found);
             edited.extend((found.1 != *labels).then_some(found.0));
             places.push(found.2);

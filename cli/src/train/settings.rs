@@ -12,7 +12,7 @@ use ebbtide::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{recipe::Recipe, sets::Sets};
+use super::{cannot_resume, recipe::Recipe, sets::Sets};
 use crate::{data::DataArgs, memory::MemoryArgs, output::note};
 
 /// The others decide what the saved weights, state and position in the data mean. What the data flags change is held
@@ -105,7 +105,7 @@ impl Settings {
 
     pub fn check_classes(&self, classes: &[String]) -> Result<()> {
         if self.classes != classes {
-            return Err(refusal(format!("the run has the classes {:?}, and the data {classes:?}", self.classes)));
+            return Err(cannot_resume(format!("the run has the classes {:?}, and the data {classes:?}", self.classes)));
         }
         Ok(())
     }
@@ -114,14 +114,14 @@ impl Settings {
     pub fn check_continues(&self, earlier: &Self) -> Result<()> {
         let [now, then] = [self, earlier].map(|run| run.train_photos);
         if now != then {
-            return Err(refusal(format!("the run has {then} training photos, and the data {now}")));
+            return Err(cannot_resume(format!("the run has {then} training photos, and the data {now}")));
         }
         // Only a run without a list of its photos gets here with another number. It may have validated on copies of
         // training photos, which are left out now.
         let [now, then] = [self, earlier].map(|run| run.valid_photos);
         let counts = format!("the run has {then} validation photos, and the data {now}");
         match now.cmp(&then) {
-            Ordering::Greater => return Err(refusal(counts)),
+            Ordering::Greater => return Err(cannot_resume(counts)),
             Ordering::Less => note!("warning: {counts}"),
             Ordering::Equal => {}
         }
@@ -130,17 +130,13 @@ impl Settings {
     }
 }
 
-pub fn refusal(cause: String) -> Error {
-    Error::invalid(format!("cannot resume: {cause}. To go on from its model in a new run, use --weights"))
-}
-
 /// Of two structs whose fields have their flags' names.
 fn compare<T: Serialize>(now: &T, then: &T) -> Result<()> {
     let [now, then] = [now, then].map(|flags| json!(flags));
     for (key, new) in now.as_object().into_iter().flatten().filter(|&(key, new)| *new != then[key]) {
         let (flag, old, new) = (key.replace('_', "-"), shown(&then[key]), shown(new));
         if !CHANGEABLE.split(' ').any(|changeable| changeable == key) {
-            return Err(refusal(format!("the run's --{flag} is {old}, not {new}")));
+            return Err(cannot_resume(format!("the run's --{flag} is {old}, not {new}")));
         }
         note!("--{flag} changes from {old} to {new}");
     }

@@ -19,22 +19,22 @@ use crate::run_folder::RunFolder;
 const MAX_SOUND_LOSS: f32 = 10.0;
 const MAX_GROWTH: f32 = 3.0;
 /// So that one hard or mislabelled photo is outvoted.
-const TRIAL_PHOTOS: usize = 3;
+const CHECKED_PHOTOS: usize = 3;
 /// The values in a disk's sector.
 const SECTOR: usize = 128;
 const CHECKSUMS_KEY: &str = "ebbtide_checksums";
 
 /// A step's loss tells of the weights before its update. Those after it are tried on a few training photos.
-pub struct Trial {
+pub struct DivergenceCheck {
     /// All have objects: weights that call everything background have no loss on the others.
     photos: Arc<Set>,
     options: LoaderOptions,
 }
 
-impl Trial {
+impl DivergenceCheck {
     pub fn new(train: &Set, size: usize) -> Self {
         let options = LoaderOptions::new(1).flip(false).threads(1).shrink_to(Resize::new(size));
-        Self { photos: Arc::new(train.some_with_objects(TRIAL_PHOTOS)), options }
+        Self { photos: Arc::new(train.some_with_objects(CHECKED_PHOTOS)), options }
     }
 
     /// The loss that shows the model to have diverged, if it has. It takes the losses of the run's first and last step.

@@ -21,10 +21,10 @@ use ebbtide::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    micro_batcher::{AutoMicroBatch, MicroBatcher},
     recipe::Recipe,
     sets::Sets,
-    soundness::{self, Trial},
-    splitter::{Parts, Splitter},
+    soundness::{self, DivergenceCheck},
 };
 use crate::{choices::Precision, run_folder::RunFolder};
 
@@ -36,7 +36,7 @@ pub struct Trainer<'a> {
     /// The batches that have been used, with an update or without.
     pub step: usize,
     pub photos: usize,
-    pub splitter: Splitter<'a>,
+    pub micro_batcher: MicroBatcher<'a>,
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
     generator: Generator,
@@ -44,7 +44,7 @@ pub struct Trainer<'a> {
     loss_scale: Option<LossScale>,
     loader: Take<Loader>,
     staged: Option<Result<Batch>>,
-    trial: Trial,
+    divergence: DivergenceCheck,
 }
 
 /// The schedule and the loader are functions of the step.
@@ -54,10 +54,10 @@ struct Position {
     generator: [u64; 2],
     /// The factor and the clean steps.
     loss_scale: Option<(f32, u64)>,
-    parts: Option<Parts>,
+    parts: Option<AutoMicroBatch>,
 }
 
-pub struct Outcome {
+pub struct StepOutcome {
     pub losses: Vec<(&'static str, f32)>,
     pub lr: f32,
     pub mask_rois: usize,
@@ -72,7 +72,7 @@ impl<'a> Trainer<'a> {
         recipe: &Recipe,
         sets: &Sets,
         folder: &RunFolder,
-        mut splitter: Splitter<'a>,
+        mut micro_batcher: MicroBatcher<'a>,
         world: &'a World,
     ) -> Result<Self> {
         let (path, photos) = (folder.state_path(), Arc::new(sets.train.clone()));
@@ -94,7 +94,7 @@ impl<'a> Trainer<'a> {
         } else {
             recipe.first_model(sets, &mut init)?
         };
-        splitter.resume(position.as_ref().and_then(|position| position.parts));
+        micro_batcher.resume(position.as_ref().and_then(|position| position.parts));
         let saved_scale = position.as_ref().and_then(|position| position.loss_scale);
         let loss_scale = saved_scale.map_or_else(LossScale::new, |(factor, steps)| LossScale::resume(factor, steps));
         Ok(Self {
@@ -103,18 +103,18 @@ impl<'a> Trainer<'a> {
             world,
             step,
             photos: photos.len(),
-            splitter,
+            micro_batcher,
             optimizer,
             schedule: recipe.schedule(),
             generator: position.map_or(init.generator().clone(), |position| Generator::from_state(position.generator)),
             loader: loader.take(steps_left),
             staged: None,
-            trial: Trial::new(&sets.train, recipe.size),
+            divergence: DivergenceCheck::new(&sets.train, recipe.size),
         })
     }
 
     /// Trains on the next batch. After an error of data or memory, the state is still that of the step before.
-    pub fn advance(&mut self) -> Result<Outcome> {
+    pub fn advance(&mut self) -> Result<StepOutcome> {
         let mut data_wait = Duration::ZERO;
         let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch");
         let batch = self.world.agree(batch)?;
@@ -128,7 +128,7 @@ impl<'a> Trainer<'a> {
         let is_updated = loss.is_finite() && self.update(gradients, lr)?;
         let skipped = (!is_updated).then(|| at_fault(names, &losses, self.world)).transpose()?;
         (self.step, self.generator) = (self.step + 1, generator);
-        Ok(Outcome { losses: values, lr, mask_rois, data_wait, skipped })
+        Ok(StepOutcome { losses: values, lr, mask_rois, data_wait, skipped })
     }
 
     /// False if the optimiser found a gradient that is not finite, and changed nothing. All ranks have the same gradients.
@@ -152,7 +152,7 @@ impl<'a> Trainer<'a> {
             let mut own = (world.size() > 1).then(|| Generator::new(generator.next_u64() ^ world.rank() as u64));
             let factor = self.loss_scale.as_ref().map_or(1.0, LossScale::factor);
             let (losses, gradients) =
-                self.splitter.gradients(&self.model, batch, factor, own.as_mut().unwrap_or(&mut generator))?;
+                self.micro_batcher.gradients(&self.model, batch, factor, own.as_mut().unwrap_or(&mut generator))?;
             let gradients = match &mut self.loss_scale {
                 // A loss that is not finite is no fault of the scale, and its step is skipped.
                 Some(scale) if world.all_reduce(losses.total())?.item::<f32>()?.is_finite() => {
@@ -168,12 +168,12 @@ impl<'a> Trainer<'a> {
 
     /// It makes no call that the other ranks must join, and draws none of the run's random numbers.
     pub fn diverged_loss(&self, first_and_last: [f32; 2]) -> Result<Option<f32>> {
-        self.trial.diverged_loss(&self.model, self.world.device(), first_and_last)
+        self.divergence.diverged_loss(&self.model, self.world.device(), first_and_last)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
         let loss_scale = self.loss_scale.as_ref().map(|scale| (scale.factor(), scale.clean_steps()));
-        let (generator, parts) = (self.generator.state(), self.splitter.parts());
+        let (generator, parts) = (self.generator.state(), self.micro_batcher.parts());
         let position = serde_json::json!(Position { step: self.step, generator, loss_scale, parts });
         self.optimizer.save(&self.model, path, &[(POSITION_KEY, &position.to_string())])
     }

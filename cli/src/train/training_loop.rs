@@ -12,7 +12,7 @@ use super::{
     recipe::Recipe,
     report::Report,
     signals::StopRequest,
-    trainer::{Outcome, Trainer},
+    trainer::{StepOutcome, Trainer},
     validator::Validator,
 };
 use crate::{
@@ -57,8 +57,14 @@ impl<'a> TrainingLoop<'a> {
     }
 
     pub fn report(&self) -> Report {
-        let Trainer { step, splitter, world, .. } = &self.trainer;
-        Report::new(self.history(), self.validator.best(), [*step, self.recipe.steps], splitter.micro_batch(), world)
+        let Trainer { step, micro_batcher, world, .. } = &self.trainer;
+        Report::new(
+            self.history(),
+            self.validator.best(),
+            [*step, self.recipe.steps],
+            micro_batcher.micro_batch(),
+            world,
+        )
     }
 
     /// Trains to the end, to `stop_at` or to a signal, and leaves everything saved.
@@ -110,7 +116,7 @@ impl<'a> TrainingLoop<'a> {
         }
     }
 
-    fn log_step(&mut self, outcome: &Outcome, step_s: f64, progress: &Progress) -> Result<()> {
+    fn log_step(&mut self, outcome: &StepOutcome, step_s: f64, progress: &Progress) -> Result<()> {
         let (batch, peak) = (self.recipe.batch, self.trainer.world.device().memory_stats().peak_reserved);
         let (loss, speed) = (outcome.losses.iter().map(|(_, value)| value).sum::<f32>(), batch as f64 / step_s);
         let parts: Vec<_> = outcome.losses.iter().map(|(name, value)| format!("{name} {value:.3}")).collect();

@@ -19,7 +19,8 @@ use ebbtide::{
 use ebbtide_device::AtomicFile;
 use serde_json::{Value, json};
 
-use crate::{folder_lock, output::tell, predict_photos::Listed};
+use super::InputPhoto;
+use crate::{folder_lock, output::tell};
 
 const OVERLAYS: &str = "overlays";
 const MASKS: &str = "masks";
@@ -88,7 +89,7 @@ impl PredictionFolder {
     }
 
     /// Whether predictions of these photos can go there, and lose nothing that was not given up.
-    pub fn check(path: &Path, overwrites: bool, photos: &[Listed]) -> Result<()> {
+    pub fn check(path: &Path, overwrites: bool, photos: &[InputPhoto]) -> Result<()> {
         let first_of = |names: &[&str]| names.iter().map(|name| path.join(name)).find(|path| path.exists());
         let refusal = match read_version(&path.join(INDEX)) {
             None => first_of(&[OVERLAYS, MASKS, RESULTS, INDEX])
@@ -112,7 +113,7 @@ impl PredictionFolder {
     pub fn create(
         path: &Path,
         overwrites: bool,
-        photos: &[Listed],
+        photos: &[InputPhoto],
         classes: Vec<String>,
         drawings: Drawings,
     ) -> Result<Self> {

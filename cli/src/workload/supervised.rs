@@ -8,7 +8,7 @@ use ebbtide::{
     vision::{Depth, ResNet},
 };
 
-use crate::workload::{Step, Trainer, Workload};
+use super::{Step, Trainer, Workload};
 
 const IMAGENET_CLASSES: usize = 1000;
 

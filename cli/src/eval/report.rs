@@ -3,7 +3,8 @@
 use ebbtide::vision::data::Scores;
 use serde::Serialize;
 
-use crate::{data_table::table, eval_photos::Scored};
+use super::photos::Scored;
+use crate::data_table::table;
 
 /// What pycocotools gives for a figure that has no objects to go by.
 const UNDEFINED: f64 = -1.0;

@@ -1,5 +1,7 @@
 //! The steps that `bench` measures and `plan` predicts.
 
+mod supervised;
+
 use clap::{Args, ValueEnum};
 use ebbtide::{
     Error, Result, plan,
@@ -9,10 +11,7 @@ use ebbtide::{
 };
 use serde::Serialize;
 
-use crate::{
-    choices::{OptimizerChoice, Precision, batch_size, image_size, within},
-    supervised,
-};
+use crate::choices::{OptimizerChoice, Precision, batch_size, image_size, within};
 
 /// COCO's, without the background.
 pub const CLASSES: usize = 90;
@@ -148,7 +147,7 @@ impl Workload {
     }
 
     /// What the functions of [`plan`] take.
-    pub fn rehearse(&self, checkpointed: bool, micro_batch: usize, device: &Device) -> Result<()> {
+    pub fn dry_run(&self, checkpointed: bool, micro_batch: usize, device: &Device) -> Result<()> {
         let mut trainer = self.trainer(checkpointed, device);
         (0..2).try_for_each(|_| trainer.step(micro_batch).map(drop))
     }
@@ -159,7 +158,7 @@ impl Workload {
         let likely = self.batch * (self.objects() * 5 / 4).min(MAX_MASK_ROIS_AN_IMAGE);
         let mask_rois = if device.kind() == DeviceKind::Dry { self.assumed_mask_rois() } else { likely };
         let assumed = Self { mask_rois: Some(mask_rois), ..*self };
-        plan::micro_batch(budget, self.batch, |device, micro_batch| assumed.rehearse(checkpointed, micro_batch, device))
+        plan::micro_batch(budget, self.batch, |device, micro_batch| assumed.dry_run(checkpointed, micro_batch, device))
     }
 }
 

@@ -8,20 +8,15 @@ use std::{
 
 use ebbtide::{Error, Result};
 
-use crate::{predict_folder::PredictionFolder, run_folder::RunFolder};
+use super::{InputPhoto, folder::PredictionFolder};
+use crate::run_folder::RunFolder;
 
 const EXTENSIONS: [&str; 8] = ["jpg", "jpeg", "jfif", "png", "tif", "tiff", "bmp", "webp"];
 
-pub struct Listed {
-    pub path: PathBuf,
-    /// Its path from the folder that was given, as an annotation file would name it.
-    pub name: String,
-}
-
 /// Files are taken as they are. Folders are searched in the order of their names, less what is hidden and the
 /// pictures that `predict` or `train` has drawn.
-pub fn list(arguments: &[PathBuf]) -> Result<Vec<Listed>> {
-    let mut photos = Vec::<Listed>::new();
+pub fn list(arguments: &[PathBuf]) -> Result<Vec<InputPhoto>> {
+    let mut photos = Vec::<InputPhoto>::new();
     for argument in arguments {
         let (mut paths, mut base) = (Vec::new(), argument.as_path());
         if argument.is_dir() {
@@ -31,7 +26,7 @@ pub fn list(arguments: &[PathBuf]) -> Result<Vec<Listed>> {
             paths.push(argument.clone());
         }
         let name = |path: &Path| path.strip_prefix(base).unwrap_or(path).to_string_lossy().into_owned();
-        photos.extend(paths.into_iter().map(|path| Listed { name: name(&path), path }));
+        photos.extend(paths.into_iter().map(|path| InputPhoto { name: name(&path), path }));
     }
     // Results are matched to photos by name, so photos that would share one go by their whole paths.
     let mut counts = HashMap::<_, usize>::new();

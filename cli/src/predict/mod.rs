@@ -1,3 +1,6 @@
+mod folder;
+mod photos;
+
 use std::{
     path::{Path, PathBuf},
     time::Instant,
@@ -12,6 +15,7 @@ use ebbtide::{
         data::{Detection, MAX_DETECTIONS, Photo},
     },
 };
+use folder::{Drawings, PredictionFolder};
 use serde::Serialize;
 
 use crate::{
@@ -19,13 +23,17 @@ use crate::{
     figures::{print_json, rounded},
     memory,
     output::{say, tell},
-    predict_folder::{self, Drawings, PredictionFolder},
-    predict_photos::{self, Listed},
     progress::Progress,
 };
 
 /// A photo that fills the cap with scores above this has more objects than the cap.
 const CONFIDENT: f32 = 0.5;
+
+struct InputPhoto {
+    path: PathBuf,
+    /// Its path from the folder that was given, as an annotation file would name it.
+    name: String,
+}
 
 /// Finds the objects in photos, and writes overlays, masks and COCO results
 ///
@@ -48,7 +56,7 @@ pub struct Predict {
     #[arg(long)]
     overwrite: bool,
     /// Keep the objects that score above this. A low one suits scoring the results
-    #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = predict_folder::score)]
+    #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = folder::score)]
     min_score: f32,
     /// The most objects in a photo [default: what suits the model's training data, and more where a photo has more]
     #[arg(long, value_name = "N", value_parser = detection_count())]
@@ -96,7 +104,7 @@ impl Predict {
         if self.device == DeviceChoice::Dry {
             return Err(Error::invalid("the dry device computes nothing, so it cannot predict"));
         }
-        let photos = predict_photos::list(&self.photos)?;
+        let photos = photos::list(&self.photos)?;
         PredictionFolder::check(&self.out, self.overwrite, &photos)?;
         let device = self.device.open()?;
         let dtype = self.dtype.unwrap_or(Precision::usual_on(&device));
@@ -110,7 +118,7 @@ impl Predict {
 
         let (mut report, started) = (Report { device: device.name(), ..Report::default() }, Instant::now());
         let progress = Progress::new("photo", photos.len());
-        for (listed, Listed { path, .. }) in photos.iter().enumerate() {
+        for (listed, InputPhoto { path, .. }) in photos.iter().enumerate() {
             match self.detect(&mut opened, &device, path) {
                 Ok((photo, detections)) => {
                     report.drawn += folder.add(listed, photo, &detections)?;

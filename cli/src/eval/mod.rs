@@ -1,3 +1,6 @@
+mod photos;
+mod report;
+
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
@@ -8,12 +11,12 @@ use ebbtide::{
         data::{Dataset, Layout, detections_for, score_results},
     },
 };
+use photos::{PhotoChoice, Scored};
+use report::Report;
 
 use crate::{
     choices::{DeviceChoice, Precision, detection_count, image_size},
     data::{DataArgs, progress_by_photo},
-    eval_photos::{PhotoChoice, Scored},
-    eval_report::Report,
     figures::print_json,
     memory,
     output::{show, tell},

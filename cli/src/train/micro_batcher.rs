@@ -17,7 +17,7 @@ use crate::{
     output::tell,
 };
 
-pub struct Splitter<'a> {
+pub struct MicroBatcher<'a> {
     images: usize,
     /// This rank's part of a batch.
     share: usize,
@@ -28,13 +28,13 @@ pub struct Splitter<'a> {
 
 /// What `auto` has settled on. The parts decide the sampling, so a resume with the same room must not choose anew.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Parts {
+pub struct AutoMicroBatch {
     images: NonZero<usize>,
     /// The device's, in bytes.
     memory_limit: usize,
 }
 
-impl Parts {
+impl AutoMicroBatch {
     /// Without a budget, a card's limit moves with the kernels that are loaded, and with what else runs on it.
     fn were_chosen_for(&self, limit: Bytes, budget: Option<Bytes>) -> bool {
         const DRIFT: usize = 512 << 20;
@@ -42,7 +42,7 @@ impl Parts {
     }
 }
 
-impl<'a> Splitter<'a> {
+impl<'a> MicroBatcher<'a> {
     /// Sets the budget. With `auto`, batches run whole until one does not fit.
     pub fn new(memory: MemoryArgs, recipe: &Recipe, world: &'a World) -> Result<Self> {
         let share = (recipe.batch - world.rank()).div_ceil(world.size());
@@ -52,12 +52,12 @@ impl<'a> Splitter<'a> {
     }
 
     /// `None` on several ranks, where each has its own.
-    pub fn parts(&self) -> Option<Parts> {
+    pub fn parts(&self) -> Option<AutoMicroBatch> {
         let images = self.micro_batch().filter(|_| self.is_automatic && self.world.size() == 1)?;
-        Some(Parts { images: NonZero::new(images)?, memory_limit: self.world.device().memory_limit().0 })
+        Some(AutoMicroBatch { images: NonZero::new(images)?, memory_limit: self.world.device().memory_limit().0 })
     }
 
-    pub fn resume(&mut self, saved: Option<Parts>) {
+    pub fn resume(&mut self, saved: Option<AutoMicroBatch>) {
         let (limit, budget) = (self.world.device().memory_limit(), self.world.device().memory_stats().budget);
         if let Some(parts) = saved.filter(|parts| self.is_automatic && parts.were_chosen_for(limit, budget)) {
             self.images = parts.images.get().min(self.share);
@@ -100,7 +100,7 @@ impl<'a> Splitter<'a> {
         Ok(())
     }
 
-    /// Rehearses this batch on a dry device, with the most mask RoIs that it can have.
+    /// Runs this batch on a dry device, with the most mask RoIs that it can have.
     fn plan(&self, model: &MaskRcnn, batch: &Batch) -> Result<usize> {
         plan::micro_batch(self.world.device().memory_limit(), batch.images.len(), |device, images| {
             let blank = |image: &Image| Image::new("", Tensor::zeros(image.pixels().shape(), DType::U8, device));
@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn parts_outlast_a_cards_drift_and_not_another_card_or_budget() {
         let (parts, mib) =
-            (Parts { images: NonZero::<usize>::MIN, memory_limit: 3712 << 20 }, |mib: usize| Bytes(mib << 20));
+            (AutoMicroBatch { images: NonZero::<usize>::MIN, memory_limit: 3712 << 20 }, |mib: usize| Bytes(mib << 20));
         assert!(parts.were_chosen_for(mib(3776), None) && parts.were_chosen_for(mib(3712), Some(mib(3712))));
         assert!(!parts.were_chosen_for(mib(7800), None) && !parts.were_chosen_for(mib(3776), Some(mib(3776))));
     }
