@@ -1,4 +1,4 @@
-//! Loading batches ahead of time, and fetching published weights. Everything here runs on the host and holds no tensors.
+//! Loading batches ahead of time, and fetching published weights. It runs on the host and holds no tensors.
 
 mod endless;
 mod epoch;

@@ -33,28 +33,28 @@ struct Reduction<'a> {
 pub(crate) fn backward(peers: &Peers, device: &Device, model: &dyn Module, pass: Result<Pass>) -> Result<Gradients> {
     let weights = weights(model);
     let numbers: HashMap<_, _> = weights.iter().enumerate().map(|(number, it)| (it.param.id(), number)).collect();
-    let mut lateness = vec![0; weights.len()];
+    let mut ready_order = vec![0; weights.len()];
     let order = pass.iter().flat_map(Pass::order).filter_map(|id| numbers.get(&id));
-    order.zip(1..).for_each(|(&weight, turn)| lateness[weight] = turn);
-    let is_awaited = lateness.iter().map(|&turn| turn > 0).collect();
+    order.zip(1..).for_each(|(&weight, position)| ready_order[weight] = position);
+    let is_awaited = ready_order.iter().map(|&position| position > 0).collect();
 
-    // A rank that runs out of memory sends this in place of the buckets that it still owes.
+    // A rank that runs out of memory sends this in place of the buckets that it has not sent.
     let elements: usize = weights.iter().map(|weight| weight.layout.shape.count().next_multiple_of(4)).sum();
-    let decoy = Tensor::zeros([elements.min(peers.capacity)], DType::F32, device);
+    let spare_buffer = Tensor::zeros([elements.min(peers.capacity)], DType::F32, device);
     let fits = if weights.len() <= MAX_NUMBERS { Ok(()) } else { Err(Error::invalid("too many weights to average")) };
-    let ready = pass.as_ref().map_err(Clone::clone).and(decoy.check()).and(fits);
+    let ready = pass.as_ref().map_err(Clone::clone).and(spare_buffer.check()).and(fits);
     let layouts = fingerprint(Vec::from_iter(weights.iter().map(|it| (&it.layout.shape[..], &it.layout.strides[..]))));
     let call = format!("backward on {} weights of {elements} values, with shapes {layouts:x}", weights.len());
-    let lateness = peers.control.vote(&call, ready.map(|()| lateness))?;
+    let ready_order = peers.control.vote(&call, ready.map(|()| ready_order))?;
 
-    let mut used: Vec<_> = (0..weights.len()).zip(lateness).filter(|&(_, turn)| turn > 0).collect();
-    used.sort_by_key(|&(_, turn)| turn);
+    let mut used: Vec<_> = (0..weights.len()).zip(ready_order).filter(|&(_, position)| position > 0).collect();
+    used.sort_by_key(|&(_, position)| position);
     let buckets = Bucket::fill(used.into_iter().map(|(weight, _)| (weight, weights[weight].layout)), peers.capacity);
     let (unsent, had_gradient) = (vec![None; weights.len()], vec![0; weights.len()]);
     let mut reduction = Reduction { peers, device, buckets, sent: Vec::new(), is_awaited, unsent, had_gradient };
     let local = pass?.run(|id, gradient| numbers.get(&id).map_or(Ok(()), |&weight| reduction.take(weight, gradient)));
-    let local = local.and_then(|local| reduction.send_the_complete().map(|()| local));
-    reduction.finish(local, decoy, &weights)
+    let local = local.and_then(|local| reduction.send_full_buckets().map(|()| local));
+    reduction.finish(local, spare_buffer, &weights)
 }
 
 fn weights(model: &dyn Module) -> Vec<Weight> {
@@ -71,10 +71,10 @@ impl Reduction<'_> {
     fn take(&mut self, weight: usize, gradient: &mut Option<Tensor>) -> Result<()> {
         self.had_gradient[weight] = gradient.is_some().into();
         (self.is_awaited[weight], self.unsent[weight]) = (false, gradient.take());
-        self.send_the_complete()
+        self.send_full_buckets()
     }
 
-    fn send_the_complete(&mut self) -> Result<()> {
+    fn send_full_buckets(&mut self) -> Result<()> {
         while let Some(bucket) = self.buckets.get(self.sent.len())
             && !bucket.members.iter().rev().any(|&(weight, _)| self.is_awaited[weight])
         {
@@ -89,12 +89,12 @@ impl Reduction<'_> {
     }
 
     /// `local` has the gradients that are no weight's, or the error that ended the pass.
-    fn finish(self, local: Result<Gradients>, decoy: Tensor, weights: &[Weight]) -> Result<Gradients> {
+    fn finish(self, local: Result<Gradients>, spare_buffer: Tensor, weights: &[Weight]) -> Result<Gradients> {
         let Self { peers, buckets, mut sent, had_gradient, .. } = self;
-        let owed = buckets[sent.len()..].iter().flat_map(|bucket| peers.pieces(bucket.len));
-        let owed: Vec<_> = owed.map(|piece| 0..piece.len()).collect();
-        if !owed.is_empty() {
-            sent.push(peers.exchange.start(decoy, owed, true));
+        let remaining = buckets[sent.len()..].iter().flat_map(|bucket| peers.pieces(bucket.len));
+        let remaining: Vec<_> = remaining.map(|piece| 0..piece.len()).collect();
+        if !remaining.is_empty() {
+            sent.push(peers.exchange.start(spare_buffer, remaining, true));
         }
         // Each is waited for, so that after an error too all the memory is free.
         let flats: Vec<_> = sent.into_iter().map(InFlight::wait).collect();

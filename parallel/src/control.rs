@@ -1,6 +1,6 @@
 //! Keeping the ranks in step, and noticing a lost one. Rank 0 hears from all the others, and they from it alone.
 //!
-//! Threads of its own send heartbeats and read every line. So a rank that is busy is not silent, and one that is
+//! Threads of its own send heartbeats and read every connection. So a rank that is busy is not silent, and one that is
 //! waiting, even for the card, learns that the job has ended.
 
 use std::{
@@ -15,8 +15,8 @@ use ebbtide_device::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 
 use crate::{
-    meeting::{Lines, prepare},
     message::{Kind, MAX_NUMBERS, MAX_TEXT_BYTES, Message},
+    rendezvous::{Connections, prepare},
 };
 
 /// How long news of a lost rank may lag behind a failure that it caused, and how long last words get to arrive.
@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Control {
     pub rank: usize,
-    lines: Lines,
+    connections: Connections,
     timeout: Duration,
     /// Held while writing to all, so that no rank hears of the end before an answer that another has acted on.
     writing: Mutex<()>,
@@ -33,27 +33,29 @@ pub(crate) struct Control {
 }
 
 struct State {
-    /// By line.
+    /// By connection.
     votes: Vec<Option<Message>>,
-    open_lines: usize,
+    open_connections: usize,
     ended: Option<String>,
 }
 
 impl Control {
-    pub fn start(rank: usize, lines: Lines, timeout: Duration) -> io::Result<Arc<Self>> {
-        lines.control.iter().try_for_each(|line| prepare(line, timeout))?;
+    pub fn start(rank: usize, connections: Connections, timeout: Duration) -> io::Result<Arc<Self>> {
+        connections.control.iter().try_for_each(|connection| prepare(connection, timeout))?;
         // `end` shuts these down, which ends any wait on them.
-        lines.data.iter().try_for_each(|line| prepare(line, None))?;
-        let open_lines = lines.control.len();
-        let state = Mutex::new(State { votes: (0..open_lines).map(|_| None).collect(), open_lines, ended: None });
+        connections.data.iter().try_for_each(|connection| prepare(connection, None))?;
+        let open_connections = connections.control.len();
+        let state =
+            Mutex::new(State { votes: (0..open_connections).map(|_| None).collect(), open_connections, ended: None });
         let control =
-            Arc::new(Self { rank, lines, timeout, writing: Mutex::default(), state, changed: Condvar::new() });
-        let spawn = |line: Option<usize>| {
+            Arc::new(Self { rank, connections, timeout, writing: Mutex::default(), state, changed: Condvar::new() });
+        let spawn = |connection: Option<usize>| {
             let control = control.clone();
-            let work = move || line.map_or_else(|| control.beat(), |line| control.listen(line));
+            let work =
+                move || connection.map_or_else(|| control.send_heartbeats(), |connection| control.listen(connection));
             thread::Builder::new().name("ebbtide-ranks".into()).spawn(work).map(drop)
         };
-        let started = (0..open_lines).map(Some).chain([None]).try_for_each(spawn);
+        let started = (0..open_connections).map(Some).chain([None]).try_for_each(spawn);
         started.inspect_err(|cause| drop(control.end(format!("rank {rank} cannot start a thread: {cause}"))))?;
         Ok(control)
     }
@@ -61,17 +63,19 @@ impl Control {
     /// Waits for every rank, and gives the greatest of each of their numbers. If any brings an error, all get one,
     /// whatever call they are in. Otherwise they must be in the same `call`.
     pub fn vote(&self, call: &str, own: Result<Vec<u32>>) -> Result<Vec<u32>> {
-        let ballot = match &own {
+        let own_vote = match &own {
             Ok(numbers) => Message::new(Kind::Vote, call).with(numbers.clone()),
             Err(error) => Message::new(Kind::Failed, &error.to_string()).with(vec![self.rank as u32]),
         };
-        let verdict = if self.rank == 0 {
-            self.collect().and_then(|others| self.judge(ballot, others)).inspect(|verdict| self.tell_all(verdict))
+        let merged = if self.rank == 0 {
+            self.collect()
+                .and_then(|others| self.merge_votes(own_vote, others))
+                .inspect(|merged| self.send_to_all(merged))
         } else {
-            self.tell_all(&ballot);
-            self.collect().map(|mut verdict| verdict.remove(0))
+            self.send_to_all(&own_vote);
+            self.collect().map(|mut merged| merged.remove(0))
         };
-        match own.and(verdict)? {
+        match own.and(merged)? {
             Message { kind: Kind::Vote, numbers, .. } => Ok(numbers),
             Message { numbers, text, .. } => {
                 Err(Error::rank_failed(numbers.first().map_or(0, |&at| at as usize), text))
@@ -92,9 +96,9 @@ impl Control {
         state.ended = Some(cause.clone());
         drop(state);
         self.changed.notify_all();
-        self.tell_all(&Message::new(Kind::Ended, &cause));
-        self.lines.control.iter().for_each(|line| drop(line.shutdown(Shutdown::Write)));
-        self.lines.data.iter().for_each(|line| drop(line.shutdown(Shutdown::Both)));
+        self.send_to_all(&Message::new(Kind::Ended, &cause));
+        self.connections.control.iter().for_each(|connection| drop(connection.shutdown(Shutdown::Write)));
+        self.connections.data.iter().for_each(|connection| drop(connection.shutdown(Shutdown::Both)));
         Error::JobEnded(cause)
     }
 
@@ -109,12 +113,12 @@ impl Control {
     }
 
     /// After `end`. Closing a socket with unread heartbeats in it could throw away what was last sent.
-    pub fn hang_up(&self) {
-        self.changed.wait_while_for(&mut self.state.lock(), |state| state.open_lines > 0, GRACE);
-        self.lines.control.iter().for_each(|line| drop(line.shutdown(Shutdown::Both)));
+    pub fn close(&self) {
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.open_connections > 0, GRACE);
+        self.connections.control.iter().for_each(|connection| drop(connection.shutdown(Shutdown::Both)));
     }
 
-    /// A message from each line. An answer that came before the end still counts.
+    /// A message from each connection. An answer that came before the end still counts.
     fn collect(&self) -> Result<Vec<Message>> {
         let mut state = self.state.lock();
         let is_complete = |state: &State| state.votes.iter().all(Option::is_some);
@@ -125,47 +129,47 @@ impl Control {
         }
     }
 
-    fn judge(&self, mut verdict: Message, mut others: Vec<Message>) -> Result<Message> {
-        if verdict.kind == Kind::Failed {
-            return Ok(verdict);
+    fn merge_votes(&self, mut merged: Message, mut others: Vec<Message>) -> Result<Message> {
+        if merged.kind == Kind::Failed {
+            return Ok(merged);
         }
         if let Some(failed) = others.iter().position(|other| other.kind == Kind::Failed) {
             return Ok(others.swap_remove(failed));
         }
         for (rank, other) in (1..).zip(others) {
-            if other.text != verdict.text || other.numbers.len() != verdict.numbers.len() {
-                let (own, theirs) = (&verdict.text, &other.text);
+            if other.text != merged.text || other.numbers.len() != merged.numbers.len() {
+                let (own, theirs) = (&merged.text, &other.text);
                 return Err(
                     self.end(format!("the ranks are out of step: rank 0 is at {own}, and rank {rank} at {theirs}"))
                 );
             }
-            verdict.numbers.iter_mut().zip(other.numbers).for_each(|(most, number)| *most = number.max(*most));
+            merged.numbers.iter_mut().zip(other.numbers).for_each(|(most, number)| *most = number.max(*most));
         }
-        Ok(verdict)
+        Ok(merged)
     }
 
-    /// A line that cannot be written to cannot be read either, and its reader says why.
-    fn tell_all(&self, message: &Message) {
+    /// A connection that cannot be written to cannot be read either, and its reader says why.
+    fn send_to_all(&self, message: &Message) {
         let _writing = self.writing.lock();
-        for line in self.lines.control.iter().filter(|line| message.send(line).is_err()) {
-            line.shutdown(Shutdown::Write).ok();
+        for connection in self.connections.control.iter().filter(|connection| message.send(connection).is_err()) {
+            connection.shutdown(Shutdown::Write).ok();
         }
     }
 
-    fn beat(&self) {
+    fn send_heartbeats(&self) {
         let pause = (self.timeout / 8).min(Duration::from_secs(1));
         while self.changed.wait_while_for(&mut self.state.lock(), |state| state.ended.is_none(), pause).timed_out() {
-            self.tell_all(&Message::new(Kind::Heartbeat, ""));
+            self.send_to_all(&Message::new(Kind::Heartbeat, ""));
         }
     }
 
-    fn listen(&self, line: usize) {
-        let peer = if self.rank == 0 { line + 1 } else { 0 };
+    fn listen(&self, connection: usize) {
+        let peer = if self.rank == 0 { connection + 1 } else { 0 };
         let cause = loop {
-            match Message::receive(&self.lines.control[line], MAX_NUMBERS, MAX_TEXT_BYTES) {
+            match Message::receive(&self.connections.control[connection], MAX_NUMBERS, MAX_TEXT_BYTES) {
                 Ok(Message { kind: Kind::Heartbeat, .. }) => {}
                 Ok(vote @ Message { kind: Kind::Vote | Kind::Failed, .. }) => {
-                    self.state.lock().votes[line] = Some(vote);
+                    self.state.lock().votes[connection] = Some(vote);
                     self.changed.notify_all();
                 }
                 Ok(Message { kind: Kind::Ended, text, .. }) => break text,
@@ -174,7 +178,7 @@ impl Control {
             }
         };
         self.end(cause);
-        self.state.lock().open_lines -= 1;
+        self.state.lock().open_connections -= 1;
         self.changed.notify_all();
     }
 
@@ -187,7 +191,7 @@ impl Control {
     }
 
     /// For the CPU's collectives.
-    pub fn data_lines(&self) -> &[TcpStream] {
-        &self.lines.data
+    pub fn data_connections(&self) -> &[TcpStream] {
+        &self.connections.data
     }
 }

@@ -17,7 +17,7 @@ use ebbtide_autograd::{Call, Tensor};
 use ebbtide_cuda::nccl::{Collective, Communicator, Written};
 use ebbtide_device::{DeviceKind, Error, Place, Result};
 
-use crate::{control::Control, star::Star};
+use crate::{control::Control, tcp_collective::TcpCollective};
 
 pub(crate) struct Exchange {
     control: Arc<Control>,
@@ -100,7 +100,7 @@ impl Job {
                 Some(communicator) => {
                     Call::new(tensor.device(), Collective { communicator, written: written.clone(), elements, sums })
                 }
-                None => Call::new(tensor.device(), Star { control: control.clone(), elements, sums }),
+                None => Call::new(tensor.device(), TcpCollective { control: control.clone(), elements, sums }),
             };
             let tensor = call.update(tensor).run();
             tensor.check().map(|()| tensor)

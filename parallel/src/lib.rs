@@ -6,11 +6,11 @@ mod control;
 mod exchange;
 mod fingerprint;
 mod launcher;
-mod meeting;
 mod message;
 mod options;
 mod peers;
-mod star;
+mod rendezvous;
+mod tcp_collective;
 mod world;
 
 pub use options::WorldOptions;

@@ -43,17 +43,17 @@ impl Message {
         Self { numbers, ..self }
     }
 
-    pub fn send(&self, mut line: &TcpStream) -> io::Result<()> {
+    pub fn send(&self, mut connection: &TcpStream) -> io::Result<()> {
         let header = [MAGIC + self.kind as u32, self.numbers.len() as u32, self.text.len() as u32];
         let numbers = header.iter().chain(&self.numbers).flat_map(|number| number.to_le_bytes());
-        line.write_all(&Vec::from_iter(numbers.chain(self.text.bytes())))
+        connection.write_all(&Vec::from_iter(numbers.chain(self.text.bytes())))
     }
 
     /// Refuses more numbers or text than these before it allocates for them.
-    pub fn receive(mut line: impl Read, most_numbers: usize, most_text_bytes: usize) -> io::Result<Self> {
+    pub fn receive(mut connection: impl Read, most_numbers: usize, most_text_bytes: usize) -> io::Result<Self> {
         let mut read = |count: usize| {
             let mut bytes = vec![0; count];
-            line.read_exact(&mut bytes).map(|()| bytes)
+            connection.read_exact(&mut bytes).map(|()| bytes)
         };
         let words = |bytes: Vec<u8>| Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes));
         let header = words(read(12)?);

@@ -11,7 +11,7 @@ use ebbtide_device::{DType, Device, DeviceKind, Error, Result};
 use ebbtide_open::OpenDevice;
 use parking_lot::Mutex;
 
-use crate::{control::Control, exchange::Exchange, launcher::Launch, meeting::meet, options::WorldOptions};
+use crate::{control::Control, exchange::Exchange, launcher::Launch, options::WorldOptions, rendezvous::rendezvous};
 
 pub(crate) struct Peers {
     pub size: usize,
@@ -36,14 +36,14 @@ impl std::ops::Deref for Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         self.leave();
-        self.hang_up();
+        self.close();
     }
 }
 
 impl Peers {
     /// The ranks meet first, so that one without a device can tell the others.
     pub fn join(launch: &Launch, options: &WorldOptions) -> Result<(Self, Device)> {
-        let control = Control::start(launch.rank, meet(launch, options.timeout)?, options.timeout);
+        let control = Control::start(launch.rank, rendezvous(launch, options.timeout)?, options.timeout);
         let control = Membership(control.map_err(|cause| Error::JobEnded(format!("rank {}: {cause}", launch.rank)))?);
         let opened = open_device(launch, options.device);
         let place = if matches!(opened, Ok((_, Some(_)))) { "a GPU" } else { "the CPU" };
@@ -55,14 +55,15 @@ impl Peers {
         let capacity = (options.bucket.0 / size_of::<f32>()).max(1);
         let peers = Self { size: launch.size, capacity, exchange, control, turn: Mutex::default() };
         // NCCL takes its memory at the first collective, which should come before the model fills the card.
-        peers
-            .in_turn(|| peers.collective("its first sum", Tensor::zeros([1], DType::F32, &device), true, |_| Ok(())))?;
+        peers.exclusively(|| {
+            peers.collective("its first sum", Tensor::zeros([1], DType::F32, &device), true, |_| Ok(()))
+        })?;
         Ok((peers, device))
     }
 
     /// Runs one of the world's calls.
     #[track_caller]
-    pub fn in_turn<R>(&self, call: impl FnOnce() -> R) -> R {
+    pub fn exclusively<R>(&self, call: impl FnOnce() -> R) -> R {
         struct LeaveOnPanic<'a>(&'a Control);
         impl Drop for LeaveOnPanic<'_> {
             fn drop(&mut self) {

@@ -68,7 +68,7 @@ impl World {
         let (mut params, mut seen) = (model.parameters(), HashSet::new());
         params.retain(|(_, param)| seen.insert(param.id()));
         self.expect_own("broadcast", params.iter().map(|(_, param)| param.tensor()));
-        peers.in_turn(|| {
+        peers.exclusively(|| {
             peers.agree(&format!("broadcast of {} parameters", params.len()), Ok(()))?;
             params.iter().try_for_each(|(name, param)| {
                 peers.collective(&format!("broadcast of `{name}`"), param.tensor(), false, |value| param.set(value))
@@ -94,7 +94,7 @@ impl World {
         self.expect_own("backward", model.parameters().iter().map(|(_, param)| param.tensor()));
         keep_seeds_by_rank(model);
         let pass = Pass::new(loss, earlier);
-        peers.in_turn(|| backward(peers, &self.device, model, pass))
+        peers.exclusively(|| backward(peers, &self.device, model, pass))
     }
 
     /// The sum over the ranks of a float or `i32` tensor, off the tape. Floats are added in `f32`.
@@ -104,14 +104,14 @@ impl World {
         assert!(is_number, "all_reduce needs floats or i32, got {tensor:?}");
         let Some(peers) = &self.peers else { return tensor.check().map(|()| tensor.detach()) };
         self.expect_own("all_reduce", [tensor.clone()]);
-        peers.in_turn(|| peers.collective("all_reduce", tensor.detach(), true, Ok))
+        peers.exclusively(|| peers.collective("all_reduce", tensor.detach(), true, Ok))
     }
 
     /// Whether `flag` is true on any rank, such as a wish to stop. It does not involve the device.
     #[track_caller]
     pub fn any(&self, flag: bool) -> Result<bool> {
         let Some(peers) = &self.peers else { return Ok(flag) };
-        peers.in_turn(|| peers.control.vote("any", Ok(vec![flag.into()]))).map(|most| most.contains(&1))
+        peers.exclusively(|| peers.control.vote("any", Ok(vec![flag.into()]))).map(|most| most.contains(&1))
     }
 
     /// Gives `outcome` back if it is `Ok` on every rank, and otherwise an error on every rank. Put it around what may
@@ -121,7 +121,7 @@ impl World {
     #[track_caller]
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         let Some(peers) = &self.peers else { return outcome };
-        peers.in_turn(|| peers.agree("agree or barrier", outcome))
+        peers.exclusively(|| peers.agree("agree or barrier", outcome))
     }
 
     /// Waits until every rank is here, for however long they are busy. It does not wait for their devices.

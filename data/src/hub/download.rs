@@ -19,25 +19,25 @@ const PAUSES: [u64; 5] = [1, 2, 4, 8, 16];
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 /// What has come of a file.
-pub(super) struct Draft {
+pub(super) struct Download {
     pub file: AtomicFile,
     pub commit: String,
     length: u64,
 }
 
 /// Fills a new file in the cache with all of the file called `name`.
-pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Settings) -> Result<Draft, String> {
+pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Settings) -> Result<Download, String> {
     let mut request = Request { url, token: settings.token.clone().or_else(|| settings.saved_token()), settings };
-    let (mut draft, mut furthest, mut pauses) = (None, 0, PAUSES.iter());
+    let (mut partial, mut furthest, mut pauses) = (None, 0, PAUSES.iter());
     loop {
-        let Failure { cause, kind } = match try_once(&request, name, cache, &mut draft) {
-            Ok(()) => return Ok(draft.expect("an answer has begun a draft")),
+        let Failure { cause, kind } = match try_once(&request, name, cache, &mut partial) {
+            Ok(()) => return Ok(partial.expect("an answer has begun a download")),
             Err(failure) => failure,
         };
         let asked = match kind {
-            Kind::Passing(asked) => asked.unwrap_or_default(),
+            Kind::Transient(asked) => asked.unwrap_or_default(),
             // The network has worked, so it may come back.
-            Kind::Unreachable if draft.is_some() => Duration::ZERO,
+            Kind::Unreachable if partial.is_some() => Duration::ZERO,
             // A saved token may have expired, and a public model needs none.
             Kind::Unauthorized if settings.token.is_none() && request.token.take().is_some() => continue,
             _ => return Err(cause),
@@ -45,44 +45,49 @@ pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Set
         if asked > LONGEST_PAUSE {
             return Err(format!("{cause}, and asks to try again in {} s", asked.as_secs()));
         }
-        if let Some(draft) = draft.as_ref().filter(|draft| draft.length > furthest) {
-            (furthest, pauses) = (draft.length, PAUSES.iter());
+        if let Some(partial) = partial.as_ref().filter(|partial| partial.length > furthest) {
+            (furthest, pauses) = (partial.length, PAUSES.iter());
         }
         let Some(&seconds) = pauses.next() else { return Err(format!("{cause}, {} times in a row", PAUSES.len() + 1)) };
         (settings.pause)(&format!("{name}: {cause}"), asked.max(Duration::from_secs(seconds)));
     }
 }
 
-fn try_once(request: &Request<'_>, name: &str, cache: &ModelCache, draft: &mut Option<Draft>) -> Result<(), Failure> {
-    let (commit, response) = request.get(draft.as_ref().map_or(0, |draft| draft.length))?;
-    let follows = |draft: &Draft| {
-        let start = format!("bytes {}-", draft.length);
-        draft.commit == commit && header(&response, "content-range").is_some_and(|range| range.starts_with(&start))
+fn try_once(
+    request: &Request<'_>,
+    name: &str,
+    cache: &ModelCache,
+    partial: &mut Option<Download>,
+) -> Result<(), Failure> {
+    let (commit, response) = request.get(partial.as_ref().map_or(0, |partial| partial.length))?;
+    let follows = |partial: &Download| {
+        let start = format!("bytes {}-", partial.length);
+        partial.commit == commit && header(&response, "content-range").is_some_and(|range| range.starts_with(&start))
     };
-    let draft = match draft {
+    let partial = match partial {
         // A server may ignore the range, and send it all.
         _ if response.status() == 200 => {
             let file = cache.create(&commit, name).map_err(|cause| cannot_write(&cache.folder, cause))?;
-            draft.insert(Draft { file, commit, length: 0 })
+            partial.insert(Download { file, commit, length: 0 })
         }
-        Some(draft) if follows(draft) => draft,
+        Some(partial) if follows(partial) => partial,
         _ => {
-            *draft = None;
-            return Err(Kind::Passing(None).because("the rest of the file does not match its start"));
+            *partial = None;
+            return Err(Kind::Transient(None).because("the rest of the file does not match its start"));
         }
     };
     let total = header(&response, "content-range").and_then(|range| range.rsplit_once('/')?.1.parse::<u64>().ok());
-    draft.append(response.into_body(), &cache.folder)?;
+    partial.append(response.into_body(), &cache.folder)?;
     // A server may answer with only a part of the rest.
-    if let Some(total) = total.filter(|&total| total != draft.length) {
-        return Err(Kind::Passing(None).because(format!("{} of {total} bytes came", draft.length)));
+    if let Some(total) = total.filter(|&total| total != partial.length) {
+        return Err(Kind::Transient(None).because(format!("{} of {total} bytes came", partial.length)));
     }
-    verify(draft.file.as_file(), name, draft.length)
+    verify(partial.file.as_file(), name, partial.length)
 }
 
-impl Draft {
+impl Download {
     fn append(&mut self, body: Body, folder: &Path) -> Result<(), Failure> {
-        let too_long = || Kind::Lasting.because(format!("the file is past the limit of {} GiB", MAX_BYTES >> 30));
+        let too_long = || Kind::Permanent.because(format!("the file is past the limit of {} GiB", MAX_BYTES >> 30));
         if body.content_length().is_some_and(|length| length > MAX_BYTES - self.length) {
             return Err(too_long());
         }
@@ -94,7 +99,7 @@ impl Draft {
                 Ok(0) => return Ok(()),
                 Ok(count) => count,
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
-                Err(cause) => return Err(Kind::Passing(None).because(format!("the download broke off ({cause})"))),
+                Err(cause) => return Err(Kind::Transient(None).because(format!("the download broke off ({cause})"))),
             };
             self.file.write_all(&buffer[..count]).map_err(|cause| cannot_write(folder, cause))?;
             self.length += count as u64;
@@ -104,5 +109,5 @@ impl Draft {
 }
 
 fn cannot_write(folder: &Path, cause: io::Error) -> Failure {
-    Kind::Lasting.because(format!("cannot write to {} ({cause})", folder.display()))
+    Kind::Permanent.because(format!("cannot write to {} ({cause})", folder.display()))
 }

@@ -21,9 +21,9 @@ pub(super) struct Failure {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     /// Another try would fail alike.
-    Lasting,
+    Permanent,
     /// The server is busy, or the connection broke. The server may have said how long to wait.
-    Passing(Option<Duration>),
+    Transient(Option<Duration>),
     /// There is no way to the server.
     Unreachable,
     Unauthorized,
@@ -50,7 +50,7 @@ impl Request<'_> {
             commit = self.follow(Agent::head, 0)?.0;
         }
         let no_hub = || format!("{} answered without a commit: is it a Hugging Face Hub?", origin(self.url));
-        Ok((commit.ok_or_else(|| Kind::Lasting.because(no_hub()))?, response))
+        Ok((commit.ok_or_else(|| Kind::Permanent.because(no_hub()))?, response))
     }
 
     /// Redirects are followed here because the commit may be on a redirect alone.
@@ -87,13 +87,15 @@ impl Request<'_> {
                     return Err(Kind::Unauthorized.because(format!("{answer}: {advice}")));
                 }
                 (404, _) => {
-                    return Err(Kind::Lasting.because(format!("{answer}: there is no such model, or it has no {file}")));
+                    return Err(
+                        Kind::Permanent.because(format!("{answer}: there is no such model, or it has no {file}"))
+                    );
                 }
-                (408 | 429 | 500 | 502..=504, _) => return Err(Kind::Passing(asked_wait(&response)).because(answer)),
-                _ => return Err(Kind::Lasting.because(answer)),
+                (408 | 429 | 500 | 502..=504, _) => return Err(Kind::Transient(asked_wait(&response)).because(answer)),
+                _ => return Err(Kind::Permanent.because(answer)),
             };
         }
-        Err(Kind::Lasting.because(format!("{} redirected more than {MAX_REDIRECTS} times", origin(url))))
+        Err(Kind::Permanent.because(format!("{} redirected more than {MAX_REDIRECTS} times", origin(url))))
     }
 }
 
@@ -105,13 +107,13 @@ fn kind_of(error: &ureq::Error) -> Kind {
     use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
     match error {
         ureq::Error::Timeout(Timeout::Resolve | Timeout::Connect) => Kind::Unreachable,
-        ureq::Error::Timeout(_) => Kind::Passing(None),
+        ureq::Error::Timeout(_) => Kind::Transient(None),
         ureq::Error::Io(cause) => match cause.kind() {
-            BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof => Kind::Passing(None),
+            BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof => Kind::Transient(None),
             _ => Kind::Unreachable,
         },
         ureq::Error::HostNotFound | ureq::Error::ConnectionFailed => Kind::Unreachable,
-        _ => Kind::Lasting,
+        _ => Kind::Permanent,
     }
 }
 
@@ -132,8 +134,8 @@ fn agent(settings: &Settings) -> Agent {
         .user_agent(concat!("ebbtide/", env!("CARGO_PKG_VERSION")))
         .http_status_as_error(false)
         .max_redirects(0)
-        .timeout_connect(Some(settings.patience))
-        .timeout_per_read(Some(settings.patience))
+        .timeout_connect(Some(settings.timeout))
+        .timeout_per_read(Some(settings.timeout))
         .build()
         .new_agent()
 }

@@ -15,7 +15,7 @@ pub(super) struct Settings {
     pub token_file: Option<PathBuf>,
     pub offline: bool,
     /// How long the server may stay silent.
-    pub patience: Duration,
+    pub timeout: Duration,
     pub proxy: Option<ureq::Proxy>,
     /// Waits between tries, for this cause.
     pub pause: fn(&str, Duration),
@@ -39,7 +39,7 @@ impl Settings {
             token: text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")),
             token_file: token_file.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
             offline: is_on("HF_HUB_OFFLINE"),
-            patience: Duration::from_secs(seconds.unwrap_or(60).into()),
+            timeout: Duration::from_secs(seconds.unwrap_or(60).into()),
             proxy: None,
             pause,
         }

@@ -25,7 +25,7 @@ pub(super) fn verify(file: &File, name: &str, length: u64) -> Result<(), Failure
     } else {
         return Ok(());
     };
-    let kind = if is_cut { Kind::Passing(None) } else { Kind::Lasting };
+    let kind = if is_cut { Kind::Transient(None) } else { Kind::Permanent };
     Err(kind.because(format!("the {length} bytes that came are not a whole {format} file")))
 }
 

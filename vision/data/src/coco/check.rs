@@ -4,79 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use rayon::prelude::*;
-use serde::Serialize;
 
 use super::classes::{CROWD_ADVICE, label};
 use super::entry::Entry;
 use super::layout::Format;
 use super::listing::Listing;
 use super::locate::Locator;
-use super::{CocoDataset, Problem, Source, contrast, repeats};
-use crate::{Contrast, Error, Result};
-
-/// How [`Source::check`] reads.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct CheckOptions {
-    pub(super) classes: Option<Vec<String>>,
-    decode_up_to: usize,
-    crowds_as_objects: bool,
-    pub(super) masks_as_classes: bool,
-    pub(super) literal_labels: bool,
-    contrast: Option<Contrast>,
-}
-
-impl CheckOptions {
-    /// Matches categories by name to these classes, and leaves out the objects of any other. By default the classes
-    /// are the categories that have objects, in the order of their ids.
-    pub fn classes(self, classes: &[String]) -> Self {
-        Self { classes: Some(classes.to_vec()), ..self }
-    }
-
-    /// Decodes every photo if there are no more than this. Otherwise, and by default, only a file's header and its
-    /// end are read, which misses damage in the middle.
-    pub fn decode_up_to(self, photos: usize) -> Self {
-        Self { decode_up_to: photos, ..self }
-    }
-
-    /// Takes crowd regions for single objects. CVAT marks every painted mask as a crowd.
-    pub fn crowds_as_objects(self, crowds_as_objects: bool) -> Self {
-        Self { crowds_as_objects, ..self }
-    }
-
-    /// Takes each value or colour of a mask file for a class, and each connected piece of it for an object.
-    pub fn masks_as_classes(self, masks_as_classes: bool) -> Self {
-        Self { masks_as_classes, ..self }
-    }
-
-    /// Takes the labels as the first release did, so that a run that it began can go on: each value of a mask file is
-    /// one object, even in Pascal VOC's layout, a repeated object counts twice, and a class of crowds is left out.
-    pub fn literal_labels(self, literal_labels: bool) -> Self {
-        Self { literal_labels, ..self }
-    }
-
-    /// Imposes a contrast, such as a model's or a training set's. By default a window is chosen around the values of
-    /// up to 64 of the set's deep photos.
-    pub fn contrast(self, contrast: Contrast) -> Self {
-        Self { contrast: Some(contrast), ..self }
-    }
-}
-
-/// How much of one class a data set holds.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct ClassCount {
-    /// The class.
-    pub name: String,
-    /// Its objects, without crowds.
-    pub objects: usize,
-    /// The photos that hold any of them.
-    pub images: usize,
-    /// The sum of their masks' areas.
-    pub mask_pixels: u64,
-    /// Its crowd regions.
-    pub crowds: usize,
-}
+use super::{CheckOptions, CocoDataset, Problem, Source, contrast, repeats};
+use crate::{Error, Result};
 
 /// What a check found.
 #[derive(Debug)]

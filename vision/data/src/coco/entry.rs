@@ -7,7 +7,7 @@ use image::metadata::Orientation;
 
 use super::Problem;
 use super::json::Image;
-use super::listing::{Listed, Placed};
+use super::listing::{ListedAnnotation, ListedPhoto};
 use super::locate::Locator;
 use super::object::Object;
 use crate::photo::{Header, Pages, PhotoFile, check_size};
@@ -30,7 +30,7 @@ pub(super) struct Entry {
 impl Entry {
     /// Checks the photo and draws each mask once. The objects of a refused photo are checked against its stated size.
     pub(super) fn read(
-        Listed { image, annotations }: Listed,
+        ListedPhoto { image, annotations }: ListedPhoto,
         locator: &Locator,
         decode: bool,
         contrast: Option<Contrast>,
@@ -50,7 +50,7 @@ impl Entry {
         (entry, problems)
     }
 
-    fn read_objects(&mut self, annotations: Vec<Placed>, problems: &mut Vec<Problem>) -> Result<(), String> {
+    fn read_objects(&mut self, annotations: Vec<ListedAnnotation>, problems: &mut Vec<Problem>) -> Result<(), String> {
         let mut budget = MaskBudget::new(annotations.len())?;
         self.objects.reserve_exact(annotations.len());
         for mut placed in annotations {

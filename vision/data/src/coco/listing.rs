@@ -12,18 +12,18 @@ use crate::Result;
 pub(super) const ONLY_CLASS: &str = "object";
 
 pub(super) struct Listing {
-    pub(super) photos: Vec<Listed>,
+    pub(super) photos: Vec<ListedPhoto>,
     /// In the order of their ids.
     pub(super) categories: Vec<(Id, String)>,
     pub(super) problems: Vec<Problem>,
 }
 
-pub(super) struct Listed {
+pub(super) struct ListedPhoto {
     pub(super) image: Image,
-    pub(super) annotations: Vec<Placed>,
+    pub(super) annotations: Vec<ListedAnnotation>,
 }
 
-pub(super) struct Placed {
+pub(super) struct ListedAnnotation {
     /// In the file, counted from 1.
     pub(super) place: usize,
     /// The index of its category.
@@ -31,7 +31,7 @@ pub(super) struct Placed {
     pub(super) annotation: Annotation,
 }
 
-impl Placed {
+impl ListedAnnotation {
     /// How messages name it.
     pub(super) fn title(&self) -> String {
         self.annotation.id.as_ref().map_or_else(|| format!("number {}", self.place), Id::to_string)
@@ -57,7 +57,8 @@ impl Listing {
                 problems.push(Problem::refusal(&file, cause));
             }
         }
-        let mut photos: Vec<_> = images.into_iter().map(|image| Listed { image, annotations: Vec::new() }).collect();
+        let mut photos: Vec<_> =
+            images.into_iter().map(|image| ListedPhoto { image, annotations: Vec::new() }).collect();
         for (place, annotation) in (1..).zip(annotations) {
             let photo = match &annotation.fault {
                 Some(fault) => Err(fault.to_string()),
@@ -67,7 +68,7 @@ impl Listing {
                 true => Ok(0),
                 false => look_up(&annotation.category_id, "category_id", "categories", |id| find(&categories, id)),
             };
-            let placed = Placed { place, category: *category.as_ref().unwrap_or(&0) as u32, annotation };
+            let placed = ListedAnnotation { place, category: *category.as_ref().unwrap_or(&0) as u32, annotation };
             match (photo, category) {
                 (Ok(photo), Ok(_)) => photos[photo].annotations.push(placed),
                 (Ok(photo), Err(cause)) => {

@@ -1,7 +1,7 @@
 //! One annotation, checked against its photo.
 
 use super::json::numbers;
-use super::listing::Placed;
+use super::listing::ListedAnnotation;
 use super::outline::Outline;
 use crate::mask::Footprint;
 use crate::sample::lies_within;
@@ -28,7 +28,7 @@ impl Object {
     /// The object and its window, or nothing if it has no pixels. Tells `note` the cause and the action where it mends
     /// something or leaves it out.
     pub(super) fn read(
-        placed @ Placed { annotation, category, .. }: &Placed,
+        placed @ ListedAnnotation { annotation, category, .. }: &ListedAnnotation,
         outline: Option<Outline>,
         image_size: [usize; 2],
         mut note: impl FnMut(String, &str),

@@ -10,11 +10,11 @@ use serde::Deserialize;
 use super::Problem;
 use super::entry::MaskBudget;
 use super::json::{self, StatedBox, numbers};
-use super::listing::{Listed, Listing, find};
+use super::listing::{ListedPhoto, Listing, find};
 use super::outline::Outline;
 use super::scalar::{Id, Number, Scalar};
 use super::spelling::Spellings;
-use crate::score::{Judgement, Region, Shape, Tally};
+use crate::score::{PhotoMatches, Region, Shape, Tally};
 use crate::{Error, Mask, Result, Scores, detections_for};
 
 /// What [`score_results`] found.
@@ -31,7 +31,7 @@ pub struct ScoredResults {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a result with an image_id, a category_id, a score, and a bbox or a segmentation")]
-struct Found {
+struct ResultEntry {
     image_id: Id,
     category_id: Id,
     score: Number,
@@ -42,7 +42,7 @@ struct Found {
 }
 
 /// A result's place in its file, counted from 1, and the index of its class.
-struct Numbered<'a>(usize, usize, &'a Found);
+struct Numbered<'a>(usize, usize, &'a ResultEntry);
 
 /// Scores every photo of the annotation file, counting its best `most_detections` results of each class; COCO's cap is
 /// 100, and `None` [follows the annotations](detections_for). Results that have a `file_name` or a `category_name` are
@@ -62,7 +62,7 @@ pub fn score_results(
     }
     // Equal scores rank in the order of their photos' ids.
     photos.sort_by(|a, b| a.image.id.cmp(&b.image.id));
-    let found: Vec<Found> =
+    let found: Vec<ResultEntry> =
         json::parse(results, &json::text(results, &json::read_bytes(results)?)?, "a list of COCO results", true)?;
     let classes = Classes::new(&categories, found.iter().any(|one| one.category_name.is_some()));
     let groups = group_by_photo(&found, &photos, &classes).map_err(|cause| refuse(results, cause))?;
@@ -74,11 +74,11 @@ pub fn score_results(
     let mut objects = photos.iter().flat_map(|photo| &photo.annotations);
     let with_masks = objects.any(|placed| outline(&placed.annotation.segmentation).is_some())
         && (found.is_empty() || found.iter().any(|one| outline(&one.segmentation).is_some()));
-    let count = |photo: &Listed| photo.annotations.iter().filter(|placed| !placed.annotation.is_crowd()).count();
+    let count = |photo: &ListedPhoto| photo.annotations.iter().filter(|placed| !placed.annotation.is_crowd()).count();
     let most_objects = photos.iter().map(count).max().unwrap_or(0);
     let most_detections = most_detections.into().unwrap_or(detections_for(most_objects));
 
-    let judge = |(photo, own): (&Listed, Vec<Numbered>)| {
+    let match_class = |(photo, own): (&ListedPhoto, Vec<Numbered>)| {
         let size = image_size(photo, &own);
         let regions = regions(photo, size, &classes, with_masks && !own.is_empty());
         let regions = regions.map_err(|cause| refuse(annotations, cause))?;
@@ -86,12 +86,12 @@ pub fn score_results(
             one.shape(size, with_masks).map_err(|cause| refuse(results, format!("result {place}: {cause}")))
         };
         progress(photos.len());
-        Judgement::new(&regions, &own, |&Numbered(_, class, one)| (class, one.score.0), shape, most_detections)
+        PhotoMatches::new(&regions, &own, |&Numbered(_, class, one)| (class, one.score.0), shape, most_detections)
     };
-    let judgements: Vec<_> = photos.par_iter().zip(groups).map(judge).collect();
+    let judgements: Vec<_> = photos.par_iter().zip(groups).map(match_class).collect();
     let mut tally = Tally::new(&classes.names);
-    for (rank, judgement) in judgements.into_iter().enumerate() {
-        tally.add(rank, judgement?);
+    for (rank, matches) in judgements.into_iter().enumerate() {
+        tally.add(rank, matches?);
     }
     Ok(ScoredResults { scores: tally.finish(with_masks), most_detections, problems })
 }
@@ -118,7 +118,7 @@ impl<'a> Classes<'a> {
         Self { categories, names, by_name, by_category }
     }
 
-    fn of(&self, found: &Found) -> Option<usize> {
+    fn of(&self, found: &ResultEntry) -> Option<usize> {
         match &found.category_name {
             Some(name) => self.by_name.get(name.to_string().as_str()).copied(),
             None => find(self.categories, &found.category_id).map(|category| self.by_category[category]),
@@ -131,13 +131,13 @@ fn last_part(name: &str) -> &str {
 }
 
 fn group_by_photo<'a>(
-    found: &'a [Found],
-    photos: &[Listed],
+    found: &'a [ResultEntry],
+    photos: &[ListedPhoto],
     classes: &Classes,
 ) -> Result<Vec<Vec<Numbered<'a>>>, String> {
     // A name that two photos share picks neither.
     let mut by_name = HashMap::<&str, Option<usize>>::new();
-    for (index, Listed { image, .. }) in photos.iter().enumerate() {
+    for (index, ListedPhoto { image, .. }) in photos.iter().enumerate() {
         for name in [&image.file_name, last_part(&image.file_name)] {
             by_name.entry(name).and_modify(|other| *other = other.filter(|&at| at == index)).or_insert(Some(index));
         }
@@ -166,7 +166,7 @@ fn outline(segmentation: &Option<Outline>) -> Option<&Outline> {
 }
 
 /// As stated, or else that of any run lengths, or else one that holds every polygon.
-fn image_size(photo: &Listed, found: &[Numbered]) -> [usize; 2] {
+fn image_size(photo: &ListedPhoto, found: &[Numbered]) -> [usize; 2] {
     photo.image.stated_size().unwrap_or_else(|| {
         let labelled = photo.annotations.iter().map(|placed| &placed.annotation.segmentation);
         let mut size = [1, 1];
@@ -198,7 +198,7 @@ fn shape(bbox: Option<[f64; 4]>, area: Option<f64>, mask: Option<Mask>) -> Resul
     Ok(Shape::new(bbox, mask, [area; 2]))
 }
 
-fn regions(photo: &Listed, size: [usize; 2], classes: &Classes, with_masks: bool) -> Result<Vec<Region>, String> {
+fn regions(photo: &ListedPhoto, size: [usize; 2], classes: &Classes, with_masks: bool) -> Result<Vec<Region>, String> {
     let of_photo = |cause: String| format!("image {}: {cause}", photo.image.id);
     let (mut budget, mut regions) = (MaskBudget::new(photo.annotations.len()).map_err(of_photo)?, Vec::new());
     for placed in &photo.annotations {
@@ -216,7 +216,7 @@ fn regions(photo: &Listed, size: [usize; 2], classes: &Classes, with_masks: bool
     Ok(regions)
 }
 
-impl Found {
+impl ResultEntry {
     fn shape(&self, image_size: [usize; 2], with_masks: bool) -> Result<Shape, String> {
         let (bbox, outline) = (stated_box(&self.bbox)?, outline(&self.segmentation));
         if with_masks && outline.is_none() {

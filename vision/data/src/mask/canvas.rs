@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Footprint, Mask, add_bits, read_bits};
+use super::bits::{add_bits, read_bits};
+use super::footprint::Footprint;
 
 pub(super) struct Canvas {
     left: usize,
@@ -53,12 +54,11 @@ impl Canvas {
         canvas
     }
 
-    /// Adds the pixels of a mask whose window lies within the canvas.
-    pub(super) fn paint(&mut self, mask: &Mask) {
-        let [left, top, width, height] = mask.window;
+    /// Adds the pixels of a window within the canvas, from `word` as in [`Canvas::from_words`].
+    pub(super) fn paint(&mut self, [left, top, width, height]: [usize; 4], word: impl Fn(usize, usize) -> u32) {
         for y in top..top + height {
             for x in (left..left + width).step_by(32) {
-                add_bits(&mut self.words, (y - self.top) * self.stride * 32 + x - self.left, mask.word(x, y));
+                add_bits(&mut self.words, (y - self.top) * self.stride * 32 + x - self.left, word(x, y));
             }
         }
     }
@@ -81,10 +81,10 @@ impl Canvas {
         Footprint { window: self.tight().map(placed).unwrap_or_default(), area }
     }
 
-    /// Tightens the window and packs its rows end to end.
-    pub(super) fn finish(self, image_size: [usize; 2]) -> Mask {
+    /// The tightest window in the image, and its rows packed end to end.
+    pub(super) fn pack(&self) -> ([usize; 4], Vec<u32>) {
         let Some([left, top, width, height]) = self.tight() else {
-            return Mask { image_size, window: [0; 4], bits: [].into() };
+            return ([0; 4], Vec::new());
         };
         let mut bits = vec![0; (width * height).div_ceil(32)];
         for (y, row) in self.words.chunks_exact(self.stride).skip(top).take(height).enumerate() {
@@ -92,6 +92,6 @@ impl Canvas {
                 add_bits(&mut bits, y * width + x, read_bits(row, left + x, width - x));
             }
         }
-        Mask { image_size, window: [self.left + left, self.top + top, width, height], bits: bits.into() }
+        ([self.left + left, self.top + top, width, height], bits)
     }
 }

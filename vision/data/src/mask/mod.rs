@@ -1,13 +1,18 @@
 //! Binary instance masks that store only the window around their pixels.
 
+mod bits;
 mod canvas;
+mod footprint;
 mod polygon;
 mod rle;
 
 use std::fmt;
 use std::sync::Arc;
 
+use bits::read_bits;
 use canvas::Canvas;
+pub(crate) use footprint::Footprint;
+use footprint::corners;
 
 /// The pixels of one object, as one bit each within the tightest window that holds them. Clones share the bits.
 #[derive(Clone, PartialEq, Eq)]
@@ -25,10 +30,15 @@ impl Mask {
         let (right, bottom) = (left.saturating_add(width), top.saturating_add(height));
         let (columns, rows) = (left..right.min(image_size[0]), top..bottom.min(image_size[1]));
         let right = columns.end;
-        Canvas::from_words(columns, rows, |x, y| {
+        let canvas = Canvas::from_words(columns, rows, |x, y| {
             (x..right.min(x + 32)).fold(0, |word, at| word | u32::from(inside(at, y)) << (at - x))
-        })
-        .finish(image_size)
+        });
+        Self::from_canvas(&canvas, image_size)
+    }
+
+    fn from_canvas(canvas: &Canvas, image_size: [usize; 2]) -> Self {
+        let (window, bits) = canvas.pack();
+        Self { image_size, window, bits: bits.into() }
     }
 
     /// The `[width, height]` of the image that the mask belongs to.
@@ -65,11 +75,11 @@ impl Mask {
     pub fn flip(&self) -> Self {
         let [left, top, width, height] = self.window;
         let mirror = self.image_size[0];
-        Canvas::from_words(mirror - left - width..mirror - left, top..top + height, |x, y| {
+        let canvas = Canvas::from_words(mirror - left - width..mirror - left, top..top + height, |x, y| {
             let count = (mirror - x - left).min(32);
             self.word(mirror - x - count, y).reverse_bits() >> (32 - count)
-        })
-        .finish(self.image_size)
+        });
+        Self::from_canvas(&canvas, self.image_size)
     }
 
     /// The mask in an image resized to `[width, height]`. Each pixel takes the nearest old one, by floor.
@@ -115,44 +125,10 @@ impl Mask {
     }
 }
 
-/// A mask's window and area, which take less work than its bits.
-#[derive(Clone, Copy)]
-pub(crate) struct Footprint {
-    pub(crate) window: [usize; 4],
-    pub(crate) area: usize,
-}
-
-impl Footprint {
-    pub(crate) fn bbox(&self) -> [f32; 4] {
-        corners(self.window)
-    }
-}
-
-fn corners([left, top, width, height]: [usize; 4]) -> [f32; 4] {
-    [left, top, left + width, top + height].map(|edge| edge as f32)
-}
-
 impl fmt::Debug for Mask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { image_size, window, .. } = self;
         write!(f, "Mask({} pixels in {window:?} of {image_size:?})", self.area())
-    }
-}
-
-/// `count` bits from bit `at` on: at least 1, and no more than 32 however many are asked for.
-#[inline]
-fn read_bits(words: &[u32], at: usize, count: usize) -> u32 {
-    let pair = u64::from(words[at / 32]) | u64::from(words.get(at / 32 + 1).copied().unwrap_or(0)) << 32;
-    (pair >> (at % 32)) as u32 & u32::MAX >> (32 - count.min(32))
-}
-
-/// Sets the bits of `word` from bit `at` on.
-#[inline]
-fn add_bits(words: &mut [u32], at: usize, word: u32) {
-    let pair = u64::from(word) << (at % 32);
-    words[at / 32] |= pair as u32;
-    if pair >> 32 != 0 {
-        words[at / 32 + 1] |= (pair >> 32) as u32;
     }
 }
 

@@ -17,7 +17,7 @@ const MAX_STEPS: usize = 1 << 26;
 impl Mask {
     /// The union of polygons given as `x, y, x, y, ...`, rasterised as pycocotools does.
     pub fn from_polygons(image_size: [usize; 2], polygons: &[impl AsRef<[f64]>]) -> Result<Self> {
-        Ok(draw(image_size, polygons)?.finish(image_size))
+        Ok(Self::from_canvas(&draw(image_size, polygons)?, image_size))
     }
 }
 
@@ -39,7 +39,8 @@ fn draw(image_size: [usize; 2], polygons: &[impl AsRef<[f64]>]) -> Result<Canvas
     }
     let mut union = Canvas::around(outlines.iter().map(|(window, _)| *window));
     for (window, corners) in &outlines {
-        union.paint(&fill(corners, *window, image_size).finish(image_size));
+        let part = Mask::from_canvas(&fill(corners, *window, image_size), image_size);
+        union.paint(part.window, |x, y| part.word(x, y));
     }
     Ok(union)
 }

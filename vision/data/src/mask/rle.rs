@@ -30,7 +30,7 @@ impl Mask {
             (all.clone().min().unwrap_or(0), all.max().unwrap_or(0))
         });
         let window = [left, top, right + 1 - left, bottom - top];
-        Ok(Canvas::from_crossings(crossings.into_iter(), window).finish(image_size))
+        Ok(Self::from_canvas(&Canvas::from_crossings(crossings.into_iter(), window), image_size))
     }
 
     /// Decodes the string form of COCO's run lengths.

@@ -2,33 +2,24 @@
 
 mod contrast;
 mod file;
+mod header;
+mod jpeg;
 mod pixels;
+mod size;
 mod tiff;
 
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
 use crate::bilinear::Tap;
 use crate::{Error, Result};
 pub use contrast::Contrast;
 pub(crate) use contrast::{bounds, level};
-pub(crate) use file::{Header, JPEG_START, MAX_FILE_BYTES, Pages, PhotoFile};
+pub(crate) use file::{MAX_FILE_BYTES, PhotoFile};
+pub(crate) use header::{Header, Pages};
+pub(crate) use jpeg::JPEG_START;
 pub(crate) use pixels::Pixels;
-
-const MAX_SIDE: usize = 65_535;
-const MAX_PIXELS: usize = 1 << 28;
-
-/// Says why an image of this size is refused, if it is.
-pub(crate) fn check_size([width, height]: [usize; 2]) -> Result<(), String> {
-    if width == 0 || height == 0 {
-        Err(format!("an image of {width}x{height} has no pixels"))
-    } else if width.max(height) > MAX_SIDE || width * height > MAX_PIXELS {
-        Err(format!("{width}x{height} is past the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS} in all"))
-    } else {
-        Ok(())
-    }
-}
+pub(crate) use size::check_size;
 
 /// An 8-bit RGB image with a name for error messages. Clones share the pixels.
 #[derive(Clone, PartialEq, Eq)]
@@ -48,19 +39,6 @@ impl Photo {
             return Err(Error::Photo { name, cause });
         }
         Ok(Self { name: name.into(), size: [width, height], rgb: Arc::new(rgb) })
-    }
-
-    /// Decodes a JPEG, PNG, TIFF, BMP or WebP file and turns it upright as its EXIF data says. A photo of more than 8
-    /// bits is taken under [`Contrast::FullRange`].
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_with(path, Contrast::default())
-    }
-
-    /// Opens a photo under the contrast of a data set, or of a model that was trained on it.
-    pub fn open_with(path: impl AsRef<Path>, contrast: Contrast) -> Result<Self> {
-        let file = PhotoFile::open(path.as_ref())?;
-        let orientation = file.header.orientation;
-        file.decode(orientation, contrast)
     }
 
     /// The name given to [`Photo::new`], or the path given to [`Photo::open`].

@@ -13,19 +13,19 @@ pub(super) const THRESHOLDS: usize = 10;
 pub(super) const SIZES: [RangeInclusive<f64>; 4] = [0.0..=1e10, 0.0..=1024.0, 1024.0..=9216.0, 9216.0..=1e10];
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verdict {
-    Right,
-    Wrong,
+pub(super) enum Outcome {
+    TruePositive,
+    FalsePositive,
     /// In a crowd, or of another size.
     Ignored,
 }
 
-pub(super) struct Judged {
+pub(super) struct MatchedDetection {
     pub(super) score: f64,
     /// Among its photo's detections of its class, from 0.
     pub(super) rank: usize,
     /// By kind (box, then mask), size and threshold.
-    pub(super) verdicts: [[[Verdict; THRESHOLDS]; SIZES.len()]; 2],
+    pub(super) outcomes: [[[Outcome; THRESHOLDS]; SIZES.len()]; 2],
 }
 
 pub(crate) struct Shape {
@@ -72,9 +72,9 @@ impl Region {
 }
 
 /// What one photo adds to the scores: for each class in it, the objects of each size and the detections.
-pub(crate) struct Judgement(pub(super) Vec<(usize, [usize; SIZES.len()], Vec<Judged>)>);
+pub(crate) struct PhotoMatches(pub(super) Vec<(usize, [usize; SIZES.len()], Vec<MatchedDetection>)>);
 
-impl Judgement {
+impl PhotoMatches {
     /// `key` gives a detection's class and score. Only the best `most` of a class are asked for their `shape`.
     pub(crate) fn new<D: Sync>(
         regions: &[Region],
@@ -86,20 +86,20 @@ impl Judgement {
         let mut classes = BTreeMap::<usize, (Vec<&Region>, Vec<&D>)>::new();
         regions.iter().for_each(|region| classes.entry(region.class).or_default().0.push(region));
         detections.iter().for_each(|detection| classes.entry(key(detection).0).or_default().1.push(detection));
-        let judge = |(class, (regions, mut found)): (usize, (Vec<&Region>, Vec<&D>))| {
+        let match_class = |(class, (regions, mut found)): (usize, (Vec<&Region>, Vec<&D>))| {
             found.sort_by(|a, b| key(b).1.total_cmp(&key(a).1));
             found.truncate(most);
             let compared: Vec<_> =
                 found.par_iter().map(|one| Ok(compare(key(one).1, &shape(one)?, &regions))).collect();
             let objects = std::array::from_fn(|size| regions.iter().filter(|region| region.counts_in(size)).count());
-            Ok((class, objects, pair_off(compared.into_iter().collect::<Result<_>>()?, &regions)))
+            Ok((class, objects, match_greedily(compared.into_iter().collect::<Result<_>>()?, &regions)))
         };
-        classes.into_iter().map(judge).collect::<Result<_>>().map(Self)
+        classes.into_iter().map(match_class).collect::<Result<_>>().map(Self)
     }
 }
 
 /// A detection without its mask.
-struct Compared {
+struct Candidate {
     score: f64,
     areas: [f64; 2],
     /// The regions that pass the lowest threshold, by index and with their IoUs.
@@ -111,9 +111,9 @@ fn threshold(step: usize) -> f64 {
     step as f64 * ((0.95 - 0.5) / 9.0) + 0.5
 }
 
-fn compare(score: f64, shape: &Shape, regions: &[&Region]) -> Compared {
+fn compare(score: f64, shape: &Shape, regions: &[&Region]) -> Candidate {
     let ious = regions.iter().map(|region| shape.ious(region)).enumerate();
-    Compared {
+    Candidate {
         score,
         areas: shape.areas,
         near: ious.filter(|(_, ious)| ious[0].max(ious[1]) >= threshold(0)).collect(),
@@ -121,25 +121,25 @@ fn compare(score: f64, shape: &Shape, regions: &[&Region]) -> Compared {
 }
 
 /// `found` comes best first.
-fn pair_off(found: Vec<Compared>, regions: &[&Region]) -> Vec<Judged> {
+fn match_greedily(found: Vec<Candidate>, regions: &[&Region]) -> Vec<MatchedDetection> {
     let mut taken = vec![[[[false; THRESHOLDS]; SIZES.len()]; 2]; regions.len()];
-    let mut verdict = |one: &Compared, kind: usize, size: usize, step: usize| {
+    let mut outcome = |one: &Candidate, kind: usize, size: usize, step: usize| {
         let free = one.near.iter().filter(|(at, ious)| !taken[*at][kind][size][step] && ious[kind] >= threshold(step));
         // Any object that counts comes before any that does not, and the last of equals wins.
         let counts = |at: usize| regions[at].counts_in(size);
         match free.max_by(|a, b| counts(a.0).cmp(&counts(b.0)).then(a.1[kind].total_cmp(&b.1[kind]))) {
             Some(&(at, _)) => {
                 taken[at][kind][size][step] = !regions[at].crowd;
-                if counts(at) { Verdict::Right } else { Verdict::Ignored }
+                if counts(at) { Outcome::TruePositive } else { Outcome::Ignored }
             }
-            None if SIZES[size].contains(&one.areas[kind]) => Verdict::Wrong,
-            None => Verdict::Ignored,
+            None if SIZES[size].contains(&one.areas[kind]) => Outcome::FalsePositive,
+            None => Outcome::Ignored,
         }
     };
-    let judge = |(rank, one): (usize, &Compared)| {
+    let match_class = |(rank, one): (usize, &Candidate)| {
         use std::array::from_fn;
-        let verdicts = from_fn(|kind| from_fn(|size| from_fn(|step| verdict(one, kind, size, step))));
-        Judged { score: one.score, rank, verdicts }
+        let outcomes = from_fn(|kind| from_fn(|size| from_fn(|step| outcome(one, kind, size, step))));
+        MatchedDetection { score: one.score, rank, outcomes }
     };
-    found.iter().enumerate().map(judge).collect()
+    found.iter().enumerate().map(match_class).collect()
 }

@@ -6,7 +6,7 @@ mod tally;
 use std::collections::HashSet;
 
 use crate::{Dataset, Detection, Error, Result, Truth};
-pub(crate) use matching::{Judgement, Region, Shape};
+pub(crate) use matching::{PhotoMatches, Region, Shape};
 pub use tally::Scores;
 pub(crate) use tally::Tally;
 
@@ -55,7 +55,7 @@ impl<'a> Scorer<'a> {
             Ok(Shape::new(bbox, Some(mask), areas))
         };
         let key = |detection: &Detection| (detection.label as usize - 1, detection.score.into());
-        self.tally.add(index, Judgement::new(&regions(truth), detections, key, shape, self.most_detections)?);
+        self.tally.add(index, PhotoMatches::new(&regions(truth), detections, key, shape, self.most_detections)?);
         self.added.insert(index);
         Ok(())
     }

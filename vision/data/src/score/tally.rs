@@ -5,7 +5,7 @@ use std::array::from_fn;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::matching::{Judged, Judgement, SIZES, THRESHOLDS, Verdict};
+use super::matching::{MatchedDetection, Outcome, PhotoMatches, SIZES, THRESHOLDS};
 
 const RECALL_POINTS: usize = 101;
 /// Recall is taken with this many detections of a class in each photo.
@@ -54,7 +54,7 @@ pub(crate) struct Tally {
 struct Class {
     objects: [usize; SIZES.len()],
     /// With the rank of its photo, which orders equal scores.
-    detections: Vec<(usize, Judged)>,
+    detections: Vec<(usize, MatchedDetection)>,
 }
 
 impl Tally {
@@ -62,12 +62,12 @@ impl Tally {
         Self { names: names.to_vec(), classes: names.iter().map(|_| Class::default()).collect(), images: 0 }
     }
 
-    pub(crate) fn add(&mut self, photo_rank: usize, judgement: Judgement) {
+    pub(crate) fn add(&mut self, photo_rank: usize, matches: PhotoMatches) {
         self.images += 1;
-        for (class, objects, detections) in judgement.0 {
+        for (class, objects, detections) in matches.0 {
             let class = &mut self.classes[class];
             class.objects = from_fn(|size| class.objects[size] + objects[size]);
-            class.detections.extend(detections.into_iter().map(|judged| (photo_rank, judged)));
+            class.detections.extend(detections.into_iter().map(|matched| (photo_rank, matched)));
         }
     }
 
@@ -100,14 +100,14 @@ impl Tally {
 
 impl Class {
     fn stats(&self, kind: usize) -> [Option<f64>; 12] {
-        let judged = || self.detections.iter().map(|(_, judged)| judged);
+        let matched = || self.detections.iter().map(|(_, matched)| matched);
         let precisions = |size: usize| -> Option<[f64; THRESHOLDS]> {
-            let at = |step| average_precision(judged().map(|one| one.verdicts[kind][size][step]), self.objects[size]);
+            let at = |step| average_precision(matched().map(|one| one.outcomes[kind][size][step]), self.objects[size]);
             (self.objects[size] > 0).then(|| from_fn(at))
         };
         let recall = |size: usize, cap: usize| {
-            let verdicts = judged().filter(|one| one.rank < cap).flat_map(|one| one.verdicts[kind][size]);
-            let right = verdicts.filter(|&verdict| verdict == Verdict::Right).count();
+            let outcomes = matched().filter(|one| one.rank < cap).flat_map(|one| one.outcomes[kind][size]);
+            let right = outcomes.filter(|&outcome| outcome == Outcome::TruePositive).count();
             (self.objects[size] > 0).then(|| right as f64 / (self.objects[size] * THRESHOLDS) as f64)
         };
         let all = precisions(0);
@@ -123,10 +123,10 @@ impl Class {
 }
 
 /// The mean, over 101 recalls, of the best precision that is reached at that recall or a higher one.
-fn average_precision(verdicts: impl Iterator<Item = Verdict>, objects: usize) -> f64 {
+fn average_precision(outcomes: impl Iterator<Item = Outcome>, objects: usize) -> f64 {
     let mut curve: Vec<(f64, f64)> = Vec::new();
-    for (seen, verdict) in (1u64..).zip(verdicts.filter(|&verdict| verdict != Verdict::Ignored)) {
-        if verdict == Verdict::Right {
+    for (seen, outcome) in (1u64..).zip(outcomes.filter(|&outcome| outcome != Outcome::Ignored)) {
+        if outcome == Outcome::TruePositive {
             let right = (curve.len() + 1) as f64;
             curve.push((right / objects as f64, right / seen as f64));
         }

@@ -2,20 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Format, Layout, PHOTO_WORDS, Source};
+use super::photo_folders::PHOTO_WORDS;
+use super::source::{Format, Layout, Source, Voc};
 use crate::coco::folder::{Split, children, has_extension, holds, is_photo, mentions, named, only};
 use crate::{Error, Result};
 
 const MASK_WORDS: [&str; 4] = ["mask", "segmentationobject", "instance", "label"];
-
-/// What Pascal VOC's layout adds to a folder of masks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(in crate::coco) struct Voc {
-    /// The masks of classes. Where there are none of objects, these are the labels.
-    pub(in crate::coco) classes: PathBuf,
-    /// The file that lists the photos of the split.
-    pub(in crate::coco) list: Option<PathBuf>,
-}
 
 /// Itself, or in a folder for a class or a split.
 pub(super) fn holds_png(folder: &Path) -> bool {

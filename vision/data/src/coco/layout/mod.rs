@@ -2,51 +2,16 @@
 
 mod masks;
 mod photo_folders;
+mod source;
 
 use std::path::{Path, PathBuf};
 
 use super::folder::{Split, children, has_extension, name_of, named};
 use crate::{Error, Result};
-pub(super) use masks::Voc;
+pub(super) use source::{Format, Voc};
+pub use source::{Layout, Source};
 
 const FILE_NAMES: [&str; 2] = ["_annotations.coco.json", "annotations.json"];
-const PHOTO_WORDS: [&str; 3] = ["image", "photo", "img"];
-
-/// Where one set of labelled photos is. [`Source::check`] reads it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Source {
-    pub(super) labels: PathBuf,
-    pub(super) format: Format,
-    /// The folders in which its photos may be.
-    pub(super) photo_folders: Vec<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Format {
-    Coco,
-    Masks(Option<Voc>),
-}
-
-impl Source {
-    /// The annotation file, or the folder of masks.
-    pub fn path(&self) -> &Path {
-        &self.labels
-    }
-
-    fn coco(file: PathBuf, images: Option<&Path>) -> Self {
-        Self { photo_folders: photo_folders::of(&file, images), labels: file, format: Format::Coco }
-    }
-}
-
-/// The sets that a path holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Layout {
-    /// The training set, or the only set.
-    pub train: Source,
-    /// The validation set, if there is one.
-    pub valid: Option<Source>,
-}
 
 impl Layout {
     /// Takes a COCO file, or a folder: of COCO files, of `train` and `valid` folders, of photos beside masks, or in

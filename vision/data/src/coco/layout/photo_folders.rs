@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::PHOTO_WORDS;
 use crate::coco::folder::{Split, children, has_extension, holds, is_photo, mentions, name_of, only, or_current};
 
+pub(super) const PHOTO_WORDS: [&str; 3] = ["image", "photo", "img"];
 /// The images in such a folder often have the photos' names and sizes.
 const DERIVED_WORDS: [&str; 4] = ["mask", "visual", "overlay", "depth"];
 /// Such a folder may hold masks, or the photos that were labelled.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::image::MaskImage;
 use super::pairing::MaskPath;
 use super::pieces::{Piece, Pieces};
-use super::shade::{IGNORED, Shade};
+use super::pixel_value::{IGNORED, PixelValue};
 use super::smoothing::{self, Edges};
 use crate::{Error, Result};
 
@@ -14,7 +14,7 @@ pub(super) struct MaskFile {
     pub(super) path: PathBuf,
     pub(super) pieces: Pieces,
     /// Of each value: its own, or the commonest that lies under it in its mask of classes.
-    pub(super) shades: BTreeMap<u64, Shade>,
+    pub(super) pixel_values: BTreeMap<u64, PixelValue>,
     pub(super) was_smoothed: bool,
 }
 
@@ -30,21 +30,21 @@ impl MaskFile {
             Some(pieces) => smoothing::of_png(&image, pieces),
             None => smoothing::of_jpeg(&image),
         };
-        let (pieces, mut shades) = match edges {
+        let (pieces, mut pixel_values) = match edges {
             Edges::Sharp => {
                 let mut pieces = pieces.map_or_else(exact, Ok)?;
-                if !is_literal && image.shade(IGNORED) == Shade::Number(IGNORED) && has_void_rims(&pieces) {
+                if !is_literal && image.pixel_value(IGNORED) == PixelValue::Number(IGNORED) && has_void_rims(&pieces) {
                     let value = |x, y| Some(image.value(x, y)).filter(|&value| value != IGNORED).unwrap_or(0);
                     pieces = Pieces::find(image.size, value).map_err(refuse)?;
                 }
-                let shades = pieces.by_value().keys().map(|&value| (value, image.shade(value))).collect();
-                (pieces, shades)
+                let pixel_values = pieces.by_value().keys().map(|&value| (value, image.pixel_value(value))).collect();
+                (pieces, pixel_values)
             }
             Edges::Smoothed(colour) => {
                 let inside = |x, y| smoothing::is_inside(image.colour(image.value(x, y)), colour).into();
                 // Compression shifts the colour a little, and differently in each file.
                 let rounded = colour.map(|level| [0, 128, 128, 255][usize::from(level / 64)]);
-                (Pieces::find(image.size, inside).map_err(refuse)?, BTreeMap::from([(1, Shade::Colour(rounded))]))
+                (Pieces::find(image.size, inside).map_err(refuse)?, BTreeMap::from([(1, PixelValue::Colour(rounded))]))
             }
             Edges::Lost => {
                 let cause = "its values run into each other; ids and classes must not be smoothed or pass through JPEG";
@@ -57,9 +57,9 @@ impl MaskFile {
                 let ([width, height], [wide, high]) = (image.size, classes.size);
                 return Err(refuse(format!("it is {width}x{height}, but {} is {wide}x{high}", class_mask.display())));
             }
-            shades = commonest_under(&pieces, &classes);
+            pixel_values = commonest_under(&pieces, &classes);
         }
-        Ok(Self { path: path.into(), pieces, shades, was_smoothed: matches!(edges, Edges::Smoothed(_)) })
+        Ok(Self { path: path.into(), pieces, pixel_values, was_smoothed: matches!(edges, Edges::Smoothed(_)) })
     }
 }
 
@@ -75,11 +75,11 @@ fn has_void_rims(pieces: &Pieces) -> bool {
         && values.values().filter(is_rimmed).count() * 2 > values.len()
 }
 
-fn commonest_under(pieces: &Pieces, classes: &MaskImage) -> BTreeMap<u64, Shade> {
+fn commonest_under(pieces: &Pieces, classes: &MaskImage) -> BTreeMap<u64, PixelValue> {
     let mut counts = BTreeMap::<_, usize>::new();
     pieces.pixels().for_each(|(value, x, y)| *counts.entry((value, classes.value(x, y))).or_default() += 1);
     let mut counts = Vec::from_iter(counts);
     // Of a value's entries, the last is kept.
     counts.sort_by_key(|&(_, count)| count);
-    counts.into_iter().map(|((value, class), _)| (value, classes.shade(class))).collect()
+    counts.into_iter().map(|((value, class), _)| (value, classes.pixel_value(class))).collect()
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use image::metadata::Orientation;
 use png::{ColorType, Transformations};
 
-use super::shade::{BLACK, Colour, PLOTTED_ZERO, Shade, VOID};
+use super::pixel_value::{BLACK, Colour, PLOTTED_ZERO, PixelValue, VOID};
 use crate::photo::{self, PhotoFile, check_size};
 use crate::{Contrast, Error, Result, file};
 
@@ -145,15 +145,15 @@ impl MaskImage {
         }
     }
 
-    pub(super) fn shade(&self, value: u64) -> Shade {
+    pub(super) fn pixel_value(&self, value: u64) -> PixelValue {
         let colour = self.colour(value);
         match self.kind {
-            Kind::Indexed(..) if colour == BLACK => Shade::Number(value),
-            Kind::Indexed(..) => Shade::Indexed(value % FIRST_INDEX, colour),
-            Kind::Grey => Shade::Number(value),
-            Kind::Rgb if self.sample_bits == 8 => Shade::Colour(colour),
-            Kind::Rgb if value >> 16 == value & 0xFFFF_FFFF => Shade::Number(value >> 32),
-            Kind::Rgb => Shade::Colour(colour),
+            Kind::Indexed(..) if colour == BLACK => PixelValue::Number(value),
+            Kind::Indexed(..) => PixelValue::Indexed(value % FIRST_INDEX, colour),
+            Kind::Grey => PixelValue::Number(value),
+            Kind::Rgb if self.sample_bits == 8 => PixelValue::Colour(colour),
+            Kind::Rgb if value >> 16 == value & 0xFFFF_FFFF => PixelValue::Number(value >> 32),
+            Kind::Rgb => PixelValue::Colour(colour),
         }
     }
 }

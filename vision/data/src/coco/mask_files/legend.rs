@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::shade::{BLACK, Colour, IGNORED, Shade, voc_index};
+use super::pixel_value::{BLACK, Colour, IGNORED, PixelValue, voc_index};
 use crate::coco::folder::{Split, children, named};
 use crate::{Result, file};
 
@@ -15,7 +15,7 @@ const VOC_NAMES: &str = "background aeroplane bicycle bird boat bottle bus car c
 /// Classes sort by their values.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Class {
-    pub(super) rank: Shade,
+    pub(super) rank: PixelValue,
     pub(super) name: String,
 }
 
@@ -68,17 +68,17 @@ impl Legend {
     }
 
     /// The class of a value, or nothing for the background and for pixels that are to be ignored.
-    pub(super) fn class(&self, shade: Shade) -> Result<Option<Class>, String> {
-        let number = match shade {
-            Shade::Colour(colour) | Shade::Indexed(_, colour) if self.numbers.contains_key(&colour) => {
+    pub(super) fn class(&self, pixel_value: PixelValue) -> Result<Option<Class>, String> {
+        let number = match pixel_value {
+            PixelValue::Colour(colour) | PixelValue::Indexed(_, colour) if self.numbers.contains_key(&colour) => {
                 Some(self.numbers[&colour])
             }
-            Shade::Number(0) | Shade::Colour(BLACK) => return Ok(None),
-            Shade::Number(number) => {
+            PixelValue::Number(0) | PixelValue::Colour(BLACK) => return Ok(None),
+            PixelValue::Number(number) => {
                 Some(u8::try_from(number).ok().and_then(|grey| self.numbers.get(&[grey; 3])).map_or(number, |&own| own))
             }
-            Shade::Indexed(number, _) => Some(number),
-            Shade::Colour(colour) => {
+            PixelValue::Indexed(number, _) => Some(number),
+            PixelValue::Colour(colour) => {
                 let grey = (colour == [colour[0]; 3]).then_some(colour[0].into());
                 let by_palette = voc_index(colour).filter(|_| self.numbers.is_empty());
                 by_palette.filter(|&index| index < self.names.len() as u64).or(grey)
@@ -86,10 +86,12 @@ impl Legend {
         };
         match (number.and_then(|number| Some((number, self.names.get(number as usize)?))), &self.path) {
             (Some((_, name)), _) if is_background(name) => Ok(None),
-            (Some((number, name)), _) => Ok(Some(Class { rank: Shade::Number(number), name: name.trim().into() })),
+            (Some((number, name)), _) => Ok(Some(Class { rank: PixelValue::Number(number), name: name.trim().into() })),
             (None, _) if number == Some(IGNORED) && !self.names.is_empty() => Ok(None),
-            (None, Some(path)) => Err(format!("its value {shade} is not a class of {}", path.display())),
-            (None, None) => Ok(Some(Class { rank: shade.canonical(), name: format!("class {}", shade.canonical()) })),
+            (None, Some(path)) => Err(format!("its value {pixel_value} is not a class of {}", path.display())),
+            (None, None) => {
+                Ok(Some(Class { rank: pixel_value.canonical(), name: format!("class {}", pixel_value.canonical()) }))
+            }
         }
     }
 }

@@ -2,12 +2,12 @@
 
 mod file;
 mod image;
+mod interpretation;
 mod legend;
 mod meaning;
 mod pairing;
 mod pieces;
-mod reading;
-mod shade;
+mod pixel_value;
 mod smoothing;
 
 use std::collections::BTreeSet;
@@ -18,15 +18,15 @@ use rayon::prelude::*;
 use super::folder::{children, name_of};
 use super::json::Image;
 use super::layout::Voc;
-use super::listing::{Listed, Listing, ONLY_CLASS, Placed};
+use super::listing::{ListedAnnotation, ListedPhoto, Listing, ONLY_CLASS};
 use super::scalar::{Id, Number};
 use super::{CheckOptions, Problem};
 use crate::Result;
 use file::MaskFile;
+use interpretation::{Interpretation, LabelledAnnotation};
 use legend::{Class, Legend};
 use pairing::{MaskPath, Paired};
-use reading::{Classed, Reading};
-use shade::Shade;
+use pixel_value::PixelValue;
 
 impl Listing {
     /// Each folder inside `masks` is a class, except in Pascal VOC's layout. After each photo's masks it calls
@@ -53,13 +53,13 @@ impl Listing {
         let mut readings = Vec::new();
         for ((rank, folder), files) in (0..).zip(&folders).zip(&by_folder) {
             let name = if folder == masks { ONLY_CLASS.into() } else { name_of(folder) };
-            let class = Class { rank: Shade::Number(rank), name };
+            let class = Class { rank: PixelValue::Number(rank), name };
             readings.push(match voc {
-                Some(voc) => Reading::of_voc(voc, masks, files, as_classes, &mut problems)?,
-                None if is_literal => Some(Reading::of_values(class)),
-                None if folder != masks => Some(Reading::of_one_class(class, files, as_classes, &mut problems)),
-                None if as_classes => Some(Reading::of_classes(Legend::near(masks)?.unwrap_or_default())),
-                None => Reading::unless_classes(class, masks, files, &mut problems),
+                Some(voc) => Interpretation::of_voc(voc, masks, files, as_classes, &mut problems)?,
+                None if is_literal => Some(Interpretation::of_values(class)),
+                None if folder != masks => Some(Interpretation::of_one_class(class, files, as_classes, &mut problems)),
+                None if as_classes => Some(Interpretation::of_classes(Legend::near(masks)?.unwrap_or_default())),
+                None => Interpretation::unless_classes(class, masks, files, &mut problems),
             });
         }
 
@@ -68,14 +68,15 @@ impl Listing {
         problems.extend(by_photo.into_iter().flatten());
         let classes = listed.iter().flat_map(|(_, objects)| objects).map(|(class, _)| class);
         let classes: Vec<_> = BTreeSet::from_iter(classes).into_iter().cloned().collect();
-        let place = |(class, annotation)| Placed {
+        let place = |(class, annotation)| ListedAnnotation {
             place: 0,
             category: classes.partition_point(|other| *other < class) as u32,
             annotation,
         };
         let listed = listed.into_iter();
-        let photos =
-            listed.map(|(image, all)| Listed { image, annotations: all.into_iter().map(place).collect() }).collect();
+        let photos = listed
+            .map(|(image, all)| ListedPhoto { image, annotations: all.into_iter().map(place).collect() })
+            .collect();
         let categories = (0..).map(Id::Number).zip(classes.into_iter().map(|class| class.name)).collect();
         Ok(Self { photos, categories, problems })
     }
@@ -85,8 +86,8 @@ impl Listing {
 fn list(
     photo: String,
     files: Vec<Result<(usize, MaskFile)>>,
-    readings: &[Option<Reading>],
-) -> ((Image, Vec<Classed>), Vec<Problem>) {
+    readings: &[Option<Interpretation>],
+) -> ((Image, Vec<LabelledAnnotation>), Vec<Problem>) {
     let (mut size, mut annotations, mut problems) = (None, Vec::new(), Vec::new());
     for file in files {
         let (folder, file) = match file {
@@ -105,7 +106,7 @@ fn list(
             _ if [width, height] != [wide, high] => {
                 Err(format!("it is {width}x{height}, but another mask of its photo is {wide}x{high}"))
             }
-            Some(reading) => reading.annotations(&file, &mut problems),
+            Some(interpretation) => interpretation.annotations(&file, &mut problems),
             None => continue,
         };
         match found {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::image::MaskImage;
 use super::pieces::{Piece, Pieces};
-use super::shade::{BLACK, Colour};
+use super::pixel_value::{BLACK, Colour};
 
 /// Dimmer objects would be lost in a JPEG's noise, and small numbers are more likely ids.
 const DIMMEST: u8 = 32;

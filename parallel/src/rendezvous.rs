@@ -20,7 +20,7 @@ use crate::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const POLL: Duration = Duration::from_millis(10);
 /// A connection that has not said hello by then is closed. A rank that was so slow tries again.
-const LONGEST_HELLO: Duration = Duration::from_secs(2);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
 const HELLO_NUMBERS: usize = 5;
 const MAX_VERSION_BYTES: usize = 32;
 /// With a message's header of three numbers.
@@ -29,14 +29,14 @@ const MAX_HELLO_BYTES: usize = 4 * (3 + HELLO_NUMBERS) + MAX_VERSION_BYTES;
 const TOO_MANY_OPEN_FILES: i32 = 24;
 
 /// To each other rank from rank 0, and to rank 0 from the others.
-pub(crate) struct Lines {
+pub(crate) struct Connections {
     pub control: Vec<TcpStream>,
     pub data: Vec<TcpStream>,
 }
 
-pub(crate) fn meet(launch: &Launch, timeout: Duration) -> Result<Lines> {
-    let lines = if launch.rank == 0 { gather(launch, timeout) } else { call(launch, timeout) };
-    lines.map_err(|cause| Error::JobEnded(format!("the {} ranks did not meet: {cause}", launch.size)))
+pub(crate) fn rendezvous(launch: &Launch, timeout: Duration) -> Result<Connections> {
+    let connections = if launch.rank == 0 { accept_ranks(launch, timeout) } else { connect_to_rank_0(launch, timeout) };
+    connections.map_err(|cause| Error::JobEnded(format!("the {} ranks did not meet: {cause}", launch.size)))
 }
 
 /// Ends a message about ranks that miss each other, or take each other for strangers.
@@ -71,13 +71,13 @@ fn listen(launch: &Launch) -> io::Result<TcpListener> {
     listener.map_err(|cause| io::Error::other(format!("rank 0 cannot listen on {address}: {cause}. {advice}")))
 }
 
-fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
+fn accept_ranks(launch: &Launch, timeout: Duration) -> io::Result<Connections> {
     let (listener, deadline) = (listen(launch)?, Instant::now() + timeout);
     listener.set_nonblocking(true)?;
-    let mut seats: Vec<[Option<TcpStream>; 2]> = (1..launch.size).map(|_| [None, None]).collect();
-    let mut callers = Vec::<Caller>::new();
+    let mut slots: Vec<[Option<TcpStream>; 2]> = (1..launch.size).map(|_| [None, None]).collect();
+    let mut pending_connections = Vec::<PendingConnection>::new();
     let outcome = loop {
-        let missing = (1..launch.size).filter(|rank| seats[rank - 1].iter().any(Option::is_none));
+        let missing = (1..launch.size).filter(|rank| slots[rank - 1].iter().any(Option::is_none));
         let missing: Vec<_> = missing.take(16).map(|rank| format!("rank {rank}")).collect();
         if missing.is_empty() {
             break Ok(());
@@ -88,49 +88,51 @@ fn gather(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
             break Err(format!("{missing} did not call {address} in {timeout:?}, though {variable}={size}{advice}"));
         }
         match listener.accept() {
-            Ok((line, _)) => callers.extend(Caller::new(line)),
-            // Strangers give their files back in time.
-            Err(cause) if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) && callers.is_empty() => {
+            Ok((connection, _)) => pending_connections.extend(PendingConnection::new(connection)),
+            // Connections that are no rank's are closed in time, which frees their files.
+            Err(cause) if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) && pending_connections.is_empty() => {
                 break Err(format!("rank 0 needs two open files for each rank, so raise `ulimit -n`: {cause}"));
             }
             Err(_) => thread::sleep(POLL),
         }
-        let mut hellos = mem::take(&mut callers).into_iter().filter_map(|caller| caller.hear(&mut callers));
-        if let Err(fault) = hellos.try_for_each(|(line, hello)| admit(line, hello, launch, &mut seats)) {
+        let mut hellos = mem::take(&mut pending_connections)
+            .into_iter()
+            .filter_map(|pending| pending.poll_hello(&mut pending_connections));
+        if let Err(fault) = hellos.try_for_each(|(connection, hello)| admit(connection, hello, launch, &mut slots)) {
             break Err(fault);
         }
     };
     drop(listener);
     let news =
         outcome.as_ref().map_or_else(|fault| Message::new(Kind::Ended, fault), |()| Message::new(Kind::Welcome, ""));
-    seats.iter().filter_map(|[control, _]| control.as_ref()).for_each(|control| drop(news.send(control)));
+    slots.iter().filter_map(|[control, _]| control.as_ref()).for_each(|control| drop(news.send(control)));
     outcome.map_err(io::Error::other)?;
-    let (control, data) = seats.into_iter().filter_map(|[control, data]| control.zip(data)).unzip();
-    Ok(Lines { control, data })
+    let (control, data) = slots.into_iter().filter_map(|[control, data]| control.zip(data)).unzip();
+    Ok(Connections { control, data })
 }
 
 /// A connection whose hello is awaited. None is waited for, so one that stays silent holds up no other.
-struct Caller {
-    line: TcpStream,
+struct PendingConnection {
+    connection: TcpStream,
     since: Instant,
 }
 
-impl Caller {
-    fn new(line: TcpStream) -> io::Result<Self> {
-        line.set_nonblocking(true).map(|()| Self { line, since: Instant::now() })
+impl PendingConnection {
+    fn new(connection: TcpStream) -> io::Result<Self> {
+        connection.set_nonblocking(true).map(|()| Self { connection, since: Instant::now() })
     }
 
     /// Gives its first message, once that is whole. Until then it goes back among the `waiting`, while it has time.
-    fn hear(self, waiting: &mut Vec<Self>) -> Option<(TcpStream, Message)> {
+    fn poll_hello(self, waiting: &mut Vec<Self>) -> Option<(TcpStream, Message)> {
         let mut bytes = [0; MAX_HELLO_BYTES];
-        let count = self.line.peek(&mut bytes).unwrap_or(0);
+        let count = self.connection.peek(&mut bytes).unwrap_or(0);
         match Message::receive(&bytes[..count], HELLO_NUMBERS, MAX_VERSION_BYTES) {
             Ok(_) => {
-                let hello = Message::receive(&self.line, HELLO_NUMBERS, MAX_VERSION_BYTES).ok()?;
-                self.line.set_nonblocking(false).and_then(|()| prepare(&self.line, LONGEST_HELLO)).ok()?;
-                return Some((self.line, hello));
+                let hello = Message::receive(&self.connection, HELLO_NUMBERS, MAX_VERSION_BYTES).ok()?;
+                self.connection.set_nonblocking(false).and_then(|()| prepare(&self.connection, HELLO_TIMEOUT)).ok()?;
+                return Some((self.connection, hello));
             }
-            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof && self.since.elapsed() < LONGEST_HELLO => {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof && self.since.elapsed() < HELLO_TIMEOUT => {
                 waiting.push(self);
             }
             Err(_) => {}
@@ -139,54 +141,59 @@ impl Caller {
     }
 }
 
-/// Seats a rank, and turns anything else away. It is an error only if the job itself is at fault.
-fn admit(line: TcpStream, hello: Message, launch: &Launch, seats: &mut [[Option<TcpStream>; 2]]) -> Result<(), String> {
+/// Gives a rank its slot, and turns anything else away. It is an error only if the job itself is at fault.
+fn admit(
+    connection: TcpStream,
+    hello: Message,
+    launch: &Launch,
+    slots: &mut [[Option<TcpStream>; 2]],
+) -> Result<(), String> {
     let Message { kind: Kind::Hello, numbers, text: version } = hello else { return Ok(()) };
-    let [job_high, job_low, size, rank, purpose @ (0 | 1)] = numbers[..] else { return Ok(()) };
+    let [job_high, job_low, size, rank, channel @ (0 | 1)] = numbers[..] else { return Ok(()) };
     if u64::from(job_high) << 32 | u64::from(job_low) != launch.job {
         let (port, advice) = (launch.port, naming_advice(launch));
         let fault = format!(
             "port {port} belongs to another job, or another EBBTIDE_JOB. EBBTIDE_PORT chooses another port{advice}"
         );
-        Message::new(Kind::Ended, &fault).send(&line).ok();
+        Message::new(Kind::Ended, &fault).send(&connection).ok();
         return Ok(());
     }
-    let seat = (rank as usize).checked_sub(1).and_then(|index| seats.get_mut(index));
-    let fault = match seat.map(|seat| &mut seat[purpose as usize]) {
+    let slot = (rank as usize).checked_sub(1).and_then(|index| slots.get_mut(index));
+    let fault = match slot.map(|slot| &mut slot[channel as usize]) {
         _ if version != VERSION => format!("rank {rank} runs ebbtide {version}, and rank 0 runs {VERSION}"),
         _ if size as usize != launch.size => {
             format!("{} is {size} on rank {rank}, and {} on rank 0", launch.size_variable, launch.size)
         }
-        Some(seat @ None) => {
-            *seat = Message::new(Kind::Welcome, "").send(&line).is_ok().then_some(line);
+        Some(slot @ None) => {
+            *slot = Message::new(Kind::Welcome, "").send(&connection).is_ok().then_some(connection);
             return Ok(());
         }
         _ => format!("two processes say that they are rank {rank}"),
     };
-    Message::new(Kind::Ended, &fault).send(&line).ok();
+    Message::new(Kind::Ended, &fault).send(&connection).ok();
     Err(fault)
 }
 
-fn call(launch: &Launch, timeout: Duration) -> io::Result<Lines> {
+fn connect_to_rank_0(launch: &Launch, timeout: Duration) -> io::Result<Connections> {
     let deadline = Instant::now() + timeout;
     let (control, data) = (connect(launch, 0, deadline, timeout)?, connect(launch, 1, deadline, timeout)?);
     // Rank 0's own time runs out first, and it knows who is missing.
-    prepare(&control, timeout + 2 * LONGEST_HELLO)?;
+    prepare(&control, timeout + 2 * HELLO_TIMEOUT)?;
     let lost = |cause| io::Error::other(format!("rank 0 was lost while it waited for the others: {cause}"));
     answer(&control).map_err(lost)?.map_err(io::Error::other)?;
-    Ok(Lines { control: vec![control], data: vec![data] })
+    Ok(Connections { control: vec![control], data: vec![data] })
 }
 
 /// Tries until rank 0 is up, and its name is known.
-fn connect(launch: &Launch, purpose: u32, deadline: Instant, timeout: Duration) -> io::Result<TcpStream> {
+fn connect(launch: &Launch, channel: u32, deadline: Instant, timeout: Duration) -> io::Result<TcpStream> {
     let Launch { job, size, rank, .. } = *launch;
-    let numbers = vec![(job >> 32) as u32, job as u32, size as u32, rank as u32, purpose];
+    let numbers = vec![(job >> 32) as u32, job as u32, size as u32, rank as u32, channel];
     let hello = Message::new(Kind::Hello, VERSION).with(numbers);
     let greet = |address: SocketAddr| {
-        let line = TcpStream::connect_timeout(&address, LONGEST_HELLO)?;
-        prepare(&line, deadline.saturating_duration_since(Instant::now()).max(LONGEST_HELLO))?;
-        hello.send(&line)?;
-        answer(&line).map(|answer| answer.map(|()| line))
+        let connection = TcpStream::connect_timeout(&address, HELLO_TIMEOUT)?;
+        prepare(&connection, deadline.saturating_duration_since(Instant::now()).max(HELLO_TIMEOUT))?;
+        hello.send(&connection)?;
+        answer(&connection).map(|answer| answer.map(|()| connection))
     };
     let mut pause = POLL;
     loop {
@@ -207,15 +214,15 @@ fn connect(launch: &Launch, purpose: u32, deadline: Instant, timeout: Duration) 
 }
 
 /// Rank 0's welcome, or its reason to refuse.
-fn answer(line: &TcpStream) -> io::Result<Result<(), String>> {
-    match Message::receive(line, 0, MAX_TEXT_BYTES)? {
+fn answer(connection: &TcpStream) -> io::Result<Result<(), String>> {
+    match Message::receive(connection, 0, MAX_TEXT_BYTES)? {
         Message { kind: Kind::Welcome, .. } => Ok(Ok(())),
         Message { kind: Kind::Ended, text, .. } => Ok(Err(text)),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }
 
-pub(crate) fn prepare(line: &TcpStream, timeout: impl Into<Option<Duration>>) -> io::Result<()> {
+pub(crate) fn prepare(connection: &TcpStream, timeout: impl Into<Option<Duration>>) -> io::Result<()> {
     let timeout = timeout.into();
-    line.set_nodelay(true).and(line.set_read_timeout(timeout)).and(line.set_write_timeout(timeout))
+    connection.set_nodelay(true).and(connection.set_read_timeout(timeout)).and(connection.set_write_timeout(timeout))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::file::MaskFile;
 use super::legend::{Class, Legend};
-use super::meaning::{self, Sign};
+use super::meaning::{self, Evidence};
 use crate::Result;
 use crate::coco::Problem;
 use crate::coco::folder::{Split, mentions};
@@ -17,9 +17,9 @@ use crate::coco::scalar::{Id, Number};
 const ID_WORDS: [&str; 2] = ["instance", "segmentationobject"];
 const CLASS_WORDS: [&str; 2] = ["semantic", "class"];
 
-pub(super) type Classed = (Class, Annotation);
+pub(super) type LabelledAnnotation = (Class, Annotation);
 
-pub(super) struct Reading {
+pub(super) struct Interpretation {
     objects: Objects,
     classes: Classes,
 }
@@ -36,7 +36,7 @@ enum Classes {
     ByValue(Legend),
 }
 
-impl Reading {
+impl Interpretation {
     pub(super) fn of_values(class: Class) -> Self {
         Self { objects: Objects::Values, classes: Classes::One(class) }
     }
@@ -70,8 +70,8 @@ impl Reading {
     ) -> Option<Self> {
         if !is_named(masks, &ID_WORDS) && !meaning::are_two_valued(files) {
             let otherwise = ". If they do hold ids, name their folder `instances`";
-            if let Some((file, sign)) = sign_of_classes(masks, files) {
-                problems.push(refusal_of_classes(file, &sign, otherwise));
+            if let Some((file, evidence)) = sign_of_classes(masks, files) {
+                problems.push(refusal_of_classes(file, &evidence, otherwise));
                 return None;
             }
             if let Some((file, hint)) = meaning::hint_of_classes(files) {
@@ -102,7 +102,7 @@ impl Reading {
         if voc.classes != masks {
             return Ok(Some(Self { objects: Objects::Values, classes: Classes::ByValue(legend) }));
         }
-        match files.iter().find(|file| !file.shades.is_empty()) {
+        match files.iter().find(|file| !file.pixel_values.is_empty()) {
             Some(file) if !as_classes && !meaning::are_two_valued(files) => {
                 problems.push(refusal_of_classes(file, "there is no SegmentationObject folder", ""));
                 Ok(None)
@@ -111,17 +111,21 @@ impl Reading {
         }
     }
 
-    pub(super) fn annotations(&self, file: &MaskFile, problems: &mut Vec<Problem>) -> Result<Vec<Classed>, String> {
+    pub(super) fn annotations(
+        &self,
+        file: &MaskFile,
+        problems: &mut Vec<Problem>,
+    ) -> Result<Vec<LabelledAnnotation>, String> {
         let each_piece = match self.objects {
             Objects::Pieces => true,
             Objects::Values => false,
-            Objects::ValuesButWhite => file.shades.values().all(|shade| shade.is_white()),
+            Objects::ValuesButWhite => file.pixel_values.values().all(|pixel_value| pixel_value.is_white()),
         };
         let (size, mut annotations) = ([1, 0].map(|axis| Number(file.pieces.size[axis] as f64)), Vec::new());
         for (value, counts) in file.pieces.objects(each_piece) {
             let class = match &self.classes {
                 Classes::One(class) => Some(class.clone()),
-                Classes::ByValue(legend) => legend.class(file.shades[&value])?,
+                Classes::ByValue(legend) => legend.class(file.pixel_values[&value])?,
             };
             let segmentation = Some(Outline::Runs(Runs { size, counts: Counts::Plain(counts) }));
             let annotation = Annotation { id: Some(Id::Number(value.into())), segmentation, ..Annotation::default() };
@@ -143,21 +147,24 @@ fn is_named(masks: &Path, words: &[&str]) -> bool {
     [masks].into_iter().chain(above_split).any(|folder| mentions(folder, words))
 }
 
-fn sign_of_classes<'a>(masks: &Path, files: &[&'a MaskFile]) -> Option<Sign<'a>> {
+fn sign_of_classes<'a>(masks: &Path, files: &[&'a MaskFile]) -> Option<Evidence<'a>> {
     let by_name = || {
-        let file = files.iter().find(|file| !file.shades.is_empty()).filter(|_| is_named(masks, &CLASS_WORDS))?;
+        let file = files.iter().find(|file| !file.pixel_values.is_empty()).filter(|_| is_named(masks, &CLASS_WORDS))?;
         Some((*file, "its folder is named for classes".into()))
     };
     meaning::sign_of_classes(files).or_else(by_name).or_else(|| {
         let legend = Legend::near(masks).ok()??;
-        let names_all = files.iter().flat_map(|file| file.shades.values()).all(|&shade| legend.class(shade).is_ok());
-        let file = files.iter().find(|file| names_all && !file.shades.is_empty())?;
+        let names_all = files
+            .iter()
+            .flat_map(|file| file.pixel_values.values())
+            .all(|&pixel_value| legend.class(pixel_value).is_ok());
+        let file = files.iter().find(|file| names_all && !file.pixel_values.is_empty())?;
         Some((*file, format!("{} names its values", legend.path?.display())))
     })
 }
 
-fn refusal_of_classes(file: &MaskFile, sign: &str, otherwise: &str) -> Problem {
+fn refusal_of_classes(file: &MaskFile, evidence: &str, otherwise: &str) -> Problem {
     let advice = "give --masks-as-classes, and each connected piece is an object";
-    let cause = format!("{sign}, so the masks seem to hold classes and not objects: {advice}{otherwise}");
+    let cause = format!("{evidence}, so the masks seem to hold classes and not objects: {advice}{otherwise}");
     Problem::refusal(file.path.display(), cause)
 }

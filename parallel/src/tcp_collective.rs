@@ -15,34 +15,34 @@ use crate::control::Control;
 const CHUNK: usize = 1 << 16;
 
 /// Replaces some elements of its one output, `f32` or `i32`, with their sum over the ranks or else with rank 0's.
-pub(crate) struct Star {
+pub(crate) struct TcpCollective {
     pub control: Arc<Control>,
     pub elements: Range<usize>,
     pub sums: bool,
 }
 
-impl Star {
+impl TcpCollective {
     fn exchange<T: Pod>(&self, values: &mut [T], add: impl Fn(T, T) -> T) -> io::Result<()> {
-        let (values, lines) = (&mut values[self.elements.clone()], self.control.data_lines());
+        let (values, connections) = (&mut values[self.elements.clone()], self.control.data_connections());
         if self.control.rank != 0 {
-            let mut line = &lines[0];
+            let mut connection = &connections[0];
             if self.sums {
-                line.write_all(cast_slice(values))?;
+                connection.write_all(cast_slice(values))?;
             }
-            return line.read_exact(cast_slice_mut(values));
+            return connection.read_exact(cast_slice_mut(values));
         }
         let mut theirs = vec![T::zeroed(); CHUNK.min(values.len())];
-        for mut line in lines.iter().filter(|_| self.sums) {
+        for mut connection in connections.iter().filter(|_| self.sums) {
             for sums in values.chunks_mut(CHUNK) {
-                line.read_exact(cast_slice_mut(&mut theirs[..sums.len()]))?;
+                connection.read_exact(cast_slice_mut(&mut theirs[..sums.len()]))?;
                 sums.iter_mut().zip(&theirs).for_each(|(sum, &value)| *sum = add(*sum, value));
             }
         }
-        lines.iter().try_for_each(|mut line| line.write_all(cast_slice(values)))
+        connections.iter().try_for_each(|mut connection| connection.write_all(cast_slice(values)))
     }
 }
 
-impl Kernel for Star {
+impl Kernel for TcpCollective {
     fn name(&self) -> &'static str {
         "a collective"
     }

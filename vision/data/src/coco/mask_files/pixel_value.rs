@@ -13,13 +13,13 @@ pub(super) const IGNORED: u64 = 255;
 pub(super) const PLOTTED_ZERO: Colour = [68, 1, 84];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Shade {
+pub(super) enum PixelValue {
     Number(u64),
     Colour(Colour),
     Indexed(u64, Colour),
 }
 
-impl Shade {
+impl PixelValue {
     /// The form in which it is the same in every file of a set. A palette may be a file's own, so its colours count.
     pub(super) fn canonical(self) -> Self {
         match self {
@@ -37,7 +37,7 @@ impl Shade {
     }
 }
 
-impl fmt::Display for Shade {
+impl fmt::Display for PixelValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Number(number) | Self::Indexed(number, _) => number.fmt(f),
