@@ -22,11 +22,17 @@
 //! # Ok::<(), ebbtide::Error>(())
 //! ```
 
+use std::iter;
+
+use ebbtide_device::next_budget;
+
 use crate::{Bytes, Device, Error, Result};
 
 /// The CUDA context and the libraries' kernels, and the room that the allocator leaves the driver.
 const OUTSIDE_ALLOCATOR: usize = 640 << 20;
-const BUDGET_STEP: usize = 2 << 20;
+/// This many budgets above the least must fit too, each at least 1/64 above the last.
+const BUDGETS_CHECKED: usize = 32;
+const STRIDE_DIVISOR: usize = 64;
 /// As on an H100, where small kernels leave the card partly idle.
 const MS_BETWEEN_KERNELS: f64 = 0.005;
 const MS_TO_MOVE_A_GIB: f64 = 0.72;
@@ -64,11 +70,34 @@ pub fn fits(budget: Bytes, recompute: Recompute, step: impl Fn(&Device) -> Resul
     }
 }
 
-/// The smallest budget that the step runs within, by recomputing.
+/// The smallest budget from which on the step fits, by recomputing.
+///
+/// Equal steps evict alike, so a budget that holds the closure's two steps holds any number of them.
 pub fn least_budget(step: impl Fn(&Device) -> Result<()>) -> Result<Bytes> {
-    let fails = |steps: usize| fits(Bytes(steps * BUDGET_STEP), Recompute::AsNeeded, &step).map(|fits| !fits);
-    let enough = peak(&step)?.0 / BUDGET_STEP;
-    Ok(Bytes(enough.min(last_where(enough, fails)? + 1) * BUDGET_STEP))
+    let peak = peak(&step)?;
+    let budgets: Vec<_> =
+        iter::successors(Some(Bytes(0)), |&budget| (budget < peak).then(|| next_budget(budget))).collect();
+    let fails = |index: usize| fits(budgets[index], Recompute::AsNeeded, &step).map(|fits| !fits);
+    let last = budgets.len() - 1;
+    let mut least = last.min(last_where(last, fails)? + 1);
+
+    // A step can fit by what it happened to keep. A replay from nothing needs at most what forward did, so twice the
+    // budget is safe from that.
+    let (mut index, mut checked) = (least, 0);
+    while checked < BUDGETS_CHECKED && budgets[index].0 < 2 * budgets[least].0 {
+        index += (index / STRIDE_DIVISOR).max(1);
+        if index >= last {
+            break;
+        }
+        checked += 1;
+        if fails(index)? {
+            while index + 1 < last && fails(index + 1)? {
+                index += 1;
+            }
+            (least, checked) = (index + 1, 0);
+        }
+    }
+    Ok(budgets[least])
 }
 
 /// The largest batch, up to `most`, that runs within a budget, or 0 if none does. The closure gets the batch's size.

@@ -1,10 +1,8 @@
-use std::sync::Arc;
-
 use ebbtide_device::{Checks, DType, Device, Kernel, Layout, Place, Shape};
 
 use crate::{
-    Tensor, recompute,
-    storage::{Storage, Target, View},
+    Tensor,
+    recompute::{self, Handle, KernelCall, Output, View},
     tape::is_reading_gradient,
 };
 
@@ -33,10 +31,9 @@ use crate::{
 #[must_use]
 pub struct Call {
     device: Device,
-    place: Place,
-    kernel: Box<dyn Kernel>,
-    inputs: Vec<(Arc<Storage>, View)>,
-    outputs: Vec<(Target<Arc<Storage>>, View)>,
+    call: KernelCall,
+    inputs: Vec<Handle>,
+    updated: Vec<Handle>,
     /// Each output as its tensor will see it. The kernel may see a part only.
     results: Vec<View>,
     /// Those of all the operands.
@@ -47,16 +44,10 @@ impl Call {
     /// A call without operands so far.
     #[track_caller]
     pub fn new(device: &Device, kernel: impl Kernel) -> Self {
-        let (inputs, outputs, results, checks) = Default::default();
-        Self {
-            device: device.clone(),
-            place: Place::here(),
-            kernel: Box::new(kernel),
-            inputs,
-            outputs,
-            results,
-            checks,
-        }
+        let call =
+            KernelCall { kernel: Box::new(kernel), place: Place::here(), inputs: Vec::new(), outputs: Vec::new() };
+        let (inputs, updated, results, checks) = Default::default();
+        Self { device: device.clone(), call, inputs, updated, results, checks }
     }
 
     /// Adds an input.
@@ -67,7 +58,8 @@ impl Call {
             return self.input(&tensor.clone().rounded());
         }
         self.checks = self.checks.join(&tensor.checks);
-        self.inputs.push((tensor.storage.clone(), tensor.view));
+        self.call.inputs.push(tensor.view);
+        self.inputs.push(tensor.value.clone());
         self
     }
 
@@ -110,7 +102,9 @@ impl Call {
         }
         let view = tensor.view;
         self.checks = self.checks.join(&tensor.checks);
-        self.outputs.push((Target::Update(tensor.storage), View { layout: part(view.layout), ..view }));
+        let seen = View { layout: part(view.layout), ..view };
+        self.call.outputs.push(Output { view: seen, bytes: view.bytes(), is_update: true });
+        self.updated.push(tensor.value);
         self.results.push(view);
         self
     }
@@ -148,7 +142,7 @@ impl Call {
     #[track_caller]
     pub(crate) fn output_part(mut self, whole: Layout, part: Layout, dtype: DType) -> Self {
         let view = View { dtype, layout: whole };
-        self.outputs.push((Target::New { bytes: view.bytes() }, View { dtype, layout: part }));
+        self.call.outputs.push(Output { view: View { dtype, layout: part }, bytes: view.bytes(), is_update: false });
         self.results.push(view);
         self
     }
@@ -163,25 +157,26 @@ impl Call {
     /// Runs a call with `N` outputs.
     #[track_caller]
     pub fn run_array<const N: usize>(self) -> [Tensor; N] {
-        assert_eq!(self.outputs.len(), N, "the number of outputs of {}", self.kernel.name());
+        assert_eq!(self.results.len(), N, "the number of outputs of {}", self.call.kernel.name());
         self.run_vec().try_into().expect("one tensor for each output")
     }
 
     /// Runs a call with any number of outputs.
     pub fn run_vec(self) -> Vec<Tensor> {
-        let Self { device, place, kernel, inputs, outputs, results, checks } = self;
-        let storages = place.enter(|| recompute::run(&device, kernel, inputs, outputs));
-        let tensor = |(storage, view): (Arc<Storage>, View)| Tensor {
+        let Self { device, call, inputs: mut operands, updated, results, checks } = self;
+        operands.extend(updated);
+        let values = recompute::run(&device, call, operands);
+        let tensor = |(value, view): (Handle, View)| Tensor {
             checks: checks.clone(),
             is_from_gradient: view.dtype.is_float() && is_reading_gradient(),
-            ..Tensor::new(storage.publish(), view)
+            ..Tensor::new(value.publish(), view)
         };
-        storages.into_iter().zip(results).map(tensor).collect()
+        values.into_iter().zip(results).map(tensor).collect()
     }
 
     #[track_caller]
     fn expect_device(&self, tensor: &Tensor) {
-        let name = self.kernel.name();
+        let name = self.call.kernel.name();
         assert!(*tensor.device() == self.device, "{name} on {:?} got {tensor:?}, from another device", self.device);
     }
 }

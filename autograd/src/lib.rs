@@ -1,8 +1,8 @@
 //! Tensors, and a tape that frees each saved value as soon as it can.
 //!
-//! - `storage` and `call`: bytes on a device, and the one way to run a kernel on them.
-//! - `tape`: which gradients lead where. Its edges own no data.
-//! - `recompute`: how a saved value gives up its bytes inside a [`checkpoint`], and gets them back.
+//! - `recompute`: the bytes behind tensors, and how they are dropped and made again. It knows nothing of gradients.
+//! - `tensor` and `tape`: which gradients lead where. Edges own no data.
+//! - `call`: the one way to run a kernel on tensors.
 //! - `ops`: the built-in ops, written with the same [`Call`], [`TapeEntry`] and [`Saved`] that users have.
 
 mod call;
@@ -13,7 +13,6 @@ mod in_place;
 mod ops;
 mod param;
 mod recompute;
-mod storage;
 mod tape;
 mod tensor;
 
@@ -26,8 +25,7 @@ pub use ops::{ConvEpilogue, embed, fold_norm, running_moments};
 pub use param::Param;
 #[doc(hidden)]
 pub use param::{ParamLock, WeakParam};
-pub use recompute::{Saved, checkpoint};
-pub use tape::{Gradients, Slots, TapeEntry, is_grad_enabled, no_grad};
 #[doc(hidden)]
-pub use tape::{Pass, off_the_tape};
+pub use tape::{BackwardPass, off_the_tape};
+pub use tape::{Gradients, Saved, Slots, TapeEntry, checkpoint, is_grad_enabled, no_grad};
 pub use tensor::Tensor;

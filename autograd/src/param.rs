@@ -55,7 +55,7 @@ impl Param {
 
     fn with_role(value: Tensor, is_state: bool) -> Self {
         let layout = value.layout().packed();
-        let value = Mutex::new(Some(own_storage(value, layout).booked_as(Category::Weights)));
+        let value = Mutex::new(Some(as_weight(own_storage(value, layout))));
         let trainable = AtomicBool::new(!is_state);
         Self(Arc::new(Shared { leaf: Leaf::new(true), value, changes: Changes::default(), trainable, is_state }))
     }
@@ -85,7 +85,7 @@ impl Param {
         value.verify()?;
         let mut slot = self.0.value.lock();
         self.0.changes.add_one();
-        *slot = Some(value.booked_as(Category::Weights));
+        *slot = Some(as_weight(value));
         Ok(())
     }
 
@@ -95,7 +95,7 @@ impl Param {
         let mut value = self.0.value.lock();
         self.0.changes.add_one();
         // A failed check would stay with the parameter, and make it unreadable for good.
-        let new = |old| Tensor { checks: Checks::default(), ..change(old).detach().booked_as(Category::Weights) };
+        let new = |old| Tensor { checks: Checks::default(), ..as_weight(change(old).detach()) };
         *value = value.take().map(new);
     }
 
@@ -141,9 +141,10 @@ impl ParamLock<'_> {
     /// Gives the parameter a buffer that nothing else can reach, by a copy if need be. Its values stay, also on an error.
     #[track_caller]
     pub fn make_exclusive(&mut self) -> Result<()> {
-        let (value, outcome) = self.value.take().expect("the lock was free").into_exclusive();
-        *self.value = Some(value.booked_as(Category::Weights));
-        outcome
+        let value = self.value.as_mut().expect("the lock was free");
+        value.make_exclusive()?;
+        *value = as_weight(value.clone());
+        Ok(())
     }
 
     /// See [`Tensor::overwrite`]. The kernel's outputs are the parameter, which was made exclusive, and then `others`.
@@ -152,6 +153,12 @@ impl ParamLock<'_> {
         self.changes.add_one();
         Tensor::overwrite(kernel, inputs, self.value.iter_mut().chain(others))
     }
+}
+
+/// Replays start from a parameter, and never go back to how it was made.
+fn as_weight(value: Tensor) -> Tensor {
+    value.value.forget_recipe();
+    value.reported_as(Category::Weights)
 }
 
 /// A slice is copied, so that a parameter does not keep its source alive.

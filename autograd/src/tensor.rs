@@ -1,10 +1,9 @@
-use std::{fmt, sync::Arc};
+use std::fmt;
 
 use ebbtide_device::{Category, Checks, DType, Device, Layout, Result, Shape};
 
 use crate::{
-    recompute,
-    storage::{Storage, View},
+    recompute::{self, Handle, View},
     tape::{Edge, is_grad_enabled},
 };
 
@@ -29,7 +28,7 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct Tensor {
-    pub(crate) storage: Arc<Storage>,
+    pub(crate) value: Handle,
     pub(crate) view: View,
     pub(crate) edge: Option<Edge>,
     /// The view's, unless it has excess precision: see `ops/precision.rs`.
@@ -42,8 +41,8 @@ pub struct Tensor {
 
 impl Tensor {
     /// Off the tape.
-    pub(crate) fn new(storage: Arc<Storage>, view: View) -> Self {
-        Self { storage, view, edge: None, dtype: view.dtype, checks: Checks::default(), is_from_gradient: false }
+    pub(crate) fn new(value: Handle, view: View) -> Self {
+        Self { value, view, edge: None, dtype: view.dtype, checks: Checks::default(), is_from_gradient: false }
     }
 
     /// The size of each axis. Images and feature maps read NCHW, however they lie in memory.
@@ -72,13 +71,13 @@ impl Tensor {
 
     /// Where it lives.
     pub fn device(&self) -> &Device {
-        &self.storage.device
+        self.value.device()
     }
 
     /// Gives the error of an op that could not make it, if any. This does not wait for the device, so an index past its
     /// axis shows only at a read, `backward`, `step` or `sync`.
     pub fn check(&self) -> Result<()> {
-        self.storage.buffer().map(|_| ()).inspect_err(|_| drop(self.device().acknowledge_error()))
+        self.value.error().map_or(Ok(()), Err).inspect_err(|_| drop(self.device().acknowledge_error()))
     }
 
     /// Like `check`, and it waits for the checks of the values that it was made from.
@@ -106,7 +105,7 @@ impl Tensor {
     /// Whether it carries an error. Unlike `check`, this leaves the error for `sync` to report.
     #[doc(hidden)]
     pub fn has_failed(&self) -> bool {
-        self.storage.buffer.is_err()
+        self.value.error().is_some()
     }
 
     /// The same values in a buffer that nobody else holds, so that an update will allocate nothing.
@@ -124,14 +123,14 @@ impl Tensor {
         if is_grad_enabled() { self } else { self.detach() }
     }
 
-    /// Says what its storage is for, in memory reports.
+    /// Says what its bytes are for, in memory reports.
     #[doc(hidden)]
-    pub fn booked_as(self, category: Category) -> Self {
-        self.storage.buffer.iter().for_each(|buffer| buffer.assign(category));
+    pub fn reported_as(self, category: Category) -> Self {
+        self.value.buffer().iter().for_each(|buffer| buffer.assign(category));
         self
     }
 
-    /// Another view of the same storage, off the tape.
+    /// Another view of the same value, off the tape.
     pub(crate) fn with_layout(self, layout: Layout) -> Self {
         Self { view: View { layout, ..self.view }, edge: None, ..self }
     }
@@ -141,14 +140,14 @@ impl Tensor {
     }
 
     pub(crate) fn fills_storage(&self) -> bool {
-        let whole = self.storage.buffer.as_ref().map_or(true, |buffer| buffer.bytes() == self.view.bytes());
+        let whole = self.value.bytes() == self.view.bytes() || self.has_failed();
         whole && self.layout().offset == 0 && self.layout().is_dense()
     }
 
     /// Whether an op that consumes it may reuse its buffer.
     pub(crate) fn can_overwrite(&self) -> bool {
         let is_whole = self.fills_storage() && !self.has_excess_precision();
-        Arc::strong_count(&self.storage) == 1 && is_whole && !recompute::would_keep(&self.storage)
+        is_whole && self.value.is_only_claim() && !recompute::would_keep(&self.value)
     }
 
     #[track_caller]

@@ -4,20 +4,29 @@ use std::{any::Any, ops::Range, sync::Arc};
 
 use parking_lot::MutexGuard;
 
-use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, Work, buffer::calls_under_way, warn};
+use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, buffer::calls_under_way, warn};
 
-/// Moving this much takes about as long as a small kernel.
-const NEGLIGIBLE_MOVE: usize = 32 << 20;
 /// Busy threads must not keep a request that can never fit waiting for ever.
 const MAX_VAIN_TRIES: usize = 16;
+
+/// How much the allocator needs the bytes that it asks the tape for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// They would only spare moving blocks.
+    Headroom {
+        /// The headroom that there is without them.
+        free: usize,
+    },
+    /// An allocation fails without all of them, so fewer are of no use.
+    Required,
+    /// As many as there are.
+    All,
+}
 
 /// Frees memory that can be made again. The tape gives each device one.
 pub trait Reclaim: Any + Send + Sync {
     /// Tries to free this many bytes, and says how many it did. It is called without the device's lock.
-    ///
-    /// With `most_cost`, the bytes are wanted but not needed: it spares each value whose remaking has a higher
-    /// [`Work::cost`], or takes much room.
-    fn reclaim(&self, bytes: usize, most_cost: Option<f64>) -> usize;
+    fn reclaim(&self, bytes: usize, need: Need) -> usize;
 }
 
 impl Device {
@@ -35,12 +44,8 @@ impl Device {
             loop {
                 // With no byte to spare every gap has to be joined, which can move the whole arena. Evicting a little
                 // more is cheaper, and a growing tape would soon need that room anyway.
-                if can_reclaim
-                    && let Some(moves) = arena.moves_under_pressure(bytes)
-                    && moves > (2 * bytes).max(NEGLIGIBLE_MOVE)
-                {
-                    let cost_of_moving = Work { bytes: 2 * moves, operations: 0 }.cost();
-                    MutexGuard::unlocked(&mut arena, || self.reclaim(bytes, Some(cost_of_moving)));
+                if can_reclaim && let Some((wanted, free)) = arena.lack_of_headroom(bytes, backend) {
+                    MutexGuard::unlocked(&mut arena, || self.reclaim(wanted, Need::Headroom { free }));
                 }
                 if let Some(block) = arena.allocate(bytes, backend)? {
                     return Ok(Buffer::new(self, Some(block), bytes));
@@ -48,7 +53,7 @@ impl Device {
                 let shortfall = arena.shortfall(bytes, backend);
                 if can_reclaim && shortfall > 0 {
                     let allocations = arena.stats().allocations;
-                    if MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, None)) == 0 {
+                    if MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, Need::Required)) == 0 {
                         // If other threads ran in the meantime, they may have saved values that it did not see.
                         vain_tries += 1;
                         can_reclaim = arena.stats().allocations != allocations && vain_tries < MAX_VAIN_TRIES;
@@ -84,10 +89,13 @@ impl Device {
 
     /// Asks the tape for bytes, and says how many came. See [`Reclaim::reclaim`].
     #[doc(hidden)]
-    pub fn reclaim(&self, bytes: usize, most_cost: Option<f64>) -> usize {
-        let freed = self.0.reclaimer.get().map_or(0, |reclaimer| reclaimer.reclaim(bytes, most_cost));
+    pub fn reclaim(&self, bytes: usize, need: Need) -> usize {
+        let freed = self.0.reclaimer.get().map_or(0, |reclaimer| reclaimer.reclaim(bytes, need));
+        if freed == 0 {
+            return 0;
+        }
         let mut arena = self.0.arena.lock();
-        let is_news = freed > 0 && arena.stats().evicted.0 == 0 && arena.stats().budget.is_none();
+        let is_news = arena.stats().evicted.0 == 0 && arena.stats().budget.is_none();
         arena.note_eviction(freed);
         drop(arena);
         if is_news {

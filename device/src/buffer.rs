@@ -71,12 +71,12 @@ impl Buffer {
         self.block.inspect(|block| self.device.0.arena.lock().ledger.assign(block.0, category));
     }
 
-    /// Counts one more or one fewer claim of the tape's, in reports.
-    pub fn claim(&self, category: Category, change: isize) {
-        self.block.inspect(|block| self.device.0.arena.lock().ledger.claim(block.0, category, change));
+    /// Says what the tape keeps it as, in reports.
+    pub fn hold_as(&self, category: Option<Category>) {
+        self.block.inspect(|block| self.device.0.arena.lock().ledger.hold_as(block.0, category));
     }
 
-    /// Books it to the op that is about to overwrite it, in reports.
+    /// Counts it towards the op that is about to overwrite it, in reports.
     pub fn reuse(self) -> Self {
         self.block.inspect(|block| self.device.0.arena.lock().ledger.reuse(block.0));
         self

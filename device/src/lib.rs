@@ -29,7 +29,9 @@ mod unread;
 mod work;
 
 #[doc(hidden)]
-pub use allocate::Reclaim;
+pub use allocate::{Need, Reclaim};
+#[doc(hidden)]
+pub use arena::next_budget;
 #[doc(hidden)]
 pub use atomic_file::AtomicFile;
 #[doc(hidden)]

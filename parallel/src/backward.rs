@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ebbtide_autograd::{Gradients, Param, Pass, Tensor};
+use ebbtide_autograd::{BackwardPass, Gradients, Param, Tensor};
 use ebbtide_device::{DType, Device, Error, Layout, Phase, Place, Result};
 use ebbtide_nn::Module;
 
@@ -30,11 +30,16 @@ struct Reduction<'a> {
     had_gradient: Vec<u32>,
 }
 
-pub(crate) fn backward(peers: &Peers, device: &Device, model: &dyn Module, pass: Result<Pass>) -> Result<Gradients> {
+pub(crate) fn backward(
+    peers: &Peers,
+    device: &Device,
+    model: &dyn Module,
+    pass: Result<BackwardPass>,
+) -> Result<Gradients> {
     let weights = weights(model);
     let numbers: HashMap<_, _> = weights.iter().enumerate().map(|(number, it)| (it.param.id(), number)).collect();
     let mut ready_order = vec![0; weights.len()];
-    let order = pass.iter().flat_map(Pass::order).filter_map(|id| numbers.get(&id));
+    let order = pass.iter().flat_map(BackwardPass::order).filter_map(|id| numbers.get(&id));
     order.zip(1..).for_each(|(&weight, position)| ready_order[weight] = position);
     let is_awaited = ready_order.iter().map(|&position| position > 0).collect();
 

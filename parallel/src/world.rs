@@ -1,6 +1,6 @@
 use std::{collections::HashSet, fmt};
 
-use ebbtide_autograd::{Gradients, Pass, Tensor};
+use ebbtide_autograd::{BackwardPass, Gradients, Tensor};
 use ebbtide_device::{DType, Device, DeviceKind, Result};
 use ebbtide_nn::{Module, keep_seeds_by_rank};
 use ebbtide_open::OpenDevice;
@@ -93,7 +93,7 @@ impl World {
         let Some(peers) = &self.peers else { return loss.backward_onto(earlier) };
         self.expect_own("backward", model.parameters().iter().map(|(_, param)| param.tensor()));
         keep_seeds_by_rank(model);
-        let pass = Pass::new(loss, earlier);
+        let pass = BackwardPass::new(loss, earlier);
         peers.exclusively(|| backward(peers, &self.device, model, pass))
     }
 

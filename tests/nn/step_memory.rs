@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Case> {
         the_state_of_a_weight_that_is_gone_is_freed,
         a_failed_gradient_changes_nothing,
         a_loop_survives_running_out_of_memory,
-        state_is_booked_as_state
+        state_is_reported_as_state
     ]
 }
 
@@ -197,7 +197,7 @@ fn a_loop_survives_running_out_of_memory(device: &Device) {
     assert!(losses.len() == 3 && losses.is_sorted_by(|earlier, later| earlier > later), "{losses:?}");
 }
 
-fn state_is_booked_as_state(device: &Device) {
+fn state_is_reported_as_state(device: &Device) {
     const WEIGHT_BYTES: usize = 1024;
     let booked = |report: &MemoryReport| {
         [Category::Weights, Category::OptimizerState].map(|category| report.categories[&category].0 / WEIGHT_BYTES)

@@ -84,7 +84,7 @@ fn nested_regions_replay_once_a_level(device: &Device) {
 /// A replay that followed each path would take 2⁴⁰ calls.
 fn forks_and_joins_replay_once(device: &Device) {
     let diamonds = |x, halve: &Halve| chain(x, &[40], &|x| halve.apply(x.clone()) + halve.apply(x));
-    assert_eq!(launches(device, |x, halve| checkpoint(|| diamonds(x, halve).tanh())), [80, 80]);
+    assert_eq!(launches(device, |x, halve| checkpoint(|| diamonds(x, halve).tanh() * 2.0)), [80, 80]);
 }
 
 fn a_replay_makes_only_what_is_needed(device: &Device) {

@@ -130,8 +130,8 @@ fn a_failure_at_each_budget_of_a_chain(device: &Device) {
         least as f64 / UNIT as f64
     });
     // Both sides of a fork in a replay, and the gradients of both sides of the fork that backward has reached.
-    // Regions need more: their borders, and some of what their replays bring back, have no recipe left.
-    assert_eq!(least_units, [4.0, 6.0, 7.0]);
+    // Regions take one more.
+    assert_eq!(least_units, [4.0, 5.0, 5.0]);
 }
 
 fn a_failure_at_each_budget_of_a_network(device: &Device) {

@@ -52,6 +52,11 @@ impl Kernel for Halve {
 }
 
 impl Halve {
+    /// How many of its calls the tape remembers, since each holds a copy of the kernel.
+    pub fn recipes(&self) -> usize {
+        Arc::strong_count(&self.launches) - 1
+    }
+
     /// Saves nothing.
     pub fn apply(&self, x: Tensor) -> Tensor {
         let (entry, x) = (TapeEntry::new([&x]), x.contiguous());

@@ -3,6 +3,7 @@
 use std::thread;
 
 use ebbtide::{Bytes, Device, Tensor};
+use ebbtide_device::Need;
 use ebbtide_testing::{Case, cases};
 
 use crate::support::{KIB, UNIT, allocated, backward_from_ones, chain, checkpoint_if, input};
@@ -47,7 +48,7 @@ fn evicted(_: &Device) {
     on_a_small_stack(|x| {
         let forward = || {
             let y = chain(x.clone(), &[OPS], &Tensor::tanh);
-            assert_eq!(x.device().reclaim(usize::MAX, None), (OPS - 1) * UNIT);
+            assert_eq!(x.device().reclaim(usize::MAX, Need::All), (OPS - 1) * UNIT);
             y
         };
         // A device without a budget would say that it is full.

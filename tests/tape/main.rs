@@ -11,6 +11,8 @@ mod moving;
 mod parallel;
 mod peaks;
 mod random_graphs;
+mod random_program;
+mod recipes;
 mod silent;
 mod support;
 
@@ -20,6 +22,7 @@ fn main() {
         checkpoints::cases(),
         random_graphs::cases(),
         budgets::cases(),
+        recipes::cases(),
         custom_ops::cases(),
         peaks::cases(),
         memory::cases(),

@@ -34,7 +34,7 @@ impl fmt::Display for Tensor {
 
 impl Tensor {
     fn values_as_text(&self, decimals: Option<usize>) -> Result<String> {
-        self.storage.buffer()?;
+        self.value.buffer()?;
         if self.count() == 0 {
             return Ok("[]".into());
         }

@@ -2,7 +2,7 @@
 
 use ebbtide_device::{Checks, DType, Error, Layout, Place, Result};
 
-use crate::{Tensor, off_the_tape, recompute::Origin, storage::Storage};
+use crate::{Tensor, off_the_tape, recompute::Handle};
 
 impl Tensor {
     /// These indices, with a check that none lies past an axis of `size`. `kind` is the op's word for one.
@@ -51,7 +51,7 @@ impl Tensor {
         };
         match number.start_check(judge).inspect(|check| self.device().defer_op_checks(check)) {
             Ok(check) => Self { checks: self.checks.join(&check), ..self },
-            Err(error) => Self { storage: Storage::new(self.device(), Err(error), Origin::Unknown).publish(), ..self },
+            Err(error) => Self { value: Handle::new(self.device(), Err(error)).publish(), ..self },
         }
     }
 
@@ -59,7 +59,7 @@ impl Tensor {
     #[doc(hidden)]
     pub fn start_check(&self, judge: impl FnOnce(i32) -> Result<()> + Send + 'static) -> Result<Checks> {
         assert!(self.dtype() == DType::I32 && self.count() == 1 && self.fills_storage(), "{self:?} is no number");
-        self.device().start_check(self.storage.buffer()?, judge)
+        self.device().start_check(&*self.value.buffer()?, judge)
     }
 
     /// One position of each axis along which it is broadcast.

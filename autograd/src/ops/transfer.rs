@@ -4,8 +4,7 @@ use ebbtide_device::{DType, Device, Element, Layout, Place, Result, Shape};
 
 use crate::{
     TapeEntry, Tensor,
-    recompute::Origin,
-    storage::{Storage, View},
+    recompute::{Handle, View},
 };
 
 impl Tensor {
@@ -64,7 +63,7 @@ impl Tensor {
             buffer.write(bytes).map(|()| buffer)
         });
         let view = View { dtype, layout: Layout::contiguous(shape) };
-        Self::new(Storage::new(device, buffer, Origin::Unknown).publish(), view)
+        Self::new(Handle::new(device, buffer).publish(), view)
     }
 
     #[track_caller]
@@ -74,6 +73,6 @@ impl Tensor {
             source = source.copy_as(dtype, row_major);
         }
         source.verify()?;
-        source.storage.buffer()?.read(source.layout().offset * dtype.size(), bytes)
+        source.value.buffer()?.read(source.layout().offset * dtype.size(), bytes)
     }
 }

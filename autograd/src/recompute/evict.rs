@@ -1,146 +1,96 @@
-//! Choosing saved values to drop when a device runs short.
+//! Choosing values to drop when a device runs short: the lowest [`Price`] first.
 //!
-//! It drops first what is cheapest to make again for each byte, and needed last (compare Dynamic Tensor
-//! Rematerialization, Kirisame et al. 2021). A value's cost includes that of the evicted stretches on both sides,
-//! so long stretches grow dear, and what survives between them acts as a checkpoint.
+//! Prices change with each eviction and as the program moves on. Pricing everything each time would cost more than the
+//! ops do. So a value is priced again when it comes to the front, and all are once a quarter of them have changed.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ebbtide_device::Reclaim;
-use parking_lot::Mutex;
+use ebbtide_device::Need;
 
 use super::{
-    Recipe,
-    ancestry::Ancestry,
-    keeper::{Dropped, State},
-    replay::ValueId,
+    graph::Graph,
+    price::Price,
+    records::{State, ValueId},
 };
 
-/// Only the oldest candidates compete at a time, so that a choice takes no longer on a long tape.
-const WINDOW: usize = 1024;
-/// Ranking more candidates than this takes far longer than an op, so one ranking then frees at least 1/32 of their bytes.
-const MANY_CANDIDATES: usize = 256;
-const BATCH_DIVISOR: usize = 32;
-/// A value is *bulky* if its replay passes through an unsaved one that is this many times larger. Evicting it can raise
-/// the peak, so it goes last. Otherwise a larger budget could evict what a smaller one keeps, and fail for it.
-const BULKY_RATIO: usize = 2;
-/// Nor is it bulky if that one is this many times smaller than the candidates together. Sparing a recurrent net's gates
-/// would leave none of its states to replay from.
-const NEGLIGIBLE_RATIO: usize = 8;
+const STALE_DIVISOR: usize = 4;
+/// Headroom only spares moves, so it may take only this share of what can be evicted, and each value half of that.
+const HEADROOM_DIVISOR: usize = 4;
 
-/// A device's saved values that hold bytes and have a recipe.
 #[derive(Default)]
 pub(super) struct Evictor {
-    values: Mutex<BTreeMap<ValueId, Weak<Recipe>>>,
-    /// One thread chooses at a time. Two would both evict the same value, and each take the other's look at a value
-    /// for a tensor that holds it.
-    choosing: Mutex<()>,
-    keepers: AtomicU64,
-}
-
-struct Candidate {
-    recipe: Arc<Recipe>,
-    output: usize,
-    bytes: usize,
-    /// The sequence number of the keeper that needs it first.
-    needed: u64,
+    /// Some may no longer be evictable, and a value may stand twice.
+    queue: BinaryHeap<Reverse<(Price, ValueId)>>,
+    /// Values that have come or gone since all were priced, and since the stretches were cleared.
+    changes_since_pricing: usize,
+    changes_since_clearing: usize,
 }
 
 impl Evictor {
-    /// The gaps between these numbers weigh in each choice, so other devices' work must not widen them.
-    pub fn number_a_keeper(&self) -> u64 {
-        self.keepers.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// Says whether it was a candidate already.
-    pub fn offer(&self, recipe: &Arc<Recipe>, output: usize) -> bool {
-        self.values.lock().insert((recipe.sequence, output), Arc::downgrade(recipe)).is_some()
-    }
-
-    pub fn forget(&self, value: ValueId) {
-        self.values.lock().remove(&value);
-    }
-
-    /// Evicts among `window`, the best first, until `bytes` are free. Says how many were freed.
-    fn evict_among(&self, window: &[(ValueId, Weak<Recipe>)], bytes: usize, most_cost: f64, bulky: bool) -> usize {
-        let candidate = |((_, output), recipe): &(ValueId, Weak<Recipe>)| Candidate::new(recipe.upgrade()?, *output);
-        let candidates: Vec<_> = window.iter().filter_map(candidate).collect();
-        let evictable: usize = candidates.iter().map(|candidate| candidate.bytes).sum();
-        let bytes = if candidates.len() > MANY_CANDIDATES { bytes.max(evictable / BATCH_DIVISOR) } else { bytes };
-        let soonest = candidates.iter().map(|candidate| candidate.needed).max().unwrap_or(0);
-        // Positive floats order as their bits do.
-        let key = |index: usize, cost: f64| {
-            let Candidate { bytes, needed, .. } = candidates[index];
-            ((cost / (bytes as f64 * (soonest - needed + 1) as f64)).to_bits(), index)
+    /// Says how many bytes it freed.
+    pub fn evict(&mut self, graph: &mut Graph, bytes: usize, need: Need) -> usize {
+        let is_done = |graph: &Graph, freed: usize| match need {
+            Need::Headroom { free } => freed >= bytes || free + freed >= graph.evictable_bytes / HEADROOM_DIVISOR,
+            Need::Required | Need::All => freed >= bytes,
         };
-        // A call's own cost is a lower bound, so only those that reach the front need their ancestry walked.
-        let mut queue: BTreeSet<_> =
-            (0..candidates.len()).map(|index| key(index, candidates[index].recipe.cost)).collect();
+        let is_in_vain = match need {
+            Need::Headroom { .. } => !graph.is_under_pressure() || is_done(graph, 0),
+            Need::Required => graph.evictable_bytes < bytes,
+            Need::All => false,
+        };
+        if is_in_vain {
+            return 0;
+        }
+        self.update_queue(graph, bytes);
         let mut freed = 0;
-        while freed < bytes
-            && let Some((_, index)) = queue.pop_first()
+        while !is_done(graph, freed)
+            && let Some(Reverse((_, id))) = self.queue.pop()
         {
-            let candidate = &candidates[index];
-            let most_between = (BULKY_RATIO * candidate.bytes).max(evictable / NEGLIGIBLE_RATIO);
-            let is_allowed =
-                |it: &Ancestry| (bulky || it.largest_between <= most_between) && it.cost_of_replay() <= most_cost;
-            let Some(ancestry) = Ancestry::of(&candidate.recipe, candidate.output).filter(is_allowed) else {
+            let Some(size) = graph.values.get(id).filter(|value| value.is_evictable()).map(|value| value.bytes) else {
                 continue;
             };
-            let true_key = key(index, ancestry.cost_with_dependants());
-            if queue.first().is_some_and(|next| *next < true_key) {
-                queue.insert(true_key);
+            let entry = Reverse((Price::of(graph, id, bytes), id));
+            if self.queue.peek().is_some_and(|next| *next > entry) {
+                self.queue.push(entry);
+            } else if matches!(need, Need::Headroom { .. }) && 2 * size > graph.evictable_bytes / HEADROOM_DIVISOR {
+                self.queue.push(entry);
+                break;
             } else {
-                self.forget((candidate.recipe.sequence, candidate.output));
-                candidate.evict(ancestry);
-                freed += candidate.bytes;
+                graph.change(id, |value| value.state = State::Absent);
+                graph.join_stretch(graph.values[id].recipe.expect("it was evictable"));
+                self.count_changes(1);
+                freed += size;
             }
         }
         freed
     }
 
-    fn evict(&self, bytes: usize, most_cost: f64, bulky: bool) -> usize {
-        let (mut freed, mut from) = (0, (0, 0));
-        while freed < bytes {
-            let window: Vec<_> =
-                self.values.lock().range(from..).take(WINDOW).map(|(id, recipe)| (*id, recipe.clone())).collect();
-            let Some(&((sequence, output), _)) = window.last() else { break };
-            freed += self.evict_among(&window, bytes - freed, most_cost, bulky);
-            from = (sequence, output + 1);
+    fn count_changes(&mut self, changes: usize) {
+        self.changes_since_pricing += changes;
+        self.changes_since_clearing += changes;
+    }
+
+    fn update_queue(&mut self, graph: &mut Graph, request: usize) {
+        let newly_evictable = graph.newly_evictable.replace(Vec::new());
+        match &newly_evictable {
+            Some(new) => self.count_changes(new.len()),
+            None => *self = Self::default(),
         }
-        freed
-    }
-}
-
-impl Reclaim for Evictor {
-    fn reclaim(&self, bytes: usize, most_cost: Option<f64>) -> usize {
-        let _choosing = self.choosing.lock();
-        match self.evict(bytes, most_cost.unwrap_or(f64::INFINITY), false) {
-            0 if most_cost.is_none() => self.evict(bytes, f64::INFINITY, true),
-            freed => freed,
+        // Stretches never split, so those that replays have cut seem dearer than they are until they are found anew.
+        let is_stale = self.changes_since_pricing > graph.evictable.len() / STALE_DIVISOR;
+        if is_stale && self.changes_since_clearing > graph.recipes.len() / STALE_DIVISOR {
+            graph.stretches.clear();
+            self.changes_since_clearing = 0;
         }
-    }
-}
-
-impl Candidate {
-    /// `None` unless keepers alone hold the value: with a tensor still on it, evicting would free nothing.
-    fn new(recipe: Arc<Recipe>, output: usize) -> Option<Self> {
-        let storage = recipe.products[output].lock().live.upgrade()?;
-        let keepers = recipe.keepers(output);
-        let holders = keepers.iter().filter(|keeper| keeper.is_held()).count();
-        let (bytes, needed) = (storage.bytes(), keepers.iter().map(|keeper| keeper.sequence).max()?);
-        (bytes > 0 && Arc::strong_count(&storage) == holders + 1).then_some(Self { recipe, output, bytes, needed })
-    }
-
-    fn evict(&self, ancestry: Ancestry) {
-        let holds = Some(ancestry.hold());
-        let dropped = Dropped { recipe: self.recipe.clone(), output: self.output, depth: 0, holds };
-        self.recipe.keepers(self.output).iter().for_each(|keeper| keeper.set(State::Dropped(dropped.clone())));
+        let unpriced = newly_evictable.filter(|_| !is_stale).unwrap_or_else(|| {
+            self.queue.clear();
+            self.changes_since_pricing = 0;
+            graph.evictable.clone()
+        });
+        for id in unpriced {
+            if graph.values.get(id).is_some_and(|value| value.is_evictable()) {
+                self.queue.push(Reverse((Price::of(graph, id, request), id)));
+            }
+        }
     }
 }

@@ -1,28 +1,42 @@
-//! Checkpoints and budgets. A kernel call can leave a *recipe*: the kernel, and where its operands came from.
-//! A saved value with a recipe can give up its bytes, and backward makes it again by replaying calls.
-//! Within a checkpoint's region it does so at once. Elsewhere it does so only when the device runs short.
+//! The bytes behind tensors, and how they are dropped and made again.
 //!
-//! Note [Who owns a recipe]: a storage knows its recipe only weakly, so a tensor that is merely kept pins nothing but
-//! itself. A recipe lives while an unrun tape entry needs it:
-//! - In a region, a saved value owns its recipe, which owns those of its operands, and saves the operands that come
-//!   from outside. The region owns them all while it is open.
-//! - Elsewhere, the op's tape entry owns its recipes, and they own next to nothing, so they cost no memory until
-//!   something is evicted. An evicted value then takes a hold on all that its replay will need.
-//! - Under a budget, a value that a region has made again goes on owning its recipe, so that it can be evicted, unless
-//!   that would keep a large input of the region alive.
+//! Each device has one [`Graph`](graph::Graph), with one record for each *value*: an immutable buffer that a kernel
+//! call or an upload made. A call outside backward also leaves a *recipe*: its kernel and its operands. Three kinds of
+//! claim keep a record:
 //!
-//! The exception is a value made from nothing, such as zeros or noise. It owns its recipe, which pins no tensor.
+//! | claim | held by | the value's bytes |
+//! |---|---|---|
+//! | a [`Handle`] | a tensor, or a replay under way | stay |
+//! | a [`Save`] | a backward rule, or an open checkpoint | stay, unless a checkpoint or a budget drops them |
+//! | a *reader* | a recipe that has it as an operand | go, unless that recipe is due |
+//!
+//! A value is *missing* if it has no bytes and is wanted: by a save, or by a due recipe. A recipe is *due* if one of its
+//! outputs is missing. So dropping a saved value marks the calls back to the nearest values with bytes, and those stay.
+//!
+//! `Graph::settle` keeps these invariants:
+//! - Only a value without a handle gives up its bytes.
+//! - Each operand of a recipe has bytes or a recipe. When a value without a recipe goes, so do the recipes that read it.
+//! - So a missing value can always be made again.
+//!
+//! A checkpoint (`region`) and a budget (`evict`) are two policies over this: drop now, or drop when memory is short.
 
-mod ancestry;
+mod call;
+mod claims;
 mod evict;
-mod keeper;
-mod recipe;
+mod graph;
+mod price;
+mod prune;
+mod recording;
+mod records;
 mod region;
 mod replay;
-mod saved;
+mod run;
+mod store;
 mod stretch;
+mod walk;
 
-pub(crate) use recipe::{Origin, Recipe, run};
-pub use region::checkpoint;
-pub(crate) use region::{EntrySpan, is_in_checkpoint, unrecorded, would_keep};
-pub use saved::Saved;
+pub(crate) use call::{KernelCall, Output, View};
+pub(crate) use claims::{Handle, Save};
+pub(crate) use recording::{EntrySpan, in_region, is_in_checkpoint, save, unrecorded, would_keep};
+pub(crate) use replay::restore;
+pub(crate) use run::run;

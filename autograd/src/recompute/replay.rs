@@ -1,156 +1,123 @@
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+//! Making a saved value again.
 
-use ebbtide_device::Error;
+use std::sync::Arc;
+
+use ebbtide_device::{Device, Error, Need, Phase, Place, Result};
+use smallvec::SmallVec;
 
 use super::{
-    keeper::{Dropped, Keeper, State, hand_out},
-    recipe::{Recipe, SMALL_OPERAND_RATIO, Source},
-    region::shared_depth,
+    Handle, KernelCall, Save,
+    graph::Graph,
+    records::{RecipeId, State, Value, ValueId},
+    run::launch,
+    store::{lock_replays, with_graph},
 };
-use crate::storage::{Storage, Target, View};
 
-/// A recipe's sequence number and one of its outputs.
-pub(super) type ValueId = (u64, usize);
-
-enum Operand {
-    Present(Arc<Storage>),
-    Remade(ValueId),
-}
-
+/// One call of a replay. Its handles keep each operand from its making to its last reader, which may overwrite it.
 struct Step {
-    recipe: Arc<Recipe>,
-    inputs: Vec<(Operand, View)>,
-    outputs: Vec<(Target<Operand>, View)>,
+    recipe: RecipeId,
+    call: Arc<KernelCall>,
+    operands: Vec<Handle>,
+    outputs: SmallVec<[ValueId; 2]>,
 }
 
-/// The calls that one value needs, and how many of them read each value in between.
-#[derive(Default)]
-struct Plan {
-    steps: BTreeMap<u64, Step>,
-    unvisited: Vec<Arc<Recipe>>,
-    readers: HashMap<ValueId, usize>,
-}
-
-/// Makes a saved value again.
-pub(super) fn replay(keeper: &Keeper) -> Arc<Storage> {
-    let storage = try_replay(keeper);
-    // A plan holds the values that it starts from. Planning anew from the fewest makes the outcome the same whatever
-    // was evicted before, so a larger budget cannot fail where a smaller one passes.
-    if matches!(storage.buffer, Err(Error::OutOfMemory(_))) {
-        storage.device.reclaim(usize::MAX, Some(f64::INFINITY));
-        return try_replay(keeper);
+/// The saved value with its bytes. If the replay fails, it is a new value that carries the error.
+pub(crate) fn restore(save: &Save) -> Handle {
+    let device = &save.device;
+    let (handle, is_absent) = with_graph(device, |graph| {
+        graph.now = save.time;
+        save.region.iter().for_each(|region| region.reach(graph.clock));
+        (Handle::claim(device, graph, save.id), graph.values[save.id].is_absent())
+    });
+    if !is_absent {
+        return handle;
     }
-    storage
+    let _alone = lock_replays(device);
+    let _postponing = Postponing::start(device);
+    let mut outcome = replay(&handle);
+    // A replay holds the values that it starts from. Starting from the fewest makes the outcome the same whatever was
+    // evicted before.
+    if matches!(outcome, Err(Error::OutOfMemory(_))) {
+        device.reclaim(usize::MAX, Need::All);
+        outcome = replay(&handle);
+    }
+    outcome.map_or_else(|error| Handle::new(device, Err(error)), |()| handle)
 }
 
-/// Replays from the nearest values that still have their bytes. Each call runs at most once.
-///
-/// What comes up on the way is freed after its last reader, unless it was evicted, or saved in the region that backward
-/// has now reached or in one around it.
-fn try_replay(keeper: &Keeper) -> Arc<Storage> {
-    let Dropped { recipe, output, depth, holds } = match keeper.state() {
-        State::Held(storage) => return storage,
-        State::Dropped(dropped) => dropped,
+/// Runs each call once, from the nearest values that have their bytes. What comes up on the way stays if it is wanted.
+fn replay(wanted: &Handle) -> Result<()> {
+    let device = &wanted.device;
+    let steps = with_graph(device, |graph| plan(graph, wanted));
+    steps.into_iter().try_for_each(|step| step.run(device))
+}
+
+fn plan(graph: &mut Graph, wanted: &Handle) -> Vec<Step> {
+    let value = &graph.values[wanted.id];
+    let (last, mut order) = (value.recipe.filter(|_| value.is_absent()), Vec::new());
+    graph.walk_back(last, Value::is_absent, |id, recipe| {
+        order.push((recipe.time, id));
+        true
+    });
+    order.sort_unstable();
+    let step = |(_, id): (u64, RecipeId)| {
+        let recipe = &graph.recipes[id];
+        let (call, operands, outputs) = (recipe.call.clone(), recipe.operands.clone(), recipe.outputs.clone());
+        let operands = operands.into_iter().map(|operand| Handle::claim(&wanted.device, graph, operand)).collect();
+        Step { recipe: id, call, operands, outputs }
     };
-    let reached = recipe.path[..depth].to_vec();
-    let mut plan = Plan::default();
-    let wanted = plan.need(&recipe, output);
-    plan.visit_all();
-    let stays_evictable = recipe.device.memory_stats().budget.is_some() && plan.recipes_pin_little();
-    drop((recipe, holds));
+    order.into_iter().map(step).collect()
+}
 
-    let mut remade = HashMap::new();
-    for Step { recipe, inputs, outputs } in plan.steps.into_values() {
-        let mut fetch = |operand| fetch(operand, &mut remade, &mut plan.readers);
-        let inputs = inputs.into_iter().map(|(operand, view)| (fetch(operand), view)).collect();
-        let outputs = outputs.into_iter().map(|(target, view)| match target {
-            Target::New { bytes } => (Target::New { bytes }, view),
-            Target::Update(operand) => (Target::Update(fetch(operand)), view),
+impl Step {
+    fn run(mut self, device: &Device) -> Result<()> {
+        struct Running<'a>(&'a Device, RecipeId);
+        impl Drop for Running<'_> {
+            fn drop(&mut self) {
+                with_graph(self.0, |graph| graph.set_running(self.1, false));
+            }
+        }
+        with_graph(device, |graph| graph.set_running(self.recipe, true));
+        let _running = Running(device, self.recipe);
+
+        let place = Place { phase: Phase::Recompute, ..self.call.place.clone() };
+        let buffers = place.enter(|| launch(device, &self.call, &mut self.operands))?;
+        with_graph(device, |graph| {
+            // When it runs for the sake of another output, one that still has its bytes keeps those.
+            for (&id, buffer) in self.outputs.iter().zip(buffers) {
+                if graph.values.get(id).is_some_and(|value| value.is_absent() && value.recipe.is_some()) {
+                    graph.change(id, |value| value.state = State::Ready(Arc::new(buffer)));
+                }
+            }
         });
-        let storages = recipe.place_of_replay().enter(|| recipe.run(inputs, outputs.collect()));
-        let with_recipe = stays_evictable && !recipe.path.is_empty();
-        for (output, storage) in storages.into_iter().enumerate() {
-            if storage.buffer.is_err() {
-                return storage;
-            }
-            hand_out(&recipe, output, &storage, shared_depth(&reached, &recipe.path), with_recipe);
-            if plan.readers.contains_key(&(recipe.sequence, output)) {
-                remade.insert((recipe.sequence, output), storage);
-            }
-        }
-    }
-    fetch(wanted, &mut remade, &mut plan.readers)
-}
-
-/// The last reader of a remade value takes the last handle, and so may overwrite it.
-fn fetch(
-    operand: Operand,
-    remade: &mut HashMap<ValueId, Arc<Storage>>,
-    readers: &mut HashMap<ValueId, usize>,
-) -> Arc<Storage> {
-    match operand {
-        Operand::Present(storage) => storage,
-        Operand::Remade(id) => {
-            let left = readers.get_mut(&id).expect("the plan counted this reader");
-            *left -= 1;
-            let storage = if *left == 0 { remade.remove(&id) } else { remade.get(&id).cloned() };
-            storage.expect("operands are made before their readers")
-        }
+        Ok(())
     }
 }
 
-impl Plan {
-    fn need(&mut self, recipe: &Arc<Recipe>, output: usize) -> Operand {
-        if let Some(storage) = recipe.products[output].lock().live.upgrade() {
-            return Operand::Present(storage);
-        }
-        *self.readers.entry((recipe.sequence, output)).or_default() += 1;
-        self.unvisited.push(recipe.clone());
-        Operand::Remade((recipe.sequence, output))
-    }
+/// Keeps every recipe runnable while a replay is under way, so that it can start again after a failure.
+struct Postponing<'a> {
+    device: &'a Device,
+    is_outermost: bool,
+}
 
-    fn resolve(&mut self, source: &Source) -> Operand {
-        match source {
-            Source::Inside(recipe, output) => self.need(recipe, *output),
-            Source::Kept(keeper) => match keeper.state() {
-                State::Held(storage) => Operand::Present(storage),
-                State::Dropped(Dropped { recipe, output, .. }) => self.need(&recipe, output),
-            },
-            Source::Loose(storage, origin) => match origin.to_remake(storage) {
-                Some((recipe, output)) => self.need(&recipe, output),
-                None => Operand::Present(storage.upgrade().expect("an evicted value holds what its replay needs")),
-            },
-        }
+impl<'a> Postponing<'a> {
+    fn start(device: &'a Device) -> Self {
+        let is_outermost = with_graph(device, |graph| {
+            let is_outermost = graph.postponed.is_none();
+            graph.postponed.get_or_insert_default();
+            is_outermost
+        });
+        Self { device, is_outermost }
     }
+}
 
-    /// Whether the operands that live for these recipes alone are small.
-    fn recipes_pin_little(&self) -> bool {
-        let mut kept = HashMap::new();
-        for source in self.steps.values().flat_map(|step| step.recipe.sources()) {
-            if let Source::Kept(keeper) = source
-                && let State::Held(storage) = keeper.state()
-            {
-                kept.entry(Arc::as_ptr(&storage)).or_insert((storage, 0)).1 += 1;
+impl Drop for Postponing<'_> {
+    fn drop(&mut self) {
+        with_graph(self.device, |graph| {
+            for id in graph.postponed.take_if(|_| self.is_outermost).into_iter().flatten() {
+                if graph.values.contains_key(id) {
+                    graph.change(id, |_| ());
+                }
             }
-        }
-        // Each reading is a keeper and an operand of this plan, and the map has one more handle.
-        let pinned = kept.values().filter(|(storage, readings)| Arc::strong_count(storage) == 2 * readings + 1);
-        let outputs = self.steps.values().flat_map(|step| &step.outputs).map(|(_, view)| view.bytes());
-        pinned.map(|(storage, _)| storage.bytes()).sum::<usize>() <= outputs.max().unwrap_or(0) / SMALL_OPERAND_RATIO
-    }
-
-    fn visit_all(&mut self) {
-        while let Some(recipe) = self.unvisited.pop() {
-            if self.steps.contains_key(&recipe.sequence) {
-                continue;
-            }
-            let inputs = recipe.inputs.iter().map(|(source, view)| (self.resolve(source), *view)).collect();
-            let outputs = recipe.outputs.iter().map(|(target, view)| (target.map(|old| self.resolve(old)), *view));
-            let outputs = outputs.collect();
-            self.steps.insert(recipe.sequence, Step { recipe, inputs, outputs });
-        }
+        });
     }
 }

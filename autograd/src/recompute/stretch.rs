@@ -1,79 +1,73 @@
-//! The cost of remaking a connected stretch of evicted values, kept current as stretches join.
+//! A *stretch* is a connected set of due recipes, which backward will replay together. This is a union-find forest of them.
 
-use std::{collections::HashSet, mem, sync::Arc};
-
-use parking_lot::Mutex;
-
-/// A node of a union-find forest. Stretches never split, so one that a replay has cut seems dearer than it is.
-pub(super) struct Stretch(Mutex<Node>);
-
-enum Node {
-    Root(Totals),
-    Within(Arc<Stretch>),
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub cost: u64,
+    /// Of the recipes' outputs.
+    pub bytes: usize,
+    /// The largest of any one of them.
+    pub working_set: usize,
 }
 
-#[derive(Clone, Copy)]
-struct Totals {
-    cost: f64,
-    /// Smaller trees join larger ones, so a tree's depth is at most the logarithm of this.
-    nodes: usize,
+#[derive(Default)]
+pub(super) struct Stretches {
+    /// Numbers below this are of nodes that were cleared.
+    first: usize,
+    nodes: Vec<Node>,
 }
 
-/// One evicted value's part in its stretch, for as long as it stays evicted.
-pub(super) struct Share {
-    stretch: Arc<Stretch>,
-    cost: f64,
+struct Node {
+    parent: usize,
+    /// Of the whole tree, in a root.
+    totals: Totals,
 }
 
-impl Stretch {
-    /// Of these stretches together, each counted once.
-    pub fn cost_of(stretches: &[Arc<Self>]) -> f64 {
-        distinct_roots(stretches).iter().map(|(_, totals)| totals.cost).sum()
+impl Stretches {
+    /// A stretch with no recipe so far.
+    pub fn add(&mut self) -> usize {
+        let node = self.first + self.nodes.len();
+        self.nodes.push(Node { parent: node, totals: Totals::default() });
+        node
     }
 
-    fn with_root<R>(self: &Arc<Self>, visit: impl FnOnce(&Arc<Self>, &mut Totals) -> R) -> R {
-        let parent = match &mut *self.0.lock() {
-            Node::Root(totals) => return visit(self, totals),
-            Node::Within(parent) => parent.clone(),
-        };
-        parent.with_root(visit)
-    }
-}
-
-/// In the order given and not by address, so that every device sums alike.
-fn distinct_roots(stretches: &[Arc<Stretch>]) -> Vec<(Arc<Stretch>, Totals)> {
-    let roots = stretches.iter().map(|stretch| stretch.with_root(|root, totals| (root.clone(), *totals)));
-    let mut seen = HashSet::new();
-    roots.filter(|(root, _)| seen.insert(Arc::as_ptr(root))).collect()
-}
-
-impl Share {
-    /// Joins a newly evicted value and the stretches beside it into one. Only one thread at a time may do so.
-    pub fn join(cost: f64, neighbours: &[Arc<Stretch>]) -> Self {
-        let roots = distinct_roots(neighbours);
-        let stretch = match roots.iter().max_by_key(|(_, totals)| totals.nodes) {
-            Some((largest, _)) => largest.clone(),
-            None => Arc::new(Stretch(Mutex::new(Node::Root(Totals { cost: 0.0, nodes: 1 })))),
-        };
-        let mut more = Totals { cost, nodes: 0 };
-        for (root, _) in roots.iter().filter(|(root, _)| !Arc::ptr_eq(root, &stretch)) {
-            if let Node::Root(totals) = mem::replace(&mut *root.0.lock(), Node::Within(stretch.clone())) {
-                more = Totals { cost: more.cost + totals.cost, nodes: more.nodes + totals.nodes };
+    /// `None` for a node that was cleared.
+    pub fn root(&mut self, mut node: usize) -> Option<usize> {
+        let first = self.first;
+        loop {
+            let parent = self.nodes[node.checked_sub(first)?].parent;
+            if parent == node {
+                return Some(node);
             }
+            // Halves the path for the next search.
+            self.nodes[node - first].parent = self.nodes[parent - first].parent;
+            node = parent;
         }
-        stretch.with_root(|_, own| *own = Totals { cost: own.cost + more.cost, nodes: own.nodes + more.nodes });
-        Self { stretch, cost }
     }
 
-    pub fn stretch(&self) -> Arc<Stretch> {
-        self.stretch.clone()
+    pub fn totals(&mut self, root: usize) -> &mut Totals {
+        &mut self.nodes[root - self.first].totals
+    }
+
+    /// Joins the stretch of the root `other` to that of `root`.
+    pub fn join(&mut self, root: usize, other: usize) {
+        if root != other {
+            let more = *self.totals(other);
+            self.nodes[other - self.first].parent = root;
+            self.totals(root).add(more);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.first += self.nodes.len();
+        self.nodes.clear();
     }
 }
 
-impl Drop for Share {
-    fn drop(&mut self) {
-        // Rounding must not make a cost negative.
-        self.stretch.with_root(|_, totals| totals.cost = (totals.cost - self.cost).max(0.0));
+impl Totals {
+    pub fn add(&mut self, more: Self) {
+        self.cost += more.cost;
+        self.bytes += more.bytes;
+        self.working_set = self.working_set.max(more.working_set);
     }
 }
 
@@ -82,15 +76,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stretch_costs_what_its_evicted_values_do() {
-        let (left, right) = (Share::join(1.0, &[]), Share::join(2.0, &[]));
-        let further = Share::join(4.0, &[right.stretch()]);
-        assert_eq!(Stretch::cost_of(&[left.stretch(), right.stretch(), further.stretch()]), 7.0);
-        assert_eq!(Stretch::cost_of(&[left.stretch()]), 1.0);
+    fn joining_sums_the_totals_and_clearing_forgets_the_nodes() {
+        let mut stretches = Stretches::default();
+        let nodes = [1, 2, 4].map(|size| {
+            let node = stretches.add();
+            *stretches.totals(node) = Totals { cost: size as u64, bytes: size, working_set: size };
+            node
+        });
+        stretches.join(nodes[1], nodes[0]);
+        stretches.join(nodes[2], nodes[1]);
+        assert_eq!(nodes.map(|node| stretches.root(node)), [Some(nodes[2]); 3]);
+        let Totals { cost, bytes, working_set } = *stretches.totals(nodes[2]);
+        assert_eq!((cost, bytes, working_set), (7, 7, 4));
 
-        let between = Share::join(8.0, &[left.stretch(), right.stretch(), further.stretch()]);
-        assert_eq!([&left, &right].map(|share| Stretch::cost_of(&[share.stretch()])), [15.0; 2]);
-        drop((left, between));
-        assert_eq!(Stretch::cost_of(&[further.stretch()]), 6.0);
+        stretches.clear();
+        let new = stretches.add();
+        assert_eq!((stretches.root(nodes[0]), stretches.root(new)), (None, Some(new)));
     }
 }

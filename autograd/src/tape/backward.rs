@@ -1,10 +1,10 @@
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 
 use ebbtide_device::{Error, Result};
 
 use super::{
     Gradients, Slots,
-    entry::{Edge, Input, Pending},
+    node::{Edge, Input, Pending},
     off_the_tape,
     slots::Frontier,
 };
@@ -92,9 +92,9 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
             continue;
         }
         match entry.take_pending() {
-            Some(Pending { inputs, rule, place, recipes, .. }) => {
+            Some(Pending { inputs, rule, place, small_operands, .. }) => {
                 place.enter(|| rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }));
-                drop(recipes);
+                drop(small_operands);
             }
             None => frontier.error = Some(Error::GraphConsumed),
         }
@@ -107,13 +107,13 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
 
 /// Frees the rest of a failed step, even if the caller still holds some of its tensors.
 pub(super) fn discard(frontier: Frontier) {
-    let mut entries: Vec<_> = frontier.entries.into_values().map(|(entry, _)| entry).collect();
-    // A view's entry is never used up, so each of its readers would walk it again.
-    let mut seen = HashSet::new();
-    while let Some(entry) = entries.pop() {
+    // Newest first, as backward goes, so that each entry is met once and after all its readers.
+    let mut entries: BTreeMap<_, _> =
+        frontier.entries.into_iter().map(|(sequence, (entry, _))| (sequence, entry)).collect();
+    while let Some((_, entry)) = entries.pop_last() {
         let Some(pending) = entry.take_pending() else { continue };
         entries.extend(pending.inputs.into_iter().flatten().filter_map(|input| match input.edge {
-            Edge::Output(entry, _) => seen.insert(entry.sequence).then_some(entry),
+            Edge::Output(entry, _) => Some((entry.sequence, entry)),
             Edge::Leaf(..) => None,
         }));
     }

@@ -1,116 +1,16 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+//! How an op gets on the tape.
+
+use std::sync::Arc;
+
+use ebbtide_device::{Phase, Place};
+
+use super::{
+    Slots, is_grad_enabled,
+    node::{Edge, Entry, Input, Leaf, Pending, Renewal, Rule},
+    second_order::ReadingGradient,
+    version::Version,
 };
-
-use ebbtide_device::{DType, Phase, Place, Shape};
-use parking_lot::Mutex;
-
-use super::{Slots, is_grad_enabled, second_order::ReadingGradient, version::Version};
-use crate::{
-    Tensor,
-    deferred_drop::drop_iteratively,
-    recompute::{EntrySpan, Recipe},
-};
-
-fn next_id() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
-
-/// Where a tensor's gradient goes. It owns no data.
-#[derive(Clone)]
-pub(crate) enum Edge {
-    Leaf(Leaf, Option<Version>),
-    Output(Arc<Entry>, usize),
-}
-
-impl Edge {
-    /// For a parameter's value, or a view of one.
-    pub(super) fn version(&self) -> Option<&Version> {
-        match self {
-            Self::Leaf(_, version) => version.as_ref(),
-            Self::Output(entry, _) => entry.version.as_ref(),
-        }
-    }
-}
-
-/// A parameter or a tracked input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Leaf {
-    pub id: u64,
-    pub is_param: bool,
-}
-
-impl Leaf {
-    pub fn new(is_param: bool) -> Self {
-        Self { id: next_id(), is_param }
-    }
-}
-
-/// An op on the tape.
-pub(crate) struct Entry {
-    /// Later ops have higher numbers, so newest first is a valid order for backward.
-    pub(super) sequence: u64,
-    pub(super) outputs: usize,
-    /// That of the parameter which its outputs are views of.
-    version: Option<Version>,
-    /// Where its output's gradient is kept for the user: see [`Tensor::tracked`].
-    pub(super) retained: Option<Leaf>,
-    /// Gone once backward has run it.
-    pub(super) pending: Mutex<Option<Pending>>,
-}
-
-type Rule = Box<dyn FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send>;
-type Renewal = Arc<dyn Fn() -> Rule + Send + Sync>;
-
-pub(super) struct Pending {
-    pub inputs: Vec<Option<Input>>,
-    pub rule: Rule,
-    pub place: Place,
-    /// How its outputs were made, so that they can be evicted.
-    pub recipes: Vec<Arc<Recipe>>,
-    /// Gives the rule again, for an entry that backward does not use up.
-    pub renewal: Option<Renewal>,
-}
-
-/// An input whose gradient is wanted.
-#[derive(Clone)]
-pub(super) struct Input {
-    pub edge: Edge,
-    pub shape: Shape,
-    pub dtype: DType,
-    pub has_excess_precision: bool,
-    /// Its parameter had changed before the op read it. A change after that does no harm.
-    pub is_outdated: bool,
-}
-
-impl Input {
-    pub(super) fn new(tensor: &Tensor, edge: Edge, is_outdated: bool) -> Self {
-        let has_excess_precision = tensor.has_excess_precision();
-        Self { edge, shape: tensor.shape(), dtype: tensor.dtype(), has_excess_precision, is_outdated }
-    }
-}
-
-impl Entry {
-    pub(super) fn take_pending(&self) -> Option<Pending> {
-        let mut slot = self.pending.lock();
-        let pending = slot.take()?;
-        *slot = pending.renewal.clone().map(|renewal| {
-            let (inputs, place) = (pending.inputs.clone(), pending.place.clone());
-            Pending { inputs, rule: renewal(), place, recipes: Vec::new(), renewal: Some(renewal) }
-        });
-        Some(pending)
-    }
-}
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        if let Some(pending) = self.pending.get_mut().take() {
-            drop_iteratively(pending);
-        }
-    }
-}
+use crate::{Tensor, recompute::EntrySpan};
 
 /// Puts an op on the tape. Make it from the op's inputs, [`save`](Tensor::save) the least that the wanted gradients
 /// need, compute the result with a [`Call`](crate::Call), and then `record` the backward rule.
@@ -243,10 +143,7 @@ impl TapeEntry {
 
     fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
-        let recipes = span.take_recipes();
-        let viewed = self.inputs[0].as_ref().filter(|_| renewal.is_some());
-        let version = viewed.and_then(|input| input.edge.version()).cloned();
-        let pending = Mutex::new(Some(Pending { inputs: self.inputs, rule, place, recipes, renewal }));
-        Arc::new(Entry { sequence: next_id(), outputs, version, retained: self.retained, pending })
+        let small_operands = span.take_small_operands();
+        Entry::new(outputs, self.retained, Pending { inputs: self.inputs, rule, place, small_operands, renewal })
     }
 }

@@ -5,7 +5,7 @@ use ebbtide_device::{
     kernels::{FindNotFinite, MapOp},
 };
 
-use super::entry::{Edge, Leaf};
+use super::node::{Edge, Leaf};
 use crate::{
     Call, Param, Tensor,
     ops::{as_caller, map},

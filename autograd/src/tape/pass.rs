@@ -10,20 +10,20 @@ use ebbtide_device::Result;
 use super::{
     Gradients,
     backward::{discard, run},
-    entry::{Edge, Leaf},
-    no_grad,
+    node::{Edge, Leaf},
+    off_the_tape,
     slots::Frontier,
 };
-use crate::{Tensor, recompute::unrecorded};
+use crate::Tensor;
 
 /// A backward pass that has not run yet. Dropping it frees the graph.
-pub struct Pass {
+pub struct BackwardPass {
     frontier: Frontier,
     /// Each parameter with the oldest entry that adds to its gradient, from the last to be final to the first.
     finals: Vec<(u64, Leaf)>,
 }
 
-impl Pass {
+impl BackwardPass {
     /// What `loss.backward_onto(earlier)` would run.
     #[track_caller]
     pub fn new(loss: Tensor, earlier: Gradients) -> Result<Self> {
@@ -54,15 +54,10 @@ impl Pass {
     }
 }
 
-impl Drop for Pass {
+impl Drop for BackwardPass {
     fn drop(&mut self) {
         discard(mem::take(&mut self.frontier));
     }
-}
-
-/// Runs `work` without gradients, and outside any checkpoint, so that none of its kernels is ever replayed.
-pub fn off_the_tape<R>(work: impl FnOnce() -> R) -> R {
-    unrecorded(|| no_grad(work))
 }
 
 fn finals(frontier: &Frontier) -> Vec<(u64, Leaf)> {

@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use ebbtide_device::{Checks, DType, Device, Error, kernels::MapOp};
 
-use super::entry::{Edge, Entry, Input, Leaf};
+use super::node::{Edge, Entry, Input, Leaf};
 use crate::{Tensor, ops::map};
 
 /// The gradients that backward has gathered so far.

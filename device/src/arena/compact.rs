@@ -9,16 +9,10 @@ impl Arena {
         let gaps = self.gaps.to_vec();
         let Some((sliding, first, last)) = self.cheapest_run(&gaps, size) else { return Ok(false) };
         match self.plan_vacating(size, sliding) {
-            Some(plan) => self.vacate(plan, backend)?,
+            Some(moves) => self.vacate(moves, backend)?,
             None => self.slide_together(&gaps[first..=last], backend)?,
         }
         Ok(true)
-    }
-
-    /// What `open_gap` would move. `None` if it would fail.
-    pub fn bytes_to_move(&self, size: usize) -> Option<usize> {
-        let (sliding, ..) = self.cheapest_run(&self.gaps.to_vec(), size)?;
-        Some(self.plan_vacating(size, sliding).map_or(sliding, |plan| plan.cost))
     }
 
     /// The bytes between the gaps of the best run, and its first and last gap.

@@ -4,7 +4,7 @@ use std::{
 };
 
 /// The free ranges of an arena, merged with their neighbours.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Gaps {
     by_offset: BTreeMap<usize, usize>,
     by_size: BTreeSet<(usize, usize)>,
@@ -49,6 +49,11 @@ impl Gaps {
 
     pub fn largest(&self) -> usize {
         self.by_size.last().map_or(0, |&(size, _)| size)
+    }
+
+    /// Offsets and sizes.
+    pub fn largest_first(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.by_size.iter().rev().map(|&(size, offset)| (offset, size))
     }
 
     /// `end` itself if no gap ends there.

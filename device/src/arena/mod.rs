@@ -19,6 +19,8 @@ const LARGE_CHUNK: usize = 32 << 20;
 const SMALL_CHUNKS_END: usize = 64 << 20;
 /// The arena grows to 1/25 above the most that was allocated. Past that, blocks slide together instead.
 const SLACK_DIVISOR: usize = 25;
+/// A full arena keeps 1/40 of itself free where evicting allows that. With less, gaps are too small and blocks move.
+const HEADROOM_DIVISOR: usize = 40;
 
 /// Names a block wherever it moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +43,8 @@ pub(crate) struct Arena {
     pins: usize,
     /// The most allocated since the cache was last emptied.
     high_water: usize,
-    /// What was reserved when the tape last evicted, under the present budget.
-    full_at: Option<Bytes>,
+    /// What was reserved when the device last refused to map more, unless it has mapped more since.
+    refused_at: Option<usize>,
     stats: MemoryStats,
     pub ledger: Ledger,
     /// The requests that a test wants refused, counted from the next.
@@ -61,6 +63,11 @@ fn chunk_floor(offset: usize) -> usize {
     offset - offset % chunk_at(offset)
 }
 
+/// The least budget above this one that lets the arena reserve more.
+pub fn next_budget(budget: Bytes) -> Bytes {
+    Bytes(chunk_ceiling(budget.0 + 1))
+}
+
 impl Arena {
     pub fn stats(&self) -> MemoryStats {
         self.stats
@@ -72,15 +79,13 @@ impl Arena {
 
     pub fn note_eviction(&mut self, bytes: usize) {
         self.stats.evicted.0 += bytes;
-        if bytes > 0 {
-            self.full_at = Some(self.stats.reserved);
-        }
     }
 
-    /// What an allocation would move, if the arena is full and already evicting. `None` if it would not fit.
-    pub fn moves_under_pressure(&self, bytes: usize) -> Option<usize> {
-        let size = bytes.next_multiple_of(ALIGNMENT);
-        (self.full_at == Some(self.stats.reserved) && self.gaps.largest() < size).then(|| self.bytes_to_move(size))?
+    /// If an allocation fits but leaves too little room between the blocks: the bytes that it lacks, and those it leaves.
+    pub fn lack_of_headroom(&self, bytes: usize, backend: &dyn Backend) -> Option<(usize, usize)> {
+        let full = self.limit(backend).min(self.refused_at.unwrap_or(usize::MAX));
+        let free = full.checked_sub(self.stats.allocated.0 + bytes)?;
+        (free < full / HEADROOM_DIVISOR).then(|| (full / HEADROOM_DIVISOR - free, free))
     }
 
     /// Counts a request, and says whether it is one of `failing`.
@@ -120,7 +125,6 @@ impl Arena {
 
     pub fn set_budget(&mut self, budget: Option<Bytes>) {
         self.stats.budget = budget;
-        self.full_at = None;
     }
 
     pub fn has_pins(&self) -> bool {
@@ -181,7 +185,7 @@ impl Arena {
         // Blocks move only between gaps, so those that reach the very top need an empty one above them.
         gaps.extend((self.gaps.start_of_gap_ending_at(top) == top).then_some((top, 0)));
         self.slide_together(&gaps, backend)?;
-        (self.high_water, self.full_at) = (self.stats.allocated.0, None);
+        (self.high_water, self.refused_at) = (self.stats.allocated.0, None);
         self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
     }
 
@@ -207,8 +211,10 @@ impl Arena {
             let top = self.stats.reserved.0;
             self.stats.driver_calls += 1;
             if !backend.map(backend.base() + top as u64, chunk_at(top))? {
+                self.refused_at = Some(top);
                 break;
             }
+            self.refused_at.take_if(|refused_at| *refused_at <= top);
             self.gaps.release(top, chunk_at(top));
             self.stats.reserved.0 += chunk_at(top);
         }

@@ -8,57 +8,54 @@ use crate::{Backend, Result};
 
 /// Starting a copy takes about as long as moving this much.
 const BYTES_A_COPY: usize = 4 << 20;
-/// Only the cheapest few ranges are tried, since each try places all of its blocks.
-const MAX_TRIES: usize = 32;
+/// A range that is cheap to clear is mostly free, so it begins or ends with one of the largest gaps.
+const GAPS_TRIED: usize = 16;
 
 /// Blocks with their new offsets.
-pub(super) struct Vacating {
-    /// In bytes moved, with an allowance for each copy.
-    pub cost: usize,
-    moves: Vec<(BlockId, usize)>,
-}
+pub(super) type Moves = Vec<(BlockId, usize)>;
 
 impl Arena {
-    /// The cheapest way under `most_cost` to clear `size` bytes.
-    pub(super) fn plan_vacating(&self, size: usize, most_cost: usize) -> Option<Vacating> {
-        if most_cost <= BYTES_A_COPY {
-            return None;
-        }
-        let blocks: Vec<_> = self.by_offset.values().map(|&id| (id, self.blocks[id.0])).collect();
-        let end_of = |index: usize| blocks[index].1.offset + blocks[index].1.size;
-        let cost_of = |block: Block| {
-            if block.pins > 0 || block.size > self.gaps.largest() { most_cost } else { block.size + BYTES_A_COPY }
-        };
-
-        // Each range starts where a block ends, or at the bottom.
-        let (mut ranges, mut end, mut cost) = (Vec::new(), 0, 0_u128);
-        for first in 0..blocks.len() {
-            let start = first.checked_sub(1).map_or(0, end_of);
-            if start + size > self.stats.reserved.0 {
-                break;
-            }
-            while end < blocks.len() && (end == first || blocks[end].1.offset < start + size) {
-                cost += cost_of(blocks[end].1) as u128;
-                end += 1;
-            }
-            ranges.extend((cost < most_cost as u128).then_some((cost as usize, start, first, end)));
-            cost -= cost_of(blocks[first].1) as u128;
-        }
+    /// A way to clear `size` bytes for less than `max_cost`, which counts bytes moved and an allowance for each copy.
+    pub(super) fn plan_vacating(&self, size: usize, max_cost: usize) -> Option<Moves> {
+        let last_start = self.stats.reserved.0.checked_sub(size)?;
+        let beside = |(offset, gap): (usize, usize)| [offset.min(last_start), (offset + gap).saturating_sub(size)];
+        let starts = self.gaps.largest_first().take(GAPS_TRIED).flat_map(beside);
+        let mut ranges: Vec<_> =
+            starts.filter_map(|start| Some((self.cost_of_clearing(start..start + size, max_cost)?, start))).collect();
         ranges.sort_unstable();
+        ranges.into_iter().find_map(|(_, start)| self.place_elsewhere(start..start + size))
+    }
 
-        ranges.into_iter().take(MAX_TRIES).find_map(|(cost, start, first, end)| {
-            let mut elsewhere = self.gaps.clone();
-            elsewhere.remove_range(Range { start, end: start + size });
-            let mut leaving = blocks[first..end].to_vec();
-            leaving.sort_by_key(|(_, block)| Reverse(block.size));
-            let moves = leaving.into_iter().map(|(id, block)| Some((id, elsewhere.take(block.size)?)));
-            Some(Vacating { cost, moves: moves.collect::<Option<_>>()? })
+    fn blocks_in(&self, range: Range<usize>) -> impl Iterator<Item = (BlockId, Block)> {
+        let downwards = self.by_offset.range(..range.end).rev().map(|(_, &id)| (id, self.blocks[id.0]));
+        downwards.take_while(move |(_, block)| block.offset + block.size > range.start)
+    }
+
+    fn cost_of_clearing(&self, range: Range<usize>, max_cost: usize) -> Option<usize> {
+        let largest = self.gaps.largest();
+        self.blocks_in(range).try_fold(0, |cost, (_, block)| {
+            Some(cost + block.size + BYTES_A_COPY)
+                .filter(|&cost| cost < max_cost && block.pins == 0 && block.size <= largest)
         })
     }
 
+    /// Gives each block of the range, the largest first, the smallest gap outside it that fits.
+    fn place_elsewhere(&self, range: Range<usize>) -> Option<Moves> {
+        let mut leaving: Vec<_> = self.blocks_in(range.clone()).collect();
+        leaving.sort_by_key(|(_, block)| Reverse(block.size));
+        let is_outside = |&(offset, gap): &(usize, usize)| offset + gap <= range.start || offset >= range.end;
+        let mut gaps: Vec<_> = self.gaps.largest_first().filter(is_outside).take(leaving.len() + GAPS_TRIED).collect();
+        let place = |(id, block): (BlockId, Block)| {
+            let (offset, gap) = gaps.iter_mut().filter(|(_, gap)| *gap >= block.size).min_by_key(|(_, gap)| *gap)?;
+            (*offset, *gap) = (*offset + block.size, *gap - block.size);
+            Some((id, *offset - block.size))
+        };
+        leaving.into_iter().map(place).collect()
+    }
+
     /// Carries out a plan that was made for the arena as it is.
-    pub(super) fn vacate(&mut self, plan: Vacating, backend: &dyn Backend) -> Result<()> {
-        for (id, to) in plan.moves {
+    pub(super) fn vacate(&mut self, moves: Moves, backend: &dyn Backend) -> Result<()> {
+        for (id, to) in moves {
             let Block { offset: from, size, .. } = self.blocks[id.0];
             // SAFETY: no thread has pinned the block, and its target lies in a gap, so the two do not overlap.
             unsafe { backend.move_bytes(backend.base() + from as u64, backend.base() + to as u64, size) }?;

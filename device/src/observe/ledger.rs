@@ -15,22 +15,21 @@ struct Line {
     size: usize,
     place: Place,
     own: Category,
-    saves: usize,
-    keeps: usize,
+    /// What the tape keeps it as.
+    held_as: Option<Category>,
 }
 
 impl Line {
     fn new(size: usize) -> Self {
         let place = Place::current();
         let own = if place.phase == Phase::Backward { Category::Gradients } else { Category::OtherTensors };
-        Self { size, place, own, saves: 0, keeps: 0 }
+        Self { size, place, own, held_as: None }
     }
 
     /// A weight that an op saved is still a weight: the save costs nothing.
     fn category(&self) -> Category {
         match self.own {
-            Category::OtherTensors | Category::Gradients if self.saves > 0 => Category::SavedActivations,
-            Category::OtherTensors | Category::Gradients if self.keeps > 0 => Category::KeptInputs,
+            Category::OtherTensors | Category::Gradients => self.held_as.unwrap_or(self.own),
             own => own,
         }
     }
@@ -48,7 +47,7 @@ impl Ledger {
         self.edit(block, |line| line.size = 0);
     }
 
-    /// Books a block that is being overwritten to the op that overwrites it. A gradient that is scaled, clipped or
+    /// Counts a block that is being overwritten towards the op that overwrites it. A gradient that is scaled, clipped or
     /// added to outside backward is still a gradient.
     pub fn reuse(&mut self, block: usize) {
         self.edit(block, |line| {
@@ -62,12 +61,8 @@ impl Ledger {
         self.edit(block, |line| line.own = category);
     }
 
-    /// Counts one more or one fewer claim by the tape: a save, or an input that is kept for recomputation.
-    pub fn claim(&mut self, block: usize, category: Category, change: isize) {
-        self.edit(block, |line| {
-            let claims = if category == Category::SavedActivations { &mut line.saves } else { &mut line.keeps };
-            *claims = claims.strict_add_signed(change);
-        });
+    pub fn hold_as(&mut self, block: usize, category: Option<Category>) {
+        self.edit(block, |line| line.held_as = category);
     }
 
     pub fn totals(&self) -> BTreeMap<Category, Bytes> {

@@ -70,7 +70,7 @@ impl States {
         rng_states.into_iter().for_each(|(rng, state)| rng.lock().set_state(state));
         let mut states = Self::default();
         for (param, buffers, steps) in found {
-            let buffers = buffers.iter().map(|buffer| buffer.tensor().booked_as(Category::OptimizerState));
+            let buffers = buffers.iter().map(|buffer| buffer.tensor().reported_as(Category::OptimizerState));
             states.by_weight.insert(param.id(), State::new(&param, buffers.collect(), steps));
         }
         Ok(states)

@@ -26,7 +26,7 @@ impl Guard {
             let carried = own.fold(Checks::default(), |all, (_, it)| all.join(it.checks()));
             device.settle(&carried)?;
             if !self.verdicts.iter().any(|verdict| verdict.not_finite.device() == device) {
-                let not_finite = Tensor::zeros([], DType::I32, device).booked_as(Category::OptimizerState);
+                let not_finite = Tensor::zeros([], DType::I32, device).reported_as(Category::OptimizerState);
                 not_finite.check()?;
                 self.verdicts.push(Verdict { not_finite, check: Checks::default() });
             }

@@ -81,7 +81,7 @@ impl States {
             let state = self.by_weight.get(&param.id());
             let steps = state.map_or(0, |state| state.steps(weight.device())) + 1;
             let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers);
-            let new_buffer = |_| weight.zeros_like().booked_as(Category::OptimizerState);
+            let new_buffer = |_| weight.zeros_like().reported_as(Category::OptimizerState);
             let new_buffers = (!has_buffers).then(|| Vec::from_iter((0..buffers).map(new_buffer)));
             new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
             updates.push(Update { kernel: kernel(&name, steps), name, param, gradient, steps, new_buffers });

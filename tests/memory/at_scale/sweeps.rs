@@ -47,7 +47,7 @@ fn checkpointed() {
 
 #[test]
 fn in_f32() {
-    sweep(StandardStep { dtype: DType::F32, ..PLAIN }, 6 * GIB, 9 * GIB);
+    sweep(StandardStep { dtype: DType::F32, ..PLAIN }, 5 * GIB, 8 * GIB);
 }
 
 #[test]

@@ -1,0 +1,255 @@
+//! A device's values and recipes, and the rules for which of them keep their bytes and their records.
+
+use std::{mem, sync::Arc};
+
+use ebbtide_device::{Buffer, Category};
+use slotmap::{DenseSlotMap, SlotMap};
+
+use super::{
+    KernelCall,
+    records::{Recipe, RecipeId, State, Value, ValueId},
+    region::Region,
+    stretch::Stretches,
+};
+
+#[derive(Default)]
+pub(super) struct Graph {
+    pub values: SlotMap<ValueId, Value>,
+    pub recipes: DenseSlotMap<RecipeId, Recipe>,
+    /// The sum of the costs of all calls recorded so far. It orders them, and says how far apart they lie.
+    pub clock: u64,
+    /// The clock's reading that the program is at. Backward winds it back.
+    pub now: u64,
+    /// Of all values together.
+    pub saves: usize,
+    /// Values that have bytes and a recipe, and no handle.
+    pub evictable: Vec<ValueId>,
+    pub evictable_bytes: usize,
+    /// Those that became evictable since the evictor last looked, once it has had to evict.
+    pub newly_evictable: Option<Vec<ValueId>>,
+    pub stretches: Stretches,
+    /// While a replay is under way, the values whose going would take recipes along. They wait for its end.
+    pub postponed: Option<Vec<ValueId>>,
+    /// How many recipes the last pruning left.
+    pub recipes_after_pruning: usize,
+    pub visits: u64,
+    /// To be dropped without the lock, since a user's kernel may hold a tensor.
+    pub dropped_calls: Vec<Arc<KernelCall>>,
+    unsettled: Vec<ValueId>,
+}
+
+impl Graph {
+    /// Changes a value's claims or its state, and draws the consequences.
+    pub fn change(&mut self, id: ValueId, change: impl FnOnce(&mut Value)) {
+        change(&mut self.values[id]);
+        self.unsettled.push(id);
+        self.settle();
+    }
+
+    /// Gives new values their recipe, unless an operand is gone for good.
+    pub fn record(
+        &mut self,
+        call: KernelCall,
+        operands: &[ValueId],
+        outputs: &[ValueId],
+        region: Option<&Arc<Region>>,
+    ) {
+        let (cost, call) = (call.cost(), Arc::new(call));
+        self.clock += cost;
+        self.now = self.clock;
+        if operands.iter().any(|&id| self.values[id].is_absent() && self.values[id].recipe.is_none()) {
+            return self.dropped_calls.push(call);
+        }
+        let inputs = operands[..call.inputs.len()].iter().map(|&id| &self.values[id]);
+        let read: usize = inputs.filter(|input| input.recipe.is_some()).map(|input| input.bytes).sum();
+        let working_set = read + call.outputs.iter().map(|output| output.bytes).sum::<usize>();
+        let recipe = self.recipes.insert(Recipe {
+            working_set,
+            call,
+            operands: operands.into(),
+            outputs: outputs.into(),
+            live_outputs: outputs.len(),
+            missing_outputs: 0,
+            is_due: false,
+            is_running: false,
+            cost,
+            time: self.clock,
+            visit: 0,
+            stretch: None,
+        });
+        for &id in operands {
+            let operand = &mut self.values[id];
+            if operand.readers.len() > 2 * operand.live_readers {
+                operand.readers.retain(|reader| self.recipes.contains_key(*reader));
+            }
+            operand.readers.push(recipe);
+            operand.live_readers += 1;
+            operand.last_use = self.clock;
+        }
+        for &id in outputs {
+            let output = &mut self.values[id];
+            (output.recipe, output.region, output.last_use) = (Some(recipe), region.cloned(), self.clock);
+        }
+    }
+
+    /// Whether it has had to evict since it last held no save.
+    pub fn is_under_pressure(&self) -> bool {
+        self.newly_evictable.is_some()
+    }
+
+    /// Whether a value would keep its bytes without a handle.
+    pub fn keeps_bytes(&self, value: &Value) -> bool {
+        match (value.recipe, &value.region) {
+            (None, _) => value.is_wanted() || (value.live_readers > 0 && self.postponed.is_some()),
+            (Some(recipe), Some(region)) => value.is_wanted() && !region.drops(self.recipes[recipe].time),
+            (Some(_), None) => value.is_wanted(),
+        }
+    }
+
+    /// Takes a value's bytes. It has a recipe or is not wanted, and no launch is reading it.
+    pub fn take_buffer(&mut self, id: ValueId) -> Buffer {
+        let value = &mut self.values[id];
+        let State::Ready(buffer) = mem::replace(&mut value.state, State::Absent) else { panic!("it has no bytes") };
+        if value.held_as.take().is_some() {
+            buffer.hold_as(None);
+        }
+        self.change(id, |_| ());
+        Arc::into_inner(buffer).expect("only a launch with a handle shares a buffer")
+    }
+
+    pub fn set_running(&mut self, id: RecipeId, is_running: bool) {
+        if let Some(recipe) = self.recipes.get_mut(id) {
+            recipe.is_running = is_running;
+            self.update_due(id);
+            self.settle();
+        }
+    }
+
+    /// Makes a value with bytes one that cannot be made again.
+    pub fn forget_recipe_of(&mut self, id: ValueId) {
+        if let Some(recipe) = self.values[id].recipe.take() {
+            self.lose_output(recipe);
+            self.change(id, |_| ());
+        }
+    }
+
+    /// Forgets recipes that are not due, and with them all that cannot be run without them.
+    pub fn forget(&mut self, recipes: impl IntoIterator<Item = RecipeId>) {
+        recipes.into_iter().for_each(|recipe| self.remove_recipe(recipe));
+        self.settle();
+    }
+
+    /// A loop and not a recursion, since one change can run along a chain of a million values.
+    fn settle(&mut self) {
+        while let Some(id) = self.unsettled.pop() {
+            if self.values.contains_key(id) {
+                self.settle_bytes(id);
+                self.settle_recipes(id);
+            }
+        }
+    }
+
+    /// Drops the bytes if nothing keeps them, and tells the evictor and the reports.
+    fn settle_bytes(&mut self, id: ValueId) {
+        let is_kept = self.keeps_bytes(&self.values[id]);
+        let value = &mut self.values[id];
+        if let State::Ready(buffer) = &value.state {
+            let category =
+                if value.saves > value.saves_as_input { Category::SavedActivations } else { Category::KeptInputs };
+            let held_as = is_kept.then_some(category);
+            if value.handles == 0 && !is_kept {
+                value.state = State::Absent;
+            } else if mem::replace(&mut value.held_as, held_as) != held_as {
+                buffer.hold_as(held_as);
+            }
+        }
+        if value.is_absent() {
+            value.held_as = None;
+        } else if let Some(postponed) = self.postponed.as_mut().filter(|_| value.handles == 0 && !value.is_wanted()) {
+            postponed.push(id);
+        }
+
+        let is_evictable = value.is_evictable();
+        if is_evictable && value.listed_at.is_none() {
+            value.listed_at = Some(self.evictable.len());
+            self.evictable.push(id);
+            self.evictable_bytes += value.bytes;
+            // A list that is too long to be of use must not grow for ever.
+            if let Some(new) = self.newly_evictable.as_mut().filter(|new| new.len() <= self.evictable.len()) {
+                new.push(id);
+            }
+        } else if let Some(index) = value.listed_at.take_if(|_| !is_evictable) {
+            self.evictable_bytes -= value.bytes;
+            self.evictable.swap_remove(index);
+            if let Some(&moved) = self.evictable.get(index) {
+                self.values[moved].listed_at = Some(index);
+            }
+        }
+    }
+
+    /// Passes the value's state on to its recipe and its readers, and removes a record that has no claim.
+    fn settle_recipes(&mut self, id: ValueId) {
+        let value = &mut self.values[id];
+        let is_missing = value.is_absent() && value.is_wanted();
+        match value.recipe {
+            Some(recipe) if value.is_missing != is_missing => {
+                value.is_missing = is_missing;
+                let missing = &mut self.recipes[recipe].missing_outputs;
+                *missing = if is_missing { *missing + 1 } else { *missing - 1 };
+                self.update_due(recipe);
+            }
+            None if value.is_absent() => {
+                assert!(!is_missing, "a wanted value has bytes or a recipe");
+                mem::take(&mut value.readers).into_iter().for_each(|reader| self.remove_recipe(reader));
+            }
+            _ => {}
+        }
+        let value = &self.values[id];
+        if value.handles + value.saves + value.live_readers == 0
+            && let Some(recipe) = self.values.remove(id).and_then(|value| value.recipe)
+        {
+            self.lose_output(recipe);
+        }
+    }
+
+    fn update_due(&mut self, id: RecipeId) {
+        let recipe = &mut self.recipes[id];
+        let is_due = recipe.missing_outputs > 0 && !recipe.is_running;
+        if mem::replace(&mut recipe.is_due, is_due) == is_due {
+            return;
+        }
+        for &operand in &recipe.operands {
+            let due_readers = &mut self.values[operand].due_readers;
+            *due_readers = if is_due { *due_readers + 1 } else { *due_readers - 1 };
+            self.unsettled.push(operand);
+        }
+        if let Some(root) = recipe.stretch.take().and_then(|node| self.stretches.root(node)) {
+            let totals = self.stretches.totals(root);
+            totals.cost -= recipe.cost;
+            totals.bytes -= recipe.totals().bytes;
+        }
+    }
+
+    fn lose_output(&mut self, id: RecipeId) {
+        self.recipes[id].live_outputs -= 1;
+        if self.recipes[id].live_outputs == 0 {
+            self.remove_recipe(id);
+        }
+    }
+
+    fn remove_recipe(&mut self, id: RecipeId) {
+        let Some(recipe) = self.recipes.remove(id) else { return };
+        assert!(!recipe.is_due, "a due recipe keeps its operands");
+        for &output in &recipe.outputs {
+            if let Some(value) = self.values.get_mut(output) {
+                value.recipe = None;
+                self.unsettled.push(output);
+            }
+        }
+        for &operand in &recipe.operands {
+            self.values[operand].live_readers -= 1;
+            self.unsettled.push(operand);
+        }
+        self.dropped_calls.push(recipe.call);
+    }
+}

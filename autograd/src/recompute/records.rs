@@ -1,0 +1,113 @@
+//! What a device remembers of each value and of each call.
+
+use std::sync::Arc;
+
+use ebbtide_device::{Buffer, Category, Error};
+use slotmap::new_key_type;
+use smallvec::SmallVec;
+
+use super::{KernelCall, region::Region, stretch::Totals};
+
+new_key_type! {
+    pub(super) struct ValueId;
+    pub(super) struct RecipeId;
+}
+
+pub(super) enum State {
+    /// The buffer is shared only with launches under way, each of which has a handle.
+    Ready(Arc<Buffer>),
+    Absent,
+    /// The call that should have made it failed. Whoever reads it gets the error.
+    Failed(Error),
+}
+
+pub(super) struct Value {
+    pub state: State,
+    pub bytes: usize,
+    pub recipe: Option<RecipeId>,
+    pub handles: usize,
+    pub saves: usize,
+    /// How many of the saves are for a replay's sake, and not a rule's.
+    pub saves_as_input: usize,
+    /// The recipes that read it, once for each time that they do. Some may be gone.
+    pub readers: SmallVec<[RecipeId; 2]>,
+    pub live_readers: usize,
+    pub due_readers: usize,
+    /// Whether its recipe counts it as missing.
+    pub is_missing: bool,
+    /// The innermost region around its making and all of its saves.
+    pub region: Option<Arc<Region>>,
+    /// Whether a region has read it from outside.
+    pub is_region_input: bool,
+    /// The clock at its latest save or reading.
+    pub last_use: u64,
+    /// Its place in the graph's list of evictable values.
+    pub listed_at: Option<usize>,
+    /// What reports were last told that the tape holds it as.
+    pub held_as: Option<Category>,
+}
+
+pub(super) struct Recipe {
+    pub call: Arc<KernelCall>,
+    pub operands: SmallVec<[ValueId; 4]>,
+    /// The records of some may be gone.
+    pub outputs: SmallVec<[ValueId; 2]>,
+    pub live_outputs: usize,
+    pub missing_outputs: usize,
+    /// Whether its operands count it as due. It is not while it runs, so that it may overwrite them.
+    pub is_due: bool,
+    pub is_running: bool,
+    /// See [`KernelCall::cost`].
+    pub cost: u64,
+    /// The bytes that a replay of it holds at once, not counting values that never go.
+    pub working_set: usize,
+    /// The clock when it first ran, so operands have lower times than their readers.
+    pub time: u64,
+    /// The number of the last walk over the graph that met it.
+    pub visit: u64,
+    /// Its node among the evictor's stretches, while it is due.
+    pub stretch: Option<usize>,
+}
+
+impl Value {
+    /// With one handle.
+    pub fn new(state: State, bytes: usize) -> Self {
+        Self {
+            state,
+            bytes,
+            recipe: None,
+            handles: 1,
+            saves: 0,
+            saves_as_input: 0,
+            readers: SmallVec::new(),
+            live_readers: 0,
+            due_readers: 0,
+            is_missing: false,
+            region: None,
+            is_region_input: false,
+            last_use: 0,
+            listed_at: None,
+            held_as: None,
+        }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self.state, State::Absent)
+    }
+
+    pub fn is_evictable(&self) -> bool {
+        !self.is_absent() && self.handles == 0 && self.recipe.is_some() && self.bytes > 0
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.saves > 0 || self.due_readers > 0
+    }
+}
+
+impl Recipe {
+    /// As a stretch of its own.
+    pub fn totals(&self) -> Totals {
+        let bytes = self.call.outputs.iter().map(|output| output.bytes).sum();
+        Totals { cost: self.cost, bytes, working_set: self.working_set }
+    }
+}

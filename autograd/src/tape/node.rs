@@ -1,0 +1,161 @@
+//! The entries of the tape, and the edges between them.
+
+use std::{
+    mem,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use ebbtide_device::{DType, Place, Shape};
+use parking_lot::Mutex;
+
+use super::{Slots, version::Version};
+use crate::{Tensor, deferred_drop::drop_iteratively, recompute::Save};
+
+fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Where a tensor's gradient goes. It owns no data.
+#[derive(Clone)]
+pub(crate) enum Edge {
+    Leaf(Leaf, Option<Version>),
+    Output(Arc<Entry>, usize),
+}
+
+impl Edge {
+    /// For a parameter's value, or a view of one.
+    pub(super) fn version(&self) -> Option<&Version> {
+        match self {
+            Self::Leaf(_, version) => version.as_ref(),
+            Self::Output(entry, _) => entry.version.as_ref(),
+        }
+    }
+}
+
+/// A parameter or a tracked input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Leaf {
+    pub id: u64,
+    pub is_param: bool,
+}
+
+impl Leaf {
+    pub fn new(is_param: bool) -> Self {
+        Self { id: next_id(), is_param }
+    }
+}
+
+/// An op on the tape.
+pub(crate) struct Entry {
+    /// Later ops have higher numbers, so newest first is a valid order for backward.
+    pub(super) sequence: u64,
+    pub(super) outputs: usize,
+    /// That of the parameter which its outputs are views of.
+    version: Option<Version>,
+    /// Where its output's gradient is kept for the user: see [`Tensor::tracked`].
+    pub(super) retained: Option<Leaf>,
+    /// Gone once backward has run it, or one of the entries that its gradients lead to.
+    pub(super) pending: Mutex<Option<Pending>>,
+    /// The later entries that have one of its outputs as an input. Some may be gone.
+    readers: Mutex<Vec<Weak<Entry>>>,
+}
+
+pub(super) type Rule = Box<dyn FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send>;
+pub(super) type Renewal = Arc<dyn Fn() -> Rule + Send + Sync>;
+
+pub(super) struct Pending {
+    pub inputs: Vec<Option<Input>>,
+    pub rule: Rule,
+    pub place: Place,
+    /// Kept so that its outputs can be made again.
+    pub small_operands: Vec<Save>,
+    /// Gives the rule again, for an entry that backward does not use up.
+    pub renewal: Option<Renewal>,
+}
+
+/// An input whose gradient is wanted.
+#[derive(Clone)]
+pub(super) struct Input {
+    pub edge: Edge,
+    pub shape: Shape,
+    pub dtype: DType,
+    pub has_excess_precision: bool,
+    /// Its parameter had changed before the op read it. A change after that does no harm.
+    pub is_outdated: bool,
+}
+
+impl Input {
+    pub(super) fn new(tensor: &Tensor, edge: Edge, is_outdated: bool) -> Self {
+        let has_excess_precision = tensor.has_excess_precision();
+        Self { edge, shape: tensor.shape(), dtype: tensor.dtype(), has_excess_precision, is_outdated }
+    }
+}
+
+impl Entry {
+    pub(super) fn new(outputs: usize, retained: Option<Leaf>, pending: Pending) -> Arc<Self> {
+        let viewed = pending.inputs[0].as_ref().filter(|_| pending.renewal.is_some());
+        let version = viewed.and_then(|input| input.edge.version()).cloned();
+        let (slot, readers) = Default::default();
+        let entry = Arc::new(Self { sequence: next_id(), outputs, version, retained, pending: slot, readers });
+        let mut can_run = true;
+        for input in pending.inputs.iter().flatten() {
+            if let Edge::Output(earlier, _) = &input.edge {
+                can_run &= earlier.add_reader(&entry);
+            }
+        }
+        *entry.pending.lock() = can_run.then_some(pending);
+        entry
+    }
+
+    /// False if this entry is used up.
+    fn add_reader(&self, reader: &Arc<Self>) -> bool {
+        let mut readers = self.readers.lock();
+        if readers.len() == readers.capacity() {
+            readers.retain(|reader| reader.upgrade().is_some());
+            // Room for as many again, so that sweeping stays rare.
+            let live = readers.len();
+            readers.reserve(live);
+        }
+        readers.push(Arc::downgrade(reader));
+        self.pending.lock().is_some()
+    }
+
+    /// Uses the entry up, unless it can renew its rule.
+    pub(super) fn take_pending(&self) -> Option<Pending> {
+        let mut slot = self.pending.lock();
+        let pending = slot.take()?;
+        *slot = pending.renewal.clone().map(|renewal| {
+            let (inputs, place) = (pending.inputs.clone(), pending.place.clone());
+            Pending { inputs, rule: renewal(), place, small_operands: Vec::new(), renewal: Some(renewal) }
+        });
+        drop(slot);
+        if pending.renewal.is_none() {
+            self.use_up_readers();
+        }
+        Some(pending)
+    }
+
+    /// Backward from a reader would now fail here, so it keeps nothing for that. This is what lets a running total of
+    /// losses forget its steps.
+    fn use_up_readers(&self) {
+        let mut unvisited = mem::take(&mut *self.readers.lock());
+        while let Some(reader) = unvisited.pop() {
+            let Some(reader) = reader.upgrade() else { continue };
+            let pending = reader.pending.lock().take();
+            unvisited.append(&mut reader.readers.lock());
+            drop(pending);
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if let Some(pending) = self.pending.get_mut().take() {
+            drop_iteratively(pending);
+        }
+    }
+}

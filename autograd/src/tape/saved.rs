@@ -1,0 +1,27 @@
+use ebbtide_device::DType;
+
+use crate::{
+    Tensor,
+    recompute::{self, Save, View},
+};
+
+/// A tensor that a backward rule will need. A checkpoint or a budget can take its bytes away until then.
+pub struct Saved {
+    save: Save,
+    view: View,
+    dtype: DType,
+}
+
+impl Tensor {
+    /// Keeps it for a backward rule. A rule that captured the tensor itself would defeat checkpoints and budgets.
+    pub fn save(&self) -> Saved {
+        Saved { save: recompute::save(&self.value), view: self.view, dtype: self.dtype }
+    }
+}
+
+impl Saved {
+    /// The tensor, off the tape, made again if need be. Drop it as soon as the rule is done with it.
+    pub fn take(self) -> Tensor {
+        Tensor::new(recompute::restore(&self.save), self.view).standing_for(self.dtype)
+    }
+}
