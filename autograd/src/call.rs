@@ -96,7 +96,7 @@ impl Call {
     #[track_caller]
     pub fn update_part(mut self, mut tensor: Tensor, part: impl FnOnce(Layout) -> Layout) -> Self {
         self.expect_device(&tensor);
-        if !tensor.fills_storage() || tensor.has_excess_precision() {
+        if !tensor.fills_buffer() || tensor.has_excess_precision() {
             let (dtype, layout) = (tensor.dtype(), tensor.layout().packed());
             tensor = tensor.copy_as(dtype, layout);
         }

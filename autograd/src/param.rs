@@ -55,7 +55,7 @@ impl Param {
 
     fn with_role(value: Tensor, is_state: bool) -> Self {
         let layout = value.layout().packed();
-        let value = Mutex::new(Some(as_weight(own_storage(value, layout))));
+        let value = Mutex::new(Some(as_weight(own_buffer(value, layout))));
         let trainable = AtomicBool::new(!is_state);
         Self(Arc::new(Shared { leaf: Leaf::new(true), value, changes: Changes::default(), trainable, is_state }))
     }
@@ -81,7 +81,7 @@ impl Param {
     pub fn set(&self, value: Tensor) -> Result<()> {
         let old = self.tensor();
         assert!(value.is_like(&old), "Param::set: {value:?} cannot replace {old:?}");
-        let value = own_storage(value, old.layout().packed());
+        let value = own_buffer(value, old.layout().packed());
         value.verify()?;
         let mut slot = self.0.value.lock();
         self.0.changes.add_one();
@@ -162,9 +162,9 @@ fn as_weight(value: Tensor) -> Tensor {
 }
 
 /// A slice is copied, so that a parameter does not keep its source alive.
-fn own_storage(value: Tensor, layout: Layout) -> Tensor {
+fn own_buffer(value: Tensor, layout: Layout) -> Tensor {
     let dtype = value.dtype();
-    if value.fills_storage() && !value.has_excess_precision() {
+    if value.fills_buffer() && !value.has_excess_precision() {
         value.detach().to_layout(layout)
     } else {
         value.copy_as(dtype, layout)

@@ -139,14 +139,14 @@ impl Tensor {
         self.shape() == other.shape() && self.dtype() == other.dtype() && self.device() == other.device()
     }
 
-    pub(crate) fn fills_storage(&self) -> bool {
+    pub(crate) fn fills_buffer(&self) -> bool {
         let whole = self.value.bytes() == self.view.bytes() || self.has_failed();
         whole && self.layout().offset == 0 && self.layout().is_dense()
     }
 
     /// Whether an op that consumes it may reuse its buffer.
     pub(crate) fn can_overwrite(&self) -> bool {
-        let is_whole = self.fills_storage() && !self.has_excess_precision();
+        let is_whole = self.fills_buffer() && !self.has_excess_precision();
         is_whole && self.value.is_only_claim() && !recompute::would_keep(&self.value)
     }
 

@@ -50,7 +50,7 @@ impl Message {
     }
 
     /// Refuses more numbers or text than these before it allocates for them.
-    pub fn receive(mut connection: impl Read, most_numbers: usize, most_text_bytes: usize) -> io::Result<Self> {
+    pub fn receive(mut connection: impl Read, max_numbers: usize, max_text_bytes: usize) -> io::Result<Self> {
         let mut read = |count: usize| {
             let mut bytes = vec![0; count];
             connection.read_exact(&mut bytes).map(|()| bytes)
@@ -59,7 +59,7 @@ impl Message {
         let header = words(read(12)?);
         let (numbers, text) = (header[1] as usize, header[2] as usize);
         let kind = KINDS.get(header[0].wrapping_sub(MAGIC) as usize);
-        let Some(&kind) = kind.filter(|_| numbers <= most_numbers && text <= most_text_bytes) else {
+        let Some(&kind) = kind.filter(|_| numbers <= max_numbers && text <= max_text_bytes) else {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "it sent what is no message of ebbtide's"));
         };
         Ok(Self { kind, numbers: words(read(4 * numbers)?), text: String::from_utf8_lossy(&read(text)?).into() })

@@ -199,7 +199,7 @@ fn a_loop_survives_running_out_of_memory(device: &Device) {
 
 fn state_is_reported_as_state(device: &Device) {
     const WEIGHT_BYTES: usize = 1024;
-    let booked = |report: &MemoryReport| {
+    let counted = |report: &MemoryReport| {
         [Category::Weights, Category::OptimizerState].map(|category| report.categories[&category].0 / WEIGHT_BYTES)
     };
     let (mut model, mut adamw) = ([0, 1].map(|seed| Param::new(random([256], seed, device))), AdamW::new(0.1));
@@ -207,7 +207,7 @@ fn state_is_reported_as_state(device: &Device) {
     let (attempt, retry) = (gradients(&model), gradients(&model));
     let ballast = crowd(device, 3 * WEIGHT_BYTES);
     let Err(Error::OutOfMemory(failure)) = adamw.step(&mut model, attempt) else { panic!("four buffers fit") };
-    assert_eq!(booked(&failure.report), [2, 3]);
+    assert_eq!(counted(&failure.report), [2, 3]);
     drop(ballast);
     device.clear_budget();
 
@@ -215,7 +215,7 @@ fn state_is_reported_as_state(device: &Device) {
     let path = folder.path().join("state.safetensors");
     adamw.step(&mut model, retry).unwrap();
     adamw.save(&model, &path, &[]).unwrap();
-    assert_eq!(booked(&device.memory_report()), [2, 4]);
+    assert_eq!(counted(&device.memory_report()), [2, 4]);
     adamw.load(&model, &Weights::open(&path).unwrap()).unwrap();
-    assert_eq!(booked(&device.memory_report()), [2, 4]);
+    assert_eq!(counted(&device.memory_report()), [2, 4]);
 }

@@ -58,7 +58,7 @@ impl Tensor {
     /// See `Device::start_check`. This tensor is the number.
     #[doc(hidden)]
     pub fn start_check(&self, judge: impl FnOnce(i32) -> Result<()> + Send + 'static) -> Result<Checks> {
-        assert!(self.dtype() == DType::I32 && self.count() == 1 && self.fills_storage(), "{self:?} is no number");
+        assert!(self.dtype() == DType::I32 && self.count() == 1 && self.fills_buffer(), "{self:?} is no number");
         self.device().start_check(&*self.value.buffer()?, judge)
     }
 

@@ -1,4 +1,4 @@
-//! Views share their source's storage, and keep all of it alive.
+//! Views share their source's buffer, and keep all of it alive.
 
 use ebbtide_device::{
     Layout, Shape,

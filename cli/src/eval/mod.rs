@@ -102,7 +102,7 @@ impl Eval {
         let opened = MaskRcnn::open(weights, &device, |options| self.adjust(options))?;
         let classes = self.classes(&opened, layout, weights)?;
         let (dataset, photos) = self.photos.choose(&self.data, layout, (weights, &opened), &classes)?;
-        let most = self.max_detections.unwrap_or_else(|| detections_for(dataset.most_objects()));
+        let most = self.max_detections.unwrap_or_else(|| detections_for(dataset.max_objects()));
         let (mut model, progress) = (opened.model, Progress::new("score", dataset.len()));
         model.set_most_detections(most);
         Ok(Report::new(&model.score(&dataset, || progress.advance(String::new()))?, photos, most))

@@ -178,7 +178,7 @@ impl Recipe {
     }
 
     fn adjust(&self, options: MaskRcnnOptions, sets: &Sets, device: &Device) -> MaskRcnnOptions {
-        let options = options.contrast(sets.train.contrast()).most_detections(self.detections(sets.most_objects()));
+        let options = options.contrast(sets.train.contrast()).most_detections(self.detections(sets.max_objects()));
         options.size(self.size).dtype(self.precision_on(device).into()).checkpointed(self.checkpoint)
     }
 

@@ -63,7 +63,7 @@ impl Set {
     }
 
     /// In one photo.
-    pub fn most_objects(&self) -> usize {
+    pub fn max_objects(&self) -> usize {
         self.members.iter().map(|member| member.objects).max().unwrap_or(0)
     }
 

@@ -118,8 +118,8 @@ impl Sources {
 
 impl Sets {
     /// In one photo.
-    pub fn most_objects(&self) -> usize {
-        self.train.most_objects().max(self.valid.most_objects())
+    pub fn max_objects(&self) -> usize {
+        self.train.max_objects().max(self.valid.max_objects())
     }
 
     pub fn split(&self) -> Split {

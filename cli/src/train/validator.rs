@@ -49,8 +49,8 @@ impl<'a> Validator<'a> {
             valid,
             folder,
             stop,
-            cap_for_scores: recipe.detections(valid.most_objects()),
-            cap_of_model: recipe.detections(sets.most_objects()),
+            cap_for_scores: recipe.detections(valid.max_objects()),
+            cap_of_model: recipe.detections(sets.max_objects()),
             provenance: serde_json::json!(Provenance::new(data, &train.paths(), &apart)?).to_string(),
             best: None,
         })

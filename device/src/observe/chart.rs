@@ -16,23 +16,23 @@ const LEGEND_ENTRY: f64 = 132.0;
 const COLOURS: [&str; 7] = ["#555555", "#aaaaaa", "#d55e00", "#0072b2", "#56b4e9", "#e6b800", "#cc79a7"];
 
 pub(super) fn draw(titled: &[(&str, &Timeline)]) -> String {
-    let most = |of: fn(&Timeline) -> f64| titled.iter().map(|(_, timeline)| of(timeline)).fold(1e-9, f64::max);
-    let most_ms = most(|timeline| timeline.points.last().map_or(0.0, |point| point.ms));
-    let most_bytes = most(|timeline| timeline.at_peak.stats.allocated.0.max(1024) as f64) * 1.04;
+    let largest = |of: fn(&Timeline) -> f64| titled.iter().map(|(_, timeline)| of(timeline)).fold(1e-9, f64::max);
+    let max_ms = largest(|timeline| timeline.points.last().map_or(0.0, |point| point.ms));
+    let max_bytes = largest(|timeline| timeline.at_peak.stats.allocated.0.max(1024) as f64) * 1.04;
     let (unit, unit_bytes) = [("GiB", 1 << 30), ("MiB", 1 << 20)]
         .into_iter()
-        .find(|&(_, size)| most_bytes >= 2.0 * f64::from(size))
+        .find(|&(_, size)| max_bytes >= 2.0 * f64::from(size))
         .map_or(("KiB", 1024.0), |(unit, size)| (unit, f64::from(size)));
 
     let width = LEFT + titled.len().max(1) as f64 * (PANEL[0] + GAP);
     let (bottom, in_a_row) = (TOP + PANEL[1], ((width - LEFT) / LEGEND_ENTRY) as usize);
     let height = bottom + 50.0 + 20.0 * COLOURS.len().div_ceil(in_a_row) as f64;
-    let y = |bytes: f64| bottom - bytes / most_bytes * PANEL[1];
+    let y = |bytes: f64| bottom - bytes / max_bytes * PANEL[1];
     let mut chart = Document::new().set("viewBox", (0, 0, width, height)).set("font-family", "sans-serif");
     chart.assign("font-size", 12);
     chart.append(Rectangle::new().set("width", width).set("height", height).set("fill", "white"));
 
-    for tick in ticks(most_bytes / unit_bytes) {
+    for tick in ticks(max_bytes / unit_bytes) {
         let at = y(tick * unit_bytes);
         chart.append(
             Line::new().set("x1", LEFT).set("x2", width - GAP).set("y1", at).set("y2", at).set("stroke", "#ddd"),
@@ -41,8 +41,8 @@ pub(super) fn draw(titled: &[(&str, &Timeline)]) -> String {
     }
     for (panel, (title, timeline)) in titled.iter().enumerate() {
         let left = LEFT + panel as f64 * (PANEL[0] + GAP);
-        let x = |ms: f64| left + ms / most_ms * PANEL[0];
-        let columns = columns(&timeline.points, most_ms / PANEL[0] / 2.0);
+        let x = |ms: f64| left + ms / max_ms * PANEL[0];
+        let columns = columns(&timeline.points, max_ms / PANEL[0] / 2.0);
         for (layers, colour) in COLOURS.into_iter().enumerate().rev() {
             let (mut outline, mut from) = (format!("{left},{bottom}"), left);
             for &(ms, point) in &columns {
@@ -52,7 +52,7 @@ pub(super) fn draw(titled: &[(&str, &Timeline)]) -> String {
             }
             chart.append(Polygon::new().set("points", format!("{outline} {from:.1},{bottom}")).set("fill", colour));
         }
-        for tick in ticks(most_ms) {
+        for tick in ticks(max_ms) {
             chart.append(label(tick.to_string(), x(tick), bottom + 15.0, "middle"));
         }
         let (axis, note) = if timeline.predicted { ("estimated ms", ", predicted") } else { ("ms", "") };

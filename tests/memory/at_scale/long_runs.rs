@@ -17,11 +17,11 @@ use crate::{
 /// Images of random sizes, with up to 60 objects each. The objects lie in a corner that every image has.
 pub fn varied_batch(images: usize, generator: &mut Generator, device: &Device) -> Batch {
     let mut below = |end: usize| generator.next_u64() as usize % end;
-    let (widest, tallest, most_objects) = (1 + below(320), 1 + below(320), 1 + below(60));
+    let (widest, tallest, max_objects) = (1 + below(320), 1 + below(320), 1 + below(60));
     let draw = |_| {
         let [width, height] = [widest, tallest].map(|most| 320 + below(most));
         let mut target = Target::default();
-        for _ in 0..below(most_objects + 1) {
+        for _ in 0..below(max_objects + 1) {
             let [left, top, side] = [below(200), below(200), 16 + below(100)];
             target.boxes.push([left, top, left + side, top + side].map(|edge| edge as f32));
             target.labels.push(1 + below(CLASSES) as u32);

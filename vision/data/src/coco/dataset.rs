@@ -39,7 +39,7 @@ impl CocoDataset {
     }
 
     /// The most objects in one photo, without crowds. [`detections_for`](crate::detections_for) makes a cap of it.
-    pub fn most_objects(&self) -> usize {
+    pub fn max_objects(&self) -> usize {
         let count = |entry: &Entry| entry.objects.iter().filter(|object| !object.crowd).count();
         self.entries.iter().map(count).max().unwrap_or(0)
     }

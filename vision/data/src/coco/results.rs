@@ -75,8 +75,8 @@ pub fn score_results(
     let with_masks = objects.any(|placed| outline(&placed.annotation.segmentation).is_some())
         && (found.is_empty() || found.iter().any(|one| outline(&one.segmentation).is_some()));
     let count = |photo: &ListedPhoto| photo.annotations.iter().filter(|placed| !placed.annotation.is_crowd()).count();
-    let most_objects = photos.iter().map(count).max().unwrap_or(0);
-    let most_detections = most_detections.into().unwrap_or(detections_for(most_objects));
+    let max_objects = photos.iter().map(count).max().unwrap_or(0);
+    let most_detections = most_detections.into().unwrap_or(detections_for(max_objects));
 
     let match_class = |(photo, own): (&ListedPhoto, Vec<Numbered>)| {
         let size = image_size(photo, &own);
