@@ -1,9 +1,15 @@
 //! Optimiser steps.
+//!
+//! Each task runs under `Arch::dispatch`, which compiles what is inlined into it for AVX2 and AVX-512 too. Rust fuses no
+//! multiplication with an addition, so the bits are the same in each.
+
+use std::ops::Range;
 
 use ebbtide_device::{
-    HostInput, HostOutput,
+    DType, HostInput, HostOutput,
     kernels::{AdamWStep, FindNotFinite, SgdStep},
 };
+use pulp::Arch;
 
 use crate::{
     check::{dense, exactly, exactly_mut},
@@ -13,22 +19,35 @@ use crate::{
 
 pub fn find_not_finite(_: &FindNotFinite, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let [found] = exactly_mut(outputs);
-    let is_finite = |input: &HostInput| {
+    let last = inputs.iter().rposition(|input| {
         dense(input);
-        // A fold has no early exit, so it is vectorised.
-        with_float!(input.dtype, T => input.slice::<T>().iter().fold(true, |all, x| all & x.widen().is_finite()))
-    };
-    found.slice::<i32>()[0] = inputs.iter().rposition(|input| !is_finite(input)).map_or(0, |last| last as i32 + 1);
+        !with_float!(input.dtype, T => are_finite(input.slice::<T>()))
+    });
+    match found.dtype {
+        DType::F32 => found.slice::<f32>()[0] = last.map_or(0.0, |_| f32::NAN),
+        _ => found.slice::<i32>()[0] = last.map_or(0, |last| last as i32 + 1),
+    }
 }
 
-/// Cuts the gradient and the arrays that a step updates into matching pieces.
+fn are_finite<T: Number>(values: &[T]) -> bool {
+    let piece = |range: Range<usize>| {
+        // A fold has no early exit, so it is vectorised.
+        Arch::new().dispatch(
+            #[inline(always)]
+            || values[range].iter().fold(true, |all, x| all & x.widen().is_finite()),
+        )
+    };
+    parallel::reduce(0..values.len(), TASK, 1, &piece, &|first, second| first && second)
+}
+
+/// Calls `step` with each element of the gradient, and those of the arrays that it updates.
 fn update<const N: usize>(
     inputs: &[HostInput],
     outputs: &mut [HostOutput],
-    step: impl Fn(&[f32], [&mut [f32]; N]) + Sync,
+    step: impl Fn(f32, [f32; N]) -> [f32; N] + Copy + Sync,
 ) {
     let [gradient, not_finite] = exactly(inputs);
-    if not_finite.slice::<i32>()[0] != 0 {
+    if not_finite.to_f32()[0] != 0.0 {
         return;
     }
     let work = dense(gradient) * (N + 1);
@@ -39,34 +58,48 @@ fn update<const N: usize>(
     });
     let tasks = gradient.slice::<f32>().chunks(TASK);
     let tasks = tasks.map(|gradient| (gradient, state.each_mut().map(|pieces| pieces.next().unwrap())));
-    parallel::for_each(tasks, work, |(gradient, state)| step(gradient, state));
+    parallel::for_each(tasks, work, |(gradient, state)| {
+        Arch::new().dispatch(
+            #[inline(always)]
+            || update_piece(gradient, state, step),
+        )
+    });
+}
+
+#[inline(always)]
+fn update_piece<const N: usize>(
+    gradient: &[f32],
+    mut state: [&mut [f32]; N],
+    step: impl Fn(f32, [f32; N]) -> [f32; N],
+) {
+    assert!(state.iter().all(|piece| piece.len() == gradient.len()));
+    for (i, &gradient) in gradient.iter().enumerate() {
+        let new = step(gradient, std::array::from_fn(|k| state[k][i]));
+        state.iter_mut().zip(new).for_each(|(piece, new)| piece[i] = new);
+    }
 }
 
 pub fn sgd(&SgdStep { lr, momentum, weight_decay }: &SgdStep, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     if momentum == 0.0 {
-        return update(inputs, &mut outputs[..1], |gradient, [weight]| {
-            for (gradient, weight) in gradient.iter().zip(weight) {
-                *weight -= lr * (gradient + weight_decay * *weight);
-            }
-        });
+        let step = move |gradient, [weight]: [f32; 1]| [weight - lr * (gradient + weight_decay * weight)];
+        return update(inputs, &mut outputs[..1], step);
     }
-    update(inputs, outputs, |gradient, [weight, velocity]| {
-        for ((gradient, weight), velocity) in gradient.iter().zip(weight).zip(velocity) {
-            *velocity = momentum * *velocity + (gradient + weight_decay * *weight);
-            *weight -= lr * *velocity;
-        }
+    update(inputs, outputs, move |gradient, [weight, velocity]| {
+        let velocity = momentum * velocity + (gradient + weight_decay * weight);
+        [weight - lr * velocity, velocity]
     });
 }
 
-pub fn adamw(kernel: &AdamWStep, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    update(inputs, outputs, |gradient, [weight, m, v]| {
-        let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
-        for (((gradient, weight), m), v) in gradient.iter().zip(weight).zip(m).zip(v) {
-            let gradient = gradient.clamp(-AdamWStep::MAX_GRADIENT, AdamWStep::MAX_GRADIENT);
-            *m += rates[0] * (gradient - *m);
-            *v += rates[1] * (gradient * gradient - *v);
-            let step = lr * (*m / corrections[0]) / ((*v / corrections[1]).sqrt() + eps);
-            *weight = *weight * (1.0 - lr * weight_decay) - step;
-        }
-    });
+pub fn adamw(&kernel: &AdamWStep, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    update(inputs, outputs, move |gradient, state| adamw_element(&kernel, gradient, state));
+}
+
+#[inline(always)]
+fn adamw_element(kernel: &AdamWStep, gradient: f32, [weight, m, v]: [f32; 3]) -> [f32; 3] {
+    let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
+    let gradient = gradient.clamp(-AdamWStep::MAX_GRADIENT, AdamWStep::MAX_GRADIENT);
+    let m = m + rates[0] * (gradient - m);
+    let v = v + rates[1] * (gradient * gradient - v);
+    let step = lr * (m / corrections[0]) / ((v / corrections[1]).sqrt() + eps);
+    [weight * (1.0 - lr * weight_decay) - step, m, v]
 }

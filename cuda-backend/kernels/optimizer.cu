@@ -2,6 +2,20 @@
 //
 // Each step is one function for every size, so that if it cannot be loaded, that shows before any weight has changed.
 
+// A float whose every operation rounds to nearest, as the CPU's do. The compiler never fuses these intrinsics, and
+// without `--ftz` they keep denormals.
+struct Ieee {
+    float value;
+
+    DEVICE Ieee(float value) : value(value) {}
+};
+
+DEVICE Ieee operator+(Ieee a, Ieee b) { return __fadd_rn(a.value, b.value); }
+DEVICE Ieee operator-(Ieee a, Ieee b) { return __fsub_rn(a.value, b.value); }
+DEVICE Ieee operator*(Ieee a, Ieee b) { return __fmul_rn(a.value, b.value); }
+DEVICE Ieee operator/(Ieee a, Ieee b) { return __fdiv_rn(a.value, b.value); }
+DEVICE Ieee root(Ieee a) { return __fsqrt_rn(a.value); }
+
 // See `optimizer.rs`.
 const int ARRAYS_A_LAUNCH = 96, ELEMENTS_A_BLOCK = 4 * 8 * BLOCK_THREADS;
 
@@ -15,8 +29,8 @@ struct Arrays {
 
 KERNEL clear(int* found) { *found = 0; }
 
-// `before` arrays went to earlier launches.
-KERNEL find_not_finite(Arrays arrays, int count, int before, int* found) {
+// `before` arrays went to earlier launches. If `is_float`, then `found` holds a float's bits.
+KERNEL find_not_finite(Arrays arrays, int count, int before, int is_float, int* found) {
     int own = 0;
     for (int end = count; end - own > 1;) {
         int middle = (own + end) / 2;
@@ -35,11 +49,12 @@ KERNEL find_not_finite(Arrays arrays, int count, int before, int* found) {
         UNROLLED(j, 8) mark += 0.0f * values[j];
     }
     if (packs_end + threadIdx.x < end) mark += 0.0f * load(array, packs_end + threadIdx.x);
-    if (__syncthreads_or(mark != 0.0f) && threadIdx.x == 0) atomicMax(found, before + own + 1);
+    int verdict = is_float ? __float_as_int(NAN) : before + own + 1;
+    if (__syncthreads_or(mark != 0.0f) && threadIdx.x == 0) atomicMax(found, verdict);
 }
 
 struct Sgd {
-    float lr, momentum, decay;
+    Ieee lr, momentum, decay;
 };
 
 // `velocity` is not touched when `momentum` is 0.
@@ -49,12 +64,14 @@ DEVICE void sgd_pack(Array gradient, Array weight, Array velocity, Sgd step) {
     float g[Pack::WIDTH], w[Pack::WIDTH], v[Pack::WIDTH] = {};
     Pack::read(gradient, i, g);
     Pack::read(weight, i, w);
-    if (step.momentum != 0.0f) Pack::read(velocity, i, v);
+    bool has_velocity = step.momentum.value != 0.0f;
+    if (has_velocity) Pack::read(velocity, i, v);
     EACH(j) {
-        v[j] = step.momentum * v[j] + (g[j] + step.decay * w[j]);
-        w[j] -= step.lr * v[j];
+        Ieee decayed = g[j] + step.decay * w[j];
+        v[j] = (has_velocity ? step.momentum * v[j] + decayed : decayed).value;
+        w[j] = (w[j] - step.lr * v[j]).value;
     }
-    if (step.momentum != 0.0f) Pack::write(velocity, i, v);
+    if (has_velocity) Pack::write(velocity, i, v);
     Pack::write(weight, i, w);
 }
 
@@ -65,7 +82,8 @@ KERNEL sgd(Array gradient, Array weight, Array velocity, const int* not_finite, 
 }
 
 struct AdamW {
-    float lr, m_rate, v_rate, m_correction, v_correction, eps, decay, max_gradient;
+    Ieee lr, m_rate, v_rate, m_correction, v_correction, eps, decay;
+    float max_gradient;
 };
 
 template <class Pack>
@@ -77,11 +95,11 @@ DEVICE void adamw_pack(Array gradient, Array weight, Array first, Array second, 
     Pack::read(first, i, m);
     Pack::read(second, i, v);
     EACH(j) {
-        g[j] = fminf(fmaxf(g[j], -step.max_gradient), step.max_gradient);
-        m[j] += step.m_rate * (g[j] - m[j]);
-        v[j] += step.v_rate * (g[j] * g[j] - v[j]);
-        float move = step.lr * (m[j] / step.m_correction) / (sqrtf(v[j] / step.v_correction) + step.eps);
-        w[j] = w[j] * (1.0f - step.lr * step.decay) - move;
+        Ieee limited = fminf(fmaxf(g[j], -step.max_gradient), step.max_gradient);
+        m[j] = (m[j] + step.m_rate * (limited - m[j])).value;
+        v[j] = (v[j] + step.v_rate * (limited * limited - v[j])).value;
+        Ieee move = step.lr * (m[j] / step.m_correction) / (root(v[j] / step.v_correction) + step.eps);
+        w[j] = (w[j] * (1.0f - step.lr * step.decay) - move).value;
     }
     Pack::write(weight, i, w);
     Pack::write(first, i, m);

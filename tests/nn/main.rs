@@ -9,6 +9,7 @@ mod layers;
 mod loss_scale;
 mod modules;
 mod not_finite;
+mod optimizer_bits;
 mod optimizer_files;
 mod optimizers;
 mod pytorch_files;
@@ -28,6 +29,7 @@ fn main() {
         loss_scale::cases(),
         modules::cases(),
         not_finite::cases(),
+        optimizer_bits::cases(),
         optimizer_files::cases(),
         optimizers::cases(),
         pytorch_files::cases(),

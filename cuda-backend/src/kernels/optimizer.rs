@@ -13,10 +13,17 @@ const ARRAYS_A_LAUNCH: usize = 96;
 /// Four packs of eight for each thread.
 const ELEMENTS_A_BLOCK: usize = 4 * 8 * BLOCK_THREADS;
 
+/// Kernels read either kind as an `int`, since both are all zeros when they pass.
+#[track_caller]
+fn check_verdict(verdict: &Array) {
+    let is_word = matches!(verdict.dtype, DType::I32 | DType::F32) && verdict.count() == 1;
+    assert!(is_word, "a kernel expected one i32 or f32, got {verdict:?}");
+}
+
 pub(crate) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> {
     let [found] = check::exactly(call.outputs);
-    check::row_major(found, DType::I32, &[]);
-    // SAFETY: it writes one `int`.
+    check_verdict(found);
+    // SAFETY: it writes four bytes.
     unsafe { call.launch(&SOURCE, "clear", CudaGrid::new([1; 3], 1), &[found.address.into()])? };
     for (before, arrays) in (0_i32..).step_by(ARRAYS_A_LAUNCH).zip(call.inputs.chunks(ARRAYS_A_LAUNCH)) {
         let (mut table, mut blocks) = ([[0; 4]; ARRAYS_A_LAUNCH], 0);
@@ -27,8 +34,13 @@ pub(crate) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> 
             *row = [array.address, dtype_code(array.dtype), array.count() as u64, blocks as u64];
             blocks += array.count().div_ceil(ELEMENTS_A_BLOCK);
         }
-        let arguments =
-            [words(table.as_flattened()), (arrays.len() as i32).into(), before.into(), found.address.into()];
+        let arguments = [
+            words(table.as_flattened()),
+            (arrays.len() as i32).into(),
+            before.into(),
+            (found.dtype == DType::F32).into(),
+            found.address.into(),
+        ];
         // SAFETY: each array is dense and aligned, and its blocks read only up to its count.
         unsafe { call.launch(&SOURCE, "find_not_finite", CudaGrid::new([blocks, 1, 1], BLOCK_THREADS), &arguments)? };
     }
@@ -39,7 +51,7 @@ pub(crate) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> 
 #[track_caller]
 fn step(function: &'static str, updated: &[&Array], settings: &[f32], call: &CudaCall) -> Result<()> {
     let [gradient, not_finite] = check::exactly(call.inputs);
-    check::row_major(not_finite, DType::I32, &[]);
+    check_verdict(not_finite);
     check::dense(gradient);
     let arrays = [&[gradient], updated].concat();
     for array in &arrays {

@@ -1,8 +1,13 @@
 //! A step's arrays are `f32`, dense, and in one and the same order of axes, so they are read as flat. Its second input is
-//! the result of [`FindNotFinite`], and unless that is 0 it changes nothing.
+//! either result of [`FindNotFinite`], and unless that is 0 it changes nothing.
+//!
+//! Every back end gives the same bits, but for those of a NaN: each operation is rounded to nearest on its own, in the
+//! order that is written here, and denormals are kept.
 
 /// Any number of dense arrays of any floats → one `i32`: the position, counted from 1, of the last that holds a NaN or
 /// an infinity, or 0 if none does.
+///
+/// An `f32` output is a *witness*: NaN if any does, or else 0. So it can stand for those arrays in a later call.
 #[derive(Clone, Copy, Debug)]
 pub struct FindNotFinite;
 
