@@ -147,6 +147,11 @@ impl ParamLock<'_> {
         Ok(())
     }
 
+    /// Like `make_exclusive`, and gives false where that would copy.
+    pub fn try_make_exclusive(&mut self) -> bool {
+        self.value.as_mut().expect("the lock was free").value.isolate()
+    }
+
     /// See [`Tensor::overwrite`]. The kernel's outputs are the parameter, which was made exclusive, and then `others`.
     #[track_caller]
     pub fn overwrite(&mut self, kernel: &dyn Kernel, inputs: &[&Tensor], others: &mut [Tensor]) -> Result<()> {

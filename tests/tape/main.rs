@@ -3,6 +3,7 @@
 mod budgets;
 mod checkpoints;
 mod custom_ops;
+mod during_backward;
 mod errors;
 mod kernels;
 mod long_chains;
@@ -22,6 +23,7 @@ fn main() {
         checkpoints::cases(),
         random_graphs::cases(),
         budgets::cases(),
+        during_backward::cases(),
         recipes::cases(),
         custom_ops::cases(),
         peaks::cases(),

@@ -1,12 +1,18 @@
 use std::path::Path;
 
-use ebbtide_autograd::Gradients;
-use ebbtide_device::{Result, kernels::AdamWStep};
+use ebbtide_autograd::{Gradients, Tensor};
+use ebbtide_device::{Kernel, Result, kernels::AdamWStep};
 
-use super::{Optimizer, ParamGroup, file::Names, groups::settings_of, non_negative, states::States};
+use super::{
+    Optimizer, ParamGroup,
+    format::{Buffer, Format},
+    groups::settings_of,
+    non_negative,
+    states::{Rule, States},
+};
 use crate::{Module, Weights};
 
-const NAMES: Names = Names { kind: "AdamW", buffers: &["mean", "mean_square"] };
+const EXACT: Format = Format { kind: "AdamW", buffers: &[Buffer::Floats("mean"), Buffer::Floats("mean_square")] };
 
 /// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two tensors for each weight.
 /// A gradient past ±1.8e19, whose square would overflow, counts as that much.
@@ -66,20 +72,32 @@ impl AdamW {
         self.groups.push(group);
         self
     }
+
+    fn parts(&mut self) -> (&mut States, Rule<'_>) {
+        let Self { lr, betas, weight_decay, ref groups, .. } = *self;
+        // With an `eps` of 0, a gradient that has always been 0 would give 0 / 0.
+        let eps = self.eps.max(f32::MIN_POSITIVE);
+        let rates = betas.map(|beta| (1.0 - beta) as f32);
+        let kernel = move |name: &str, step: u64| -> Box<dyn Kernel> {
+            let (lr, weight_decay) = settings_of(name, groups, lr, weight_decay);
+            let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
+            Box::new(AdamWStep { lr, rates, corrections, eps, weight_decay })
+        };
+        (&mut self.states, Rule { format: EXACT, kernel: Box::new(kernel) })
+    }
 }
 
 impl Optimizer for AdamW {
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-        let Self { lr, betas, weight_decay, .. } = *self;
-        // With an `eps` of 0, a gradient that has always been 0 would give 0 / 0.
-        let eps = self.eps.max(f32::MIN_POSITIVE);
-        let rates = betas.map(|beta| (1.0 - beta) as f32);
-        self.states.step(model, gradients, NAMES.buffers.len(), |name, step| {
-            let (lr, weight_decay) = settings_of(name, &self.groups, lr, weight_decay);
-            let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
-            AdamWStep { lr, rates, corrections, eps, weight_decay }
-        })
+        let (states, rule) = self.parts();
+        states.step(model, gradients, &rule)
+    }
+
+    #[track_caller]
+    fn step_during_backward(&mut self, model: &mut dyn Module, loss: Tensor) -> Result<Gradients> {
+        let (states, rule) = self.parts();
+        states.step_during_backward(model, loss, &rule)
     }
 
     fn lr(&self) -> f32 {
@@ -92,10 +110,10 @@ impl Optimizer for AdamW {
     }
 
     fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-        self.states.save(&NAMES, model, path, metadata)
+        self.states.save(EXACT, model, path, metadata)
     }
 
     fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
-        States::load(&NAMES, model, file).map(|states| self.states = states)
+        States::load(EXACT, model, file).map(|states| self.states = states)
     }
 }

@@ -6,28 +6,32 @@ use ebbtide_autograd::{Param, off_the_tape};
 use ebbtide_device::{Category, Error, Result};
 use serde_json::json;
 
-use super::states::{State, States};
+use super::{
+    format::Format,
+    states::{State, States},
+};
 use crate::{Module, Visitor, Weights, module::Members, weights::save_module};
 
 const KIND_KEY: &str = "optimizer";
 const VERSION_KEY: &str = "optimizer_format_version";
 const VERSION: u32 = 1;
 
-/// What a file calls an optimiser, and the tensors that it keeps for each weight.
-pub(super) struct Names {
-    pub kind: &'static str,
-    pub buffers: &'static [&'static str],
-}
-
 impl States {
-    pub(super) fn save(&self, names: &Names, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
+    pub(super) fn save(
+        &self,
+        format: Format,
+        model: &dyn Module,
+        path: &Path,
+        metadata: &[(&str, &str)],
+    ) -> Result<()> {
         let mut tensors = Vec::new();
-        let mut own = vec![(KIND_KEY.to_owned(), names.kind.to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
+        let mut own =
+            vec![(KIND_KEY.to_owned(), format.kind.to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
         for (name, param) in distinct_parameters(model) {
             let Some(state) = self.by_weight.get(&param.id()) else { continue };
             own.push((key("steps", &name), state.steps(param.tensor().device()).to_string()));
-            for (buffer, tensor) in names.buffers.iter().zip(&state.buffers) {
-                tensors.push((key(buffer, &name), tensor.clone()));
+            for (buffer, tensor) in format.buffers.iter().zip(&state.buffers) {
+                tensors.push((key(buffer.name(), &name), tensor.clone()));
             }
         }
         for (index, rng) in Members::of(model).rngs.into_iter().enumerate() {
@@ -37,7 +41,7 @@ impl States {
         save_module(model, tensors, path, &own.chain(metadata.iter().copied()).collect::<Vec<_>>())
     }
 
-    pub(super) fn load(names: &Names, model: &dyn Module, file: &Weights) -> Result<Self> {
+    pub(super) fn load(format: Format, model: &dyn Module, file: &Weights) -> Result<Self> {
         let refuse = |cause: String| Error::file(&file.path, cause);
         let (Some(kind), Some(version)) = (file.metadata(KIND_KEY), file.metadata(VERSION_KEY)) else {
             return Err(refuse("it holds no optimiser state".into()));
@@ -46,8 +50,8 @@ impl States {
             let cause = format!("its optimiser format version is {version}, and this ebbtide reads up to {VERSION}");
             return Err(refuse(format!("{cause}: upgrade it")));
         }
-        if kind != names.kind {
-            return Err(refuse(format!("it holds the state of {kind}, not of {}", names.kind)));
+        if kind != format.kind {
+            return Err(refuse(format!("it holds the state of {kind}, not of {}", format.kind)));
         }
         let (mut contents, mut found) = (Contents(model.parameters()), Vec::new());
         for (name, param) in distinct_parameters(model) {
@@ -55,8 +59,10 @@ impl States {
             let count = steps.parse().ok().filter(|&count: &u64| count < u64::MAX);
             let count = count.ok_or_else(|| refuse(format!("{name} has taken {steps:?} steps, which is no count")))?;
             // The weight stands in for each buffer until it is loaded: it has the right shape and layout.
-            let buffers: Vec<_> = names.buffers.iter().map(|_| Param::state(param.tensor())).collect();
-            contents.0.extend(names.buffers.iter().map(|buffer| key(buffer, &name)).zip(buffers.iter().cloned()));
+            let buffers: Vec<_> = format.buffers.iter().map(|_| Param::state(param.tensor())).collect();
+            contents
+                .0
+                .extend(format.buffers.iter().map(|buffer| key(buffer.name(), &name)).zip(buffers.iter().cloned()));
             found.push((param, buffers, count));
         }
         let mut rng_states = Vec::new();

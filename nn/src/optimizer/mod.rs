@@ -1,16 +1,19 @@
 mod adamw;
+mod during_backward;
 mod file;
+mod format;
 mod groups;
 mod guard;
 mod loss_scale;
 mod schedule;
 mod sgd;
 mod states;
+mod witnesses;
 
 use std::path::Path;
 
 pub use adamw::AdamW;
-use ebbtide_autograd::Gradients;
+use ebbtide_autograd::{Gradients, Tensor};
 use ebbtide_device::{Error, Result};
 pub use groups::ParamGroup;
 pub use loss_scale::LossScale;
@@ -34,6 +37,42 @@ pub trait Optimizer {
     /// else from this optimiser's next step, which is then not taken either.
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()>;
+
+    /// Runs backward from `loss`, and updates each weight as soon as its gradient is final. The gradient is then freed,
+    /// so they never all exist at once. The results are those of `backward` and then [`step`](Self::step). It gives
+    /// the gradients that it did not use, such as those of tracked inputs.
+    ///
+    /// A weight that a tensor, a later rule or a replay still holds waits for that, with its gradient.
+    ///
+    /// It gives up two things:
+    /// - **Whatever needs all the gradients first:** clipping by their norm, a [`LossScale`], micro-batches, and
+    ///   averaging over ranks.
+    /// - **A step that is all or nothing.** After an error within backward, such as running out of memory, the weights
+    ///   that it had reached have taken the step and the others have not. Each weight agrees with its own state, so the
+    ///   loop can go on. An error of the forward pass, such as an index past its axis, still changes nothing.
+    ///
+    /// A gradient that holds a NaN or an infinity still reaches no weight and no state. The updates on its device stop
+    /// there, and [`Error::NotFinite`] comes when it would from `step`.
+    ///
+    /// For an optimiser of your own it is `backward` and then `step`, which saves no memory.
+    ///
+    /// ```
+    /// # use ebbtide_nn::*;
+    /// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+    /// # let (mut model, x, y) = (Linear::new(8, 1, init), init.normal([4, 8], 1.0), init.normal([4, 1], 1.0));
+    /// let mut optimizer = AdamW::new(3e-4);
+    /// let loss = model.forward(x).mse(y);
+    /// optimizer.step_during_backward(&mut model, loss)?;
+    /// # Ok::<(), ebbtide_device::Error>(())
+    /// ```
+    #[track_caller]
+    fn step_during_backward(&mut self, model: &mut dyn Module, loss: Tensor) -> Result<Gradients> {
+        let (mut rest, mut own) = (loss.backward()?, Gradients::default());
+        for (_, param) in model.parameters() {
+            rest.remove(&param).into_iter().for_each(|gradient| own.insert(&param, gradient));
+        }
+        self.step(model, own).map(|()| rest)
+    }
 
     /// The learning rate, before any [`ParamGroup`]'s factor.
     fn lr(&self) -> f32;
@@ -70,6 +109,10 @@ pub trait Optimizer {
 impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
         O::step(self, model, gradients)
+    }
+
+    fn step_during_backward(&mut self, model: &mut dyn Module, loss: Tensor) -> Result<Gradients> {
+        O::step_during_backward(self, model, loss)
     }
 
     fn lr(&self) -> f32 {

@@ -1,9 +1,15 @@
 use std::path::Path;
 
-use ebbtide_autograd::Gradients;
-use ebbtide_device::{Result, kernels::SgdStep};
+use ebbtide_autograd::{Gradients, Tensor};
+use ebbtide_device::{Kernel, Result, kernels::SgdStep};
 
-use super::{Optimizer, ParamGroup, file::Names, groups::settings_of, non_negative, states::States};
+use super::{
+    Optimizer, ParamGroup,
+    format::{Buffer, Format},
+    groups::settings_of,
+    non_negative,
+    states::{Rule, States},
+};
 use crate::{Module, Weights};
 
 /// Stochastic gradient descent, with PyTorch's arithmetic:
@@ -56,18 +62,31 @@ impl Sgd {
         self
     }
 
-    fn names(&self) -> Names {
-        Names { kind: "SGD", buffers: if self.kernel.momentum == 0.0 { &[] } else { &["velocity"] } }
+    fn format(&self) -> Format {
+        Format { kind: "SGD", buffers: if self.kernel.momentum == 0.0 { &[] } else { &[Buffer::Floats("velocity")] } }
+    }
+
+    fn parts(&mut self) -> (&mut States, Rule<'_>) {
+        let (format, own, groups) = (self.format(), self.kernel, &self.groups);
+        let kernel = move |name: &str, _| -> Box<dyn Kernel> {
+            let (lr, weight_decay) = settings_of(name, groups, own.lr, own.weight_decay);
+            Box::new(SgdStep { lr, weight_decay, ..own })
+        };
+        (&mut self.states, Rule { format, kernel: Box::new(kernel) })
     }
 }
 
 impl Optimizer for Sgd {
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-        self.states.step(model, gradients, self.names().buffers.len(), |name, _| {
-            let (lr, weight_decay) = settings_of(name, &self.groups, self.kernel.lr, self.kernel.weight_decay);
-            SgdStep { lr, weight_decay, ..self.kernel }
-        })
+        let (states, rule) = self.parts();
+        states.step(model, gradients, &rule)
+    }
+
+    #[track_caller]
+    fn step_during_backward(&mut self, model: &mut dyn Module, loss: Tensor) -> Result<Gradients> {
+        let (states, rule) = self.parts();
+        states.step_during_backward(model, loss, &rule)
     }
 
     fn lr(&self) -> f32 {
@@ -80,10 +99,10 @@ impl Optimizer for Sgd {
     }
 
     fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-        self.states.save(&self.names(), model, path, metadata)
+        self.states.save(self.format(), model, path, metadata)
     }
 
     fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
-        States::load(&self.names(), model, file).map(|states| self.states = states)
+        States::load(self.format(), model, file).map(|states| self.states = states)
     }
 }

@@ -1,36 +1,63 @@
 //! What optimisers share: the state of each weight, and a step that changes all or nothing.
 
-use std::{collections::HashMap, mem};
+use std::{
+    collections::HashMap,
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
-use ebbtide_autograd::{Gradients, Param, Tensor, WeakParam, off_the_tape};
-use ebbtide_device::{Category, Checks, DType, Device, Error, Kernel, Place, Result};
+use ebbtide_autograd::{Gradients, Param, ParamLock, Tensor, WeakParam, off_the_tape};
+use ebbtide_device::{Category, Checks, Device, Error, Kernel, Place, Result};
 
-use super::guard::Guard;
+use super::{format::Format, guard::Guard, witnesses::Witnesses};
 use crate::Module;
 
 #[derive(Debug, Default)]
 pub(super) struct States {
     /// By `Param::id`.
     pub by_weight: HashMap<u64, State>,
-    guard: Guard,
+    pub guard: Guard,
+    pub witnesses: Witnesses,
 }
 
 #[derive(Debug)]
 pub(super) struct State {
     weight: WeakParam,
-    /// Laid out like the weight. They never leave the optimiser, so a kernel can always overwrite them.
+    /// They never leave the optimiser, so a kernel can always overwrite them.
     pub buffers: Vec<Tensor>,
     /// With the last one, which the device may yet turn out to have skipped.
     steps_started: u64,
-    last_step: Checks,
+    pub last_step: LastStep,
 }
 
+/// Tells whether a weight's last update was skipped.
+#[derive(Debug, Default)]
+pub(super) struct LastStep {
+    pub check: Checks,
+    /// The update's place among those that the check covers.
+    pub position: usize,
+    /// How many of those were taken even so, once the check has failed.
+    pub taken: Arc<AtomicUsize>,
+}
+
+/// What sets one optimiser's step apart from another's.
+pub(super) struct Rule<'a> {
+    pub format: Format,
+    pub kernel: Box<KernelFor<'a>>,
+}
+
+/// The kernel for the weight of a name, at its step of a number, counted from 1.
+pub(super) type KernelFor<'a> = dyn Fn(&str, u64) -> Box<dyn Kernel> + 'a;
+
 /// One weight's update, with the memory for its gradient and its state.
-struct Update<K> {
-    kernel: K,
-    name: String,
-    param: Param,
-    gradient: Tensor,
+pub(super) struct Update {
+    kernel: Box<dyn Kernel>,
+    pub name: String,
+    pub param: Param,
+    pub gradient: Tensor,
     /// The weight's steps, with this one.
     steps: u64,
     new_buffers: Option<Vec<Tensor>>,
@@ -38,65 +65,76 @@ struct Update<K> {
 
 impl State {
     pub fn new(weight: &Param, buffers: Vec<Tensor>, steps: u64) -> Self {
-        Self { weight: weight.downgrade(), buffers, steps_started: steps, last_step: Checks::default() }
+        Self { weight: weight.downgrade(), buffers, steps_started: steps, last_step: LastStep::default() }
     }
 
     /// The steps that have changed the weight, which lies on `device`.
     pub fn steps(&self, device: &Device) -> u64 {
-        self.steps_started - u64::from(device.outcome(&self.last_step).is_err())
+        let LastStep { check, position, taken } = &self.last_step;
+        let was_skipped = device.outcome(check).is_err() && *position >= taken.load(Ordering::Relaxed);
+        self.steps_started - u64::from(was_skipped)
+    }
+}
+
+impl Update {
+    /// Enqueues the kernel, which does nothing unless `not_finite` is 0. The weight was made exclusive.
+    pub fn run<'a>(
+        self,
+        weight: &mut ParamLock<'_>,
+        not_finite: &Tensor,
+        states: &'a mut HashMap<u64, State>,
+    ) -> Result<&'a mut State> {
+        let state = states.entry(self.param.id()).or_insert_with(|| State::new(&self.param, Vec::new(), 0));
+        if let Some(buffers) = self.new_buffers {
+            state.buffers = buffers;
+        }
+        weight.overwrite(&*self.kernel, &[&self.gradient, not_finite], &mut state.buffers)?;
+        (state.steps_started, state.last_step.check) = (self.steps, Checks::default());
+        Ok(state)
     }
 }
 
 impl States {
-    /// Runs `kernel(name, t)` on each weight and `buffers` tensors of state. `t` counts its steps from 1.
+    /// See [`Optimizer::step`](super::Optimizer::step).
     #[track_caller]
-    pub fn step<K: Kernel>(
-        &mut self,
-        model: &dyn Module,
-        gradients: Gradients,
-        buffers: usize,
-        kernel: impl Fn(&str, u64) -> K,
-    ) -> Result<()> {
-        self.by_weight.retain(|_, state| state.weight.is_alive());
-        let step = || self.prepare(model, gradients, buffers, kernel).and_then(|updates| self.apply(updates));
+    pub fn step(&mut self, model: &dyn Module, gradients: Gradients, rule: &Rule) -> Result<()> {
+        self.begin()?;
+        let step = || self.prepare(model, gradients, rule).and_then(|updates| self.apply(updates));
         Place::here().enter(|| off_the_tape(step))
     }
 
-    /// Makes the new state, and runs the groups' predicates. It changes no value.
-    fn prepare<K>(
-        &self,
-        model: &dyn Module,
-        mut gradients: Gradients,
-        buffers: usize,
-        kernel: impl Fn(&str, u64) -> K,
-    ) -> Result<Vec<Update<K>>> {
+    /// Frees the state of weights that are gone, and reports a step during backward that stopped early.
+    pub fn begin(&mut self) -> Result<()> {
+        self.by_weight.retain(|_, state| state.weight.is_alive());
+        self.witnesses.report()
+    }
+
+    fn prepare(&self, model: &dyn Module, mut gradients: Gradients, rule: &Rule) -> Result<Vec<Update>> {
         gradients.check()?;
         let (given, mut updates) = (gradients.len(), Vec::new());
         for (name, param) in model.parameters() {
             // Taking the gradient out leaves none for a tied weight's other names.
             let Some(gradient) = gradients.remove(&param).filter(|_| param.is_trainable()) else { continue };
-            let weight = param.tensor();
-            assert!(weight.dtype() == DType::F32, "an optimiser needs f32 weights, and `{name}` is {weight:?}");
-            let gradient = gradient.to_layout(weight.layout().packed());
-            let state = self.by_weight.get(&param.id());
-            let steps = state.map_or(0, |state| state.steps(weight.device())) + 1;
-            let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers);
-            let new_buffer = |_| weight.zeros_like().reported_as(Category::OptimizerState);
-            let new_buffers = (!has_buffers).then(|| Vec::from_iter((0..buffers).map(new_buffer)));
-            new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
-            updates.push(Update { kernel: kernel(&name, steps), name, param, gradient, steps, new_buffers });
+            updates.push(self.prepare_update(name, param, gradient, rule)?);
         }
-        if updates.is_empty() {
-            return Err(Error::invalid(format!(
-                "the step at {} would train nothing: none of its {given} gradients is for a trainable weight of its \
-                 model. Pass the model that the loss was computed with",
-                Place::current()
-            )));
-        }
-        Ok(updates)
+        if updates.is_empty() { Err(nothing_to_train(given)) } else { Ok(updates) }
     }
 
-    fn apply<K: Kernel>(&mut self, mut updates: Vec<Update<K>>) -> Result<()> {
+    /// Makes the new state, and runs the groups' predicates. It changes no value.
+    pub fn prepare_update(&self, name: String, param: Param, gradient: Tensor, rule: &Rule) -> Result<Update> {
+        let (weight, buffers) = (param.tensor(), rule.format.buffers);
+        rule.format.expect_weight(&name, &weight);
+        let gradient = gradient.to_layout(weight.layout().packed());
+        let state = self.by_weight.get(&param.id());
+        let steps = state.map_or(0, |state| state.steps(weight.device())) + 1;
+        let has_buffers = state.is_some_and(|state| state.buffers.len() == buffers.len());
+        let zeros = buffers.iter().map(|buffer| buffer.zeros_for(&weight).reported_as(Category::OptimizerState));
+        let new_buffers = (!has_buffers).then(|| Vec::from_iter(zeros));
+        new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
+        Ok(Update { kernel: (rule.kernel)(&name, steps), name, param, gradient, steps, new_buffers })
+    }
+
+    fn apply(&mut self, mut updates: Vec<Update>) -> Result<()> {
         updates.sort_by_key(|update| update.param.id());
         let params: Vec<_> = updates.iter().map(|update| update.param.clone()).collect();
         let gradients: Vec<_> =
@@ -108,18 +146,20 @@ impl States {
         weights.iter_mut().try_for_each(|weight| weight.make_exclusive())?;
         self.guard.inspect(gradients)?;
 
-        for (Update { kernel, param, gradient, steps, new_buffers, .. }, weight) in
-            updates.into_iter().zip(&mut weights)
-        {
-            let verdict = self.guard.verdict_on(gradient.device());
-            let state = self.by_weight.entry(param.id()).or_insert_with(|| State::new(&param, Vec::new(), 0));
-            if let Some(buffers) = new_buffers {
-                state.buffers = buffers;
-            }
+        for (update, weight) in updates.into_iter().zip(&mut weights) {
+            let verdict = self.guard.verdict_on(update.gradient.device());
             // Only the driver can fail here, and what it refuses, it refuses for the first weight.
-            weight.overwrite(&kernel, &[&gradient, &verdict.not_finite], &mut state.buffers)?;
-            (state.steps_started, state.last_step) = (steps, verdict.check.clone());
+            let state = update.run(weight, &verdict.not_finite, &mut self.by_weight)?;
+            state.last_step = LastStep { check: verdict.check.clone(), ..LastStep::default() };
         }
         Ok(())
     }
+}
+
+pub(super) fn nothing_to_train(gradients: usize) -> Error {
+    Error::invalid(format!(
+        "the step at {} would train nothing: none of its {gradients} gradients is for a trainable weight of its model. \
+         Pass the model that the loss was computed with",
+        Place::current()
+    ))
 }
