@@ -6,6 +6,7 @@
 mod attention;
 mod backend;
 mod check;
+mod compact_adamw;
 mod conv;
 mod dispatch;
 mod map;

@@ -95,7 +95,7 @@ pub fn adamw(&kernel: &AdamWStep, inputs: &[HostInput], outputs: &mut [HostOutpu
 }
 
 #[inline(always)]
-fn adamw_element(kernel: &AdamWStep, gradient: f32, [weight, m, v]: [f32; 3]) -> [f32; 3] {
+pub fn adamw_element(kernel: &AdamWStep, gradient: f32, [weight, m, v]: [f32; 3]) -> [f32; 3] {
     let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
     let gradient = gradient.clamp(-AdamWStep::MAX_GRADIENT, AdamWStep::MAX_GRADIENT);
     let m = m + rates[0] * (gradient - m);

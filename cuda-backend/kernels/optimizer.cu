@@ -86,6 +86,14 @@ struct AdamW {
     float max_gradient;
 };
 
+DEVICE void adamw_element(float g, float& w, float& m, float& v, const AdamW& step) {
+    Ieee limited = fminf(fmaxf(g, -step.max_gradient), step.max_gradient);
+    m = (m + step.m_rate * (limited - m)).value;
+    v = (v + step.v_rate * (limited * limited - v)).value;
+    Ieee move = step.lr * (m / step.m_correction) / (root(v / step.v_correction) + step.eps);
+    w = (w * (1.0f - step.lr * step.decay) - move).value;
+}
+
 template <class Pack>
 DEVICE void adamw_pack(Array gradient, Array weight, Array first, Array second, AdamW step) {
     long long i = thread_index() * Pack::WIDTH;
@@ -94,13 +102,7 @@ DEVICE void adamw_pack(Array gradient, Array weight, Array first, Array second, 
     Pack::read(weight, i, w);
     Pack::read(first, i, m);
     Pack::read(second, i, v);
-    EACH(j) {
-        Ieee limited = fminf(fmaxf(g[j], -step.max_gradient), step.max_gradient);
-        m[j] = (m[j] + step.m_rate * (limited - m[j])).value;
-        v[j] = (v[j] + step.v_rate * (limited * limited - v[j])).value;
-        Ieee move = step.lr * (m[j] / step.m_correction) / (root(v[j] / step.v_correction) + step.eps);
-        w[j] = (w[j] * (1.0f - step.lr * step.decay) - move).value;
-    }
+    EACH(j) adamw_element(g[j], w[j], m[j], v[j], step);
     Pack::write(weight, i, w);
     Pack::write(first, i, m);
     Pack::write(second, i, v);
@@ -111,4 +113,87 @@ KERNEL adamw(Array gradient, Array weight, Array first, Array second, const int*
     if (thread_index() >= count || *not_finite) return;
     if (is_wide) adamw_pack<Eight<F32>>(gradient, weight, first, second, step);
     else adamw_pack<Single>(gradient, weight, first, second, step);
+}
+
+// `CompactAdamWStep` describes the format. Eight lanes of a warp share a block, with eight elements each.
+const int BF16_DROPS = 16, M_DROPS = 20, V_DROPS = 19;
+const unsigned M_ZERO = 127, NOISE_STRIDE = 0x9e3779b9u;
+
+DEVICE unsigned level(float value, int drops, unsigned noise) {
+    return ((__float_as_uint(value) & 0x7fffffffu) + (noise >> (32 - drops))) >> drops;
+}
+
+DEVICE unsigned level_below(unsigned top, unsigned down) { return top - min(top, down); }
+
+DEVICE unsigned highest_of_block(unsigned level) {
+    UNROLLED(j, 3) level = max(level, __shfl_xor_sync(0xffffffffu, level, 1 << j));
+    return level;
+}
+
+// To a value that `bf16` holds exactly. Noise could carry a NaN's bits into the sign.
+DEVICE float round_to_bf16(float value, unsigned noise) {
+    return value != value ? value : __uint_as_float((__float_as_uint(value) + (noise >> 16)) & 0xffff0000u);
+}
+
+// Each word of `largest` is a block's two `bf16`. Lanes past the end stay for the shuffles.
+KERNEL compact_adamw(Array gradient, Array weight, unsigned char* first, unsigned char* second, unsigned* largest,
+                     const int* not_finite, long long count, unsigned long long seed, AdamW step) {
+    if (*not_finite) return;
+    long long i = thread_index() * 8, block = thread_index() / 8;
+    int own = (int)max(0ll, min(count - i, 8ll));
+    float g[8] = {}, w[8] = {};
+    unsigned long long m_bytes = 0, v_bytes = 0;
+    unsigned tops = own > 0 ? largest[block] : 0;
+    if (own == 8) {
+        m_bytes = *(const unsigned long long*)(first + i);
+        v_bytes = *(const unsigned long long*)(second + i);
+        load8(gradient, i, g);
+        load8(weight, i, w);
+    } else {
+        UNROLLED(j, 7) if (j < own) {
+            m_bytes |= (unsigned long long)first[i + j] << 8 * j;
+            v_bytes |= (unsigned long long)second[i + j] << 8 * j;
+            g[j] = load(gradient, i + j);
+            w[j] = load(weight, i + j);
+        }
+    }
+
+    unsigned m_top = level(detail::low_bf16(tops), M_DROPS, 0), v_top = level(detail::high_bf16(tops), V_DROPS, 0);
+    unsigned long long random = random_bits(seed, block);
+    unsigned w_noise = random >> 32, m_noise = random >> 11, v_noise = random << 10 | random >> 54;
+    unsigned signs[8], m_levels[8], v_levels[8], new_m_top = 0, new_v_top = 0;
+    UNROLLED(j, 8) {
+        unsigned sign = m_bytes >> 8 * j & 128, down = m_bytes >> 8 * j & 127;
+        float m = __uint_as_float(sign << 24 | (down == M_ZERO ? 0 : level_below(m_top, down)) << M_DROPS);
+        float v = __uint_as_float(level_below(v_top, v_bytes >> 8 * j & 255) << V_DROPS);
+        adamw_element(g[j], w[j], m, v, step);
+        unsigned shift = (threadIdx.x % 8 * 8 + j) * NOISE_STRIDE;
+        if (weight.dtype == BF16) w[j] = round_to_bf16(w[j], w_noise + shift);
+        signs[j] = __float_as_uint(m) >> 24 & 128;
+        m_levels[j] = level(m, M_DROPS, m_noise + shift);
+        v_levels[j] = level(v, V_DROPS, v_noise + shift);
+        if (j < own) new_m_top = max(new_m_top, m_levels[j]), new_v_top = max(new_v_top, v_levels[j]);
+    }
+    // Orders the lanes' reads of `largest` before its write.
+    __syncwarp();
+    new_m_top = highest_of_block(new_m_top);
+    new_v_top = highest_of_block(new_v_top);
+
+    m_bytes = v_bytes = 0;
+    UNROLLED(j, 8) {
+        m_bytes |= (unsigned long long)(signs[j] | min(new_m_top - m_levels[j], M_ZERO)) << 8 * j;
+        v_bytes |= (unsigned long long)min(new_v_top - v_levels[j], 255u) << 8 * j;
+    }
+    if (own == 8) {
+        *(unsigned long long*)(first + i) = m_bytes;
+        *(unsigned long long*)(second + i) = v_bytes;
+        store8(weight, i, w);
+    } else {
+        UNROLLED(j, 7) if (j < own) {
+            first[i + j] = m_bytes >> 8 * j;
+            second[i + j] = v_bytes >> 8 * j;
+            store(weight, i + j, w[j]);
+        }
+    }
+    if (own > 0 && threadIdx.x % 8 == 0) largest[block] = new_m_top << (M_DROPS - BF16_DROPS) | new_v_top << V_DROPS;
 }

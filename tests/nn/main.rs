@@ -2,6 +2,7 @@
 
 mod batch_norm;
 mod checksums;
+mod compact_adamw;
 mod epilogue;
 mod gpt2;
 mod groups;
@@ -22,6 +23,7 @@ fn main() {
     let groups = [
         batch_norm::cases(),
         checksums::cases(),
+        compact_adamw::cases(),
         epilogue::cases(),
         gpt2::cases(),
         groups::cases(),

@@ -40,8 +40,12 @@ fn assert_skipped<T>(outcome: Result<T>, name: &str) {
 fn a_skipped_step_leaves_no_trace(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state.safetensors");
-    let makers: [fn() -> Box<dyn Optimizer>; 3] =
-        [|| Box::new(AdamW::new(0.1)), || Box::new(Sgd::new(0.1).momentum(0.9)), || Box::new(Sgd::new(0.1))];
+    let makers: [fn() -> Box<dyn Optimizer>; 4] = [
+        || Box::new(AdamW::new(0.1)),
+        || Box::new(AdamW::new(0.1).compact()),
+        || Box::new(Sgd::new(0.1).momentum(0.9)),
+        || Box::new(Sgd::new(0.1)),
+    ];
     for (make, clips) in makers.into_iter().flat_map(|make| [(make, false), (make, true)]) {
         // The file has the weights, the moments and the counts of steps.
         let saved_after = |lasts: &[f32]| {

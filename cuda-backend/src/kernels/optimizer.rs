@@ -1,6 +1,6 @@
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{AdamWStep, FindNotFinite, SgdStep},
+    kernels::{AdamWStep, CompactAdamWStep, FindNotFinite, SgdStep},
 };
 
 use super::{check, pack::Pack, tiling::BLOCK_THREADS, words};
@@ -75,8 +75,30 @@ pub(crate) fn sgd(kernel: &SgdStep, call: &CudaCall) -> Result<()> {
     step("sgd", &updated, &[kernel.lr, kernel.momentum, kernel.weight_decay], call)
 }
 
+fn adamw_settings(&AdamWStep { lr, rates, corrections, eps, weight_decay }: &AdamWStep) -> [f32; 8] {
+    [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay, AdamWStep::MAX_GRADIENT]
+}
+
 pub(crate) fn adamw(kernel: &AdamWStep, call: &CudaCall) -> Result<()> {
-    let AdamWStep { lr, rates, corrections, eps, weight_decay } = *kernel;
-    let settings = [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay, AdamWStep::MAX_GRADIENT];
-    step("adamw", &check::exactly::<3>(call.outputs).each_ref(), &settings, call)
+    step("adamw", &check::exactly::<3>(call.outputs).each_ref(), &adamw_settings(kernel), call)
+}
+
+pub(crate) fn compact_adamw(kernel: &CompactAdamWStep, call: &CudaCall) -> Result<()> {
+    let ([gradient, not_finite], [weight, m, v, largest]) = (check::exactly(call.inputs), check::exactly(call.outputs));
+    let count = gradient.count();
+    check_verdict(not_finite);
+    check::dense(gradient);
+    check::laid_out_like(weight, weight.dtype, gradient);
+    check::row_major(m, DType::U8, &[count]);
+    check::row_major(v, DType::U8, &[count]);
+    check::row_major(largest, DType::BF16, &[count.div_ceil(CompactAdamWStep::BLOCK), 2]);
+    let are_floats = [gradient, weight].iter().all(|array| matches!(array.dtype, DType::F32 | DType::BF16));
+    let are_aligned = call.outputs.iter().chain([gradient]).all(|array| array.address.is_multiple_of(16));
+    assert!(are_floats && are_aligned, "{kernel:?} cannot update {:?} from {gradient:?}", call.outputs);
+    let settings = adamw_settings(&kernel.step);
+    let pointers = [m, v, largest, not_finite].map(|array| array.address.into());
+    let rest = [count.into(), kernel.seed.into(), CudaArg::Struct(bytemuck::cast_slice(&settings))];
+    let arguments = [&[gradient.into(), weight.into()], &pointers[..], &rest].concat();
+    // SAFETY: the arrays are aligned and have the sizes that `count` implies, and no thread goes past that.
+    unsafe { call.launch(&SOURCE, "compact_adamw", CudaGrid::covering(count.div_ceil(8)), &arguments) }
 }

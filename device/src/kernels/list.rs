@@ -69,6 +69,7 @@ list! {
     FindNotFinite,
     SgdStep,
     AdamWStep,
+    CompactAdamWStep,
     Random,
     RandomIntegers,
 }

@@ -1,5 +1,5 @@
-//! A step's arrays are `f32`, dense, and in one and the same order of axes, so they are read as flat. Its second input is
-//! either result of [`FindNotFinite`], and unless that is 0 it changes nothing.
+//! A step's arrays are dense and in one and the same order of axes, so they are read as flat. They are `f32` unless it
+//! says otherwise. Its second input is either result of [`FindNotFinite`], and unless that is 0 it changes nothing.
 //!
 //! Every back end gives the same bits, but for those of a NaN: each operation is rounded to nearest on its own, in the
 //! order that is written here, and denormals are kept.
@@ -39,6 +39,35 @@ impl AdamWStep {
     pub const MAX_GRADIENT: f32 = 1.8e19;
 }
 
+/// An [`AdamWStep`] on moments of one byte each: `gradient` → updates `weight`, `m`, `v` and `largest`. The first two are
+/// each `f32` or `bf16`, `m` and `v` are `u8 [N]`, and `largest` is `bf16 [blocks, 2]`.
+///
+/// A magnitude's *level* is its `f32` bits without the last few, so the levels are the same for all blocks and steps.
+/// `largest` has the highest `|m|` and `v` of each block, and a byte counts the levels down from there.
+///
+/// | moment | dropped bits | byte | below its range |
+/// |---|---|---|---|
+/// | `m` | 20 | A sign, and up to 126 levels: a factor of 2¹⁶ | 127, which stands for 0 |
+/// | `v` | 19 | Up to 255 levels: likewise | 255, so that the steps are too short and never too long |
+///
+/// The step uses the new moments before they are rounded. They, and a `bf16` weight, are then rounded stochastically, since
+/// most changes are under half a level: the top bits of a 32-bit *noise* are added to the bits that are dropped.
+/// For element `j` of a block, array `k` of `weight`, `m` and `v` has the noise
+/// `(random_bits(seed, block).rotate_left(21 * k) >> 32) + j * NOISE_STRIDE`.
+#[derive(Clone, Copy, Debug)]
+pub struct CompactAdamWStep {
+    pub step: AdamWStep,
+    pub seed: u64,
+}
+
+impl CompactAdamWStep {
+    /// The elements of a block. The last may have fewer.
+    pub const BLOCK: usize = 64;
+    /// 2³² over the golden ratio, which spreads a block's noises evenly.
+    pub const NOISE_STRIDE: u32 = 0x9e37_79b9;
+}
+
 super::built_in!(FindNotFinite, "a check of the gradients");
 super::built_in!(SgdStep, "an SGD step");
 super::built_in!(AdamWStep, "an AdamW step");
+super::built_in!(CompactAdamWStep, "a compact AdamW step");

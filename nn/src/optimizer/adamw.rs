@@ -1,7 +1,10 @@
 use std::path::Path;
 
 use ebbtide_autograd::{Gradients, Tensor};
-use ebbtide_device::{Kernel, Result, kernels::AdamWStep};
+use ebbtide_device::{
+    Kernel, Result,
+    kernels::{AdamWStep, CompactAdamWStep, random_bits},
+};
 
 use super::{
     Optimizer, ParamGroup,
@@ -13,8 +16,13 @@ use super::{
 use crate::{Module, Weights};
 
 const EXACT: Format = Format { kind: "AdamW", buffers: &[Buffer::Floats("mean"), Buffer::Floats("mean_square")] };
+const COMPACT: Format = Format {
+    kind: "compact AdamW",
+    buffers: &[Buffer::Bytes("mean"), Buffer::Bytes("mean_square"), Buffer::BlockPairs("largest")],
+};
 
-/// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two tensors for each weight.
+/// Adam with decoupled weight decay, with PyTorch's arithmetic. It keeps two `f32` tensors for each weight, unless it
+/// is [`compact`](Self::compact).
 /// A gradient past ±1.8e19, whose square would overflow, counts as that much.
 ///
 /// ```
@@ -35,6 +43,7 @@ pub struct AdamW {
     eps: f32,
     weight_decay: f32,
     groups: Vec<ParamGroup>,
+    is_compact: bool,
     states: States,
 }
 
@@ -43,7 +52,8 @@ impl AdamW {
     #[track_caller]
     pub fn new(lr: f32) -> Self {
         let lr = non_negative("a learning rate", lr);
-        Self { lr, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, groups: Vec::new(), states: States::default() }
+        let (groups, states) = Default::default();
+        Self { lr, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, groups, is_compact: false, states }
     }
 
     /// The shares of the mean gradient and of the mean square that last to the next step. They are `f64` because
@@ -73,17 +83,56 @@ impl AdamW {
         self
     }
 
+    /// Keeps each moment in one byte, and trains `bf16` weights as they are, with no `f32` copy. A `bf16` weight and
+    /// its state then take 4.06 bytes an element, in place of 12. Weights that are `f32` stay so. Any state that it
+    /// had is forgotten.
+    ///
+    /// It gives up PyTorch's arithmetic, so its losses are close to the exact ones and not equal to them:
+    /// - A `bf16` weight has 8 significant bits, and most steps are smaller than the last. So it is rounded up or down
+    ///   at random, with odds that make it right on average. The noise does not shrink as fast as the learning rate.
+    /// - The moments keep 4 and 5 significant bits, and are rounded in the same way.
+    /// - Each 64 neighbours share a range. An element whose gradients are under 1/256 of their largest takes shorter
+    ///   steps than it should.
+    ///
+    /// The draws depend on the weight's name and its count of steps alone. So the CPU and a card give the same bits,
+    /// ranks stay equal, and a run resumes bit for bit. Its files are not those of the exact optimiser.
+    ///
+    /// ```
+    /// # use ebbtide_device::DType;
+    /// # use ebbtide_nn::*;
+    /// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+    /// # let (mut model, x, y) = (Linear::new(8, 1, init), init.normal([4, 8], 1.0), init.normal([4, 1], 1.0));
+    /// model.freeze_as(DType::BF16)?;
+    /// model.unfreeze();
+    /// let mut optimizer = AdamW::new(3e-4).compact();
+    /// let gradients = model.forward(x.cast(DType::BF16)).mse(y).backward()?;
+    /// optimizer.step(&mut model, gradients)?;
+    /// # Ok::<(), ebbtide_device::Error>(())
+    /// ```
+    pub fn compact(self) -> Self {
+        Self { is_compact: true, states: States::default(), ..self }
+    }
+
+    fn format(&self) -> Format {
+        if self.is_compact { COMPACT } else { EXACT }
+    }
+
     fn parts(&mut self) -> (&mut States, Rule<'_>) {
-        let Self { lr, betas, weight_decay, ref groups, .. } = *self;
+        let Self { lr, betas, weight_decay, is_compact, ref groups, .. } = *self;
+        let format = self.format();
         // With an `eps` of 0, a gradient that has always been 0 would give 0 / 0.
         let eps = self.eps.max(f32::MIN_POSITIVE);
         let rates = betas.map(|beta| (1.0 - beta) as f32);
         let kernel = move |name: &str, step: u64| -> Box<dyn Kernel> {
             let (lr, weight_decay) = settings_of(name, groups, lr, weight_decay);
             let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
-            Box::new(AdamWStep { lr, rates, corrections, eps, weight_decay })
+            let exact = AdamWStep { lr, rates, corrections, eps, weight_decay };
+            if !is_compact {
+                return Box::new(exact);
+            }
+            Box::new(CompactAdamWStep { step: exact, seed: random_bits(crc32fast::hash(name.as_bytes()).into(), step) })
         };
-        (&mut self.states, Rule { format: EXACT, kernel: Box::new(kernel) })
+        (&mut self.states, Rule { format, kernel: Box::new(kernel) })
     }
 }
 
@@ -110,10 +159,10 @@ impl Optimizer for AdamW {
     }
 
     fn save_to(&self, model: &dyn Module, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-        self.states.save(EXACT, model, path, metadata)
+        self.states.save(self.format(), model, path, metadata)
     }
 
     fn load(&mut self, model: &dyn Module, file: &Weights) -> Result<()> {
-        States::load(EXACT, model, file).map(|states| self.states = states)
+        States::load(self.format(), model, file).map(|states| self.states = states)
     }
 }

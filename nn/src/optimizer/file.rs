@@ -7,7 +7,7 @@ use ebbtide_device::{Category, Error, Result};
 use serde_json::json;
 
 use super::{
-    format::Format,
+    format::{Buffer, Format},
     states::{State, States},
 };
 use crate::{Module, Visitor, Weights, module::Members, weights::save_module};
@@ -30,6 +30,7 @@ impl States {
         for (name, param) in distinct_parameters(model) {
             let Some(state) = self.by_weight.get(&param.id()) else { continue };
             own.push((key("steps", &name), state.steps(param.tensor().device()).to_string()));
+            own.extend(format.is_compact().then(|| (key("order", &name), order_of(&param))));
             for (buffer, tensor) in format.buffers.iter().zip(&state.buffers) {
                 tensors.push((key(buffer.name(), &name), tensor.clone()));
             }
@@ -58,8 +59,13 @@ impl States {
             let Some(steps) = file.metadata(&key("steps", &name)) else { continue };
             let count = steps.parse().ok().filter(|&count: &u64| count < u64::MAX);
             let count = count.ok_or_else(|| refuse(format!("{name} has taken {steps:?} steps, which is no count")))?;
-            // The weight stands in for each buffer until it is loaded: it has the right shape and layout.
-            let buffers: Vec<_> = format.buffers.iter().map(|_| Param::state(param.tensor())).collect();
+            if let Some(saved) = file.metadata(&key("order", &name)).filter(|saved| *saved != order_of(&param)) {
+                let own = order_of(&param);
+                return Err(refuse(format!("its state is for {name} with the axes {saved} in memory, not {own}")));
+            }
+            let stand_in = |buffer: &Buffer| Param::state(off_the_tape(|| buffer.stand_in_for(param.tensor())));
+            let buffers: Vec<_> = format.buffers.iter().map(stand_in).collect();
+            buffers.iter().try_for_each(|buffer| buffer.tensor().check())?;
             contents
                 .0
                 .extend(format.buffers.iter().map(|buffer| key(buffer.name(), &name)).zip(buffers.iter().cloned()));
@@ -85,6 +91,12 @@ impl States {
 
 fn key(what: &str, whose: impl Display) -> String {
     format!("optimizer.{what}.{whose}")
+}
+
+/// Its axes from the outermost in memory to the innermost, but for those of one element. Blocks follow that order.
+fn order_of(param: &Param) -> String {
+    let layout = param.tensor().layout();
+    json!(Vec::from_iter(layout.order().iter().filter(|&&axis| layout.shape[axis] > 1))).to_string()
 }
 
 /// A tied weight has one state, under its first name.

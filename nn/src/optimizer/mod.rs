@@ -27,7 +27,8 @@ use crate::{Module, Weights};
 /// What the methods promise holds for [`Sgd`] and [`AdamW`]. One of your own can compute new values under `no_grad` and
 /// store them with `Param::set`, and need not implement `save_to` and `load`.
 pub trait Optimizer {
-    /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`.
+    /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`,
+    /// or `bf16` for [`AdamW::compact`].
     ///
     /// After an error no weight and no state has changed, and the loop can go on. It is an error if no gradient is for
     /// one of its trainable weights. It overwrites each weight in place, unless a tensor still holds the old value.
