@@ -4,7 +4,7 @@ use ebbtide_device::{
     DType, HostInput, HostOutput, bf16,
     kernels::{CompactAdamWStep, random_bits},
 };
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
 use crate::{
     check::{dense, exactly, exactly_mut},
@@ -43,23 +43,38 @@ fn update<G: Number, W: Weight>(&kernel: &CompactAdamWStep, gradient: &HostInput
     let largest = largest.slice::<bf16>().as_chunks_mut().0.chunks_mut(TASK / BLOCK);
     let tasks = gradient.slice::<G>().chunks(TASK).zip(weight.slice::<W>().chunks_mut(TASK)).zip(moments).zip(largest);
     parallel::for_each(tasks.enumerate(), WORK * count, |(task, (((gradient, weight), (m, v)), largest))| {
-        Arch::new().dispatch(
-            #[inline(always)]
-            move || {
-                for (block, largest) in largest.iter_mut().enumerate() {
-                    let random = random_bits(kernel.seed, (task * (TASK / BLOCK) + block) as u64);
-                    let at = block * BLOCK;
-                    let (gradient, weight, m, v) = (&gradient[at..], &mut weight[at..], &mut m[at..], &mut v[at..]);
-                    // Twice, so that a whole block's loops have a known length.
-                    if gradient.len() >= BLOCK {
-                        update_block(kernel, random, &gradient[..BLOCK], weight, m, v, largest);
-                    } else {
-                        update_block(kernel, random, gradient, weight, m, v, largest);
-                    }
-                }
-            },
-        )
+        Arch::new().dispatch(Task { kernel, first_block: task * (TASK / BLOCK), gradient, weight, m, v, largest });
     });
+}
+
+/// Not a closure: one this long is not inlined into the code for AVX2 and AVX-512, and so does not use them.
+struct Task<'a, G, W> {
+    kernel: CompactAdamWStep,
+    first_block: usize,
+    gradient: &'a [G],
+    weight: &'a mut [W],
+    m: &'a mut [u8],
+    v: &'a mut [u8],
+    largest: &'a mut [[bf16; 2]],
+}
+
+impl<G: Number, W: Weight> WithSimd for Task<'_, G, W> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { kernel, first_block, gradient, weight, m, v, largest } = self;
+        for (block, largest) in largest.iter_mut().enumerate() {
+            let (random, at) = (random_bits(kernel.seed, (first_block + block) as u64), block * BLOCK);
+            let (gradient, weight, m, v) = (&gradient[at..], &mut weight[at..], &mut m[at..], &mut v[at..]);
+            // Twice, so that a whole block's loops have a known length.
+            if gradient.len() >= BLOCK {
+                update_block(kernel, random, &gradient[..BLOCK], weight, m, v, largest);
+            } else {
+                update_block(kernel, random, gradient, weight, m, v, largest);
+            }
+        }
+    }
 }
 
 /// Updates as many elements as `gradient` has.

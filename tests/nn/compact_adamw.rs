@@ -157,7 +157,8 @@ impl Net {
         let label =
             |ids: &[i32]| if generator.next_u64() % 4 == 0 { (generator.next_u64() % 50) as i32 } else { ids[0] };
         let labels = Tensor::from_slice(&Vec::from_iter(ids.chunks(4).map(label)), [rows], &device);
-        let x = self.table.forward(Tensor::from_slice(&ids, [rows, 2, 2], &device), device.preferred_dtype());
+        let dtype = if device.has_bf16() { DType::BF16 } else { DType::F32 };
+        let x = self.table.forward(Tensor::from_slice(&ids, [rows, 2, 2], &device), dtype);
         let x = self.conv.forward(x.permute([0, 3, 1, 2])).reshape([rows, 16]);
         self.head.forward(self.norm.forward(x)).cross_entropy(labels)
     }
