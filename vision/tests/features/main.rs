@@ -1,5 +1,6 @@
 //! The ops that read images, feature maps and masks, against naive references, on every device.
 
+mod blocks;
 mod masks;
 mod patches;
 mod preprocess;
@@ -8,5 +9,7 @@ mod roi_align;
 mod support;
 
 fn main() {
-    ebbtide_testing::run([masks::cases(), patches::cases(), preprocess::cases(), roi_align::cases()].concat());
+    ebbtide_testing::run(
+        [blocks::cases(), masks::cases(), patches::cases(), preprocess::cases(), roi_align::cases()].concat(),
+    );
 }
