@@ -36,6 +36,10 @@ const STRIDE_DIVISOR: usize = 64;
 /// As on an H100, where small kernels leave the card partly idle.
 const MS_BETWEEN_KERNELS: f64 = 0.005;
 const MS_TO_MOVE_A_GIB: f64 = 0.72;
+/// The host's time for a kernel, which is what the smallest parts wait for.
+const MS_TO_LAUNCH: f64 = 0.01;
+/// A split that takes this many times the best one's time ends the search.
+const HOPELESS: f64 = 1.25;
 
 /// Whether a step counts as fitting when the tape has to evict and recompute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,25 +116,30 @@ pub fn largest_batch(
 
 /// How many of a batch's samples to run at a time within a budget. The closure gets that number.
 ///
-/// It is the whole batch if that fits at all. Otherwise it is the even split with the shortest estimated time: fewer
-/// parts launch fewer kernels, and recompute more. If none fits, it is 1.
+/// It is the whole batch if that fits without recomputing. Otherwise it is the even split with the shortest estimated
+/// time, which may still be the whole: fewer parts launch fewer kernels, and recompute more. If none fits, it is 1.
 pub fn micro_batch(budget: Bytes, batch: usize, step: impl Fn(&Device, usize) -> Result<()>) -> Result<usize> {
-    if batch <= 1 || fits(budget, Recompute::AsNeeded, |device| step(device, batch))? {
-        return Ok(batch.max(1));
-    }
     let evened = |size: usize| batch.div_ceil(batch.div_ceil(size));
-    let (mut size, mut best) = (largest_batch(budget, Recompute::AsNeeded, batch - 1, &step)?, (f64::INFINITY, 1));
-    while size > 0 {
+    let mut best = (f64::INFINITY, 1);
+    for size in iter::successors((batch > 1).then_some(batch), |&size| (size > 1).then(|| evened(size - 1))) {
         let device = Device::dry();
         device.set_budget(budget)?;
-        let ((), timeline) = device.timeline(|| step(&device, evened(size)))?;
-        let (stats, in_kernels) = (device.memory_stats(), timeline.points.last().map_or(0.0, |point| point.ms));
-        let ms = in_kernels + timeline.points.len() as f64 * MS_BETWEEN_KERNELS + stats.moved.gib() * MS_TO_MOVE_A_GIB;
+        let points = match device.timeline(|| step(&device, size).and(device.sync())) {
+            Ok(((), timeline)) => timeline.points,
+            Err(Error::OutOfMemory(_)) => continue,
+            Err(error) => return Err(error),
+        };
+        let (stats, kernels) = (device.memory_stats(), points.len() as f64);
+        let in_kernels = points.last().map_or(0.0, |point| point.ms);
+        let on_card = in_kernels + kernels * MS_BETWEEN_KERNELS + stats.moved.gib() * MS_TO_MOVE_A_GIB;
+        let ms = on_card.max(kernels * MS_TO_LAUNCH);
         if ms < best.0 {
-            best = (ms, evened(size));
+            best = (ms, size);
         }
         // Once nothing is recomputed, smaller parts can only be slower.
-        size = if stats.evicted == Bytes(0) { 0 } else { evened(size) - 1 };
+        if stats.evicted == Bytes(0) || ms > HOPELESS * best.0 {
+            break;
+        }
     }
     Ok(best.1)
 }

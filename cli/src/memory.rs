@@ -12,7 +12,7 @@ pub struct MemoryArgs {
     #[arg(long, value_name = "SIZE|off")]
     #[serde(skip_serializing_if = "Option::is_none")]
     budget: Option<Budget>,
-    /// Run the batch this many images at a time. `auto` splits it only if the whole cannot fit the budget
+    /// Run the batch this many images at a time. `auto` takes the fastest split that fits, and is train's default
     #[arg(long, value_name = "N|auto|off")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub micro_batch: Option<MicroBatch>,
@@ -61,6 +61,11 @@ impl MemoryArgs {
     /// The flags that were given, over those of an earlier start.
     pub fn over(self, earlier: Self) -> Self {
         Self { budget: self.budget.or(earlier.budget), micro_batch: self.micro_batch.or(earlier.micro_batch) }
+    }
+
+    /// With `--micro-batch auto`, unless that flag was given.
+    pub fn or_automatic(self) -> Self {
+        self.over(Self { budget: None, micro_batch: Some(MicroBatch::Auto) })
     }
 
     pub fn budget(&self) -> Option<Bytes> {

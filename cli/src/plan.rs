@@ -99,7 +99,7 @@ impl Report<'_> {
         }
         match self.micro_batch {
             Some(images) if images == batch => say!("The whole batch fits that card."),
-            Some(images) => say!("The whole batch does not fit that card: use --micro-batch {images}."),
+            Some(images) => say!("The fastest way to fit that card is to use --micro-batch {images}."),
             None => say!("Not even one image at a time fits that card."),
         }
     }

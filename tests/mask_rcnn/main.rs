@@ -2,6 +2,7 @@
 
 mod chunks;
 mod files;
+mod micro_batches;
 mod mobilenet;
 mod overflow;
 mod support;
@@ -15,6 +16,7 @@ fn main() {
             torchvision::cases(),
             training::cases(),
             chunks::cases(),
+            micro_batches::cases(),
             targets::cases(),
             files::cases(),
             mobilenet::cases(),

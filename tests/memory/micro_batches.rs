@@ -18,8 +18,7 @@ pub fn cases() -> Vec<Case> {
         backward_onto_holds_one_set_of_gradients,
         backward_onto_passes_on_an_earlier_failure,
         one_part_is_the_plain_step,
-        even_and_uneven_parts_add_up_to_the_whole,
-        parts_without_objects_leave_the_mask_loss_whole,
+        parts_without_objects_add_up_to_the_whole,
         a_bad_target_in_a_later_part_is_refused_before_any_kernel,
     ]
 }
@@ -60,13 +59,12 @@ fn backward_onto_passes_on_an_earlier_failure(device: &Device) {
     assert_eq!(allocated(device), UNIT);
 }
 
-/// So small that an image has fewer anchors and proposals than its quotas, and all of them are taken.
 const SIZE: usize = 32;
 
 fn model(device: &Device) -> MaskRcnn {
     let options = MaskRcnnOptions::new(3).backbone(Depth::ResNet18).channels(8).frozen_parts(5).size(SIZE);
     let model = scene::model(options, device).unwrap();
-    // Proposals then do not depend on the pixels, so images with the same objects have the same samples.
+    // Proposals then do not depend on the pixels, so a GPU's rounding cannot change the samples.
     for layer in ["rpn.head.cls_logits", "rpn.head.bbox_pred"] {
         scene::scale_weights(&model, layer, 0.0).unwrap();
     }
@@ -104,9 +102,9 @@ fn in_parts(model: &MaskRcnn, batch: &Batch, images: usize) -> Step {
 }
 
 #[track_caller]
-fn assert_adds_up(parts: &Step, whole: &Step, about: &str) {
+fn assert_adds_up(parts: &Step, whole: &Step) {
     assert_eq!(Vec::from_iter(parts.keys()), Vec::from_iter(whole.keys()));
-    for (name, expected) in whole.iter().filter(|(name, _)| name.contains(about)) {
+    for (name, expected) in whole {
         let distance = relative_distance(&parts[name], expected);
         assert!(distance < 1e-3, "{name} is off by {distance:.1e}");
     }
@@ -123,17 +121,8 @@ fn one_part_is_the_plain_step(device: &Device) {
     }
 }
 
-fn even_and_uneven_parts_add_up_to_the_whole(device: &Device) {
-    let (model, batch) = (model(device), batch(5, device));
-    let whole = whole(&model, &batch);
-    assert!(["objectness", "rpn_box", "class", "roi_box", "mask"].iter().all(|&loss| whole[loss][0] > 0.0));
-    for images in [1, 2, 4] {
-        assert_adds_up(&in_parts(&model, &batch, images), &whole, "");
-    }
-}
-
 /// The empty images are the widest, so the other parts agree only if they are padded to that width too.
-fn parts_without_objects_leave_the_mask_loss_whole(device: &Device) {
+fn parts_without_objects_add_up_to_the_whole(device: &Device) {
     let (model, mut batch) = (model(device), batch(5, device));
     for empty in [0, 1, 3] {
         batch.images[empty] = Image::new("empty", random([3, SIZE, SIZE + 16], empty as u64, device).sigmoid());
@@ -142,7 +131,7 @@ fn parts_without_objects_leave_the_mask_loss_whole(device: &Device) {
     let expected = whole(&model, &batch);
     assert!(expected["mask"][0] > 0.0);
     for images in [1, 2, 3] {
-        assert_adds_up(&in_parts(&model, &batch, images), &expected, "mask");
+        assert_adds_up(&in_parts(&model, &batch, images), &expected);
     }
 
     batch.targets.fill(Default::default());

@@ -2,6 +2,7 @@
 //! with them.
 
 mod batch;
+mod casts;
 mod fpn;
 mod init;
 mod mask_rcnn;
@@ -14,9 +15,9 @@ pub use batch::{Batch, Image};
 #[doc(inline)]
 pub use ebbtide_vision_data as data;
 pub use fpn::Fpn;
-#[doc(hidden)]
-pub use mask_rcnn::GivenSamples;
 pub use mask_rcnn::{Backbone, Losses, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn};
+#[doc(hidden)]
+pub use mask_rcnn::{GivenSamples, SampledBatch, Share};
 pub use mobilenet::MobileNetV3;
 pub use resnet::{Depth, ResNet};
 

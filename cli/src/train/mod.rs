@@ -126,7 +126,7 @@ impl Train {
         }
         let folder = existing.map_or_else(|| self.open_folder(world, resumes), Ok)?;
 
-        let mut remedies = memory.remedies();
+        let mut remedies = memory.or_automatic().remedies();
         remedies.extend((recipe.precision_on(world.device()) == Precision::F32).then_some("--dtype bf16"));
         remedies.extend(["a new run with a smaller --size", "one with a smaller --backbone"]);
         self.go_on(world, &settings, &data, &sets, &folder).map_err(|error| memory::advise(error, &remedies))
@@ -164,7 +164,7 @@ impl Train {
         let ranks = if world.size() > 1 { format!(", as {} ranks", world.size()) } else { String::new() };
         note!("training on {}{ranks}: {train_photos} photos, {} classes", world.device().name(), classes.len());
 
-        let micro_batcher = MicroBatcher::new(settings.memory, recipe, world)?;
+        let micro_batcher = MicroBatcher::new(settings.memory.or_automatic(), recipe, world)?;
         let mut trainer = ranks::rank_0_first(world, || Trainer::new(recipe, sets, folder, micro_batcher, world))?;
         let stop = StopRequest::listen()?;
         ranks::align(world, &trainer, recipe, &sets.train)?;

@@ -148,11 +148,8 @@ impl<'a> Trainer<'a> {
     fn gradients(&mut self, batch: &Batch) -> Result<(Losses, Gradients, Generator)> {
         loop {
             let (world, mut generator) = (self.world, self.generator.clone());
-            // Each rank samples its own way, from a state that all share and that is saved once.
-            let mut own = (world.size() > 1).then(|| Generator::new(generator.next_u64() ^ world.rank() as u64));
             let factor = self.loss_scale.as_ref().map_or(1.0, LossScale::factor);
-            let (losses, gradients) =
-                self.micro_batcher.gradients(&self.model, batch, factor, own.as_mut().unwrap_or(&mut generator))?;
+            let (losses, gradients) = self.micro_batcher.gradients(&self.model, batch, factor, &mut generator)?;
             let gradients = match &mut self.loss_scale {
                 // A loss that is not finite is no fault of the scale, and its step is skipped.
                 Some(scale) if world.all_reduce(losses.total())?.item::<f32>()?.is_finite() => {

@@ -175,6 +175,17 @@ impl Project {
         }
     }
 
+    /// Within rounding.
+    #[track_caller]
+    fn assert_same_first_losses(&self, runs: [&str; 2]) {
+        let [first, second] = runs.map(|run| self.log(run, "step").remove(0));
+        assert_eq!(first["mask_rois"], second["mask_rois"]);
+        for (name, loss) in first["losses"].as_object().unwrap() {
+            let ratio = second["losses"][name].as_f64().unwrap() / loss.as_f64().unwrap();
+            assert!((ratio - 1.0).abs() < 1e-4, "{name} is {ratio} times as much in {}", runs[1]);
+        }
+    }
+
     fn wait_for_a_step(&self, run: &str) {
         let (started, log) = (Instant::now(), self.path(run).join("log.jsonl"));
         while !fs::metadata(&log).is_ok_and(|log| log.len() > 0) {

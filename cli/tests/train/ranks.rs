@@ -6,7 +6,7 @@ use std::{
     process::{Child, Command, Output},
 };
 
-use crate::{Project, SMALL, assert_failed, report};
+use crate::{LABELS, Project, SMALL, assert_failed, report};
 
 /// A quarter of `SMALL`'s weights, since sending and saving them takes most of the time.
 const LIGHT: &str = "--backbone mobilenet-v3 --backbone-weights none --channels 8 --size 32";
@@ -48,6 +48,20 @@ fn two_ranks_share_a_batch_and_resume_bit_for_bit() {
         let first = |run| project.log(run, "step")[0].pointer(loss).unwrap().as_f64().unwrap();
         let [alone, shared] = ["alone", "straight"].map(first);
         assert!((shared / alone - 1.0).abs() < tolerance, "{loss} is {shared} for {alone}");
+    }
+}
+
+#[test]
+fn ranks_take_the_step_of_one_process() {
+    // The photos have one size, so all ranks pad alike. Only one has objects.
+    let project = Project::new();
+    project.write_split("train", &["left", "right"], &[[64, 32]; 3], &[(0, [2, 4, 22, 24]), (1, [8, 7, 12, 14])]);
+    project.edit_json(LABELS, |labels| labels["annotations"].as_array_mut().unwrap().truncate(2));
+    let flags = format!("{LIGHT} --batch 3 --steps 2 --stop-at 1");
+    project.train("alone", &flags);
+    for (run, parts) in [("shared", ""), ("in_parts", "--micro-batch 1")] {
+        train(&project, run, &format!("{flags} {parts}"));
+        project.assert_same_first_losses(["alone", run]);
     }
 }
 

@@ -74,6 +74,22 @@ fn a_resume_keeps_the_parts_that_auto_chose() {
 }
 
 #[test]
+fn a_run_takes_the_fastest_way_that_fits_and_says_which() {
+    let (project, flags) = (Project::new(), SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --steps 30");
+    let ways = [
+        ("plain", "", "memory: the whole batch fits\n"),
+        ("recomputing", "--budget 352MiB", "memory: the batch runs whole, and recomputes"),
+        ("parts", "--budget 160MiB", "memory: the batch runs in micro-batches of 1"),
+    ];
+    for (run, budget, said) in ways {
+        let (report, messages) = project.train(run, &format!("{flags} --stop-at 1 {budget}"));
+        assert_eq!(messages.matches(said).count(), 1, "{messages}");
+        assert_eq!(report["micro_batch"].is_null(), run != "parts", "{report}");
+        project.assert_same_first_losses(["plain", run]);
+    }
+}
+
+#[test]
 fn one_command_line_starts_a_run_and_goes_on_with_it() {
     let (project, flags) = (Project::new(), format!("{SMALL} --steps 2 --resume=auto"));
     // A start that fails before its first step does not settle the recipe.

@@ -3,7 +3,7 @@
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, Result};
 use ebbtide_parity::Arrays;
-use ebbtide_vision::ops::boxes::{self, MAX_KEPT, Objects, Proposals};
+use ebbtide_vision::ops::boxes::{self, Draw, MAX_KEPT, Objects, Proposals};
 
 const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
 
@@ -27,7 +27,7 @@ pub fn run(given: &Arrays, device: &Device, results: &mut Arrays) -> Result<()> 
     keep("anchor_targets", &targets)?;
 
     let proposals = Proposals { boxes: floats("proposals.boxes"), counts: integers("proposals.counts") };
-    let rois = boxes::sample_rois(&proposals, &objects, proposals.boxes.shape()[1], 0, 0, true);
+    let rois = boxes::sample_rois(&proposals, &objects, proposals.boxes.shape()[1], 0, Draw::new(0), true);
     keep("roi_boxes", &rois.boxes)?;
     keep("roi_labels", &rois.labels)?;
     keep("roi_objects", &rois.objects)?;
@@ -53,7 +53,7 @@ fn match_every_anchor(anchors: &Tensor, objects: &Objects) -> [Tensor; 2] {
     let ([images], indices) = (objects.counts.dims(), Vec::from_iter(0..anchors.shape()[0] as i32));
     let turn = |indices: &[i32]| {
         let given = Tensor::from_slice(&indices.repeat(images), [images, indices.len()], anchors.device());
-        let samples = boxes::sample_anchors(anchors, objects, indices.len(), 0, 0, Some(&given));
+        let samples = boxes::sample_anchors(anchors, objects, indices.len(), 0, Draw::new(0), Some(&given));
         (samples.labels, samples.targets)
     };
     let (labels, targets): (Vec<_>, Vec<_>) = indices.chunks(MAX_KEPT).map(turn).unzip();

@@ -10,6 +10,7 @@ mod other_models;
 mod peaks;
 mod planning;
 mod serving;
+mod small_card;
 mod small_cases;
 mod standard_step;
 mod sweeps;

@@ -43,11 +43,17 @@ fn the_largest_batch_is_exact_and_capped() {
 }
 
 #[test]
-fn a_micro_batch_is_the_whole_if_that_fits_and_else_evened_out() {
-    let chosen = |values, batch| plan::micro_batch(Bytes(values * VALUE), batch, step).unwrap();
-    assert_eq!([chosen(144, 36), chosen(143, 36), chosen(60, 36), chosen(1, 36), chosen(1, 1)], [36, 9, 5, 1, 1]);
+fn a_micro_batch_is_the_fastest_even_split() {
+    let chosen = |values, batch: usize| {
+        let in_parts = |device: &Device, size: usize| {
+            (0..batch).step_by(size).try_for_each(|first| step(device, size.min(batch - first)))
+        };
+        plan::micro_batch(Bytes(values * VALUE), batch, in_parts).unwrap()
+    };
+    // These parts cost little, so the best are the largest that recompute nothing. In 144 values the whole would fit.
+    assert_eq!([432, 144, 143, 60, 1].map(|values| chosen(values, 36)), [36, 12, 9, 5, 1]);
     // Seven fit, and six make as few parts.
-    assert_eq!(chosen(84, 36), 6);
+    assert_eq!([chosen(84, 36), chosen(1, 1)], [6, 1]);
 }
 
 #[test]

@@ -8,11 +8,10 @@ use ebbtide_nn::{Init, Module, Weights};
 
 use crate::{
     Depth, MobileNetV3, ResNet,
+    casts::Casts,
     mobilenet::{self, Trunk},
+    resnet::EPS,
 };
-
-/// What the frozen norms of torchvision's detectors add to the variance, whatever the backbone.
-pub(super) const EPS: f32 = 1e-5;
 
 /// Which network a [`MaskRcnn`](super::MaskRcnn) sees images through. A [`Depth`] converts to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,9 +73,9 @@ impl Body {
         }
     }
 
-    pub fn features(&self, images: Tensor) -> [Tensor; 4] {
+    pub fn features(&self, images: Tensor, casts: Option<&Casts>) -> [Tensor; 4] {
         match self {
-            Self::ResNet(resnet) => resnet.features(images),
+            Self::ResNet(resnet) => resnet.features_with(images, casts),
             Self::MobileNet(trunk) => trunk.maps(images),
         }
     }

@@ -8,9 +8,12 @@ use ebbtide_nn::{Epilogue, Init, Linear, Module};
 
 use super::{
     MaskRcnnOptions, OverflowWatch, Pyramid, box_loss_sum,
-    samples::{Samples, pick},
+    samples::{PositiveRoi, pick, within},
 };
-use crate::ops::boxes::{Proposals, RoiSamples};
+use crate::{
+    casts::Casts,
+    ops::boxes::{Proposals, RoiSamples},
+};
 
 const POOLED: usize = 7;
 /// Enough rows to fill a large GPU, and at 256 channels 110 MiB of pooled features in bf16.
@@ -49,33 +52,32 @@ impl BoxHead {
         }
     }
 
-    /// The class loss and the box loss.
-    pub fn losses(
+    /// The class loss and the box loss, summed over the RoIs.
+    pub fn loss_sums(
         &self,
         pyramid: &Pyramid,
         rois: &RoiSamples,
-        samples: &Samples,
+        positives: &[PositiveRoi],
         options: &MaskRcnnOptions,
+        casts: Option<&Casts>,
     ) -> [Tensor; 2] {
-        let (forward, classes) = (self.chunked(pyramid, &rois.boxes), options.classes_with_background);
+        let (forward, classes) = (self.chunked(pyramid, &rois.boxes, casts), options.classes_with_background);
         let (labels, targets) = (rois.labels.clone().flatten(0), rois.targets.clone().reshape(forward.boxes.shape()));
         let chunk_losses = |rows: Range<usize>| {
             let [logits, deltas] = forward.predict(rows.clone());
             let class_loss = logits.cross_entropy_each(labels.clone().narrow(0, rows.start, rows.len())).sum_all();
-            let [first, end] = [rows.start, rows.end].map(|row| samples.positives.partition_point(|roi| roi.row < row));
-            let positives = &samples.positives[first..end];
+            let positives = within(positives, &rows, |roi| roi.row);
             let of_true_class = positives.iter().map(|roi| (roi.row - rows.start) * classes + roi.label);
             let deltas = pick(deltas.reshape([rows.len() * classes, 4]), of_true_class);
             [class_loss, box_loss_sum(deltas, pick(targets.clone(), positives.iter().map(|roi| roi.row)))]
         };
         let sums = forward.chunks().map(|rows| options.region(|| chunk_losses(rows)));
-        let sums = sums.reduce(|[a, b], [c, d]| [a + c, b + d]).expect("a batch has an image");
-        sums.map(|sum| sum / samples.rois.max(1) as f32)
+        sums.reduce(|[a, b], [c, d]| [a + c, b + d]).expect("a batch has an image")
     }
 
     /// For proposals `[N, P, 4]`: class probabilities `f32 [N, P, K]` and deltas `[N, P, 4K]`.
     pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals, overflow: &mut OverflowWatch) -> [Tensor; 2] {
-        let ([images, per_image, _], forward) = (proposals.boxes.dims(), self.chunked(pyramid, &proposals.boxes));
+        let ([images, per_image, _], forward) = (proposals.boxes.dims(), self.chunked(pyramid, &proposals.boxes, None));
         let (logits, deltas): (Vec<_>, Vec<_>) = forward.chunks().map(|rows| forward.predict(rows).into()).unzip();
         logits.iter().chain(&deltas).for_each(|outputs| overflow.watch(outputs));
         [Tensor::cat(logits, 0).cast(DType::F32).softmax(1), Tensor::cat(deltas, 0)].map(|rows| {
@@ -84,11 +86,16 @@ impl BoxHead {
         })
     }
 
-    fn chunked<'a>(&'a self, pyramid: &'a Pyramid, boxes: &Tensor) -> ChunkedForward<'a> {
+    fn chunked<'a>(&'a self, pyramid: &'a Pyramid, boxes: &Tensor, casts: Option<&Casts>) -> ChunkedForward<'a> {
         let ([images, per_image, _], weight) = (boxes.dims(), self.fc6.weight.tensor());
         let [width, inputs] = weight.dims();
-        let fc6_weight =
-            weight.reshape([width, inputs / (POOLED * POOLED), POOLED * POOLED]).transpose(1, 2).flatten(1);
+        let shape = [width, inputs / (POOLED * POOLED), POOLED, POOLED];
+        let unscaled = || (Tensor::ones([width], DType::F32, boxes.device()), None);
+        let filters = match casts {
+            Some(casts) => casts.get(&self.fc6.weight, shape, pyramid.0[0].dtype(), unscaled).0,
+            None => weight.reshape(shape),
+        };
+        let fc6_weight = filters.permute([0, 2, 3, 1]).flatten(1);
         ChunkedForward {
             head: self,
             pyramid,

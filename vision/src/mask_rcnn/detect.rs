@@ -58,12 +58,13 @@ impl MaskRcnn {
 
     fn detect_some(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
         let framing = Framing::new(images, self.options.resize);
-        let (pyramid, sizes) = (self.pyramid(images, &framing), framing.sizes(&self.device));
+        let (pyramid, sizes) = (self.pyramid(images, &framing, None), framing.sizes(&self.device));
         let mut overflow = OverflowWatch::new(self.options.dtype);
         let (min_score, most) = (self.options.min_score, self.options.most_detections);
         // Each object that is found needs a proposal of its own, and most objects take several.
         let keep = (2 * most).clamp(MIN_PROPOSALS, boxes::MAX_KEPT);
-        let proposals = self.rpn.propose(&pyramid, &rpn::anchors(&pyramid, &framing), &sizes, keep, &mut overflow);
+        let heads = self.rpn.heads(&pyramid, &mut overflow);
+        let proposals = rpn::propose(heads, &rpn::anchors(&pyramid.0, &framing), &sizes, keep);
         let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
         if self.device.kind() == DeviceKind::Dry {

@@ -1,5 +1,7 @@
 //! How images of any sizes become one padded batch, and how boxes follow them there and back.
 
+use std::ops::Range;
+
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{DType, Device};
 use ebbtide_vision_data::{Resize, Target};
@@ -32,6 +34,12 @@ impl Framing {
         let longest = |axis: usize| resized.iter().map(|size| size[axis]).max().unwrap_or(1);
         let padded = [0, 1].map(|axis| longest(axis).next_multiple_of(SIZE_MULTIPLE));
         Self { original: images.iter().map(|image| swap(image.size())).collect(), resized, padded }
+    }
+
+    /// That of some of the images, which are padded as they are among all.
+    pub fn of(&self, images: &Range<usize>) -> Self {
+        let [original, resized] = [&self.original, &self.resized].map(|sizes| sizes[images.clone()].to_vec());
+        Self { original, resized, padded: self.padded }
     }
 
     /// `[N, 3, H, W]`, normalised, resized and padded.

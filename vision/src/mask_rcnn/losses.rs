@@ -1,17 +1,10 @@
 //! The training pass.
 
 use ebbtide_autograd::{Generator, Tensor};
-use ebbtide_device::{Error, Result, scope};
-use ebbtide_vision_data::Target;
+use ebbtide_device::{Result, scope};
 
-use super::{Framing, GivenSamples, MaskRcnn, OverflowWatch, framing::object_slots, rpn, samples::Samples};
-use crate::{
-    Batch, Image,
-    ops::boxes::{sample_anchors, sample_rois},
-};
-
-const PROPOSALS: usize = 2000;
-const ANCHORS_PER_IMAGE: usize = 256;
+use super::{GivenSamples, MaskRcnn, SampledBatch, Share, framing::object_slots, mask_head::MASK_SIDE};
+use crate::Batch;
 
 /// Mask R-CNN's five losses, each an `f32` scalar on the tape.
 #[derive(Clone, Debug)]
@@ -59,71 +52,47 @@ impl MaskRcnn {
     }
 
     fn losses_on(&self, batch: &Batch, seeds: [u64; 2], given: Option<&GivenSamples>) -> Result<Losses> {
-        self.check(batch)?;
-        let framing = Framing::new(&batch.images, self.options.resize);
-        self.losses_of_part(&batch.images, &batch.targets, &framing, seeds, given, 1.0)
+        let mut sampled = self.sample_with(batch, Share::WHOLE, usize::MAX, seeds, given)?;
+        Ok(sampled.next_losses(sampled.counts()))
+    }
+}
+
+impl SampledBatch<'_> {
+    /// The anchors, the RoIs and the mask RoIs that were sampled. Those of all ranks together normalise the losses.
+    pub fn counts(&self) -> [usize; 3] {
+        self.samples.counts()
     }
 
-    /// `share` is the part of the batch that these images are.
-    pub(super) fn losses_of_part(
-        &self,
-        images: &[Image],
-        targets: &[Target],
-        framing: &Framing,
-        seeds: [u64; 2],
-        given: Option<&GivenSamples>,
-        share: f32,
-    ) -> Result<Losses> {
-        let Self { options, device, .. } = self;
-        let pyramid = self.pyramid(images, framing);
-        let (anchors, rois, masks) = scope("proposals", || {
-            let (objects, anchors) = (framing.objects(targets, device), rpn::anchors(&pyramid, framing));
-            let proposals = match given {
-                Some(given) => given.proposals(options.rois_per_image, device),
-                None => self.rpn.propose(
-                    &pyramid,
-                    &anchors,
-                    &framing.sizes(device),
-                    PROPOSALS,
-                    &mut OverflowWatch::default(),
-                ),
-            };
-            let indices = given.map(|given| given.anchor_indices(ANCHORS_PER_IMAGE, device));
-            let (rois, max_positive) = (options.rois_per_image, options.max_mask_rois_per_image());
-            (
-                sample_anchors(
-                    &anchors,
-                    &objects,
-                    ANCHORS_PER_IMAGE,
-                    ANCHORS_PER_IMAGE / 2,
-                    seeds[0],
-                    indices.as_ref(),
-                ),
-                sample_rois(&proposals, &objects, rois, max_positive, seeds[1], given.is_some()),
-                framing.masks(targets, device),
-            )
+    /// Takes the last of the parts that are left, and gives its terms of the losses.
+    pub(super) fn next_losses(&mut self, counts: [usize; 3]) -> Losses {
+        let (model @ MaskRcnn { options, device, .. }, part) = (self.model, self.parts.pop().expect("a part is left"));
+        let (targets, casts) = (&self.batch.targets[part.clone()], self.casts.as_ref());
+        let (pyramid, masks) = self.ready.take().unwrap_or_else(|| {
+            let framing = self.framing.of(&part);
+            let pyramid = model.pyramid(&self.batch.images[part.clone()], &framing, casts);
+            (pyramid, scope("proposals", || framing.masks(targets, device)))
         });
-        let samples = Samples::read(&anchors, &rois, options, share)?;
+        let (drawn, samples) = (self.drawn.of(&part), self.samples.of(&part));
+        let [anchors, rois, mask_rois] = counts.map(|count| count.max(1));
+        // Ranks average their gradients, and do not add them.
+        let mean = |sum: Tensor, count: usize| sum / (count as f32 / self.ranks as f32);
 
         // The box head goes first: its long kernels let the host get ahead of the device again.
-        let [class, roi_box] = scope("box_head", || self.box_head.losses(&pyramid, &rois, &samples, options));
-        let [objectness, rpn_box] = scope("rpn", || self.rpn.losses(&pyramid, &anchors, &samples.anchors));
-        let boxes = rois.boxes.reshape([images.len() * options.rois_per_image, 4]);
-        let masks = (&masks, object_slots(targets));
-        let mask = scope("mask_head", || self.mask_head.loss(&pyramid, &boxes, &samples.positives, masks, options));
-        Ok(Losses { objectness, rpn_box, class, roi_box, mask, mask_rois: samples.positives.len() })
-    }
-
-    pub(super) fn check(&self, Batch { images, targets }: &Batch) -> Result<()> {
-        if images.is_empty() || images.len() != targets.len() {
-            let (images, targets) = (images.len(), targets.len());
-            return Err(Error::invalid(format!(
-                "a batch needs at least one image, and one target for each: got {images} images and {targets} targets"
-            )));
-        }
-        for (image, target) in images.iter().zip(targets) {
-            target.check(image.name(), image.size(), self.options.classes_with_background)?;
-        }
-        Ok(())
+        let [class, roi_box] = scope("box_head", || {
+            model
+                .box_head
+                .loss_sums(&pyramid, &drawn.rois, &samples.positives, options, casts)
+                .map(|sum| mean(sum, rois))
+        });
+        let [objectness, rpn_box] = scope("rpn", || {
+            model.rpn.loss_sums(&pyramid, &drawn.anchors, &samples.anchors).map(|sum| mean(sum, anchors))
+        });
+        let boxes = drawn.rois.boxes.reshape([part.len() * options.rois_per_image, 4]);
+        let mask = scope("mask_head", || {
+            let masks = (&masks, object_slots(targets));
+            let sum = model.mask_head.loss_sum(&pyramid, &boxes, &samples.positives, masks, options);
+            mean(sum, mask_rois * MASK_SIDE * MASK_SIDE)
+        });
+        Losses { objectness, rpn_box, class, roi_box, mask, mask_rois: samples.positives.len() }
     }
 }

@@ -41,8 +41,8 @@ impl MaskHead {
         Self { convs, enlarge, logits }
     }
 
-    /// The mean loss over the pixels of `rois`, whose rows index `boxes [R, 4]`. Each image has `slots` masks.
-    pub fn loss(
+    /// The loss, summed over the pixels of `rois`, whose rows index `boxes [R, 4]`. Each image has `slots` masks.
+    pub fn loss_sum(
         &self,
         pyramid: &Pyramid,
         boxes: &Tensor,
@@ -57,8 +57,7 @@ impl MaskHead {
             options.region(|| self.predict(pyramid, boxes, rois).bce_with_logits_each(targets).sum_all())
         };
         // Without any RoI the head still runs, so that its weights get a zero gradient and decay as they should.
-        let sum = rois.chunks(CHUNK).map(chunk_loss).reduce(|a, b| a + b).unwrap_or_else(|| chunk_loss(&[]));
-        sum / (rois.len().max(1) * MASK_SIDE * MASK_SIDE) as f32
+        rois.chunks(CHUNK).map(chunk_loss).reduce(|a, b| a + b).unwrap_or_else(|| chunk_loss(&[]))
     }
 
     /// Logits `f32 [rois, 28, 28]`, for one chunk.

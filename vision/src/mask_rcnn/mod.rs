@@ -12,6 +12,7 @@ mod options;
 mod overflow;
 mod rpn;
 mod samples;
+mod sampling;
 
 use std::path::Path;
 
@@ -29,8 +30,9 @@ pub use options::MaskRcnnOptions;
 use overflow::OverflowWatch;
 use rpn::Rpn;
 pub use samples::GivenSamples;
+pub use sampling::{SampledBatch, Share};
 
-use crate::{Fpn, Image, ops::features::roi_align};
+use crate::{Fpn, Image, casts::Casts, ops::features::roi_align};
 
 /// Finds objects, with a box and a mask for each. Train it with [`losses`](Self::losses), and use it with
 /// [`detect`](Self::detect). Its parameters have torchvision's names and shapes.
@@ -94,8 +96,8 @@ impl MaskRcnn {
         self.options = self.options.most_detections(most_detections);
     }
 
-    fn pyramid(&self, images: &[Image], framing: &Framing) -> Pyramid {
-        let maps = scope("backbone", || self.body.features(framing.stack(images, self.options.dtype)));
+    fn pyramid(&self, images: &[Image], framing: &Framing, casts: Option<&Casts>) -> Pyramid {
+        let maps = scope("backbone", || self.body.features(framing.stack(images, self.options.dtype), casts));
         scope("fpn", || {
             let mut levels = self.options.region(|| self.fpn.forward(maps));
             levels.push(levels[3].clone().step_by(2, 2).step_by(3, 2).channels_last());

@@ -33,10 +33,20 @@ pub(super) struct Rpn {
     bbox_pred: Conv2d,
 }
 
-/// `[A, 4]`, the same for every image.
-pub(super) fn anchors(pyramid: &Pyramid, framing: &Framing) -> Tensor {
-    let grids: Vec<_> = pyramid.0.iter().map(|level| [level.shape()[2], level.shape()[3]]).collect();
-    boxes::anchors(&grids, &ANCHOR_SIZES, framing.padded, pyramid.0[0].device())
+/// `[A, 4]` for maps of the levels' sizes, the same for every image.
+pub(super) fn anchors(levels: &[Tensor], framing: &Framing) -> Tensor {
+    let grids: Vec<_> = levels.iter().map(|level| [level.shape()[2], level.shape()[3]]).collect();
+    boxes::anchors(&grids, &ANCHOR_SIZES, framing.padded, levels[0].device())
+}
+
+/// About the size of one image's [`Rpn::heads`]. The finest level has a stride of 4, and the others add a third to it.
+pub(super) fn head_bytes(framing: &Framing, dtype: DType) -> usize {
+    framing.padded.iter().product::<usize>() / 12 * OUTPUTS * dtype.size()
+}
+
+/// The best `keep` boxes of each image, whose sizes are `[N, 2]`.
+pub(super) fn propose(heads: Vec<Tensor>, anchors: &Tensor, sizes: &Tensor, keep: usize) -> Proposals {
+    boxes::propose(&heads, anchors, sizes, keep, NMS_IOU)
 }
 
 impl Rpn {
@@ -45,28 +55,21 @@ impl Rpn {
         Self { conv: conv(channels, 3), cls_logits: conv(RATIOS, 1), bbox_pred: conv(4 * RATIOS, 1) }
     }
 
-    /// The best `keep` boxes of each image, whose sizes are `[N, 2]`.
-    pub fn propose(
-        &self,
-        pyramid: &Pyramid,
-        anchors: &Tensor,
-        sizes: &Tensor,
-        keep: usize,
-        overflow: &mut OverflowWatch,
-    ) -> Proposals {
+    /// Every anchor's logit and deltas, as a map for each level, off the tape.
+    pub fn heads(&self, pyramid: &Pyramid, overflow: &mut OverflowWatch) -> Vec<Tensor> {
         no_grad(|| {
             let (weight, bias) = self.predictor();
+            let [weight, bias] = [weight, bias].map(|tensor| tensor.cast(pyramid.0[0].dtype()));
             let head = |level: &Tensor| {
                 let hidden = self.conv.forward_with(level.clone(), Epilogue::new().relu());
                 hidden.conv2d(weight.clone(), Some(bias.clone()), ConvOptions::new())
             };
-            let heads: Vec<_> = pyramid.0.iter().map(head).inspect(|head| overflow.watch(head)).collect();
-            boxes::propose(&heads, anchors, sizes, keep, NMS_IOU)
+            pyramid.0.iter().map(head).inspect(|head| overflow.watch(head)).collect()
         })
     }
 
-    /// The objectness loss and the box loss.
-    pub fn losses(&self, pyramid: &Pyramid, sampled: &AnchorSamples, anchors: &[SampledAnchor]) -> [Tensor; 2] {
+    /// The objectness loss and the box loss, summed over the anchors.
+    pub fn loss_sums(&self, pyramid: &Pyramid, sampled: &AnchorSamples, anchors: &[SampledAnchor]) -> [Tensor; 2] {
         let (rows, device) = (sampled.indices.count(), sampled.indices.device());
         let as_matrix = |weight: Tensor| weight.permute([0, 2, 3, 1]).flatten(1);
         let (weight, bias) = self.predictor();
@@ -83,7 +86,7 @@ impl Rpn {
         let objects = || anchors.iter().filter(|anchor| anchor.is_object);
         let deltas = pick(outputs.narrow(1, RATIOS, 4 * RATIOS).reshape([rows * RATIOS, 4]), objects().map(place));
         let targets = pick(sampled.targets.clone().reshape([rows, 4]), objects().map(|anchor| anchor.row));
-        [objectness, box_loss_sum(deltas, targets)].map(|sum| sum / anchors.len().max(1) as f32)
+        [objectness, box_loss_sum(deltas, targets)]
     }
 
     /// Both 1×1 convolutions as one weight and bias, so that the hidden map is read once.

@@ -1,10 +1,50 @@
-//! The sampled anchors and RoIs as the host knows them. Reading them is a training step's one wait for the device.
+//! The sampled anchors and RoIs, on the device and as the host knows them. Reading them is a training step's one wait.
+
+use std::ops::Range;
 
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, DeviceKind, Result};
 
 use super::{MaskRcnnOptions, upload};
 use crate::ops::boxes::{AnchorSamples, Proposals, RATIOS, RoiSamples};
+
+/// What was sampled for some images, with those as the first axis.
+pub(super) struct Drawn {
+    pub anchors: AnchorSamples,
+    pub rois: RoiSamples,
+}
+
+impl Drawn {
+    pub fn join(parts: Vec<Self>) -> Self {
+        Self::from_fields(|field| join(parts.iter().map(|part| field(part).clone()).collect()))
+    }
+
+    pub fn of(&self, images: &Range<usize>) -> Self {
+        Self::from_fields(|field| field(self).clone().narrow(0, images.start, images.len()))
+    }
+
+    fn from_fields(make: impl Fn(fn(&Self) -> &Tensor) -> Tensor) -> Self {
+        Self {
+            anchors: AnchorSamples {
+                indices: make(|drawn| &drawn.anchors.indices),
+                labels: make(|drawn| &drawn.anchors.labels),
+                targets: make(|drawn| &drawn.anchors.targets),
+            },
+            rois: RoiSamples {
+                boxes: make(|drawn| &drawn.rois.boxes),
+                labels: make(|drawn| &drawn.rois.labels),
+                objects: make(|drawn| &drawn.rois.objects),
+                targets: make(|drawn| &drawn.rois.targets),
+                counts: make(|drawn| &drawn.rois.counts),
+            },
+        }
+    }
+}
+
+/// Along the first axis. A single tensor is not copied.
+pub(super) fn join(mut parts: Vec<Tensor>) -> Tensor {
+    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 0) }
+}
 
 /// An anchor that reaches the loss.
 #[derive(Clone, Copy)]
@@ -26,20 +66,22 @@ pub(super) struct PositiveRoi {
     pub label: usize,
 }
 
+/// Both lists are in the order of their rows.
 pub(super) struct Samples {
     pub anchors: Vec<SampledAnchor>,
-    /// In the order of their rows.
     pub positives: Vec<PositiveRoi>,
-    /// Positive and background RoIs together.
-    pub rois: usize,
+    /// Each image's positive and background RoIs together.
+    rois: Vec<usize>,
+    /// An image's rows of anchors, and of RoIs.
+    rows: [usize; 2],
 }
 
 impl Samples {
-    /// `share` is the part of the batch that they come from.
-    pub fn read(anchors: &AnchorSamples, rois: &RoiSamples, options: &MaskRcnnOptions, share: f32) -> Result<Self> {
+    pub fn read(Drawn { anchors, rois }: &Drawn, options: &MaskRcnnOptions) -> Result<Self> {
+        let rows = [anchors.labels.shape()[1], options.rois_per_image];
         if rois.labels.device().kind() == DeviceKind::Dry {
             anchors.labels.check().and(rois.labels.check())?;
-            return Ok(Self::assume(anchors.labels.count(), rois.labels.dims(), options, share));
+            return Ok(Self::assume(rois.labels.shape()[0], rows, options));
         }
         let (indices, anchor_labels) = (anchors.indices.to_vec::<i32>()?, anchors.labels.to_vec::<i32>()?);
         let (labels, objects) = (rois.labels.to_vec::<i32>()?, rois.objects.to_vec::<i32>()?);
@@ -57,24 +99,53 @@ impl Samples {
         Ok(Self {
             anchors: (0..indices.len()).filter(|&row| anchor_labels[row] >= 0).map(anchor).collect(),
             positives: (0..labels.len()).filter(|&row| labels[row] > 0).map(positive).collect(),
-            rois: labels.iter().filter(|&&label| label >= 0).count(),
+            rois: labels.chunks(rows[1]).map(|labels| labels.iter().filter(|&&label| label >= 0).count()).collect(),
+            rows,
         })
     }
 
+    /// The anchors, the RoIs and the positive ones among those.
+    pub fn counts(&self) -> [usize; 3] {
+        [self.anchors.len(), self.rois.iter().sum(), self.positives.len()]
+    }
+
+    /// Those of some images, numbered from the first of them.
+    pub fn of(&self, images: &Range<usize>) -> Self {
+        let [anchor_rows, roi_rows] = self.rows.map(|rows| images.start * rows..images.end * rows);
+        let anchor = |anchor: &SampledAnchor| SampledAnchor { row: anchor.row - anchor_rows.start, ..*anchor };
+        let positive =
+            |roi: &PositiveRoi| PositiveRoi { row: roi.row - roi_rows.start, image: roi.image - images.start, ..*roi };
+        Self {
+            anchors: within(&self.anchors, &anchor_rows, |anchor| anchor.row).iter().map(anchor).collect(),
+            positives: within(&self.positives, &roi_rows, |roi| roi.row).iter().map(positive).collect(),
+            rois: self.rois[images.clone()].to_vec(),
+            rows: self.rows,
+        }
+    }
+
     /// Full samples, with the positive RoIs spread evenly over the images.
-    fn assume(anchors: usize, [images, rois_per_image]: [usize; 2], options: &MaskRcnnOptions, share: f32) -> Self {
+    fn assume(images: usize, rows @ [anchors, rois_per_image]: [usize; 2], options: &MaskRcnnOptions) -> Self {
         let most = images * options.max_mask_rois_per_image();
-        let count = options.dry_mask_rois.map_or(most, |count| most.min((count as f32 * share).round() as usize));
+        let count = options.dry_mask_rois.map_or(most, |count| most.min(count));
         let in_image = |image: usize| {
             let positive = move |slot| PositiveRoi { row: image * rois_per_image + slot, image, object: 0, label: 1 };
             (0..(count + image) / images).map(positive)
         };
         Self {
-            anchors: (0..anchors).map(|row| SampledAnchor { row, ratio: 0, is_object: row % 2 == 0 }).collect(),
+            anchors: (0..images * anchors)
+                .map(|row| SampledAnchor { row, ratio: 0, is_object: row % 2 == 0 })
+                .collect(),
             positives: (0..images).flat_map(in_image).collect(),
-            rois: images * rois_per_image,
+            rois: vec![rois_per_image; images],
+            rows,
         }
     }
+}
+
+/// The samples in these rows, from a list in the order of its rows.
+pub(super) fn within<'a, T>(samples: &'a [T], rows: &Range<usize>, row_of: impl Fn(&T) -> usize) -> &'a [T] {
+    let [first, end] = [rows.start, rows.end].map(|row| samples.partition_point(|sample| row_of(sample) < row));
+    &samples[first..end]
 }
 
 /// Samples to use instead of drawing them, so that another implementation's losses can be compared.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, kernels::random_bits};
 use ebbtide_testing::{Case, cases};
-use ebbtide_vision::ops::boxes::{self, AnchorSamples, MAX_KEPT, RoiSamples};
+use ebbtide_vision::ops::boxes::{self, AnchorSamples, Draw, MAX_KEPT, RoiSamples};
 
 use crate::{
     reference::{self, ANCHOR_WEIGHTS, Matched, Quad, ROI_WEIGHTS},
@@ -51,7 +51,7 @@ fn every_given_anchor_is_matched_as_the_reference_does(device: &Device) {
     let indices: Vec<i32> = (0..anchors.len() as i32).chain([-1, -7, anchors.len() as i32, i32::MAX]).collect();
     let given = Tensor::from_slice(&indices, [1, indices.len()], device).broadcast_to([5, indices.len()]);
     let (all, truth) = (scene::quads(&anchors, device), scene::objects(&objects, device));
-    let samples = boxes::sample_anchors(&all, &truth, indices.len(), 0, 0, Some(&given));
+    let samples = boxes::sample_anchors(&all, &truth, indices.len(), 0, Draw::new(0), Some(&given));
     for (image, objects) in objects.iter().enumerate() {
         assert_eq!(integers(&samples.indices, image), indices);
         check_labels_and_targets(&samples, image, &anchors, objects);
@@ -63,7 +63,7 @@ fn anchors_are_drawn_as_the_reference_does(device: &Device) {
         let (mut dice, anchors) = (Dice::new(2), pyramid(side));
         let objects = [3, 0, 60].map(|count| dice.boxes(count, side as f32));
         let (all, truth) = (scene::quads(&anchors, device), scene::objects(&objects, device));
-        let samples = boxes::sample_anchors(&all, &truth, sizes[0], sizes[1], 77, None);
+        let samples = boxes::sample_anchors(&all, &truth, sizes[0], sizes[1], Draw::new(77), None);
         for (image, objects) in objects.iter().enumerate() {
             let drawn = draw(&reference::match_boxes(&anchors, objects, [0.3, 0.7], true), image, sizes, Some(77));
             let expected = padded(drawn.into_iter().map(|index| index as i32), -1, sizes[0]);
@@ -77,7 +77,7 @@ fn draws_are_uniform_and_differ_between_images_and_seeds(device: &Device) {
     let (anchors, objects) = (Dice::new(3).boxes(40, 100.0), scene::objects(&vec![Vec::new(); 100], device));
     let (mut hits, mut draws) = ([0.0_f32; 40], HashSet::new());
     for seed in 0..4 {
-        let samples = boxes::sample_anchors(&scene::quads(&anchors, device), &objects, 10, 5, seed, None);
+        let samples = boxes::sample_anchors(&scene::quads(&anchors, device), &objects, 10, 5, Draw::new(seed), None);
         for indices in samples.indices.to_vec::<i32>().unwrap().chunks(10) {
             assert!(draws.insert(indices.to_vec()));
             indices.iter().for_each(|&index| hits[index as usize] += 1.0);
@@ -109,8 +109,8 @@ fn rois_are_drawn_as_the_reference_does(device: &Device) {
         let objects = [4, 0, 270, 2].map(|count| dice.boxes(count, 300.0));
         let proposals = [length, length / 2, length, 0].map(|count| dice.boxes(count, 300.0));
         let (candidates, truth) = (scene::proposals(&proposals, length, device), scene::objects(&objects, device));
-        let drawn = boxes::sample_rois(&candidates, &truth, count, max_positive, 5, false);
-        let taken = boxes::sample_rois(&candidates, &truth, count, max_positive, 5, true);
+        let drawn = boxes::sample_rois(&candidates, &truth, count, max_positive, Draw::new(5), false);
+        let taken = boxes::sample_rois(&candidates, &truth, count, max_positive, Draw::new(5), true);
         for (image, (proposals, objects)) in proposals.iter().zip(&objects).enumerate() {
             check_rois(&drawn, image, &[&proposals[..], objects].concat(), objects, max_positive, Some(5));
             check_rois(&taken, image, proposals, objects, count, None);
@@ -120,7 +120,14 @@ fn rois_are_drawn_as_the_reference_does(device: &Device) {
 
 fn a_roi_is_positive_from_an_iou_of_one_half(device: &Device) {
     let proposals = scene::proposals(&[vec![[0.0, 0.0, 3.999, 8.0], [0.0, 0.0, 4.0, 8.0]]], 2, device);
-    let samples = boxes::sample_rois(&proposals, &scene::objects(&[vec![[0.0, 0.0, 8.0, 8.0]]], device), 3, 1, 0, true);
+    let samples = boxes::sample_rois(
+        &proposals,
+        &scene::objects(&[vec![[0.0, 0.0, 8.0, 8.0]]], device),
+        3,
+        1,
+        Draw::new(0),
+        true,
+    );
     assert_eq!(integers(&samples.labels, 0), [class_of(0, 0), 0, -1]);
     assert_near(&floats(&samples.targets, 0)[..4], &[[5.0, 0.0, 5.0 * 2.0_f32.ln(), 0.0]], TOLERANCE);
 }
@@ -133,9 +140,9 @@ fn broken_boxes_and_counts_stay_in_bounds(device: &Device) {
     objects.counts = proposals.counts.clone();
 
     // The first image has all 4 proposals and all 5 object slots, of which 3 are sound boxes. The second has nothing.
-    let rois = boxes::sample_rois(&proposals, &objects, 16, 16, 0, false);
+    let rois = boxes::sample_rois(&proposals, &objects, 16, 16, Draw::new(0), false);
     assert_eq!(rois.counts.to_vec::<i32>().unwrap(), [3, 9, 0, 0]);
-    let anchors = boxes::sample_anchors(&scene::quads(&images[0], device), &objects, 5, 5, 0, None);
+    let anchors = boxes::sample_anchors(&scene::quads(&images[0], device), &objects, 5, 5, Draw::new(0), None);
     assert_eq!(integers(&anchors.labels, 1), [0, 0, 0, 0, -1]);
 }
 

@@ -8,7 +8,7 @@ use ebbtide_device::{
     Device,
 };
 use ebbtide_testing::{Case, cases};
-use ebbtide_vision::ops::boxes::{self, MAX_KEPT, Objects};
+use ebbtide_vision::ops::boxes::{self, Draw, MAX_KEPT, Objects};
 
 use crate::scene::{self, ANCHOR_SIZES, grids};
 
@@ -26,8 +26,11 @@ fn run_all(device: &Device, images: usize, slots: usize) -> usize {
     device.reset_peak();
     let before = device.memory_stats().allocated;
     let proposals = boxes::propose(&heads, &anchors, &image_sizes, 2000, 0.7);
-    assert_eq!(boxes::sample_anchors(&anchors, &objects, 256, 128, 0, None).targets.shape(), [images, 256, 4]);
-    assert_eq!(boxes::sample_rois(&proposals, &objects, 512, 128, 0, false).boxes.shape(), [images, 512, 4]);
+    assert_eq!(
+        boxes::sample_anchors(&anchors, &objects, 256, 128, Draw::new(0), None).targets.shape(),
+        [images, 256, 4]
+    );
+    assert_eq!(boxes::sample_rois(&proposals, &objects, 512, 128, Draw::new(0), false).boxes.shape(), [images, 512, 4]);
     let detections = boxes::detect(&proposals, &probabilities, &deltas, &image_sizes, 0.05, 0.5, 100);
     assert_eq!(detections.boxes.shape(), [images, 100, 4]);
     device.sync().unwrap();
@@ -54,11 +57,11 @@ fn mistakes_name_the_op_and_the_shapes(device: &Device) {
         "propose: the anchors must be f32 [12, 4], not f32 [6, 4]"
     );
     assert_eq!(
-        refusal(|| boxes::sample_anchors(&anchors, &objects, 2, 1, 0, Some(&sizes))),
+        refusal(|| boxes::sample_anchors(&anchors, &objects, 2, 1, Draw::new(0), Some(&sizes))),
         "sample_anchors: the given anchors must be i32 [1, 2], not f32 [1, 2]"
     );
     assert_eq!(
-        refusal(|| boxes::sample_anchors(&anchors, &objects, MAX_KEPT + 1, 1, 0, None)),
+        refusal(|| boxes::sample_anchors(&anchors, &objects, MAX_KEPT + 1, 1, Draw::new(0), None)),
         "sample_anchors: samples must be at most 4096, not 4097"
     );
 }

@@ -20,6 +20,7 @@ pub(crate) use launch::RATIOS;
 use launch::{dense, size_of_axis};
 pub use predict::{Detections, detect, propose};
 pub use sampling::{AnchorSamples, RoiSamples, sample_anchors, sample_rois};
+pub use select::Draw;
 
 /// The most boxes that can be kept or sampled for one image. On a GPU they are sorted in one block's shared memory.
 pub const MAX_KEPT: usize = 4096;

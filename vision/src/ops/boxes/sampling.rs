@@ -9,7 +9,7 @@ use super::{
     launch::{check_limit, dense, run, size_of_axis},
     lists::AppendObjects,
     overlap::Match,
-    select::{LONGEST_LIST, Sample},
+    select::{Draw, LONGEST_LIST, Sample},
 };
 
 /// The anchors that reach the RPN's loss.
@@ -49,7 +49,7 @@ pub fn sample_anchors(
     objects: &Objects,
     samples: usize,
     max_positive: usize,
-    seed: u64,
+    draw: Draw,
     given: Option<&Tensor>,
 ) -> AnchorSamples {
     const OP: &str = "sample_anchors";
@@ -63,7 +63,7 @@ pub fn sample_anchors(
     let [matches] = run(device, matcher, &[&objects.boxes, &objects.counts, &anchors], [(I32, &[images, length])]);
     let [indices] = match given {
         Some(given) => [dense(OP, "the given anchors", given, &[I32], &[images, samples])],
-        None => run(device, Sample { max_positive, seed: Some(seed) }, &[&matches], [(I32, &[images, samples])]),
+        None => run(device, Sample { max_positive, draw: Some(draw) }, &[&matches], [(I32, &[images, samples])]),
     };
     let RoiSamples { labels, targets, .. } = encode(Weights::ANCHORS, &[&indices, &matches, &anchors, &objects.boxes]);
     AnchorSamples { indices, labels, targets }
@@ -80,7 +80,7 @@ pub fn sample_rois(
     objects: &Objects,
     samples: usize,
     max_positive: usize,
-    seed: u64,
+    draw: Draw,
     take_all: bool,
 ) -> RoiSamples {
     const OP: &str = "sample_rois";
@@ -92,11 +92,11 @@ pub fn sample_rois(
     check_limit(OP, "samples", samples, MAX_KEPT);
 
     let ([boxes, counts], sampler) = if take_all {
-        ([boxes, counts], Sample { max_positive: samples, seed: None })
+        ([boxes, counts], Sample { max_positive: samples, draw: None })
     } else {
         let inputs = [&boxes, &counts, &objects.boxes, &objects.counts];
         let both = run(device, AppendObjects, &inputs, [(F32, &[images, length, 4]), (I32, &[images])]);
-        (both, Sample { max_positive, seed: Some(seed) })
+        (both, Sample { max_positive, draw: Some(draw) })
     };
     let matcher = Match { positive_from: 0.5, negative_under: 0.5, rescue: false, object_slots: images * slots };
     let inputs = [&objects.boxes, &objects.counts, &boxes, &counts];

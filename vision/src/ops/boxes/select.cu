@@ -149,15 +149,16 @@ top_anchors(Array head, int* indices, long long pixels, long long level, long lo
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample(const int* __restrict__ matches, int* indices, long long length, long long samples, long long max_positive,
-       int shuffle, unsigned long long seed) {
+       int shuffle, unsigned long long seed, long long first_place, long long step) {
     __shared__ Selection s;
     matches += blockIdx.x * length;
     indices += blockIdx.x * samples;
+    Key image = first_place + blockIdx.x * step;
     int count = 0;
     for (int positives = 1; positives >= 0; positives--) {
         auto key_at = [=](int i) {
             int match = matches[i];
-            unsigned rank = shuffle ? (unsigned)(random_bits(seed, (Key)blockIdx.x << 32 | (Key)i) >> 32) : 0u;
+            unsigned rank = shuffle ? (unsigned)(random_bits(seed, image << 32 | (Key)i) >> 32) : 0u;
             return (positives ? match >= 0 : match == -1) ? make_key(rank, i) : (Key)0;
         };
         int wanted = positives ? (int)max_positive : (int)samples - count;

@@ -114,11 +114,33 @@ impl Kernel for TopAnchors {
     }
 }
 
+/// Where random samples come from. An image's depend only on the seed and on its place in the batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Draw {
+    /// The batch's.
+    pub seed: u64,
+    /// The place of the first of these images.
+    pub first: usize,
+    /// From one image's place to the next.
+    pub step: usize,
+}
+
+impl Draw {
+    /// For a whole batch.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, first: 0, step: 1 }
+    }
+
+    fn rank(self, image: usize, index: u64) -> u32 {
+        (random_bits(self.seed, ((self.first + image * self.step) as u64) << 32 | index) >> 32) as u32
+    }
+}
+
 /// Matches `[N, L]` → indices `[N, samples]`: at most `max_positive` positives, then background to fill up.
 pub struct Sample {
     pub max_positive: usize,
-    /// Without a seed, it takes the first of each kind.
-    pub seed: Option<u64>,
+    /// Without one, it takes the first of each kind.
+    pub draw: Option<Draw>,
 }
 
 impl Kernel for Sample {
@@ -130,10 +152,10 @@ impl Kernel for Sample {
         let ([_, length], [_, samples]) = (inputs[0].dims(), outputs[0].dims());
         let matches = inputs[0].slice::<i32>();
         outputs[0].slice().par_chunks_mut(samples).enumerate().for_each(|(image, indices)| {
-            let draw = |index: u64| self.seed.map_or(0, |seed| random_bits(seed, (image as u64) << 32 | index) >> 32);
+            let draw = |index: u64| self.draw.map_or(0, |draw| draw.rank(image, index));
             let ranks = |wanted: fn(i32) -> bool| {
                 let matches = list(matches, image, length).iter().zip(0..);
-                matches.map(move |(&object, index)| wanted(object).then(|| draw(index) as u32))
+                matches.map(move |(&object, index)| wanted(object).then(|| draw(index)))
             };
             let count = select_largest(ranks(|object| object >= 0), &mut indices[..self.max_positive.min(samples)]);
             select_largest(ranks(|object| object == BACKGROUND), &mut indices[count..]);
@@ -143,14 +165,17 @@ impl Kernel for Sample {
 
     fn cuda(&self, call: &CudaCall<'_>) -> Result<()> {
         let ([images, length], [_, samples]) = (call.inputs[0].dims(), call.outputs[0].dims());
+        let Draw { seed, first, step } = self.draw.unwrap_or(Draw::new(0));
         let arguments = [
             pointer(&call.inputs[0], I32, &[images, length]),
             pointer(&call.outputs[0], I32, &[images, samples]),
             length.into(),
             samples.into(),
             self.max_positive.min(samples).into(),
-            self.seed.is_some().into(),
-            self.seed.unwrap_or(0).into(),
+            self.draw.is_some().into(),
+            seed.into(),
+            first.into(),
+            step.into(),
         ];
         // SAFETY: the arguments match, and each block stays within its own image of both arrays.
         unsafe { call.launch(&SOURCE, "sample", block_a_list(images, length, samples), &arguments) }

@@ -1,8 +1,12 @@
+mod normed_conv;
+
 use ebbtide_autograd::{Param, PoolOptions, Tensor, checkpoint};
 use ebbtide_device::scope;
-use ebbtide_nn::{BatchNorm2d, Conv2d, Epilogue, Init, Linear, Module};
+use ebbtide_nn::{BatchNorm2d, Conv2d, Init, Linear, Module};
+pub(crate) use normed_conv::EPS;
+use normed_conv::NormedConv;
 
-use crate::init::WeightInit;
+use crate::{casts::Casts, init::WeightInit};
 
 /// Which ResNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +50,8 @@ pub struct ResNet {
     depth: Depth,
     #[module(skip)]
     checkpointed: bool,
+    #[module(skip)]
+    frozen_norms: bool,
 }
 
 #[derive(Module)]
@@ -57,6 +63,8 @@ struct Block {
     #[module(flatten)]
     expand: Option<Expand>,
     downsample: Option<Downsample>,
+    #[module(skip)]
+    stride: usize,
 }
 
 /// A bottleneck's last convolution.
@@ -78,7 +86,7 @@ struct Layers<'a> {
 impl Layers<'_> {
     fn pair(&mut self, inputs: usize, outputs: usize, size: usize, stride: usize) -> (Conv2d, BatchNorm2d) {
         let conv = WeightInit::FanOut.conv(inputs, outputs, size, self.init).stride(stride).without_bias();
-        let norm = BatchNorm2d::new(outputs, self.init);
+        let norm = BatchNorm2d::new(outputs, self.init).eps(EPS);
         (conv, if self.frozen_norms { norm.frozen() } else { norm })
     }
 
@@ -104,24 +112,34 @@ impl Layers<'_> {
         };
         let downsample = (stride > 1 || inputs != outputs).then(|| self.pair(inputs, outputs, 1, stride));
         let expand = expand.map(|(conv3, bn3)| Expand { conv3, bn3 });
-        Block { conv1, bn1, conv2, bn2, expand, downsample: downsample.map(|(conv, norm)| Downsample(conv, norm)) }
+        Block {
+            conv1,
+            bn1,
+            conv2,
+            bn2,
+            expand,
+            downsample: downsample.map(|(conv, norm)| Downsample(conv, norm)),
+            stride,
+        }
     }
 }
 
 impl Block {
-    fn forward(&self, x: Tensor) -> Tensor {
+    fn forward(&self, x: Tensor, casts: Option<&Casts>) -> Tensor {
+        let pair = |conv, norm, stride| NormedConv { conv, norm, stride, casts };
+        let first_stride = if self.expand.is_some() { 1 } else { self.stride };
         // Backward runs newest first, so the skip's gradient is in its slot by the time that conv1 adds to it.
-        let mut y = self.conv1.forward_with(x.clone(), Epilogue::new().norm(&self.bn1).relu());
+        let mut y = pair(&self.conv1, &self.bn1, first_stride).forward(x.clone(), None, true);
         let (mut conv, mut norm) = (&self.conv2, &self.bn2);
         if let Some(Expand { conv3, bn3 }) = &self.expand {
-            y = conv.forward_with(y, Epilogue::new().norm(norm).relu());
+            y = pair(conv, norm, self.stride).forward(y, None, true);
             (conv, norm) = (conv3, bn3);
         }
         let skip = match &self.downsample {
-            Some(Downsample(conv, norm)) => conv.forward_with(x, Epilogue::new().norm(norm)),
+            Some(Downsample(conv, norm)) => pair(conv, norm, self.stride).forward(x, None, false),
             None => x,
         };
-        conv.forward_with(y, Epilogue::new().norm(norm).add(skip).relu())
+        pair(conv, norm, 1).forward(y, Some(skip), true)
     }
 }
 
@@ -147,7 +165,18 @@ impl ResNet {
             };
             (0..depth.blocks()[stage]).map(block).collect()
         });
-        Self { conv1, bn1, layer1, layer2, layer3, layer4, fc: None, depth, checkpointed: false }
+        Self {
+            conv1,
+            bn1,
+            layer1,
+            layer2,
+            layer3,
+            layer4,
+            fc: None,
+            depth,
+            checkpointed: false,
+            frozen_norms: layers.frozen_norms,
+        }
     }
 
     /// Adds the linear layer `fc`, so that [`forward`](Self::forward) gives logits.
@@ -173,9 +202,16 @@ impl ResNet {
     /// Normalised images `[N, 3, H, W]` → the four stages' maps, at strides 4, 8, 16 and 32.
     #[track_caller]
     pub fn features(&self, images: Tensor) -> [Tensor; 4] {
+        self.features_with(images, None)
+    }
+
+    /// Frozen norms are folded only if `casts` lacks the result.
+    #[track_caller]
+    pub(crate) fn features_with(&self, images: Tensor, casts: Option<&Casts>) -> [Tensor; 4] {
+        let casts = casts.filter(|_| self.frozen_norms);
         let mut x = Some(self.stem(images));
         self.stages().map(|stage| {
-            x = x.take().map(|x| self.stage(stage, x));
+            x = x.take().map(|x| self.stage(stage, x, casts));
             x.clone().expect("each stage puts its output back")
         })
     }
@@ -183,7 +219,8 @@ impl ResNet {
     /// Normalised images `[N, 3, H, W]` → logits `[N, classes]`, or without a classifier the last map's mean `[N, C]`.
     #[track_caller]
     pub fn forward(&self, images: Tensor) -> Tensor {
-        let pooled = self.stages().into_iter().fold(self.stem(images), |x, stage| self.stage(stage, x)).mean([2, 3]);
+        let pooled =
+            self.stages().into_iter().fold(self.stem(images), |x, stage| self.stage(stage, x, None)).mean([2, 3]);
         match &self.fc {
             Some(fc) => fc.forward(pooled),
             None => pooled,
@@ -193,7 +230,8 @@ impl ResNet {
     #[track_caller]
     fn stem(&self, images: Tensor) -> Tensor {
         scope("stem", || {
-            let x = self.conv1.forward_with(images, Epilogue::new().norm(&self.bn1).relu());
+            let pair = NormedConv { conv: &self.conv1, norm: &self.bn1, stride: 2, casts: None };
+            let x = if self.frozen_norms { pair.forward_as_stem(images) } else { pair.forward(images, None, true) };
             x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))
         })
     }
@@ -202,8 +240,8 @@ impl ResNet {
         [("layer1", &self.layer1), ("layer2", &self.layer2), ("layer3", &self.layer3), ("layer4", &self.layer4)]
     }
 
-    fn stage(&self, (name, blocks): (&str, &[Block]), x: Tensor) -> Tensor {
-        let run = || scope(name, || blocks.iter().fold(x, |x, block| block.forward(x)));
+    fn stage(&self, (name, blocks): (&str, &[Block]), x: Tensor, casts: Option<&Casts>) -> Tensor {
+        let run = || scope(name, || blocks.iter().fold(x, |x, block| block.forward(x, casts)));
         if self.checkpointed { checkpoint(run) } else { run() }
     }
 }
