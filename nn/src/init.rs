@@ -1,17 +1,37 @@
-use ebbtide_autograd::{Generator, Tensor};
-use ebbtide_device::{DType, Device, Shape};
+use ebbtide_autograd::{Call, Generator, Tensor};
+use ebbtide_device::{
+    DType, Device, Shape,
+    kernels::{Distribution, Random},
+};
 
 /// Where new layers put their parameters, and how they draw them. The same seed gives the same model.
 #[derive(Clone, Debug)]
 pub struct Init {
     device: Device,
     generator: Generator,
+    dtype: DType,
 }
 
 impl Init {
-    /// Makes parameters on `device`.
+    /// Makes `f32` parameters on `device`.
     pub fn new(device: &Device, seed: u64) -> Self {
-        Self { device: device.clone(), generator: Generator::new(seed) }
+        Self { device: device.clone(), generator: Generator::new(seed), dtype: DType::F32 }
+    }
+
+    /// Makes all that has two or more axes in this float dtype, with no `f32` copy on the way. Biases and norms stay
+    /// `f32`. The values are those of [`freeze_as`](crate::Module::freeze_as) on an `f32` model of the same seed.
+    ///
+    /// ```
+    /// # use ebbtide_device::{DType, Device};
+    /// # use ebbtide_nn::*;
+    /// let layer = Linear::new(8, 32, &mut Init::new(&Device::dry(), 0).dtype(DType::BF16));
+    /// assert_eq!(layer.weight.tensor().dtype(), DType::BF16);
+    /// ```
+    #[must_use]
+    #[track_caller]
+    pub fn dtype(self, dtype: DType) -> Self {
+        assert!(dtype.is_float(), "Init needs a float dtype, got {dtype}");
+        Self { dtype, ..self }
     }
 
     /// Where the parameters live.
@@ -24,22 +44,23 @@ impl Init {
         &mut self.generator
     }
 
-    /// `f32` values drawn evenly from `-bound` to `bound`.
+    /// Values drawn evenly from `-bound` to `bound`.
     #[track_caller]
     pub fn uniform(&mut self, shape: impl Into<Shape>, bound: f32) -> Tensor {
-        Tensor::uniform(shape, -bound, bound, &mut self.generator, &self.device)
+        self.draw(shape.into(), Distribution::Uniform { low: -bound, high: bound })
     }
 
-    /// `f32` values drawn from a normal distribution around 0.
+    /// Values drawn from a normal distribution around 0.
     #[track_caller]
     pub fn normal(&mut self, shape: impl Into<Shape>, std: f32) -> Tensor {
-        Tensor::normal(shape, 0.0, std, &mut self.generator, &self.device)
+        self.draw(shape.into(), Distribution::Normal { mean: 0.0, std })
     }
 
-    /// One `f32` value everywhere.
+    /// One value everywhere.
     #[track_caller]
     pub fn constant(&self, shape: impl Into<Shape>, value: f32) -> Tensor {
-        Tensor::full(shape, value.into(), DType::F32, &self.device)
+        let shape = shape.into();
+        Tensor::full(shape, value.into(), self.dtype_of(shape), &self.device)
     }
 
     /// PyTorch's default for a weight and its bias: uniform within `1 / sqrt(fan_in)`, where the fan-in is the size of
@@ -49,5 +70,15 @@ impl Init {
         let fan_in: usize = shape[1..].iter().product();
         let bound = if fan_in == 0 { 0.0 } else { (fan_in as f32).sqrt().recip() };
         [self.uniform(shape, bound), self.uniform([outputs], bound)]
+    }
+
+    #[track_caller]
+    fn draw(&mut self, shape: Shape, distribution: Distribution) -> Tensor {
+        let kernel = Random { seed: self.generator.next_u64(), distribution };
+        Call::new(&self.device, kernel).output(shape, self.dtype_of(shape)).run()
+    }
+
+    fn dtype_of(&self, shape: Shape) -> DType {
+        if shape.len() >= 2 { self.dtype } else { DType::F32 }
     }
 }

@@ -1,7 +1,8 @@
 //! Modules, layers, optimisers and weight files.
 //!
 //! Layers have PyTorch's shapes, parameter names and initial distributions, so weight files pass both ways. Weights are
-//! `f32`, and each op casts them to its input's dtype. Losses are methods of `Tensor`, and clipping one of `Gradients`.
+//! `f32` unless [`Init::dtype`] says otherwise, and each op casts them to its input's dtype. Losses are methods of
+//! `Tensor`, and clipping one of `Gradients`.
 
 // The derive names this crate by its absolute path.
 extern crate self as ebbtide_nn;

@@ -1,10 +1,11 @@
 use ebbtide::prelude::*;
 use ebbtide_testing::{Case, cases};
 
-use crate::support::{names, random, read};
+use crate::support::{names, random, read, snapshot};
 
 pub fn cases() -> Vec<Case> {
     cases![
+        layers_built_in_16_bits_are_the_rounded_ones_and_never_take_more,
         fields_give_names,
         generics_tuples_and_enums,
         modes_reach_every_layer,
@@ -103,4 +104,23 @@ fn tuples_are_modules(device: &Device) {
     let (encoder, decoder) = both;
     assert_eq!([read(&encoder[0].1.weight.tensor()), read(&decoder.tensor())], [[-1.0], [1.0]]);
     assert_eq!(read(&encoder[0].2.forward(decoder.tensor())), [1.0]);
+}
+
+fn layers_built_in_16_bits_are_the_rounded_ones_and_never_take_more(device: &Device) {
+    let build = |init: &mut Init| {
+        (Conv2d::new(3, 5, 3, init), BatchNorm2d::new(5, init), Linear::new(33, 7, init), Embedding::new(512, 64, init))
+    };
+    let dtypes =
+        |module: &dyn Module| Vec::from_iter(module.parameters().iter().map(|(_, param)| param.tensor().dtype()));
+    for dtype in [DType::BF16, DType::F16] {
+        device.reset_peak();
+        let narrow = build(&mut Init::new(device, 7).dtype(dtype));
+        let stats = device.memory_stats();
+        assert_eq!(stats.peak_allocated, stats.allocated);
+        assert!(narrow.3.weight.is_trainable());
+
+        let rounded = build(&mut Init::new(device, 7));
+        rounded.freeze_as(dtype).unwrap();
+        assert_eq!((dtypes(&narrow), snapshot(&narrow)), (dtypes(&rounded), snapshot(&rounded)));
+    }
 }
