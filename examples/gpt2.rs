@@ -3,50 +3,20 @@
 //! `cargo run --release --example gpt2 -- FILE OUT [STEPS] [MODEL]`, where `MODEL` is a name on the Hugging Face Hub, or
 //! a folder with `config.json`, `tokenizer.json` and `model.safetensors`. The new folder `OUT` becomes such a one.
 
-use std::{fs, iter, path::Path, path::PathBuf};
+mod text;
+
+use std::{fs, path::PathBuf};
 
 use ebbtide::hub;
 use ebbtide::language::{Gpt2, Gpt2Config};
 use ebbtide::{Error, Result, prelude::*};
-use tokenizers::Tokenizer;
+use text::{claim, encode, open_tokenizer, read_text};
 
 const USAGE: &str = "usage: gpt2 FILE OUT [STEPS] [MODEL]";
-
-/// The file's text, whichever system wrote it.
-fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    let text = str::from_utf8(&bytes).map_err(|cause| Error::file(path, format!("it is not UTF-8 text: {cause}")))?;
-    if text.contains('\0') {
-        return Err(Error::file(path, "it holds NUL bytes, as UTF-16 does: save it as UTF-8"));
-    }
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    if text.trim().is_empty() { Err(Error::file(path, "it holds no text")) } else { Ok(text) }
-}
-
-/// Cuts a text about every `bytes`, since the tokenizer takes 100 times the memory of what it is given. Each cut is at
-/// the end of a word, which no token of GPT-2's crosses.
-fn pieces(mut text: &str, bytes: usize) -> impl Iterator<Item = &str> {
-    iter::from_fn(move || {
-        let mut gaps = text.match_indices([' ', '\n']).map(|(at, _)| at);
-        let end = gaps.find(|&at| at >= bytes && !text[..at].ends_with(char::is_whitespace));
-        let piece;
-        (piece, text) = text.split_at(end.unwrap_or(text.len()));
-        (!piece.is_empty()).then_some(piece)
-    })
-}
 
 /// The weights, their gradients and AdamW's two moments must fit. Activations that exceed the rest are recomputed.
 fn budget_for(weights: Bytes) -> Bytes {
     Bytes(4 * weights.0 + weights.0 / 4 + (256 << 20))
-}
-
-/// Makes a folder, or takes an empty one, so that nothing is overwritten.
-fn claim(folder: &Path) -> Result<()> {
-    let entries = fs::create_dir_all(folder).and_then(|()| folder.read_dir());
-    match entries.map_err(|cause| Error::file(folder, cause))?.next() {
-        None => Ok(()),
-        Some(_) => Err(Error::file(folder, "it is not empty: choose another OUT")),
-    }
 }
 
 /// Continues `tokens`, drawing each new one from the model's probabilities.
@@ -74,14 +44,8 @@ fn main() -> Result<()> {
     let name = arguments.next().unwrap_or("distilbert/distilgpt2".into());
 
     let (text, vocabulary) = (read_text(path.as_ref())?, hub::fetch_file(&name, "tokenizer.json")?);
-    let mut tokenizer = Tokenizer::from_file(&vocabulary).map_err(|cause| Error::file(&vocabulary, cause))?;
-    // A tokenizer that was saved after use remembers a length, and would cut or pad the whole text to it.
-    tokenizer.with_padding(None).with_truncation(None).map_err(|cause| Error::file(&vocabulary, cause))?;
-    let encode = |text: &str| -> Result<Vec<i32>> {
-        let encoded = tokenizer.encode_fast(text, false).map_err(Error::invalid)?;
-        Ok(encoded.get_ids().iter().map(|token| token.cast_signed()).collect())
-    };
-    let tokens = pieces(&text, 1 << 16).map(encode).collect::<Result<Vec<_>>>()?.concat();
+    let tokenizer = open_tokenizer(&vocabulary)?;
+    let tokens = encode(&tokenizer, &text)?;
     if tokens.len() <= length {
         return Err(Error::file(path, format!("it is too short: {} tokens, of {} needed", tokens.len(), length + 1)));
     }
@@ -123,7 +87,7 @@ fn main() -> Result<()> {
     }
     println!("wrote {}", out.display());
 
-    let written = sample(&model, encode("The")?, dtype, &device)?;
+    let written = sample(&model, encode(&tokenizer, "The")?, dtype, &device)?;
     println!("{}", tokenizer.decode(&written, false).map_err(Error::invalid)?);
     Ok(())
 }

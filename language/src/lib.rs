@@ -1,7 +1,8 @@
 //! Language models.
 
-mod config;
+mod config_file;
 mod gpt2;
+mod llama;
 
-pub use config::Gpt2Config;
-pub use gpt2::Gpt2;
+pub use gpt2::{Gpt2, Gpt2Config};
+pub use llama::{GenerateOptions, Llama, LlamaConfig, RopeScaling};

@@ -7,10 +7,12 @@
 // The derive names this crate by its absolute path.
 extern crate self as ebbtide_nn;
 
+mod adapter;
 mod containers;
 mod dropout_rng;
 mod init;
 mod layers;
+pub mod lora;
 mod module;
 mod optimizer;
 mod weights;
@@ -20,6 +22,6 @@ pub use init::Init;
 pub use layers::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
 pub use layers::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Epilogue, Linear, MaxPool2d, Upsample};
 pub use layers::{Embedding, GroupNorm, LayerNorm, RmsNorm, keep_seeds_by_rank};
-pub use module::{Module, Visitor};
+pub use module::{Module, Selection, Visitor};
 pub use optimizer::{AdamW, LossScale, Optimizer, ParamGroup, Schedule, Sgd};
-pub use weights::{Weights, save_tensors, save_weights};
+pub use weights::{Weights, read_json, save_shards, save_tensors, save_weights};

@@ -4,7 +4,12 @@ use ebbtide_autograd::Param;
 use ebbtide_device::{DType, Result};
 use parking_lot::Mutex;
 
-use crate::{Weights, dropout_rng::DropoutRng, save_weights};
+use crate::{
+    Weights,
+    adapter::{AdapterSite, AdapterSlot},
+    dropout_rng::DropoutRng,
+    save_weights,
+};
 
 /// A tree of named parameters. Derive it, and write `forward` as a plain method with any signature.
 ///
@@ -79,6 +84,22 @@ pub trait Module {
         Ok(())
     }
 
+    /// All of it but the weights that are frozen now, for a file that holds only what training changes. Load such a
+    /// file through the same call, after the frozen weights.
+    ///
+    /// ```no_run
+    /// # use ebbtide_nn::*;
+    /// # fn run(model: Linear, mut optimizer: AdamW) -> ebbtide_device::Result<()> {
+    /// optimizer.save(&model.without_frozen(), "state.safetensors", &[])?;
+    /// optimizer.load(&model.without_frozen(), &Weights::open("state.safetensors")?)?;
+    /// # Ok(()) }
+    /// ```
+    fn without_frozen(&self) -> Selection {
+        let Members { mut parameters, rngs, .. } = Members::of(self);
+        parameters.retain(|(_, param)| param.is_trainable() || param.is_state());
+        Selection { parameters, rngs }
+    }
+
     /// Writes a safetensors file, as [`save_weights`] does.
     fn save(&self, path: impl AsRef<Path>) -> Result<()>
     where
@@ -87,13 +108,39 @@ pub trait Module {
         save_weights(self, path, &[])
     }
 
-    /// Reads a safetensors file that holds exactly its parameters, as [`Weights::load_into`] does.
+    /// Reads a file, an index of shards or a model's folder that holds exactly its parameters, as
+    /// [`Weights::load_into`] does.
     fn load(&self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
         Weights::open(path)?.load_into(self)
     }
+}
+
+/// Some of a model's parameters under their full names, as a module to save or load. They stay the model's own.
+///
+/// [`Module::without_frozen`] gives one, and so does collecting any of [`Module::parameters`].
+#[derive(Debug)]
+#[must_use]
+pub struct Selection {
+    parameters: Vec<(String, Param)>,
+    rngs: Vec<Arc<Mutex<DropoutRng>>>,
+}
+
+impl FromIterator<(String, Param)> for Selection {
+    fn from_iter<I: IntoIterator<Item = (String, Param)>>(parameters: I) -> Self {
+        Self { parameters: parameters.into_iter().collect(), rngs: Vec::new() }
+    }
+}
+
+impl Module for Selection {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.parameters.iter().for_each(|(name, param)| visitor.child(name, param));
+        self.rngs.iter().for_each(|rng| visitor.rng(rng));
+    }
+
+    fn set_training(&mut self, _: bool) {}
 }
 
 /// Collects the parameters of a [`Module`], and joins their names with dots.
@@ -108,6 +155,8 @@ pub(crate) struct Members {
     pub parameters: Vec<(String, Param)>,
     /// Those of its dropouts.
     pub rngs: Vec<Arc<Mutex<DropoutRng>>>,
+    /// Its linear layers.
+    pub sites: Vec<AdapterSite>,
 }
 
 impl Members {
@@ -132,6 +181,10 @@ impl Visitor<'_> {
 
     pub(crate) fn rng(&mut self, rng: &Arc<Mutex<DropoutRng>>) {
         self.found.rngs.push(rng.clone());
+    }
+
+    pub(crate) fn adapter_site(&mut self, weight: &Param, slot: &AdapterSlot) {
+        self.found.sites.push(AdapterSite { name: self.name.clone(), weight: weight.clone(), slot: slot.clone() });
     }
 }
 

@@ -3,7 +3,7 @@ use tokenizers::{
     OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, pre_tokenizers::byte_level::ByteLevel,
 };
 
-use super::*;
+use super::{text::pieces, *};
 
 #[test]
 fn any_line_end_is_read_and_utf_16_is_refused() {

@@ -16,6 +16,7 @@ use crate::support::{assert_panics, read, snapshot};
 pub fn cases() -> Vec<Case> {
     cases![
         it_computes_what_transformers_does,
+        it_runs_on_16_bit_weights,
         its_own_file_comes_back,
         it_publishes_the_file_that_transformers_wrote,
         publishing_copies_one_weight_at_a_time,
@@ -55,6 +56,13 @@ fn it_computes_what_transformers_does(device: &Device) {
             assert!(distance < gradients_within, "the gradient of {name} in {dtype} is off by {distance}");
         }
     }
+}
+
+fn it_runs_on_16_bit_weights(device: &Device) {
+    let (model, tokens) = (tiny(device), Tensor::arange(0..8, DType::I32, device).reshape([1, 8]));
+    let expected = read(&model.logits(tokens.clone(), DType::F32));
+    model.freeze_as(DType::BF16).unwrap();
+    assert_close(&model.logits(tokens, DType::BF16), &expected, 2.0 * tolerance(DType::BF16));
 }
 
 fn its_own_file_comes_back(device: &Device) {

@@ -7,6 +7,8 @@ mod epilogue;
 mod gpt2;
 mod groups;
 mod layers;
+mod llama;
+mod lora;
 mod loss_scale;
 mod modules;
 mod not_finite;
@@ -15,6 +17,7 @@ mod optimizer_files;
 mod optimizers;
 mod pytorch_files;
 mod sample_layers;
+mod shards;
 mod step_memory;
 mod support;
 mod weights;
@@ -28,6 +31,8 @@ fn main() {
         gpt2::cases(),
         groups::cases(),
         layers::cases(),
+        llama::cases(),
+        lora::cases(),
         loss_scale::cases(),
         modules::cases(),
         not_finite::cases(),
@@ -36,6 +41,7 @@ fn main() {
         optimizers::cases(),
         pytorch_files::cases(),
         sample_layers::cases(),
+        shards::cases(),
         step_memory::cases(),
         weights::cases(),
     ];

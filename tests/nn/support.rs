@@ -4,7 +4,7 @@ use std::{
     sync::Once,
 };
 
-use ebbtide::{Shape, prelude::*};
+use ebbtide::{Result, Shape, prelude::*};
 use ebbtide_testing::random_values;
 
 pub fn random(shape: impl Into<Shape>, seed: u64, device: &Device) -> Tensor {
@@ -63,4 +63,10 @@ pub fn assert_panics<R>(expected: &str, work: impl FnOnce() -> R) {
     let Err(panic) = outcome else { panic!("nothing panicked with `{expected}`") };
     let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
     assert!(message.unwrap().contains(expected), "{message:?} lacks `{expected}`");
+}
+
+#[track_caller]
+pub fn assert_fails<T>(outcome: Result<T>, expected: &[&str]) {
+    let message = outcome.err().expect("it fails").to_string();
+    assert!(expected.iter().all(|part| message.contains(part)), "`{message}` lacks one of {expected:?}");
 }

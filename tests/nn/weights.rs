@@ -10,7 +10,7 @@ use half::f16;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use tempfile::{NamedTempFile, tempdir};
 
-use crate::support::{crowd, random, read, snapshot, unsettle};
+use crate::support::{assert_fails, crowd, random, read, snapshot, unsettle};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -20,6 +20,8 @@ pub fn cases() -> Vec<Case> {
         parts_and_renamed_tensors_load,
         tied_weights_need_one_value,
         a_load_without_room_changes_nothing,
+        a_load_needs_room_for_one_tensor,
+        frozen_weights_can_be_left_out,
         bad_files_say_why,
         versions_are_checked,
         a_failed_save_leaves_the_old_file,
@@ -58,12 +60,6 @@ fn open_bytes(bytes: &[u8]) -> Result<Weights> {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
     Weights::open(&file)
-}
-
-#[track_caller]
-fn assert_fails<T>(outcome: Result<T>, expected: &[&str]) {
-    let message = outcome.err().expect("it fails").to_string();
-    assert!(expected.iter().all(|part| message.contains(part)), "`{message}` lacks one of {expected:?}");
 }
 
 fn a_file_round_trips(device: &Device) {
@@ -112,9 +108,11 @@ fn every_float_type_loads(device: &Device) {
         ("2", Dtype::F16, values.map(|value| f16::from_f32(value).to_le_bytes()).concat()),
         ("3", Dtype::BF16, values.map(|value| bf16::from_f32(value).to_le_bytes()).concat()),
     ];
-    let model = vectors::<4>(device);
-    foreign(&tensors, &[]).unwrap().load_into(&model).unwrap();
-    assert_eq!(snapshot(&model), [values; 4]);
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let model = [(); 4].map(|()| Param::new(Tensor::zeros([2], dtype, device)));
+        foreign(&tensors, &[]).unwrap().load_into(&model).unwrap();
+        assert_eq!(snapshot(&model), [values; 4]);
+    }
 }
 
 fn mismatches_are_listed_and_change_nothing(device: &Device) {
@@ -159,11 +157,58 @@ fn tied_weights_need_one_value(device: &Device) {
 }
 
 fn a_load_without_room_changes_nothing(device: &Device) {
-    let model = vectors::<2>(device);
-    let weights = foreign(&[floats("0", &[1., 2.]), floats("1", &[3., 4.])], &[]).unwrap();
-    let _ballast = crowd(device, 256);
-    assert!(matches!(weights.load_into(&model), Err(Error::OutOfMemory(_))));
-    assert_eq!(snapshot(&model), [[0., 0.]; 2]);
+    let model = [64, 64, 128].map(|count| Param::new(Tensor::zeros([count], DType::F32, device)));
+    let weights = foreign(&[floats("0", &[1.; 64]), floats("1", &[2.; 64]), floats("2", &[3.; 128])], &[]).unwrap();
+    let before = snapshot(&model);
+    // There is room for any but the last, and then for each but with two old values that stay.
+    for (room, held) in [(256, 0), (768, 2)] {
+        let _held = Vec::from_iter(model[..held].iter().map(Param::tensor));
+        let _ballast = crowd(device, room);
+        assert!(matches!(weights.load_into(&model), Err(Error::OutOfMemory(_))));
+        assert_eq!(snapshot(&model), before);
+        device.clear_budget();
+    }
+}
+
+fn a_load_needs_room_for_one_tensor(device: &Device) {
+    let file = NamedTempFile::new().unwrap();
+    let build = |seed, dtype| {
+        let init = &mut Init::new(device, seed).dtype(dtype);
+        [(); 8].map(|()| Linear::new(64, 64, init))
+    };
+    build(1, DType::F32).save(&file).unwrap();
+    for dtype in [DType::F32, DType::BF16] {
+        let (model, expected) = (build(2, dtype), snapshot(&build(1, dtype)));
+        let ballast = crowd(device, 64 * 64 * dtype.size());
+        model.load(&file).unwrap();
+        drop(ballast);
+        device.clear_budget();
+        assert_eq!(snapshot(&model), expected);
+    }
+}
+
+fn frozen_weights_can_be_left_out(device: &Device) {
+    let build = || {
+        let init = &mut Init::new(device, 0);
+        let model = (Conv2d::new(3, 2, 1, init), BatchNorm2d::new(2, init), Dropout::new(0.5, init));
+        model.0.freeze();
+        (model, AdamW::new(0.1))
+    };
+    let step = |(model, optimizer): &mut ((Conv2d, BatchNorm2d, Dropout), AdamW)| {
+        let y = model.2.forward(model.1.forward(model.0.forward(random([2, 3, 4, 4], 0, device))));
+        optimizer.step(model, y.exp().mean_all().backward().unwrap()).unwrap();
+    };
+    let (mut run, mut resumed, file) = (build(), build(), NamedTempFile::new().unwrap());
+    step(&mut run);
+    run.1.save(&run.0.without_frozen(), &file, &[]).unwrap();
+    let weights = Weights::open(&file).unwrap();
+    let own = Vec::from_iter(weights.names().filter(|name| !name.starts_with("optimizer")));
+    assert_eq!(own, ["1.bias", "1.running_mean", "1.running_var", "1.weight"]);
+    assert_fails(resumed.1.load(&resumed.0, &weights), &["missing: 0.weight, 0.bias"]);
+    resumed.1.load(&resumed.0.without_frozen(), &weights).unwrap();
+    step(&mut run);
+    step(&mut resumed);
+    assert_eq!(snapshot(&resumed.0), snapshot(&run.0));
 }
 
 fn bad_files_say_why(device: &Device) {

@@ -26,7 +26,7 @@ pub(super) struct Download {
 }
 
 /// Fills a new file in the cache with all of the file called `name`.
-pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Settings) -> Result<Download, String> {
+pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Settings) -> Result<Download, Failure> {
     let mut request = Request { url, token: settings.token.clone().or_else(|| settings.saved_token()), settings };
     let (mut partial, mut furthest, mut pauses) = (None, 0, PAUSES.iter());
     loop {
@@ -40,15 +40,17 @@ pub(super) fn download(url: &str, name: &str, cache: &ModelCache, settings: &Set
             Kind::Unreachable if partial.is_some() => Duration::ZERO,
             // A saved token may have expired, and a public model needs none.
             Kind::Unauthorized if settings.token.is_none() && request.token.take().is_some() => continue,
-            _ => return Err(cause),
+            _ => return Err(kind.because(cause)),
         };
         if asked > LONGEST_PAUSE {
-            return Err(format!("{cause}, and asks to try again in {} s", asked.as_secs()));
+            return Err(kind.because(format!("{cause}, and asks to try again in {} s", asked.as_secs())));
         }
         if let Some(partial) = partial.as_ref().filter(|partial| partial.length > furthest) {
             (furthest, pauses) = (partial.length, PAUSES.iter());
         }
-        let Some(&seconds) = pauses.next() else { return Err(format!("{cause}, {} times in a row", PAUSES.len() + 1)) };
+        let Some(&seconds) = pauses.next() else {
+            return Err(kind.because(format!("{cause}, {} times in a row", PAUSES.len() + 1)));
+        };
         (settings.pause)(&format!("{name}: {cause}"), asked.max(Duration::from_secs(seconds)));
     }
 }

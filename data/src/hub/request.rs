@@ -27,6 +27,7 @@ pub(super) enum Kind {
     /// There is no way to the server.
     Unreachable,
     Unauthorized,
+    NotFound,
 }
 
 impl Kind {
@@ -88,7 +89,7 @@ impl Request<'_> {
                 }
                 (404, _) => {
                     return Err(
-                        Kind::Permanent.because(format!("{answer}: there is no such model, or it has no {file}"))
+                        Kind::NotFound.because(format!("{answer}: there is no such model, or it has no {file}"))
                     );
                 }
                 (408 | 429 | 500 | 502..=504, _) => return Err(Kind::Transient(asked_wait(&response)).because(answer)),

@@ -22,6 +22,10 @@ pub(super) struct Settings {
 }
 
 impl Settings {
+    pub fn from_environment() -> Self {
+        Self { proxy: ureq::Proxy::try_from_env(), ..Self::read(|name| std::env::var_os(name)) }
+    }
+
     pub fn read(variable: impl Fn(&str) -> Option<OsString>) -> Self {
         let text = |name| Some(variable(name)?.to_str()?.trim().to_owned()).filter(|value| !value.is_empty());
         let folder = |name| {

@@ -1,6 +1,7 @@
 //! Downloads from a mock of the Hub on the loopback interface.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -11,6 +12,7 @@ use std::thread;
 use parking_lot::Mutex;
 use tempfile::{TempDir, tempdir};
 
+use super::model::MAX_SHARDS;
 use super::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -44,12 +46,16 @@ impl Mock {
     }
 
     fn fetch(&self, name: impl AsRef<Path>, home: &TempDir, more: &[(&str, &str)]) -> Result<PathBuf> {
-        self.fetch_file(name, WEIGHTS, home, more)
+        fetch_weights(name.as_ref(), &self.settings(home, more))
     }
 
     fn fetch_file(&self, name: impl AsRef<Path>, file: &str, home: &TempDir, more: &[(&str, &str)]) -> Result<PathBuf> {
+        fetch_with(name.as_ref(), file, &self.settings(home, more))
+    }
+
+    fn settings(&self, home: &TempDir, more: &[(&str, &str)]) -> Settings {
         let own = [("HF_ENDPOINT", &*self.url), ("HF_HOME", home.path().to_str().unwrap())];
-        fetch_with(name.as_ref(), file, &settings(&[&own, more].concat()))
+        settings(&[&own, more].concat())
     }
 }
 
@@ -125,6 +131,57 @@ fn other_files_lie_beside_the_weights() {
     assert!(hub.requests.lock()[2].starts_with("get /lab/net/resolve/main/config.json "));
 }
 
+/// The answers for a model without `model.safetensors`, whose index names these shards.
+fn index_of(shards: &[&str]) -> Vec<Vec<u8>> {
+    let map = HashMap::<_, _>::from_iter(shards.iter().enumerate().map(|(at, shard)| (at.to_string(), shard)));
+    let index = serde_json::json!({"weight_map": map}).to_string();
+    vec![reply(404, &[], b""), reply(200, &[&commit()], index.as_bytes())]
+}
+
+#[test]
+fn shards_come_from_the_commit_of_their_index_and_only_once() {
+    let (shard, home) = (reply(200, &[&commit()], &weights()), tempdir().unwrap());
+    let newer = reply(200, &[&format!("x-repo-commit: {}", "f".repeat(40))], &weights());
+    let index = index_of(&["a.safetensors", "b.safetensors", "a.safetensors"]);
+    let hub = Mock::new([index, vec![shard.clone(), reply(404, &[], b""), newer, shard]].concat());
+    let offline = [("HF_HUB_OFFLINE", "1")];
+    for (variables, cause) in [
+        (&[][..], "has no b.safetensors"),
+        (&offline, "b.safetensors is not in the cache"),
+        (&[], "b.safetensors came from another commit"),
+    ] {
+        let error = hub.fetch("lab/net", &home, variables).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let index = hub.fetch("lab/net", &home, &[]).unwrap();
+    assert!(index.ends_with(format!("{COMMIT}/{INDEX}")));
+    for shard in ["a.safetensors", "b.safetensors"] {
+        assert_eq!(fs::read(index.with_file_name(shard)).unwrap(), weights());
+    }
+    assert_eq!(hub.fetch("lab/net", &home, &offline).unwrap(), index);
+    assert_eq!(hub.fetch(index.parent().unwrap(), &home, &[]).unwrap(), index);
+    let requests = hub.requests.lock();
+    assert_eq!(requests.len(), 6);
+    assert!(requests[2].starts_with(&format!("get /lab/net/resolve/{COMMIT}/a.safetensors ")));
+}
+
+#[test]
+fn no_shard_of_a_bad_index_is_asked_for() {
+    let many = Vec::from_iter((0..=MAX_SHARDS).map(|number| format!("{number}.safetensors")));
+    let names = ["../up.safetensors", "/top.safetensors", "a/b.safetensors", "a?b.safetensors", "config.json", ""];
+    let bad_names = names.map(|name| (index_of(&["a.safetensors", name]), "no plain name"));
+    for (replies, cause) in bad_names.into_iter().chain([
+        (index_of(&[]), "names 0 shards"),
+        (index_of(&Vec::from_iter(many.iter().map(String::as_str))), "names 1001 shards"),
+        (vec![reply(404, &[], b""), reply(200, &[&commit()], b"{}")], "missing field `weight_map`"),
+    ]) {
+        let hub = Mock::new(replies);
+        let error = hub.fetch("lab/net", &tempdir().unwrap(), &[]).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(hub.requests.lock().len(), 2);
+    }
+}
+
 #[test]
 fn a_mirror_may_give_the_commit_only_to_a_head_request() {
     let (hub, home) = (Mock::new(vec![reply(200, &[], &weights()), reply(200, &[&commit()], b"")]), tempdir().unwrap());
@@ -151,7 +208,7 @@ fn a_failed_download_names_its_cause_and_leaves_no_file() {
     let (commit, weights) = (commit(), weights());
     let cut = &weights[..weights.len() - 1];
     for (replies, cause) in [
-        (vec![reply(404, &[], b"")], "no such model"),
+        (vec![reply(404, &[], b""); 2], "no such model"),
         (vec![reply(401, &[], b"")], "HF_TOKEN"),
         (vec![reply(503, &[], b""); 6], "503 Service Unavailable, 6 times in a row"),
         (vec![reply(429, &["retry-after: 86400"], b"")], "try again in 86400 s"),
@@ -219,7 +276,7 @@ fn a_rest_that_does_not_follow_is_never_appended() {
 #[test]
 fn a_lasting_failure_is_not_waited_for() {
     let home = tempdir().unwrap();
-    Mock::new(vec![reply(404, &[], b"")]).fetch("lab/net", &home, &[]).unwrap_err();
+    Mock::new(vec![reply(404, &[], b""); 2]).fetch("lab/net", &home, &[]).unwrap_err();
     // The port stays ours, and nothing listens on it.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();

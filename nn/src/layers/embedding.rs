@@ -32,7 +32,7 @@ impl Embedding {
 
     /// An output layer from `width` features to a logit for each entry, whose weight is this very table.
     pub fn tied_output(&self) -> Linear {
-        Linear { weight: self.weight.clone(), bias: None }
+        Linear { weight: self.weight.clone(), bias: None, adapter: Default::default() }
     }
 
     /// `i32` indices `[…]` to their vectors `[…, width]` in `dtype`. A negative index, as for padding, gives zeros.

@@ -1,8 +1,8 @@
 use ebbtide_autograd::{Param, Tensor};
 
-use crate::{Epilogue, Init, Module};
+use crate::{Epilogue, Init, Module, Visitor, adapter::AdapterSlot};
 
-/// `x · weightᵀ + bias`.
+/// `x · weightᵀ + bias`, and the output of its adapter if [`lora`](crate::lora) gave it one.
 ///
 /// ```
 /// # use ebbtide_nn::*;
@@ -10,7 +10,7 @@ use crate::{Epilogue, Init, Module};
 /// let layer = Linear::new(8, 32, init);
 /// assert_eq!(layer.forward(init.normal([4, 10, 8], 1.0)).dims(), [4, 10, 32]);
 /// ```
-#[derive(Debug, Module)]
+#[derive(Debug)]
 #[non_exhaustive]
 #[must_use]
 pub struct Linear {
@@ -18,6 +18,7 @@ pub struct Linear {
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
+    pub(super) adapter: AdapterSlot,
 }
 
 impl Linear {
@@ -25,7 +26,7 @@ impl Linear {
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, init: &mut Init) -> Self {
         let [weight, bias] = init.weight_and_bias(&[outputs, inputs], outputs);
-        Self { weight: Param::new(weight), bias: Some(Param::new(bias)) }
+        Self { weight: Param::new(weight), bias: Some(Param::new(bias)), adapter: AdapterSlot::default() }
     }
 
     /// Drops the bias.
@@ -33,7 +34,7 @@ impl Linear {
         Self { bias: None, ..self }
     }
 
-    /// `[…, inputs]` to `[…, outputs]`. Saves the input unless the weight is frozen.
+    /// `[…, inputs]` to `[…, outputs]`. Saves the input if the weight or an adapter is trained.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         self.forward_with(x, Epilogue::new())
@@ -44,10 +45,26 @@ impl Linear {
     pub fn forward_with(&self, x: Tensor, epilogue: Epilogue<'_>) -> Tensor {
         assert!(epilogue.norm.is_none(), "Linear: a BatchNorm2d can follow a convolution only");
         let (weight, bias) = (self.weight.tensor(), self.bias.as_ref().map(Param::tensor));
-        if epilogue.relu && epilogue.residual.is_none() {
+        let adapter = self.adapter.lock().clone();
+        if let Some(adapter) = adapter {
+            epilogue.apply(x.clone().linear(weight, bias) + adapter.forward(x))
+        } else if epilogue.relu && epilogue.residual.is_none() {
             x.linear_relu(weight, bias)
         } else {
             epilogue.apply(x.linear(weight, bias))
         }
     }
+}
+
+impl Module for Linear {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        visitor.adapter_site(&self.weight, &self.adapter);
+        if let Some(adapter) = &*self.adapter.lock() {
+            adapter.parameters().for_each(|(name, param)| visitor.child(name, param));
+        }
+    }
+
+    fn set_training(&mut self, _: bool) {}
 }

@@ -43,7 +43,7 @@ pub(super) fn verified(Contents { mut tensors, metadata }: Contents) -> io::Resu
             bytes if Some(crc32fast::hash(&bytes)) == checksum => Ok(bytes),
             _ => Err(io::Error::new(ErrorKind::InvalidData, cause.clone())),
         };
-        (name, StoredTensor { dtype: tensor.dtype, shape: tensor.shape, read: Box::new(read) })
+        (name, StoredTensor { dtype: tensor.dtype, shape: tensor.shape, has_checksum: true, read: Box::new(read) })
     };
     Ok(Contents { tensors: tensors.into_iter().zip(&checksums[1..]).map(verify).collect(), metadata })
 }

@@ -8,6 +8,8 @@ use safetensors::Dtype;
 pub(super) struct StoredTensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// Whether reading it can show that the file is damaged.
+    pub has_checksum: bool,
     /// Gives its values, row-major.
     pub read: Box<dyn Fn() -> io::Result<Vec<u8>> + Send + Sync>,
 }

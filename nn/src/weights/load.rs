@@ -1,8 +1,8 @@
 use std::collections::{BTreeMap, HashSet};
 
-use bytemuck::pod_collect_to_vec;
+use bytemuck::{pod_collect_to_vec, try_cast_slice};
 use ebbtide_autograd::{Param, Tensor};
-use ebbtide_device::{DType, Error, Result};
+use ebbtide_device::{DType, Element, Error, Result, bf16, f16};
 use safetensors::Dtype;
 
 use super::{Weights, contents::StoredTensor, expect_distinct_names, open::to_floats};
@@ -13,10 +13,14 @@ const MAX_LISTED: usize = 8;
 
 impl Weights {
     /// Sets every parameter of `module`, from a file that holds exactly those. The error lists the tensors that are
-    /// missing, unexpected or misshapen, and after any error the module is as it was.
+    /// missing, unexpected or misshapen.
     ///
     /// Floats may be `f64`, `f32`, `f16` or `bf16`. A tied parameter needs only one of its names, and the
-    /// `num_batches_tracked` of PyTorch's batch norm is ignored. For a moment the device holds both sets of values.
+    /// `num_batches_tracked` of PyTorch's batch norm is ignored.
+    ///
+    /// It replaces one tensor at a time, so it needs room for the largest, and for no second model. The checksums and
+    /// that room are tried first, so after an error the module is as it was. Only a disk or a device that fails
+    /// midway, or another thread that takes the room, leaves it partly loaded.
     pub fn load_into(&self, module: &dyn Module) -> Result<()> {
         let parameters = module.parameters();
         let known: HashSet<_> = parameters.iter().map(|(name, _)| name.as_str()).collect();
@@ -41,9 +45,25 @@ impl Weights {
         if let Some(problems) = problems.describe() {
             return Err(Error::file(&self.path, format!("it does not fit the module.{problems}")));
         }
-        let upload = |(param, source): (&Param, _)| Ok((param.clone(), self.upload(source, &param.tensor())?));
-        let values = sources.into_values().map(upload).collect::<Result<Vec<_>>>()?;
-        values.into_iter().try_for_each(|(param, value)| param.set(value))
+        for (param, source) in sources.values() {
+            if source.has_checksum {
+                self.data(source)?;
+            }
+            // A value that something else still holds would not give its room back.
+            param.lock().make_exclusive()?;
+        }
+        for (param, _) in sources.values() {
+            let like = param.tensor();
+            Tensor::zeros(like.shape(), like.dtype(), like.device()).to_layout(like.layout().packed()).check()?;
+        }
+        sources.into_values().try_for_each(|(param, source)| {
+            let bytes = self.data(source).map_err(|error| match error {
+                Error::File { path, cause, .. } => Error::file(path, format!("{cause}. The module is partly loaded")),
+                other => other,
+            })?;
+            let value = upload(&bytes, source.dtype, &param.tensor());
+            value.check().and_then(|()| param.set(value))
+        })
     }
 
     /// Each parameter with its tensor in the file, by `Param::id`.
@@ -76,18 +96,30 @@ impl Weights {
         }
         Ok(sources)
     }
+}
 
-    /// The values in the dtype and layout of `like`, so that setting them allocates nothing.
-    fn upload(&self, source: &StoredTensor, like: &Tensor) -> Result<Tensor> {
-        let (bytes, shape, device) = (self.data(source)?, like.shape(), like.device());
-        let value = match (to_floats(source.dtype, &bytes), source.dtype) {
-            (Some(floats), _) => Tensor::from_slice(&floats, shape, device),
-            (None, Dtype::I32) => Tensor::from_slice::<i32>(&pod_collect_to_vec(&bytes), shape, device),
-            (None, Dtype::U8) => Tensor::from_slice(&bytes, shape, device),
-            (None, other) => unreachable!("{other} converts to no dtype"),
-        };
-        let value = value.cast(like.dtype()).to_layout(like.layout().packed());
-        value.check().map(|()| value)
+/// The values in the dtype and layout of `like`, so that setting them allocates nothing. The host converts them, so
+/// that the device never holds a wider copy.
+fn upload(bytes: &[u8], stored: Dtype, like: &Tensor) -> Tensor {
+    fn from_bytes<T: Element>(bytes: &[u8], like: &Tensor) -> Tensor {
+        match try_cast_slice::<_, T>(bytes) {
+            Ok(values) => from_values(values, like),
+            Err(_) => from_values(&pod_collect_to_vec::<_, T>(bytes), like),
+        }
+    }
+    fn from_values<T: Element>(values: &[T], like: &Tensor) -> Tensor {
+        Tensor::from_slice(values, like.shape(), like.device()).to_layout(like.layout().packed())
+    }
+    let floats = || to_floats(stored, bytes).expect("only floats convert");
+    match (stored, like.dtype()) {
+        (Dtype::F32, DType::F32) => from_bytes::<f32>(bytes, like),
+        (Dtype::BF16, DType::BF16) => from_bytes::<bf16>(bytes, like),
+        (Dtype::F16, DType::F16) => from_bytes::<f16>(bytes, like),
+        (Dtype::I32, DType::I32) => from_bytes::<i32>(bytes, like),
+        (Dtype::U8, DType::U8) => from_values(bytes, like),
+        (_, DType::BF16) => from_values(&Vec::from_iter(floats().into_iter().map(bf16::from_f32)), like),
+        (_, DType::F16) => from_values(&Vec::from_iter(floats().into_iter().map(f16::from_f32)), like),
+        _ => from_values(&floats(), like),
     }
 }
 

@@ -1,19 +1,24 @@
-//! Weight files: safetensors both ways, and PyTorch's `.pth` to read.
+//! Weight files: safetensors both ways, whole or in shards, and PyTorch's `.pth` to read.
 
 mod checksum;
 mod contents;
+mod index;
+mod json;
 mod load;
 mod open;
 mod pytorch;
 mod safetensors_file;
 mod save;
+mod save_shards;
 
 use std::{collections::HashSet, path::Path};
 
 use ebbtide_device::{Error, Result};
+pub use json::read_json;
 pub use open::Weights;
-pub(crate) use save::save_module;
+pub(crate) use save::{save_module, stage_module};
 pub use save::{save_tensors, save_weights};
+pub use save_shards::save_shards;
 
 const VERSION_KEY: &str = "ebbtide_format_version";
 const VERSION: u32 = 1;

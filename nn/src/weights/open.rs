@@ -14,6 +14,7 @@ use safetensors::Dtype;
 use super::{
     VERSION, VERSION_KEY, checksum,
     contents::{Contents, StoredTensor},
+    index::{INDEX_FILE, Index, SINGLE_FILE},
     pytorch, safetensors_file,
 };
 
@@ -22,7 +23,8 @@ const HEAD_BYTES: u64 = 64;
 /// A `.pth` view can claim any size, whatever its file holds.
 const MAX_FLOATS_READ: usize = 1 << 30;
 
-/// An open weight file: safetensors, or what `torch.save` wrote. A tensor's values are read when they are asked for.
+/// An open weight file: safetensors, what `torch.save` wrote, or an index of several such. A tensor's values are read
+/// when they are asked for.
 pub struct Weights {
     pub(crate) path: PathBuf,
     /// Sorted by name.
@@ -36,17 +38,18 @@ impl Weights {
     ///
     /// A `.pth` file may be the zip kind or the older one, and no code in it is run. The keys of nested dictionaries
     /// are joined with dots.
+    ///
+    /// An index such as `model.safetensors.index.json` opens all its shards, which must lie beside it and hold just the
+    /// tensors that it lists. A folder stands for its `model.safetensors`, or else for that index.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let contents = read_contents(path).map_err(|cause| Error::file(path, cause))?;
-        if let Some(version) = contents.metadata.get(VERSION_KEY)
-            && !version.parse().is_ok_and(|version: u32| version <= VERSION)
-        {
-            let cause = format!("its format version is {version}, and this ebbtide reads up to {VERSION}: upgrade it");
-            return Err(Error::file(path, cause));
+        let mut path = path.as_ref().to_owned();
+        if path.is_dir() {
+            let found = [SINGLE_FILE, INDEX_FILE].map(|name| path.join(name)).into_iter().find(|file| file.is_file());
+            let cause = format!("this folder holds no {SINGLE_FILE}, and no {INDEX_FILE}");
+            path = found.ok_or_else(|| Error::file(&path, cause))?;
         }
-        let Contents { tensors, metadata } = checksum::verified(contents).map_err(|cause| Error::file(path, cause))?;
-        Ok(Self { path: path.into(), tensors, metadata }.sorted())
+        let Contents { tensors, metadata } = read_file_or_shards(&path).map_err(|cause| Error::file(&path, cause))?;
+        Ok(Self { path, tensors, metadata }.sorted())
     }
 
     /// The names of its tensors, sorted.
@@ -69,7 +72,7 @@ impl Weights {
         to_floats(tensor.dtype, &self.data(tensor)?).ok_or_else(|| refuse(&format!("holds {}", tensor.dtype)))
     }
 
-    /// A value from the file's metadata. A `.pth` file has none.
+    /// A value from the file's metadata. A `.pth` file has none, and an index has its first shard's.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.get(key).map(String::as_str)
     }
@@ -95,7 +98,7 @@ impl Weights {
         let change = |(name, tensor): (String, StoredTensor)| match tensor.shape[..] {
             [rows, columns] if swap(&name) => {
                 let read = Box::new(move || (tensor.read)().map(|bytes| transposed(&bytes, rows, columns)));
-                (name, StoredTensor { dtype: tensor.dtype, shape: vec![columns, rows], read })
+                (name, StoredTensor { shape: vec![columns, rows], read, ..tensor })
             }
             _ => (name, tensor),
         };
@@ -150,9 +153,36 @@ fn transposed(bytes: &[u8], rows: usize, columns: usize) -> Vec<u8> {
     swapped
 }
 
-fn read_contents(path: &Path) -> io::Result<Contents> {
+fn read_file_or_shards(path: &Path) -> io::Result<Contents> {
+    let (_, head) = open_with_head(path)?;
+    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
+    // A header's length can start like JSON too, but has zeros in it.
+    if text.trim_ascii_start().starts_with(b"{") && !text.contains(&0) {
+        Index::open(path)?.join(path.parent().unwrap_or(path), read_file)
+    } else {
+        read_file(path)
+    }
+}
+
+fn read_file(path: &Path) -> io::Result<Contents> {
+    let contents = read_contents(path)?;
+    if let Some(version) = contents.metadata.get(VERSION_KEY)
+        && !version.parse().is_ok_and(|version: u32| version <= VERSION)
+    {
+        let cause = format!("its format version is {version}, and this ebbtide reads up to {VERSION}: upgrade it");
+        return Err(io::Error::other(cause));
+    }
+    checksum::verified(contents)
+}
+
+fn open_with_head(path: &Path) -> io::Result<(File, Vec<u8>)> {
     let (mut file, mut head) = (File::open(path)?, Vec::new());
     file.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok((file, head))
+}
+
+fn read_contents(path: &Path) -> io::Result<Contents> {
+    let (file, head) = open_with_head(path)?;
     let cause = match head[..] {
         // A header's length fits 32 bits. This comes first because a length can start like a pickle.
         [_, _, _, _, 0, 0, 0, 0, ..] => return safetensors_file::open(file),

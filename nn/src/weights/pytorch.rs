@@ -32,5 +32,5 @@ fn stored(tensor: Tensor) -> StoredTensor {
         DType::U8 => Dtype::U8,
         DType::Bool => Dtype::BOOL,
     };
-    StoredTensor { dtype, shape, read: Box::new(read) }
+    StoredTensor { dtype, shape, has_checksum: true, read: Box::new(read) }
 }

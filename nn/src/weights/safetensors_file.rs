@@ -41,7 +41,7 @@ pub(super) fn open(mut file: File) -> io::Result<Contents> {
     let stored = |info: &TensorInfo| {
         let (file, (start, end)) = (file.clone(), info.data_offsets);
         let read = move || read_at(&mut file.lock(), data_start + start as u64, end - start);
-        StoredTensor { dtype: info.dtype, shape: info.shape.clone(), read: Box::new(read) }
+        StoredTensor { dtype: info.dtype, shape: info.shape.clone(), has_checksum: false, read: Box::new(read) }
     };
     Ok(Contents {
         tensors: header.tensors().into_iter().map(|(name, info)| (name, stored(info))).collect(),

@@ -30,24 +30,34 @@ pub(crate) fn save_module(
     path: &Path,
     metadata: &[(&str, &str)],
 ) -> Result<()> {
+    stage_module(module, more, path, metadata)?.commit().map_err(|cause| Error::file(path, cause))
+}
+
+/// Like [`save_module`], but the file is yet to be committed.
+pub(crate) fn stage_module(
+    module: &dyn Module,
+    more: Vec<(String, Tensor)>,
+    path: &Path,
+    metadata: &[(&str, &str)],
+) -> Result<AtomicFile> {
     let parameters = module.parameters();
     let states = parameters.iter().filter(|(_, param)| param.is_state()).map(|(name, _)| name.as_str()).collect();
     let tensors = parameters.iter().map(|(name, param)| (name.clone(), param.tensor())).chain(more);
-    write(tensors.collect(), &states, path, metadata)
+    stage(tensors.collect(), &states, path, metadata)
 }
 
 /// Like [`save_weights`]. A view is copied only while it is written.
 #[doc(hidden)]
 pub fn save_tensors(tensors: Vec<(String, Tensor)>, path: &Path, metadata: &[(&str, &str)]) -> Result<()> {
-    write(tensors, &HashSet::new(), path, metadata)
+    stage(tensors, &HashSet::new(), path, metadata)?.commit().map_err(|cause| Error::file(path, cause))
 }
 
-fn write(
+fn stage(
     mut tensors: Vec<(String, Tensor)>,
     may_be_infinite: &HashSet<&str>,
     path: &Path,
     metadata: &[(&str, &str)],
-) -> Result<()> {
+) -> Result<AtomicFile> {
     expect_distinct_names(&tensors, path)?;
     // Wider elements go first, so that every tensor is aligned.
     tensors.sort_by_cached_key(|(name, tensor)| (Reverse(tensor.dtype().size()), name.clone()));
@@ -67,7 +77,7 @@ fn write(
         file.write_all(&bytes).map_err(unwritable)?;
     }
     file.as_file().rewind().and_then(|()| file.write_all(&header.to_bytes())).map_err(unwritable)?;
-    file.commit().map_err(unwritable)
+    Ok(file)
 }
 
 fn first_unsound(dtype: Dtype, bytes: &[u8], allows_infinity: bool) -> Option<f32> {

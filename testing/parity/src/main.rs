@@ -1,6 +1,7 @@
 //! The driver of `scripts/compare_torchvision.py`. The two take turns, and pass safetensors files through one folder.
 
 mod box_ops;
+mod llama;
 mod published;
 
 use std::path::PathBuf;
@@ -44,6 +45,8 @@ enum Turn {
     Sketch,
     /// The only turn of scripts/compare_published.py.
     Published,
+    /// The only turn of scripts/compare_llama.py.
+    Llama,
 }
 
 const RESNETS: [(&str, Depth); 3] =
@@ -58,6 +61,7 @@ fn main() -> Result<()> {
         Turn::Compute => driver.compute(&device),
         Turn::Sketch => driver.sketch(),
         Turn::Published => published::run(&driver.folder, &device),
+        Turn::Llama => llama::run(&driver.folder, &device),
     }
 }
 

@@ -1,10 +1,11 @@
+mod config;
+
 use std::path::Path;
 
+pub use config::Gpt2Config;
 use ebbtide_autograd::{AttentionOptions, Param, Tensor, checkpoint};
 use ebbtide_device::{DType, Result, scope};
 use ebbtide_nn::{Embedding, Init, LayerNorm, Linear, Module, Weights, save_tensors};
-
-use crate::config::Gpt2Config;
 
 const WEIGHT_STD: f32 = 0.02;
 
@@ -35,8 +36,9 @@ pub struct Gpt2 {
     blocks: Vec<Block>,
     #[module(name = "ln_f")]
     norm: LayerNorm,
-    #[module(name = "lm_head")]
-    head: Linear,
+    /// No `Linear`, since the loss reads the weight itself and would miss an adapter.
+    #[module(name = "lm_head.weight")]
+    head: Param,
     #[module(skip)]
     config: Gpt2Config,
     #[module(skip)]
@@ -56,7 +58,7 @@ impl Gpt2 {
         });
         let blocks = (0..layers).map(|_| Block::new(config, init)).collect();
         Self {
-            head: tokens.tied_output(),
+            head: tokens.weight.clone(),
             tokens,
             positions,
             blocks,
@@ -102,7 +104,7 @@ impl Gpt2 {
     #[track_caller]
     pub fn logits(&self, tokens: Tensor, dtype: DType) -> Tensor {
         let features = self.features(tokens, dtype);
-        scope("lm_head", || self.head.forward(features))
+        scope("lm_head", || features.linear(self.head.tensor(), None))
     }
 
     /// The mean cross entropy of those logits against `i32` targets `[B, S]`, which are usually the tokens one place
@@ -112,7 +114,7 @@ impl Gpt2 {
         let fits = targets.shape() == tokens.shape() && targets.dtype() == DType::I32;
         assert!(fits, "Gpt2 needs an i32 target for each of the tokens {tokens:?}, got {targets:?}");
         let features = self.features(tokens, dtype);
-        scope("lm_head", || features.linear_cross_entropy(self.head.weight.tensor(), targets))
+        scope("lm_head", || features.linear_cross_entropy(self.head.tensor(), targets))
     }
 
     #[track_caller]
@@ -122,7 +124,7 @@ impl Gpt2 {
         assert!(fits, "Gpt2 needs i32 tokens [B, S] with S at most {context}, got {tokens:?}");
         assert!(dtype.is_float(), "Gpt2 cannot compute in {dtype}");
         let mut x = scope("embeddings", || {
-            let positions = self.positions.weight.tensor().slice(0, ..tokens.shape()[1]);
+            let positions = self.positions.weight.tensor().slice(0, ..tokens.shape()[1]).cast(DType::F32);
             (self.tokens.forward(tokens, DType::F32) + positions).cast(dtype)
         });
         for (index, block) in self.blocks.iter().enumerate() {
