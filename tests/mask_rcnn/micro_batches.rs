@@ -100,9 +100,14 @@ fn other_backbones_checkpoints_and_bf16_split_as_exactly(device: &Device) {
 
     // Each part rounds its own weight gradients.
     let model = model(small_options().dtype(DType::BF16), device);
-    let ([losses, gradients], [whole_losses, whole_gradients]) = (in_parts(&model, &batch, 1), step(&model, &batch));
-    assert_each_within(&losses, &whole_losses, 1e-2);
-    assert_whole_within(&gradients, &whole_gradients, 2e-2);
+    for weights in [DType::F32, DType::BF16] {
+        model.freeze_as(weights).unwrap();
+        model.unfreeze();
+        let ([losses, gradients], [whole_losses, whole_gradients]) =
+            (in_parts(&model, &batch, 1), step(&model, &batch));
+        assert_each_within(&losses, &whole_losses, 1e-2);
+        assert_whole_within(&gradients, &whole_gradients, 2e-2);
+    }
 }
 
 fn parts_that_are_sampled_in_several_groups_draw_as_the_whole(device: &Device) {
