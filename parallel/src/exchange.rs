@@ -13,7 +13,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use ebbtide_autograd::{Call, Tensor};
+use ebbtide_autograd::{Call, Tensor, off_the_tape};
 use ebbtide_cuda::nccl::{Collective, Communicator, Written};
 use ebbtide_device::{DeviceKind, Error, Place, Result};
 
@@ -105,7 +105,7 @@ impl Job {
             let tensor = call.update(tensor).run();
             tensor.check().map(|()| tensor)
         };
-        let result = place.enter(|| pieces.into_iter().try_fold(tensor, exchange));
+        let result = place.enter(|| off_the_tape(|| pieces.into_iter().try_fold(tensor, exchange)));
         reply.send(result.map_err(|error| control.end_after(&error))).ok();
     }
 }

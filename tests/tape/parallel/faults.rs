@@ -16,6 +16,7 @@ use super::{
     gradients::{Net, batch},
     succeed,
 };
+use crate::support::{UNIT, backward_from_ones, input, leave_room, read};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -23,10 +24,12 @@ pub fn cases() -> Vec<Case> {
         a_stopped_rank_is_named_and_a_busy_one_is_awaited,
         ranks_out_of_step_are_told_so,
         only_the_jobs_own_ranks_are_admitted,
+        a_collective_is_never_replayed,
     ]
 }
 
-pub const BODIES: &[Body] = &[("stall", stall), ("diverge", diverge), ("meet", |world| world.barrier())];
+pub const BODIES: &[Body] =
+    &[("stall", stall), ("diverge", diverge), ("meet", |world| world.barrier()), ("evict", evict_a_sum_over_ranks)];
 
 /// The last rank never gets to send a bucket, so the others wait for it in a collective.
 fn stall(world: World) -> Result<()> {
@@ -93,4 +96,25 @@ fn only_the_jobs_own_ranks_are_admitted(device: &Device) {
         rank.assert_fails_with("WORLD_SIZE is 3 on rank 1, and 2 on rank 0");
     }
     lonely.assert_fails_with("rank 1 did not call 127.0.0.1:");
+}
+
+fn a_collective_is_never_replayed(device: &Device) {
+    succeed(Rank::start_all("evict", 2, device, &[]));
+}
+
+/// Each rank holds one of two sums, so it can evict only the other.
+fn evict_a_sum_over_ranks(world: World) -> Result<()> {
+    let device = world.device();
+    let x = input(device).tracked();
+    let sum = |value: f64| world.all_reduce(Tensor::full([UNIT / 4], value, DType::F32, device));
+    let (a, b) = (sum(1.0)?, sum(10.0)?);
+    let _held = if world.rank() == 0 { b.clone() } else { a.clone() };
+    let y = x.clone() * a * b;
+    let ballast = leave_room(0, device);
+    drop(Tensor::zeros([UNIT / 4], DType::F32, device).check());
+    drop(ballast);
+    device.clear_budget();
+    let gradient = read(backward_from_ones(y)?.of(&x).unwrap());
+    assert_eq!(gradient[0], 2.0 * 20.0);
+    Ok(())
 }
