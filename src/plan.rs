@@ -4,6 +4,9 @@
 //! model, the optimiser and a batch on the device that it is given, and trains for two steps, so that the optimiser's
 //! state exists during one of them. It must read no values.
 //!
+//! They assume that none of the host's memory can be used, unless the closure sets a
+//! [host limit](Device::set_host_limit). [`offloading`] predicts a step that does use it.
+//!
 //! ```
 //! use ebbtide::{plan, prelude::*};
 //!
@@ -37,9 +40,13 @@ const STRIDE_DIVISOR: usize = 64;
 const MS_BETWEEN_KERNELS: f64 = 0.005;
 const MS_TO_MOVE_A_GIB: f64 = 0.72;
 /// The host's time for a kernel, which is what the smallest parts wait for.
-const MS_TO_LAUNCH: f64 = 0.01;
+const MS_TO_LAUNCH: f64 = 0.02;
+/// Over PCIe 4, which most cards have.
+const MS_TO_COPY_A_GIB: f64 = 43.0;
 /// A split that takes this many times the best one's time ends the search.
 const HOPELESS: f64 = 1.25;
+/// An offloading step follows the one before, which must have done so too.
+const STEPS_TO_SETTLE: usize = 4;
 
 /// Whether a step counts as fitting when the tape has to evict and recompute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,16 +72,15 @@ pub fn peak(step: impl Fn(&Device) -> Result<()>) -> Result<Bytes> {
 
 /// Whether the step runs within a budget.
 pub fn fits(budget: Bytes, recompute: Recompute, step: impl Fn(&Device) -> Result<()>) -> Result<bool> {
-    let device = Device::dry();
-    device.set_budget(budget)?;
+    let device = within(budget)?;
     match step(&device).and(device.sync()) {
-        Ok(()) => Ok(recompute == Recompute::AsNeeded || device.memory_stats().evicted == Bytes(0)),
+        Ok(()) => Ok(recompute == Recompute::AsNeeded || has_had_room(&device)),
         Err(Error::OutOfMemory(_)) => Ok(false),
         Err(error) => Err(error),
     }
 }
 
-/// The smallest budget from which on the step fits, by recomputing.
+/// The smallest budget from which on the step fits by recomputing alone, with nothing on the host.
 ///
 /// Equal steps evict alike, so a budget that holds the closure's two steps holds any number of them.
 pub fn least_budget(step: impl Fn(&Device) -> Result<()>) -> Result<Bytes> {
@@ -122,8 +128,7 @@ pub fn micro_batch(budget: Bytes, batch: usize, step: impl Fn(&Device, usize) ->
     let evened = |size: usize| batch.div_ceil(batch.div_ceil(size));
     let mut best = (f64::INFINITY, 1);
     for size in iter::successors((batch > 1).then_some(batch), |&size| (size > 1).then(|| evened(size - 1))) {
-        let device = Device::dry();
-        device.set_budget(budget)?;
+        let device = within(budget)?;
         let points = match device.timeline(|| step(&device, size).and(device.sync())) {
             Ok(((), timeline)) => timeline.points,
             Err(Error::OutOfMemory(_)) => continue,
@@ -132,16 +137,52 @@ pub fn micro_batch(budget: Bytes, batch: usize, step: impl Fn(&Device, usize) ->
         let (stats, kernels) = (device.memory_stats(), points.len() as f64);
         let in_kernels = points.last().map_or(0.0, |point| point.ms);
         let on_card = in_kernels + kernels * MS_BETWEEN_KERNELS + stats.moved.gib() * MS_TO_MOVE_A_GIB;
-        let ms = on_card.max(kernels * MS_TO_LAUNCH);
+        let on_link = stats.sent_to_host.max(stats.fetched_from_host).gib() * MS_TO_COPY_A_GIB;
+        let ms = on_card.max(kernels * MS_TO_LAUNCH).max(on_link);
         if ms < best.0 {
             best = (ms, size);
         }
         // Once nothing is recomputed, smaller parts can only be slower.
-        if stats.evicted == Bytes(0) || ms > HOPELESS * best.0 {
+        if has_had_room(&device) || ms > HOPELESS * best.0 {
             break;
         }
     }
     Ok(best.1)
+}
+
+/// What a steady step takes of the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Offloading {
+    /// The host's memory that it reserves.
+    pub host: Bytes,
+    /// The time in which the card waits for copies and for updates on the host, with PCIe 5 and 16 cores.
+    pub copy_wait_ms: f64,
+}
+
+/// Predicts a step within a budget, with no limit on the host. The closure builds the model, and gives one step of it.
+pub fn offloading<S: FnMut() -> Result<()>>(
+    budget: Bytes,
+    build: impl FnOnce(&Device) -> Result<S>,
+) -> Result<Offloading> {
+    let device = within(budget)?;
+    device.set_host_limit(Device::dry().host_limit())?;
+    let mut step = build(&device)?;
+    (0..STEPS_TO_SETTLE).try_for_each(|_| step().and(device.sync()))?;
+    let copy_wait_ms = device.timeline(step)?.1.copy_wait_ms;
+    Ok(Offloading { host: device.memory_stats().reserved_on_host, copy_wait_ms })
+}
+
+fn has_had_room(device: &Device) -> bool {
+    let stats = device.memory_stats();
+    stats.evicted == Bytes(0) && stats.sent_to_host == Bytes(0)
+}
+
+/// A dry device that has the budget, and none of the host's memory.
+fn within(budget: Bytes) -> Result<Device> {
+    let device = Device::dry();
+    device.keep_quiet();
+    device.set_host_limit(Bytes(0)).and(device.set_budget(budget)).map(|()| device)
 }
 
 /// The last of `1..=most` for which `holds`, or 0, given that it holds up to some point and not after.

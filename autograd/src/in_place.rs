@@ -1,7 +1,7 @@
 //! Overwriting values that must outlive a failure, as an optimiser's step does. A [`Call`](crate::Call) would not do:
 //! it copies a shared buffer as it runs, and if that fails, the old value is gone.
 
-use ebbtide_device::{Checks, Kernel, Place, Result};
+use ebbtide_device::{Checks, Kernel, Place, Result, Secured};
 
 use crate::{Tensor, off_the_tape, recompute::Handle};
 
@@ -33,6 +33,13 @@ impl Tensor {
             let mut writes: Vec<_> = views.iter().zip(buffers).map(|(view, buffer)| view.of(buffer)).collect();
             place.enter(|| inputs[0].device().launch(kernel, &reads, &mut writes))
         })
+    }
+
+    /// Makes sure that [`overwrite`](Self::overwrite) will find room for an optimiser's update of these operands.
+    pub(crate) fn secure<'a>(kernel: &dyn Kernel, operands: impl IntoIterator<Item = &'a Self>) -> Result<Secured> {
+        let operands: Vec<_> = operands.into_iter().collect();
+        let buffers = operands.iter().map(|operand| operand.value.buffer()).collect::<Result<Vec<_>>>()?;
+        operands[0].device().secure(&buffers.iter().map(|buffer| &**buffer).collect::<Vec<_>>(), kernel.name())
     }
 
     /// The checks of the values that it was made from.

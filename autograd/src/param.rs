@@ -6,7 +6,7 @@ use std::{
     },
 };
 
-use ebbtide_device::{Category, Checks, Kernel, Layout, Result};
+use ebbtide_device::{Category, Checks, Kernel, Layout, Result, Secured};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
@@ -150,6 +150,11 @@ impl ParamLock<'_> {
     /// Like `make_exclusive`, and gives false where that would copy.
     pub fn try_make_exclusive(&mut self) -> bool {
         self.value.as_mut().expect("the lock was free").value.isolate()
+    }
+
+    /// Makes sure that [`overwrite`](Self::overwrite) will find room for an optimiser's update with these operands.
+    pub fn secure<'a>(&'a self, kernel: &dyn Kernel, others: impl IntoIterator<Item = &'a Tensor>) -> Result<Secured> {
+        Tensor::secure(kernel, self.value.iter().chain(others))
     }
 
     /// See [`Tensor::overwrite`]. The kernel's outputs are the parameter, which was made exclusive, and then `others`.

@@ -12,13 +12,17 @@ pub struct MemoryArgs {
     #[arg(long, value_name = "SIZE|off")]
     #[serde(skip_serializing_if = "Option::is_none")]
     budget: Option<Budget>,
+    /// The most of the host's memory for tensors that do not fit even so. By default it leaves the machine an eighth
+    #[arg(long, value_name = "SIZE|off")]
+    #[serde(skip_serializing_if = "Option::is_none", default)]
+    host_limit: Option<Budget>,
     /// Run the batch this many images at a time. `auto` takes the fastest split that fits, and is train's default
     #[arg(long, value_name = "N|auto|off")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub micro_batch: Option<MicroBatch>,
 }
 
-/// `off`, here and below, takes back what a resumed run was given before.
+/// `off` is no cap on the card, or none of the host. Here and below, it takes back what a resumed run was given before.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Budget {
@@ -60,12 +64,16 @@ impl FromStr for MicroBatch {
 impl MemoryArgs {
     /// The flags that were given, over those of an earlier start.
     pub fn over(self, earlier: Self) -> Self {
-        Self { budget: self.budget.or(earlier.budget), micro_batch: self.micro_batch.or(earlier.micro_batch) }
+        Self {
+            budget: self.budget.or(earlier.budget),
+            host_limit: self.host_limit.or(earlier.host_limit),
+            micro_batch: self.micro_batch.or(earlier.micro_batch),
+        }
     }
 
     /// With `--micro-batch auto`, unless that flag was given.
     pub fn or_automatic(self) -> Self {
-        self.over(Self { budget: None, micro_batch: Some(MicroBatch::Auto) })
+        self.over(Self { micro_batch: Some(MicroBatch::Auto), ..Self::default() })
     }
 
     pub fn budget(&self) -> Option<Bytes> {
@@ -80,11 +88,21 @@ impl MemoryArgs {
             Some(MicroBatch::Auto) => false,
         };
         let larger = self.budget().map(|_| "a larger --budget");
-        can_split.then_some("--micro-batch auto").into_iter().chain(larger).collect()
+        can_split
+            .then_some("--micro-batch auto")
+            .into_iter()
+            .chain(larger)
+            .chain(self.host_limit.map(|_| "a larger --host-limit"))
+            .collect()
     }
 
-    /// Sets the budget, and gives the images to run at a time. `choose` says how many fit a budget.
+    /// Sets the limits, and gives the images to run at a time. `choose` says how many fit a budget.
     pub fn apply(&self, device: &Device, batch: usize, choose: impl FnOnce(Bytes) -> Result<usize>) -> Result<usize> {
+        match self.host_limit {
+            Some(Budget::Bytes(bytes)) => device.set_host_limit(Bytes(bytes))?,
+            Some(Budget::Off) => device.set_host_limit(Bytes(0))?,
+            None => {}
+        }
         self.budget().map_or(Ok(()), |budget| device.set_budget(budget))?;
         match self.micro_batch {
             None | Some(MicroBatch::Off) => Ok(batch),

@@ -1,6 +1,6 @@
 use clap::Args;
 use ebbtide::{
-    Result,
+    Error, Result,
     plan::{self, Recompute},
     prelude::*,
 };
@@ -17,7 +17,7 @@ const MAX_IMAGES: usize = 1024;
 /// Predicts the GPU memory of a training step, without a GPU
 ///
 /// It gives the peak reserved memory of each way to run a step, and the largest batch, up to 1,024, that each way fits
-/// on a card. Its defaults are those of `ebbtide train` on a GPU.
+/// on a card with nothing on the host. Its defaults are those of `ebbtide train` on a GPU.
 #[derive(Args, Serialize)]
 #[command(mut_arg("dtype", |dtype| dtype.default_value("bf16")))]
 #[command(mut_arg("optimizer", |optimizer| {
@@ -44,6 +44,9 @@ struct Report<'a> {
     modes: [Mode; 4],
     /// What `--micro-batch auto` would choose on the card, or `None` if not even one image fits.
     micro_batch: Option<usize>,
+    /// What that choice takes of the host's memory, and how long a step of it waits for copies.
+    host_gib: f64,
+    copy_wait_ms: f64,
 }
 
 #[derive(Serialize)]
@@ -73,10 +76,23 @@ impl Plan {
             mode("checkpoint", Recompute::Never, &training(true))?,
             mode("least_budget", Recompute::AsNeeded, &training(false))?,
         ];
-        let micro_batch =
-            plan::micro_batch(usable, workload.batch, |device, part| workload.dry_run(false, part, device))?;
-        let fits = plan::fits(usable, Recompute::AsNeeded, |device| workload.dry_run(false, micro_batch, device))?;
-        let report = Report { config: self, usable_gib: gib(usable), modes, micro_batch: fits.then_some(micro_batch) };
+        let micro_batch = workload.micro_batch_within(usable, false, &Device::dry())?;
+        let predicted = plan::offloading(usable, |device| {
+            let mut trainer = workload.trainer(false, device);
+            Ok(move || trainer.step(micro_batch).map(drop))
+        });
+        let predicted = match predicted {
+            Err(Error::OutOfMemory(_)) => None,
+            other => Some(other?),
+        };
+        let report = Report {
+            config: self,
+            usable_gib: gib(usable),
+            modes,
+            micro_batch: predicted.map(|_| micro_batch),
+            host_gib: predicted.map_or(0.0, |it| gib(it.host)),
+            copy_wait_ms: predicted.map_or(0.0, |it| it.copy_wait_ms.round()),
+        };
         if self.json {
             print_json(&report);
         } else {
@@ -101,6 +117,9 @@ impl Report<'_> {
             Some(images) if images == batch => say!("The whole batch fits that card."),
             Some(images) => say!("The fastest way to fit that card is to use --micro-batch {images}."),
             None => say!("Not even one image at a time fits that card."),
+        }
+        if let Self { host_gib: host_gib @ 0.001.., copy_wait_ms, .. } = self {
+            say!("It takes {host_gib:.2} GiB of the host's memory, and a step waits {copy_wait_ms} ms for copies.");
         }
     }
 }

@@ -30,7 +30,7 @@ fn number(report: &Value, key: &str) -> f64 {
 
 const DRY: &str = "bench --device dry --steps 1 --dtype bf16 --mask-rois 420";
 const MEASURED: [&str; 5] = ["step_ms", "images_per_s", "first_step_s", "loss", "step_ms_range"];
-const COUNTED: [&str; 4] = ["mask_rois", "peak_allocated_gib", "peak_reserved_gib", "evicted_gib"];
+const COUNTED: [&str; 5] = ["mask_rois", "peak_allocated_gib", "peak_reserved_gib", "evicted_gib", "host_gib"];
 
 fn assert_has_every_key(report: &Value) {
     let mut keys = [&MEASURED[..], &COUNTED, &["config", "device", "micro_batch", "outside_allocator_gib"]].concat();
@@ -76,6 +76,8 @@ fn a_budget_evicts_and_splits_the_batch_only_when_asked() {
     assert!(number(&report, "peak_reserved_gib") <= 2.0 && number(&report, "micro_batch") >= 3.0, "{report}");
     let crowded = json("bench --device dry --steps 1 --dtype bf16 --budget 1.5GiB --micro-batch auto");
     assert!(number(&crowded, "peak_reserved_gib") <= 1.5 && crowded["mask_rois"] == 36 * 128, "{crowded}");
+    let offloaded = json(&format!("{DRY} --budget 1GiB --micro-batch 6"));
+    assert!(number(&offloaded, "peak_reserved_gib") <= 1.0 && number(&offloaded, "host_gib") > 0.2, "{offloaded}");
     assert_eq!(json(&format!("{DRY} --micro-batch 10"))["micro_batch"], 10);
 }
 
@@ -144,11 +146,11 @@ fn refusals_name_their_cause() {
         ("bench --device dry --micro-batch 0", "from 1 up"),
         ("bench --device dry --budget 5", "like 4GiB"),
         (
-            "bench --device dry --budget 2GiB",
-            "Try --micro-batch auto, a larger --budget, --dtype bf16, a smaller --batch",
+            "bench --device dry --budget 2GiB --host-limit off",
+            "Try --micro-batch auto, a larger --budget, a larger --host-limit, --dtype bf16, a smaller --batch",
         ),
         ("bench --device dry --budget 1MiB", "out of memory"),
-        ("bench --device dry --budget 100MiB --micro-batch auto", "out of memory"),
+        ("bench --device dry --budget 100MiB --micro-batch auto --host-limit 1MiB", "out of memory"),
         ("bench --device dry --timeline step.png", ".svg or .json"),
         ("bench --device dry --batch 0", "--batch"),
         ("bench --device dry --size 100000", "--size"),
@@ -190,7 +192,8 @@ fn a_plan_agrees_with_the_bench() {
         let peak = number(&json(&format!("{DRY} {flags}")), "peak_reserved_gib");
         assert!((planned..planned * 1.03).contains(&peak), "{peak} against {planned}");
     }
-    let passes = |gib: f64| ebbtide(&format!("{DRY} --budget {gib}GiB")).output().unwrap().status.success();
+    let passes =
+        |gib: f64| ebbtide(&format!("{DRY} --budget {gib}GiB --host-limit off")).output().unwrap().status.success();
     assert!(passes(peaks[3] + 0.001) && !passes(peaks[3] - 0.001));
 }
 

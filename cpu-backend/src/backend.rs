@@ -6,7 +6,8 @@ use std::{
 };
 
 use ebbtide_device::{
-    Array, Backend, DeviceKind, Error, HostInput, HostOutput, Kernel, Launch, READ_SLOTS, Readback, Result,
+    Array, Backend, DeviceKind, Error, HostInput, HostOutput, HostRange, Kernel, Launch, Link, READ_SLOTS, Readback,
+    Result, Stream,
 };
 use memmap2::{MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
@@ -34,14 +35,6 @@ impl Cpu {
 
     fn pointer(&self, address: u64) -> *mut u8 {
         self.range.as_mut_ptr().with_addr(address as usize)
-    }
-
-    /// An array's bytes, from its first element to its last.
-    fn extent(&self, array: &Array) -> (*mut u8, usize) {
-        match array.layout().span() {
-            0 => (self.range.as_mut_ptr(), 0),
-            span => (self.pointer(array.address), span * array.dtype.size()),
-        }
     }
 }
 
@@ -74,7 +67,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn base(&self) -> u64 {
-        self.range.as_ptr().addr() as u64
+        self.range.as_mut_ptr().expose_provenance() as u64
     }
 
     fn capacity(&self) -> usize {
@@ -111,24 +104,57 @@ unsafe impl Backend for Cpu {
     }
 
     unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
-        let input = |array: &Array| {
-            let (start, bytes) = self.extent(array);
-            // SAFETY: the array is mapped, and nothing writes it during the launch.
-            HostInput::new(*array, unsafe { slice::from_raw_parts(start, bytes) })
-        };
-        let output = |array: &Array| {
-            let (start, bytes) = self.extent(array);
-            // SAFETY: the array is mapped, overlaps no other, and is this thread's alone during the launch.
-            HostOutput::new(*array, unsafe { slice::from_raw_parts_mut(start, bytes) })
-        };
-        let inputs: Vec<_> = launch.inputs.iter().map(input).collect();
-        let mut outputs: Vec<_> = launch.outputs.iter().map(output).collect();
-        dispatch::run(kernel, &inputs, &mut outputs)
+        // SAFETY: the range's provenance is exposed, and the caller gives the other guarantees.
+        unsafe { run(kernel, launch.inputs, launch.outputs) }
     }
 
     fn readback(&self) -> Option<&dyn Readback> {
         Some(self)
     }
+
+    fn link(&self) -> Option<&dyn Link> {
+        Some(self)
+    }
+}
+
+impl Link for Cpu {
+    unsafe fn copy(&self, stream: Stream, card: u64, host: HostRange) -> Result<()> {
+        let (card, outside) = (self.pointer(card), ptr::with_exposed_provenance_mut(host.address as usize));
+        let (from, to) = if stream == Stream::ToHost { (card, outside) } else { (outside, card) };
+        // SAFETY: they are two mappings, and the caller vouches for both ranges.
+        unsafe { ptr::copy_nonoverlapping(from, to, host.bytes) };
+        Ok(())
+    }
+
+    unsafe fn launch_on_host(&self, kernel: Box<dyn Kernel>, inputs: Vec<Array>, outputs: Vec<Array>) -> Result<()> {
+        // SAFETY: the caller gives the same guarantees.
+        unsafe { run(&*kernel, &inputs, &outputs) }
+    }
+}
+
+/// Runs a kernel on arrays anywhere in the host's memory.
+///
+/// # Safety
+/// The arrays are mapped, with exposed provenance. No output overlaps another array, and until this returns nothing else
+/// uses the outputs or writes the inputs.
+pub unsafe fn run(kernel: &dyn Kernel, inputs: &[Array], outputs: &[Array]) -> Result<()> {
+    let extent = |array: &Array| match array.layout().span() {
+        0 => (ptr::dangling_mut::<u128>().cast(), 0),
+        span => (ptr::with_exposed_provenance_mut::<u8>(array.address as usize), span * array.dtype.size()),
+    };
+    let input = |array: &Array| {
+        let (start, bytes) = extent(array);
+        // SAFETY: the array is mapped, and nothing writes it during the launch.
+        HostInput::new(*array, unsafe { slice::from_raw_parts(start, bytes) })
+    };
+    let output = |array: &Array| {
+        let (start, bytes) = extent(array);
+        // SAFETY: the array is mapped, overlaps no other, and is this thread's alone during the launch.
+        HostOutput::new(*array, unsafe { slice::from_raw_parts_mut(start, bytes) })
+    };
+    let inputs: Vec<_> = inputs.iter().map(input).collect();
+    let mut outputs: Vec<_> = outputs.iter().map(output).collect();
+    dispatch::run(kernel, &inputs, &mut outputs)
 }
 
 impl Readback for Cpu {

@@ -25,6 +25,8 @@ mod sample_norm;
 mod softmax;
 mod sum;
 
+#[doc(hidden)]
+pub use backend::run;
 use ebbtide_device::{Device, Result};
 
 /// A new CPU device with its own allocator. It reserves addresses for all physical memory, and takes pages on use.

@@ -1,5 +1,7 @@
 //! A card's primary context, and a stream on it.
 
+use std::sync::Arc;
+
 use cudarc::driver::{
     result::{self, DriverError},
     sys::{self, CUdevice_attribute::*},
@@ -35,6 +37,11 @@ struct Context {
     raw: sys::CUcontext,
 }
 
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
 impl Context {
     fn make_current(&self) -> Result<()> {
         // SAFETY: the context is retained.
@@ -49,13 +56,13 @@ impl Drop for Context {
     }
 }
 
-/// The one queue of a device's work.
+/// A queue of a device's work.
 pub(crate) struct Stream {
     raw: sys::CUstream,
-    context: Context,
+    context: Arc<Context>,
 }
 
-// SAFETY: the driver lets any thread use a context and its streams.
+// SAFETY: the driver lets any thread use a stream.
 unsafe impl Send for Stream {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Stream {}
@@ -71,6 +78,15 @@ impl Stream {
         // The default stack for every thread that could be resident is 264 MiB of an H100. The driver raises the limit
         // again for a kernel that needs one, so a refusal here costs only memory.
         let _ = result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0);
+        Self::within(Arc::new(context))
+    }
+
+    /// Another stream in its context, which is current.
+    pub fn sibling(&self) -> Result<Self> {
+        Self::within(self.context.clone())
+    }
+
+    fn within(context: Arc<Context>) -> Result<Self> {
         let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("cuStreamCreate")?;
         Ok(Self { raw, context })
     }

@@ -1,16 +1,19 @@
-//! Finding room: in the cache, by growing, by moving blocks, and last by asking the tape to let go.
+//! Finding room: in the cache, by growing, by moving blocks, by asking the tape to let go, and last on the host.
 
 use std::{any::Any, ops::Range, sync::Arc};
 
 use parking_lot::MutexGuard;
 
-use crate::{Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, buffer::calls_under_way, warn};
+use crate::{
+    Buffer, Bytes, Device, Error, OutOfMemory, Place, Result, arena::Arena, buffer::calls_under_way,
+    offload::price_of_headroom, warn,
+};
 
 /// Busy threads must not keep a request that can never fit waiting for ever.
 const MAX_VAIN_TRIES: usize = 16;
 
 /// How much the allocator needs the bytes that it asks the tape for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     /// They would only spare moving blocks.
     Headroom {
@@ -19,6 +22,11 @@ pub enum Need {
     },
     /// An allocation fails without all of them, so fewer are of no use.
     Required,
+    /// Blocks can go to the host instead.
+    Cheaper {
+        /// What that would cost, in the units of the tape's prices.
+        price: f64,
+    },
     /// As many as there are.
     All,
 }
@@ -36,42 +44,86 @@ impl Device {
         if bytes == 0 {
             return Ok(Buffer::new(self, None, 0));
         }
-        let (backend, mut arena) = (&*self.0.backend, self.0.arena.lock());
-        let reserved_before = arena.stats().reserved;
+        let mut arena = self.0.arena.lock();
+        if arena.take_injected_failure() {
+            return Err(self.out_of_memory(&mut arena, bytes, op));
+        }
+        let block = self.find_room(&mut arena, bytes, op, |arena| arena.allocate(bytes, &*self.0.backend))?;
+        Ok(Buffer::new(self, Some(block), bytes))
+    }
+
+    /// Frees memory until `place`, which needs `bytes` of the arena, succeeds. It opens the lock in between.
+    pub(crate) fn find_room<T>(
+        &self,
+        arena: &mut MutexGuard<'_, Arena>,
+        bytes: usize,
+        op: &'static str,
+        mut place: impl FnMut(&mut Arena) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (backend, reserved_before) = (&*self.0.backend, arena.stats().reserved);
         let could_fit = bytes <= arena.limit(backend);
         let (mut can_reclaim, mut vain_tries) = (could_fit, 0);
-        if !arena.take_injected_failure() {
-            loop {
-                // With no byte to spare every gap has to be joined, which can move the whole arena. Evicting a little
-                // more is cheaper, and a growing tape would soon need that room anyway.
-                if can_reclaim && let Some((wanted, free)) = arena.lack_of_headroom(bytes, backend) {
-                    MutexGuard::unlocked(&mut arena, || self.reclaim(wanted, Need::Headroom { free }));
+        loop {
+            if can_reclaim {
+                self.keep_headroom(arena, bytes)?;
+            }
+            if let Some(placed) = place(arena)? {
+                return Ok(placed);
+            }
+            let shortfall = arena.shortfall(bytes, backend);
+            // The pins are other threads'. A kernel that makes a tensor would wait here for its own.
+            let can_wait = arena.has_pins() && calls_under_way() == 0;
+            if can_reclaim && shortfall > 0 {
+                let allocations = arena.stats().allocations;
+                if self.free_up(arena, shortfall)? == 0 {
+                    // If other threads ran in the meantime, they may have saved values that it did not see.
+                    vain_tries += 1;
+                    can_reclaim = arena.stats().allocations != allocations && vain_tries < MAX_VAIN_TRIES;
                 }
-                if let Some(block) = arena.allocate(bytes, backend)? {
-                    return Ok(Buffer::new(self, Some(block), bytes));
-                }
-                let shortfall = arena.shortfall(bytes, backend);
-                if can_reclaim && shortfall > 0 {
-                    let allocations = arena.stats().allocations;
-                    if MutexGuard::unlocked(&mut arena, || self.reclaim(shortfall, Need::Required)) == 0 {
-                        // If other threads ran in the meantime, they may have saved values that it did not see.
-                        vain_tries += 1;
-                        can_reclaim = arena.stats().allocations != allocations && vain_tries < MAX_VAIN_TRIES;
-                    }
-                } else if arena.has_pins() && shortfall == 0 && calls_under_way() == 0 {
-                    // The pins are other threads'. A kernel that makes a tensor would wait here for its own.
-                    self.0.unpinned.wait(&mut arena);
-                    // Those threads may have saved more in the meantime.
-                    can_reclaim = could_fit;
-                } else {
-                    break;
-                }
+            } else if can_wait
+                && (shortfall == 0 || (arena.offload.is_some() && vain_tries < MAX_VAIN_TRIES && could_fit))
+            {
+                self.0.unpinned.wait(arena);
+                // Those threads may have saved more in the meantime.
+                can_reclaim = could_fit;
+            } else {
+                break;
             }
         }
         arena.trim_to(reserved_before, backend)?;
-        drop(arena);
-        let (device, place, report) = (self.name(), Place::current().name(), self.memory_report());
-        Err(Error::OutOfMemory(Arc::new(OutOfMemory { device, op, place, requested: Bytes(bytes), report })))
+        Err(self.out_of_memory(arena, bytes, op))
+    }
+
+    /// With no byte to spare every gap has to be joined, which can move the whole arena. Freeing a little more is
+    /// cheaper, and a growing tape would soon need that room anyway.
+    fn keep_headroom(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize) -> Result<()> {
+        let Some((wanted, free)) = arena.lack_of_headroom(bytes, &*self.0.backend) else { return Ok(()) };
+        if arena.offload.is_some() {
+            return self.drop_or_send(arena, wanted, price_of_headroom()).map(drop);
+        }
+        MutexGuard::unlocked(arena, || self.reclaim(wanted, Need::Headroom { free }));
+        Ok(())
+    }
+
+    /// Says how many bytes it freed. Offloading starts only when the tape alone cannot free them.
+    fn free_up(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize) -> Result<usize> {
+        if arena.offload.is_none() {
+            let freed = MutexGuard::unlocked(arena, || self.reclaim(bytes, Need::Required));
+            if freed > 0 || !self.start_offloading(arena) {
+                return Ok(freed);
+            }
+        }
+        match self.drop_or_send(arena, bytes, f64::INFINITY)? {
+            0 => Ok(MutexGuard::unlocked(arena, || self.reclaim(bytes, Need::Cheaper { price: f64::INFINITY }))),
+            freed => Ok(freed),
+        }
+    }
+
+    pub(crate) fn out_of_memory(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize, op: &'static str) -> Error {
+        let host_limit = Bytes(arena.host_limit.get(&*self.0.backend));
+        let (device, place) = (self.name(), Place::current().name());
+        let report = MutexGuard::unlocked(arena, || self.memory_report());
+        Error::OutOfMemory(Arc::new(OutOfMemory { device, op, place, requested: Bytes(bytes), host_limit, report }))
     }
 
     /// For tests: makes these allocations run out of memory, counting the next one as 0.
@@ -95,7 +147,7 @@ impl Device {
             return 0;
         }
         let mut arena = self.0.arena.lock();
-        let is_news = arena.stats().evicted.0 == 0 && arena.stats().budget.is_none();
+        let is_news = arena.stats().evicted.0 == 0 && arena.stats().budget.is_none() && arena.offload.is_none();
         arena.note_eviction(freed);
         drop(arena);
         if is_news {

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Array, DType, DeviceKind, Kernel, Result};
+use crate::{Array, DType, DeviceKind, Kernel, Link, Result};
 
 /// The resolved operands of one kernel. Each array lies in mapped memory, and no output overlaps anything else.
 #[derive(Clone, Copy)]
@@ -90,6 +90,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// `None` if it holds no values.
     fn readback(&self) -> Option<&dyn Readback> {
+        None
+    }
+
+    /// `None` if blocks cannot move to the host.
+    fn link(&self) -> Option<&dyn Link> {
         None
     }
 

@@ -9,7 +9,10 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
-    Backend, Bytes, DType, Error, MemoryReport, MemoryStats, Reclaim, Result, arena::Arena, checks::InFlight, dry::Dry,
+    Backend, Bytes, DType, Error, MemoryReport, MemoryStats, Reclaim, Result,
+    arena::{Arena, chunk_floor},
+    checks::InFlight,
+    dry::Dry,
     observe::Recorder,
 };
 
@@ -71,6 +74,7 @@ impl Device {
 
     /// Waits for all its work, and reports an error that this thread's ops have met and that it has not yet been given.
     pub fn sync(&self) -> Result<()> {
+        self.join_streams()?;
         self.observe_wait(|| self.0.backend.sync())?;
         self.report_unread()
     }
@@ -132,10 +136,11 @@ impl Device {
     }
 
     /// Caps the reserved bytes, workspaces included. To stay within the cap, the tape drops saved values and makes them
-    /// again in backward. Only a step that does not fit even so gives [`Error::OutOfMemory`]. Without a budget, the
-    /// device's free memory acts as one.
+    /// again in backward. If that is not enough, tensors move to the host, up to its
+    /// [limit](Self::set_host_limit). Only a step that does not fit even so gives [`Error::OutOfMemory`]. Without a
+    /// budget, the device's free memory acts as one.
     ///
-    /// It fails, and keeps the old cap, if the live tensors already need more.
+    /// It fails, and keeps the old cap, if the live tensors need more and the host cannot take them.
     ///
     /// ```
     /// # let device = ebbtide_device::Device::dry();
@@ -146,7 +151,12 @@ impl Device {
     /// # Ok::<(), ebbtide_device::Error>(())
     /// ```
     pub fn set_budget(&self, budget: Bytes) -> Result<()> {
-        let mut arena = self.lock_unpinned();
+        let mut arena = self.0.arena.lock();
+        let excess = arena.stats().allocated.0.saturating_sub(chunk_floor(budget.0));
+        if excess > 0 && self.start_offloading(&mut arena) {
+            self.drop_or_send(&mut arena, excess, f64::INFINITY)?;
+        }
+        self.0.unpinned.wait_while(&mut arena, |arena| arena.has_pins());
         if arena.stats().reserved > budget {
             arena.empty_cache(&*self.0.backend)?;
         }
@@ -173,6 +183,13 @@ impl Device {
         let mut arena = self.0.arena.lock();
         self.0.unpinned.wait_while(&mut arena, |arena| arena.has_pins());
         arena
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // Only the back end can unlock the pages. Every block has been freed, so all of them are spares.
+        self.backend.link().inspect(|&link| self.arena.get_mut().pool.trim(0, link));
     }
 }
 

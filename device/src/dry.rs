@@ -1,4 +1,4 @@
-use crate::{Backend, DeviceKind, Error, Kernel, Launch, Result};
+use crate::{Array, Backend, DeviceKind, Error, HostRange, Kernel, Launch, Link, Result, Stream};
 
 /// Has addresses and no memory: the allocator runs, and no kernel does.
 pub(crate) struct Dry;
@@ -43,5 +43,24 @@ unsafe impl Backend for Dry {
 
     unsafe fn launch(&self, _: &dyn Kernel, _: Launch<'_>) -> Result<()> {
         Ok(())
+    }
+
+    fn link(&self) -> Option<&dyn Link> {
+        Some(self)
+    }
+}
+
+impl Link for Dry {
+    unsafe fn copy(&self, _: Stream, _: u64, _: HostRange) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn launch_on_host(&self, _: Box<dyn Kernel>, _: Vec<Array>, _: Vec<Array>) -> Result<()> {
+        Ok(())
+    }
+
+    /// So that it predicts the same on any machine.
+    fn host_cores(&self) -> usize {
+        16
     }
 }

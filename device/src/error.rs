@@ -219,13 +219,15 @@ pub struct OutOfMemory {
     pub place: String,
     /// What it asked for.
     pub requested: Bytes,
+    /// See [`Device::set_host_limit`](crate::Device::set_host_limit).
+    pub host_limit: Bytes,
     /// Every byte at that moment, after the tape had dropped all that it could make again.
     pub report: MemoryReport,
 }
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, op, place, requested, report } = self;
+        let Self { device, op, place, requested, host_limit, report } = self;
         write!(
             f,
             "out of memory on {device}: {op} in {place} needs {requested}, and {} is in use",
@@ -233,6 +235,9 @@ impl fmt::Display for OutOfMemory {
         )?;
         if let Some(budget) = report.stats.budget {
             write!(f, " of a budget of {budget}")?;
+        }
+        if report.stats.reserved_on_host.0 > 0 {
+            write!(f, ". The host holds {} of its limit of {host_limit}", report.stats.reserved_on_host)?;
         }
         write!(f, "\n{report}\nTry {}.", report.advice())
     }

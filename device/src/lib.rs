@@ -22,6 +22,8 @@ pub mod kernels;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod layout;
 mod observe;
+#[allow(missing_docs, reason = "hidden from the manual")]
+mod offload;
 mod shape;
 mod stats;
 mod unread;
@@ -31,7 +33,7 @@ mod work;
 #[doc(hidden)]
 pub use allocate::{Need, Reclaim};
 #[doc(hidden)]
-pub use arena::next_budget;
+pub use arena::{block_size, next_budget};
 #[doc(hidden)]
 pub use atomic_file::AtomicFile;
 #[doc(hidden)]
@@ -57,6 +59,8 @@ pub use observe::Place;
 pub use observe::{
     Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope,
 };
+#[doc(hidden)]
+pub use offload::{Event, HostRange, Link, Secured, Stream};
 pub use shape::Shape;
 pub use stats::MemoryStats;
 #[doc(hidden)]

@@ -26,6 +26,18 @@ pub struct MemoryStats {
     pub moved: Bytes,
     /// Saved values that the tape has dropped so far to stay within the budget or the device, to make them again later.
     pub evicted: Bytes,
+    /// Live tensors that lie in the host's memory alone. They are not among the allocated bytes.
+    pub on_host: Bytes,
+    /// The most there since the last `reset_peak`.
+    pub peak_on_host: Bytes,
+    /// Taken from the host: those tensors, copies of others, and a cache.
+    pub reserved_on_host: Bytes,
+    /// Copied to the host so far, to make room.
+    pub sent_to_host: Bytes,
+    /// Copied back so far.
+    pub fetched_from_host: Bytes,
+    /// The operands so far of optimisers' updates that ran on the host's cores.
+    pub updated_on_host: Bytes,
 }
 
 impl fmt::Display for MemoryStats {
@@ -33,11 +45,17 @@ impl fmt::Display for MemoryStats {
         writeln!(f, "{:<10}{:>12}{:>12}", "", "now", "peak")?;
         writeln!(f, "{:<10}{:>12}{:>12}", "allocated", self.allocated, self.peak_allocated)?;
         writeln!(f, "{:<10}{:>12}{:>12}", "reserved", self.reserved, self.peak_reserved)?;
+        if self.reserved_on_host.0 > 0 {
+            writeln!(f, "{:<10}{:>12}{:>12}", "on host", self.on_host, self.peak_on_host)?;
+        }
         if let Some(budget) = self.budget {
             writeln!(f, "{:<10}{budget:>12}", "budget")?;
         }
         if self.evicted.0 > 0 {
             writeln!(f, "{} of saved values dropped so far to fit, and recomputed", self.evicted)?;
+        }
+        if self.sent_to_host.0 > 0 {
+            writeln!(f, "{} sent to the host so far, and {} fetched", self.sent_to_host, self.fetched_from_host)?;
         }
         write!(f, "{} blocks; {} moved so far to close gaps", self.blocks, self.moved)
     }

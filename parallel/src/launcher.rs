@@ -22,6 +22,8 @@ pub(crate) struct Launch {
     pub size: usize,
     /// Its number among the ranks on its host, if that is known.
     pub local_rank: Option<usize>,
+    /// The ranks on its host, or as many as there are known to be.
+    pub local_size: usize,
     /// Rank 0's, or `None` if all ranks are on this one.
     pub host: Option<String>,
     pub port: u16,
@@ -102,11 +104,24 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         }
         let host = self.host(launcher, size)?;
         local_rank = local_rank.or(host.is_none().then_some(rank));
+        // Slurm's reads like `4(x2)`.
+        let given = self.text(launcher.local_size).and_then(|text| text.split(['(', ',']).next()?.parse().ok());
+        let local_size = if host.is_none() { size } else { given.unwrap_or(local_rank.unwrap_or(0) + 1) };
         let name = self.job_name(launcher);
         // MPICH does not name its jobs. Two that run at once differ in their arguments, if only in where they write.
         let job = name.unwrap_or_else(|| fingerprint(Vec::from_iter(env::args_os().skip(1))));
         let (port, is_unnamed) = (self.port(job)?, name.is_none());
-        Ok(Some(Launch { rank, size, local_rank, host, port, job, is_unnamed, size_variable: launcher.size }))
+        Ok(Some(Launch {
+            rank,
+            size,
+            local_rank,
+            local_size,
+            host,
+            port,
+            job,
+            is_unnamed,
+            size_variable: launcher.size,
+        }))
     }
 
     /// The innermost: srun may start mpirun, and either may start torchrun.

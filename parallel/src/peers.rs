@@ -51,6 +51,7 @@ impl Peers {
         control.vote(&call, opened.clone().map(|_| Vec::new()))?;
         let (device, card) = opened?;
         device.make_steps_wait();
+        device.share_host(launch.local_size);
         let exchange = Exchange::connect(&control, launch.size, card)?;
         let capacity = (options.bucket.0 / size_of::<f32>()).max(1);
         let peers = Self { size: launch.size, capacity, exchange, control, turn: Mutex::default() };

@@ -1,4 +1,4 @@
-use ebbtide_device::{Device, DeviceKind};
+use ebbtide_device::{Bytes, Device, DeviceKind};
 use libtest_mimic::{Arguments, Trial};
 
 /// A test's name, and its one body for every device.
@@ -12,7 +12,7 @@ macro_rules! cases {
     };
 }
 
-/// Runs each case on the CPU and on the GPU, each time on a device of its own with TF32 off. Without a GPU those runs
+/// Runs each case on the CPU and on the GPU, each time on a device of its own with TF32 and offloading off. Without a GPU those runs
 /// are reported as ignored. Set `EBBTIDE_TEST_APART` under compute-sanitizer, so that it sees each operand's bounds.
 pub fn run(cases: impl IntoIterator<Item = Case>) {
     // Behind a broken driver they run, and fail with its error.
@@ -37,13 +37,20 @@ pub fn new_device_like(device: &Device) -> Device {
     new_device(device.kind())
 }
 
+/// A dry device on which a budget has to be met by recomputing.
+pub fn dry_without_host() -> Device {
+    new_device(DeviceKind::Dry)
+}
+
 fn new_device(kind: DeviceKind) -> Device {
     let device = match kind {
         DeviceKind::Cuda if std::env::var_os("EBBTIDE_TEST_APART").is_some() => ebbtide_cuda::device_for_memcheck(0),
         DeviceKind::Cuda => ebbtide_cuda::device(0),
+        DeviceKind::Dry => Ok(Device::dry()),
         _ => ebbtide_cpu::device(),
     };
     let device = device.expect("the device opens");
     device.set_tf32(false);
+    device.set_host_limit(Bytes(0)).expect("nothing lies on the host");
     device
 }

@@ -8,4 +8,4 @@ mod harness;
 pub use compare::{assert_close, assert_values_close, random_values, relative_distance, tolerance};
 pub use fake_cuda::FakeCuda;
 pub use gradient_check::check_gradients;
-pub use harness::{Case, new_device_like, run};
+pub use harness::{Case, dry_without_host, new_device_like, run};

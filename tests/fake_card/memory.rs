@@ -47,6 +47,7 @@ fn mapping_waits_for_a_card_that_is_not_ready() {
 fn a_card_that_stays_not_ready_is_full() {
     FakeCuda::default().with("RESIDENT_MIB", 1024).run(|| {
         let device = Device::best().unwrap();
+        device.set_host_limit(Bytes(0)).unwrap();
         let x = Tensor::uniform([16 * MIB], -1.0, 1.0, &mut Generator::new(1), &device).tracked();
         let step = || (0..32).fold(x.clone(), |x, _| x.tanh()).sum_all().backward().map(drop);
         step().unwrap();
@@ -58,4 +59,19 @@ fn a_card_that_stays_not_ready_is_full() {
         assert_eq!(FakeCuda::count("not ready"), refusals);
         assert!(matches!(take(2048 * MIB, &device), Err(Error::OutOfMemory(_))));
     });
+}
+
+#[test]
+fn a_full_card_offloads_whether_or_not_pages_can_be_locked() {
+    for locks_pages in [1, 0] {
+        FakeCuda::default().with("MIB", 1024).with("LOCKS_PAGES", locks_pages).run(|| {
+            let device = Device::best().unwrap();
+            device.set_host_limit(Bytes(1024 * MIB)).unwrap();
+            let held = [(); 12].map(|()| take(50 * MIB, &device).unwrap());
+            held.iter().for_each(|tensor| tensor.clone().cast(DType::F16).check().unwrap());
+            let stats = device.memory_stats();
+            assert!(stats.on_host.0 >= 150 * MIB && stats.fetched_from_host.0 > 0, "{stats}");
+            assert_eq!(FakeCuda::count("locked") > 0, locks_pages == 1);
+        });
+    }
 }

@@ -4,7 +4,7 @@ use std::thread;
 
 use ebbtide::{Bytes, Device, Tensor};
 use ebbtide_device::Need;
-use ebbtide_testing::{Case, cases};
+use ebbtide_testing::{Case, cases, dry_without_host};
 
 use crate::support::{KIB, UNIT, allocated, backward_from_ones, chain, checkpoint_if, input};
 
@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
 const OPS: usize = 40_000;
 
 fn on_a_small_stack(work: impl FnOnce(Tensor) + Send) {
-    let dry = Device::dry();
+    let dry = dry_without_host();
     thread::scope(|scope| {
         let worker = thread::Builder::new().stack_size(256 * KIB);
         worker.spawn_scoped(scope, || work(input(&dry).tracked())).unwrap();
@@ -73,7 +73,7 @@ fn of_regions_within_a_region(_: &Device) {
 fn through_a_failed_backward(_: &Device) {
     on_a_small_stack(|x| {
         let y = chain(x, &[OPS], &|x| -x);
-        let failed = y.zeros_like().to_device(&Device::dry()).to_device(y.device());
+        let failed = y.zeros_like().to_device(&dry_without_host()).to_device(y.device());
         assert!(y.backward_from(failed).is_err());
     });
 }

@@ -9,8 +9,10 @@ mod kernels;
 mod long_chains;
 mod memory;
 mod moving;
+mod offloading;
 mod parallel;
 mod peaks;
+mod random_failures;
 mod random_graphs;
 mod random_program;
 mod recipes;
@@ -22,6 +24,7 @@ fn main() {
     let families = [
         checkpoints::cases(),
         random_graphs::cases(),
+        random_failures::cases(),
         budgets::cases(),
         during_backward::cases(),
         recipes::cases(),
@@ -31,6 +34,7 @@ fn main() {
         errors::cases(),
         silent::cases(),
         moving::cases(),
+        offloading::cases(),
         long_chains::cases(),
         parallel::cases(),
     ];

@@ -2,16 +2,25 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ebbtide::{Bytes, DType, Device, Error, Generator, Param, Result, Tensor, nn::Optimizer, nn::Sgd, plan};
-use ebbtide_testing::{Case, assert_values_close, cases};
+use ebbtide::{
+    Bytes, DType, Device, DeviceKind, Error, Generator, Param, Result, Tensor, nn::Optimizer, nn::Sgd, plan,
+};
+use ebbtide_testing::{Case, assert_values_close, cases, new_device_like};
 
 use crate::{
     random_program::RandomGraph,
-    support::{MAP, allocated, assert_same, evicted, peak_of, within_room},
+    support::{MAP, MIB, allocated, assert_same, evicted, peak_of, within_room},
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![in_f32, in_bf16, under_budgets_in_f32, under_budgets_in_bf16, any_budget_from_the_least_on_fits]
+    cases![
+        in_f32,
+        in_bf16,
+        under_budgets_in_f32,
+        under_budgets_in_bf16,
+        while_blocks_move_to_the_host,
+        any_budget_from_the_least_on_fits
+    ]
 }
 
 const SEEDS: u64 = 200;
@@ -100,6 +109,24 @@ fn under_budgets_in_f32(device: &Device) {
 
 fn under_budgets_in_bf16(device: &Device) {
     sweep(DType::BF16, device);
+}
+
+/// Each graph runs three times, so that the later runs follow a forecast, and the first that of another graph.
+fn while_blocks_move_to_the_host(device: &Device) {
+    // Maps of 128 KiB, and on a GPU room for a convolution's workspace.
+    const BATCH: usize = 256;
+    let (confined, room) = (new_device_like(device), if device.kind() == DeviceKind::Cpu { 2 * MIB } else { 96 * MIB });
+    let batch = if device.kind() == DeviceKind::Cpu { BATCH } else { 16 * BATCH };
+    confined.set_host_limit(Bytes(1024 * MIB)).and(confined.set_budget(Bytes(room))).unwrap();
+    for seed in 0..SEEDS_OF_LEAST_BUDGETS {
+        let [plain, graph] = [device, &confined].map(|on| RandomGraph::new(seed, usize::MAX, batch, DType::F32, on));
+        let plain = plain.run(false).unwrap();
+        for with_checkpoints in [false, false, true] {
+            graph.assert_agree(&graph.run(with_checkpoints).unwrap(), &plain, "while offloading");
+        }
+    }
+    let stats = confined.memory_stats();
+    assert!(stats.fetched_from_host.0 > 10 * room && stats.evicted.0 > 0 && stats.blocks == 0, "{stats}");
 }
 
 /// On the dry device, where the maps can be large enough for a budget's chunks to tell them apart.

@@ -5,7 +5,9 @@ use ebbtide_testing::{Case, cases};
 
 use crate::{
     kernels::{Halve, launches},
-    support::{UNIT, assert_same, backward_from_ones, chain, input, peak_of, random, within_room},
+    support::{
+        UNIT, assert_same, backward_from_ones, chain, checkpoint_if, input, leave_room, peak_of, random, within_room,
+    },
 };
 
 pub fn cases() -> Vec<Case> {
@@ -14,6 +16,11 @@ pub fn cases() -> Vec<Case> {
         the_outputs_of_checkpoints_can_be_evicted,
         side_branches_in_a_checkpoint_replay_once,
         a_running_total_remembers_no_earlier_step,
+        an_inner_checkpoint_with_many_readers_replays_once,
+        side_branches_within_a_budget_replay_about_once,
+        a_checkpoint_does_not_raise_the_peak,
+        an_older_graph_does_not_keep_every_steps_recipes,
+        small_values_count_by_their_blocks,
         a_kept_activation_remembers_no_step,
         a_long_inference_remembers_a_bounded_number_of_calls,
     ]
@@ -89,4 +96,65 @@ fn a_long_inference_remembers_a_bounded_number_of_calls(_: &Device) {
     let end = no_grad(|| chain(start.clone(), &[50_000], &|x| halve.apply(x)));
     assert!(halve.recipes() <= 5000, "{} recipes", halve.recipes());
     end.check().unwrap();
+}
+
+/// As additive attention reads its encoder: the sum saves nothing, and the `tanh` saves its output.
+fn encoder_with_readers(x: Tensor, halve: &Halve, is_checkpointed: bool) -> Tensor {
+    let encoded = checkpoint_if(is_checkpointed, || chain(x.clone(), &[100], &|x| halve.apply(x)));
+    (0..100).fold(x, |total, i| total + (encoded.clone() + i as f32).tanh())
+}
+
+fn an_inner_checkpoint_with_many_readers_replays_once(device: &Device) {
+    let [flat, nested] =
+        [false, true].map(|inner| launches(device, |x, halve| checkpoint(|| encoder_with_readers(x, halve, inner)))[1]);
+    assert!(nested <= 200, "{nested} replays of 100 calls, and {flat} without the inner checkpoint");
+}
+
+fn side_branches_within_a_budget_replay_about_once(device: &Device) {
+    let (_ballast, kept) = (leave_room(45 * UNIT, device), input(device).tracked());
+    let [forward, replays] = launches(device, |_, halve| {
+        let start = (kept.clone(), kept.clone());
+        (0..300).fold(start, |(link, total), _| (halve.apply(link.clone()), total + link.tanh())).1
+    });
+    assert!(replays <= 2 * forward, "{replays} replays of {forward} calls");
+}
+
+/// Nothing saves the wide chain. Each link has a side branch that saves one number.
+fn a_checkpoint_does_not_raise_the_peak(device: &Device) {
+    let x = input(device).tracked();
+    let model = |x: Tensor| {
+        let start = (x, Tensor::zeros([1], DType::F32, device));
+        let step = |(link, total): (Tensor, Tensor), _| {
+            let link = link * 0.99;
+            (link.clone(), total + link.mean_keep_axes([0]).tanh())
+        };
+        (0..100).fold(start, step).1
+    };
+    let [plain, checkpointed] = [false, true].map(|wanted| {
+        peak_of(device, || backward_from_ones(checkpoint_if(wanted, || model(x.clone()))).unwrap()) / UNIT
+    });
+    assert!(checkpointed <= plain, "{checkpointed} units with a checkpoint, and {plain} without");
+}
+
+fn an_older_graph_does_not_keep_every_steps_recipes(_: &Device) {
+    let recipes = [8, 11, 16, 25].map(|length| {
+        let (dry, halve) = (Device::dry(), Halve::default());
+        let (_old, x) = (input(&dry).tracked().tanh(), input(&dry).tracked());
+        let mut state = Tensor::zeros([UNIT / 4], DType::F32, &dry);
+        for _ in 0..20_000 / length {
+            let y = chain(state, &[length], &|h| halve.apply(h + x.clone()).tanh());
+            state = y.clone().detach();
+            backward_from_ones(y).unwrap();
+        }
+        halve.recipes()
+    });
+    assert!(recipes.iter().all(|&count| count <= 5000), "{recipes:?} recipes of 20,000 calls");
+}
+
+fn small_values_count_by_their_blocks(device: &Device) {
+    let x = random([1], 1, device).tracked();
+    let _y = chain(x.clone(), &[200], &Tensor::tanh);
+    let _ballast = leave_room(0, device);
+    let fits = Tensor::zeros([UNIT / 4], DType::F32, device).check().is_ok();
+    assert!(fits, "16 blocks do not fit beside 199 that could be evicted");
 }

@@ -13,6 +13,7 @@ pub trait Sealed {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost each op an allocation")]
 pub enum Value {
     Tensor(Tensor),
     Float(f32),

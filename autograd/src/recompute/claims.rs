@@ -170,8 +170,7 @@ impl Save {
                 value.saves_as_input += usize::from(purpose == Purpose::Input);
                 value.is_region_input |= purpose == Purpose::Input && region.is_some();
                 value.last_use = time;
-                let around_both = value.region.as_ref().zip(region.as_ref()).and_then(|(a, b)| Region::common(a, b));
-                value.region = around_both.cloned();
+                value.note_use_in(region.as_ref());
             });
             time
         });

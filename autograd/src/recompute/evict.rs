@@ -31,28 +31,37 @@ impl Evictor {
     pub fn evict(&mut self, graph: &mut Graph, bytes: usize, need: Need) -> usize {
         let is_done = |graph: &Graph, freed: usize| match need {
             Need::Headroom { free } => freed >= bytes || free + freed >= graph.evictable_bytes / HEADROOM_DIVISOR,
-            Need::Required | Need::All => freed >= bytes,
+            Need::Required | Need::Cheaper { .. } | Need::All => freed >= bytes,
         };
         let is_in_vain = match need {
             Need::Headroom { .. } => !graph.is_under_pressure() || is_done(graph, 0),
             Need::Required => graph.evictable_bytes < bytes,
-            Need::All => false,
+            Need::Cheaper { .. } | Need::All => false,
         };
         if is_in_vain {
             return 0;
         }
+        graph.is_offloading |= matches!(need, Need::Cheaper { .. });
         self.update_queue(graph, bytes);
         let mut freed = 0;
         while !is_done(graph, freed)
             && let Some(Reverse((_, id))) = self.queue.pop()
         {
-            let Some(size) = graph.values.get(id).filter(|value| value.is_evictable()).map(|value| value.bytes) else {
+            let Some(value) = graph.values.get(id).filter(|value| value.is_evictable()) else { continue };
+            let size = value.block_size();
+            if matches!(need, Need::Cheaper { .. }) && value.is_on_host() {
                 continue;
+            }
+            let price = Price::of(graph, id, bytes);
+            let is_too_much = match need {
+                Need::Headroom { .. } => 2 * size > graph.evictable_bytes / HEADROOM_DIVISOR,
+                Need::Cheaper { price: limit } => !price.is_within(limit),
+                Need::Required | Need::All => false,
             };
-            let entry = Reverse((Price::of(graph, id, bytes), id));
+            let entry = Reverse((price, id));
             if self.queue.peek().is_some_and(|next| *next > entry) {
                 self.queue.push(entry);
-            } else if matches!(need, Need::Headroom { .. }) && 2 * size > graph.evictable_bytes / HEADROOM_DIVISOR {
+            } else if is_too_much {
                 self.queue.push(entry);
                 break;
             } else {

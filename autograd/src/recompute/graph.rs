@@ -28,10 +28,13 @@ pub(super) struct Graph {
     /// Those that became evictable since the evictor last looked, once it has had to evict.
     pub newly_evictable: Option<Vec<ValueId>>,
     pub stretches: Stretches,
+    /// Whether the allocator has offered the host in place of evicting.
+    pub is_offloading: bool,
     /// While a replay is under way, the values whose going would take recipes along. They wait for its end.
     pub postponed: Option<Vec<ValueId>>,
-    /// How many recipes the last pruning left.
+    /// How many recipes the last pruning left, and the last one after a backward pass.
     pub recipes_after_pruning: usize,
+    pub recipes_after_backward: usize,
     pub visits: u64,
     /// To be dropped without the lock, since a user's kernel may hold a tensor.
     pub dropped_calls: Vec<Arc<KernelCall>>,
@@ -61,10 +64,12 @@ impl Graph {
             return self.dropped_calls.push(call);
         }
         let inputs = operands[..call.inputs.len()].iter().map(|&id| &self.values[id]);
-        let read: usize = inputs.filter(|input| input.recipe.is_some()).map(|input| input.bytes).sum();
+        let (mut read, mut lasting) = (0, 0);
+        inputs.for_each(|input| *if input.recipe.is_some() { &mut read } else { &mut lasting } += input.bytes);
         let working_set = read + call.outputs.iter().map(|output| output.bytes).sum::<usize>();
         let recipe = self.recipes.insert(Recipe {
             working_set,
+            lasting,
             call,
             operands: operands.into(),
             outputs: outputs.into(),
@@ -85,6 +90,7 @@ impl Graph {
             operand.readers.push(recipe);
             operand.live_readers += 1;
             operand.last_use = self.clock;
+            operand.note_use_in(region);
         }
         for &id in outputs {
             let output = &mut self.values[id];
@@ -173,13 +179,13 @@ impl Graph {
         if is_evictable && value.listed_at.is_none() {
             value.listed_at = Some(self.evictable.len());
             self.evictable.push(id);
-            self.evictable_bytes += value.bytes;
+            self.evictable_bytes += value.block_size();
             // A list that is too long to be of use must not grow for ever.
             if let Some(new) = self.newly_evictable.as_mut().filter(|new| new.len() <= self.evictable.len()) {
                 new.push(id);
             }
         } else if let Some(index) = value.listed_at.take_if(|_| !is_evictable) {
-            self.evictable_bytes -= value.bytes;
+            self.evictable_bytes -= value.block_size();
             self.evictable.swap_remove(index);
             if let Some(&moved) = self.evictable.get(index) {
                 self.values[moved].listed_at = Some(index);
@@ -226,6 +232,7 @@ impl Graph {
         if let Some(root) = recipe.stretch.take().and_then(|node| self.stretches.root(node)) {
             let totals = self.stretches.totals(root);
             totals.cost -= recipe.cost;
+            totals.lasting -= recipe.lasting;
             totals.bytes -= recipe.totals().bytes;
         }
     }

@@ -1,7 +1,8 @@
 //! The bytes behind tensors, and how they are dropped and made again.
 //!
 //! Each device has one [`Graph`](graph::Graph), with one record for each *value*: an immutable buffer that a kernel
-//! call or an upload made. A call outside backward also leaves a *recipe*: its kernel and its operands. Three kinds of
+//! call or an upload made. A call also leaves a *recipe*: its kernel and its operands. It does so under `no_grad` too,
+//! but not `off_the_tape`, as in backward and in an optimiser. Three kinds of
 //! claim keep a record:
 //!
 //! | claim | held by | the value's bytes |
@@ -14,7 +15,7 @@
 //! outputs is missing. So dropping a saved value marks the calls back to the nearest values with bytes, and those stay.
 //!
 //! `Graph::settle` keeps these invariants:
-//! - Only a value without a handle gives up its bytes.
+//! - A value with a handle keeps its bytes, unless that handle is its only one and lends them to a kernel.
 //! - Each operand of a recipe has bytes or a recipe. When a value without a recipe goes, so do the recipes that read it.
 //! - So a missing value can always be made again.
 //!
@@ -37,6 +38,7 @@ mod walk;
 
 pub(crate) use call::{KernelCall, Output, View};
 pub(crate) use claims::{Handle, Save};
+pub(crate) use prune::end_backward;
 pub(crate) use recording::{EntrySpan, in_region, is_in_checkpoint, save, unrecorded, would_keep};
 pub(crate) use replay::restore;
 pub(crate) use run::run;

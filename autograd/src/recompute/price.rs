@@ -18,12 +18,23 @@ const MAX_READERS: usize = 16;
 
 /// The stretch after a value is replayed from it, and the one before it is replayed again to make it.
 const WEIGHT_AHEAD: f64 = 0.3;
+/// But a value with little behind it, such as a cast weight, hardly lengthens the stretch after it.
+const MAX_AHEAD: f64 = 2.0;
 /// A value that is read long after its making, such as a residual stream, is where a replay can start.
-const WEIGHT_OF_SPAN: f64 = 0.25;
+const WEIGHT_OF_SPAN: f64 = 0.1;
+/// Small holes have to be joined by moving blocks, which takes the longer the more blocks lie between them.
+const WEIGHT_OF_HOLE: f64 = 2e-4;
 /// A value far larger than the request is credited with only this share of all that can be evicted.
 const CREDIT_DIVISOR: usize = 8;
 /// A call that needs more than this share of the evictable bytes may not find room in backward.
 const RISKY_SHARE: f64 = 0.85;
+/// The gradients have yet to take their room.
+const RISKY_SHARE_IN_FORWARD: f64 = 0.7;
+
+/// Weights up to this many times a replay's outputs count as its layer's own.
+const MAX_OWN_WEIGHTS: usize = 4;
+/// From the host.
+const BYTES_A_NANOSECOND: u64 = 50;
 
 /// The lowest goes first. Equal ones go by age, since ids differ from step to step.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,21 +59,38 @@ impl Price {
         let (recipe, bytes, last_use) = (value.recipe.expect("it is evictable"), value.bytes, value.last_use);
         let (time, cost_of_call) = (graph.recipes[recipe].time, graph.recipes[recipe].cost);
         let output = graph.recipes[recipe].outputs.iter().position(|&output| output == id).unwrap_or(0);
-        let [own, behind, ahead] = replay_of(graph, id);
+        let [mut own, mut behind, ahead] = replay_of(graph, id);
+        if graph.is_offloading {
+            // Backward fetches a layer's own weights anyway, but not a whole table for a lookup, nor an earlier layer's.
+            own.cost += own.lasting.saturating_sub(MAX_OWN_WEIGHTS * own.bytes) as u64 / BYTES_A_NANOSECOND;
+            behind.cost += behind.lasting as u64 / BYTES_A_NANOSECOND;
+        }
 
         // Backward has passed its last use if that lies ahead, and the next is not known.
         let next_use = if last_use <= graph.now { last_use } else { time };
         let room = graph.evictable_bytes;
-        if own.working_set.max(behind.working_set) as f64 > RISKY_SHARE * room as f64 {
+        let risky_share = if graph.now == graph.clock { RISKY_SHARE_IN_FORWARD } else { RISKY_SHARE };
+        if own.working_set.max(behind.working_set) as f64 > risky_share * room as f64 {
             return Self { rank: Rank::Risky { next_use }, time, output };
         }
         // Each due call runs once anyway. It runs again only if its stretch outgrows the room that backward has for it.
         let fill = (2.0 * (own.bytes + behind.bytes + ahead.bytes) as f64 / room as f64).min(1.0);
-        let again = fill * fill * (behind.cost as f64 + WEIGHT_AHEAD * ahead.cost as f64);
-        let cost = own.cost as f64 + again + WEIGHT_OF_SPAN * (last_use - time) as f64;
+        let again = fill
+            * fill
+            * (behind.cost as f64
+                + (WEIGHT_AHEAD * ahead.cost as f64).min(MAX_AHEAD * (own.cost + behind.cost) as f64));
+        let moving = WEIGHT_OF_HOLE * (bytes as f64 * room as f64).sqrt();
+        let cost = own.cost as f64 + again + moving + WEIGHT_OF_SPAN * (last_use - time) as f64;
         let credit = bytes.min(request.max(room / CREDIT_DIVISOR));
         let wait = graph.now.saturating_sub(next_use) + cost_of_call;
         Self { rank: Rank::Cost((cost / (credit as f64 * (wait as f64).sqrt())).to_bits()), time, output }
+    }
+
+    pub fn is_within(self, limit: f64) -> bool {
+        match self.rank {
+            Rank::Cost(bits) => f64::from_bits(bits) <= limit,
+            Rank::Risky { .. } => limit == f64::INFINITY,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_device::{Buffer, Category, Error};
+use ebbtide_device::{Buffer, Category, Error, block_size};
 use slotmap::new_key_type;
 use smallvec::SmallVec;
 
@@ -35,7 +35,7 @@ pub(super) struct Value {
     pub due_readers: usize,
     /// Whether its recipe counts it as missing.
     pub is_missing: bool,
-    /// The innermost region around its making and all of its saves.
+    /// The innermost region around its making and all of its uses.
     pub region: Option<Arc<Region>>,
     /// Whether a region has read it from outside.
     pub is_region_input: bool,
@@ -61,6 +61,8 @@ pub(super) struct Recipe {
     pub cost: u64,
     /// The bytes that a replay of it holds at once, not counting values that never go.
     pub working_set: usize,
+    /// The bytes of those values, such as weights.
+    pub lasting: usize,
     /// The clock when it first ran, so operands have lower times than their readers.
     pub time: u64,
     /// The number of the last walk over the graph that met it.
@@ -91,6 +93,19 @@ impl Value {
         }
     }
 
+    pub fn note_use_in(&mut self, region: Option<&Arc<Region>>) {
+        self.region = self.region.as_ref().zip(region).and_then(|(a, b)| Region::common(a, b)).cloned();
+    }
+
+    /// What evicting it frees.
+    pub fn block_size(&self) -> usize {
+        block_size(self.bytes)
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        matches!(&self.state, State::Ready(buffer) if buffer.is_on_host())
+    }
+
     pub fn is_absent(&self) -> bool {
         matches!(self.state, State::Absent)
     }
@@ -108,6 +123,6 @@ impl Recipe {
     /// As a stretch of its own.
     pub fn totals(&self) -> Totals {
         let bytes = self.call.outputs.iter().map(|output| output.bytes).sum();
-        Totals { cost: self.cost, bytes, working_set: self.working_set }
+        Totals { cost: self.cost, bytes, working_set: self.working_set, lasting: self.lasting }
     }
 }

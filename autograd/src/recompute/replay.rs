@@ -13,6 +13,9 @@ use super::{
     store::{lock_replays, with_graph},
 };
 
+/// A call *shrinks* an operand that is this many times larger than its outputs.
+const SHRINK_RATIO: usize = 16;
+
 /// One call of a replay. Its handles keep each operand from its making to its last reader, which may overwrite it.
 struct Step {
     recipe: RecipeId,
@@ -58,7 +61,9 @@ fn plan(graph: &mut Graph, wanted: &Handle) -> Vec<Step> {
         order.push((recipe.time, id));
         true
     });
+    order.extend(shrinking_readers(graph, &order));
     order.sort_unstable();
+    order.dedup();
     let step = |(_, id): (u64, RecipeId)| {
         let recipe = &graph.recipes[id];
         let (call, operands, outputs) = (recipe.call.clone(), recipe.operands.clone(), recipe.outputs.clone());
@@ -66,6 +71,24 @@ fn plan(graph: &mut Graph, wanted: &Handle) -> Vec<Step> {
         Step { recipe: id, call, operands, outputs }
     };
     order.into_iter().map(step).collect()
+}
+
+/// The due calls that would keep a value of the replay, only to make something far smaller of it later. Running them
+/// now lets that value go. `planned` are the recipes that the last walk met.
+fn shrinking_readers(graph: &Graph, planned: &[(u64, RecipeId)]) -> Vec<(u64, RecipeId)> {
+    let is_planned = |id: RecipeId| graph.recipes[id].visit == graph.visits;
+    let comes_up = |&id: &ValueId| !graph.values[id].is_absent() || graph.values[id].recipe.is_some_and(is_planned);
+    let would_stay = |&id: &ValueId| graph.values.get(id).is_some_and(|value| graph.keeps_bytes(value));
+    let made = planned.iter().flat_map(|&(_, id)| &graph.recipes[id].outputs).filter_map(|&id| graph.values.get(id));
+    let readers =
+        made.filter(|value| value.saves == 0).flat_map(|value| value.readers.iter().map(move |&id| (value, id)));
+    let shrinking = readers.filter_map(|(value, id)| {
+        let reader = graph.recipes.get(id).filter(|reader| reader.is_due && !is_planned(id))?;
+        let shrinks = reader.totals().bytes * SHRINK_RATIO <= value.bytes;
+        (shrinks && reader.operands.iter().all(comes_up) && reader.outputs.iter().any(would_stay))
+            .then_some((reader.time, id))
+    });
+    shrinking.collect()
 }
 
 impl Step {

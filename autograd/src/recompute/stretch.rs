@@ -5,6 +5,7 @@ pub(super) struct Totals {
     pub cost: u64,
     /// Of the recipes' outputs.
     pub bytes: usize,
+    pub lasting: usize,
     /// The largest of any one of them.
     pub working_set: usize,
 }
@@ -65,6 +66,7 @@ impl Stretches {
 
 impl Totals {
     pub fn add(&mut self, more: Self) {
+        self.lasting += more.lasting;
         self.cost += more.cost;
         self.bytes += more.bytes;
         self.working_set = self.working_set.max(more.working_set);
@@ -80,13 +82,13 @@ mod tests {
         let mut stretches = Stretches::default();
         let nodes = [1, 2, 4].map(|size| {
             let node = stretches.add();
-            *stretches.totals(node) = Totals { cost: size as u64, bytes: size, working_set: size };
+            *stretches.totals(node) = Totals { cost: size as u64, bytes: size, working_set: size, lasting: 0 };
             node
         });
         stretches.join(nodes[1], nodes[0]);
         stretches.join(nodes[2], nodes[1]);
         assert_eq!(nodes.map(|node| stretches.root(node)), [Some(nodes[2]); 3]);
-        let Totals { cost, bytes, working_set } = *stretches.totals(nodes[2]);
+        let Totals { cost, bytes, working_set, .. } = *stretches.totals(nodes[2]);
         assert_eq!((cost, bytes, working_set), (7, 7, 4));
 
         stretches.clear();

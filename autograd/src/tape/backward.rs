@@ -3,12 +3,16 @@ use std::collections::BTreeMap;
 use ebbtide_device::{Error, Result};
 
 use super::{
-    Gradients, Slots,
+    BackwardPass, Gradients, Slots,
     node::{Edge, Input, Pending},
     off_the_tape,
     slots::Frontier,
 };
-use crate::{Tensor, ops::as_caller, recompute::unrecorded};
+use crate::{
+    Tensor,
+    ops::as_caller,
+    recompute::{end_backward, unrecorded},
+};
 
 impl Tensor {
     /// The gradients of this loss, which has one element.
@@ -53,7 +57,13 @@ impl Tensor {
     }
 
     fn backward_with(self, gradient: Tensor, earlier: Gradients) -> Result<Gradients> {
-        off_the_tape(|| run(self.into_frontier(gradient, earlier)?, |_| ()))
+        let is_offloading = self.device().is_offloading();
+        let frontier = off_the_tape(|| self.into_frontier(gradient, earlier))?;
+        if is_offloading {
+            BackwardPass::of(frontier).run_with_witnesses()
+        } else {
+            off_the_tape(|| run(frontier, |_| ()))
+        }
     }
 
     #[track_caller]
@@ -71,7 +81,7 @@ impl Tensor {
         let gradient = gradient.detach();
         let error = self.check().and(gradient.check()).and(earlier.check()).err().or(refusal);
         let checks = Some((self.device().clone(), self.checks.join(&gradient.checks)));
-        let leaves = earlier.0.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
+        let leaves = earlier.by_leaf.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
         let mut frontier = Frontier { error, leaves, checks, ..Frontier::default() };
         let inputs = [Some(Input::new(&self, edge, false))];
         Slots { inputs: &inputs, frontier: &mut frontier }.add(0, gradient);
@@ -102,7 +112,8 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
     // Only now, so that the device has the whole pass to get on with.
     frontier.checks.iter().try_for_each(|(device, checks)| device.settle(checks))?;
     let gradients = frontier.leaves.into_iter().filter_map(|(leaf, gradient)| Some((leaf, gradient?.into_gradient())));
-    Ok(Gradients(gradients.collect()))
+    frontier.checks.iter().for_each(|(device, _)| end_backward(device));
+    Ok(Gradients { by_leaf: gradients.collect(), witnesses: BTreeMap::new() })
 }
 
 /// Frees the rest of a failed step, even if the caller still holds some of its tensors.

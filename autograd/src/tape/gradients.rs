@@ -16,17 +16,28 @@ use crate::{
 ///
 /// A gradient has no gradient of its own, so backward refuses a loss that was computed from one that is not detached.
 #[derive(Clone, Debug, Default)]
-pub struct Gradients(pub(super) BTreeMap<Leaf, Tensor>);
+pub struct Gradients {
+    pub(super) by_leaf: BTreeMap<Leaf, Tensor>,
+    /// Of some of them. See [`Tensor::witness`].
+    pub(super) witnesses: BTreeMap<Leaf, Tensor>,
+}
 
 impl Gradients {
     /// A parameter's gradient.
     pub fn get(&self, param: &Param) -> Option<&Tensor> {
-        self.0.get(&param.leaf())
+        self.by_leaf.get(&param.leaf())
     }
 
     /// Takes a parameter's gradient out.
     pub fn remove(&mut self, param: &Param) -> Option<Tensor> {
-        self.0.remove(&param.leaf())
+        self.witnesses.remove(&param.leaf());
+        self.by_leaf.remove(&param.leaf())
+    }
+
+    /// The [witness](Tensor::witness) of a parameter's gradient, if backward made one.
+    #[doc(hidden)]
+    pub fn witness_of(&self, param: &Param) -> Option<Tensor> {
+        self.witnesses.get(&param.leaf()).cloned()
     }
 
     /// Sets a parameter's gradient, which must have its shape, dtype and device.
@@ -45,56 +56,61 @@ impl Gradients {
     pub fn insert(&mut self, param: &Param, gradient: Tensor) {
         let value = param.tensor();
         assert!(gradient.is_like(&value), "Gradients::insert: {gradient:?} is no gradient of {value:?}");
-        self.0.insert(param.leaf(), gradient.rounded().into_gradient());
+        self.witnesses.remove(&param.leaf());
+        self.by_leaf.insert(param.leaf(), gradient.rounded().into_gradient());
     }
 
     /// The gradient of a tensor from [`Tensor::tracked`] or [`Param::tensor`].
     pub fn of(&self, input: &Tensor) -> Option<&Tensor> {
         match input.edge.as_ref()? {
-            Edge::Leaf(leaf, _) => self.0.get(leaf),
-            Edge::Output(entry, _) => self.0.get(entry.retained.as_ref()?),
+            Edge::Leaf(leaf, _) => self.by_leaf.get(leaf),
+            Edge::Output(entry, _) => self.by_leaf.get(entry.retained.as_ref()?),
         }
     }
 
     /// The number of gradients.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.by_leaf.len()
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_leaf.is_empty()
     }
 
     /// Gives the first error that any gradient carries.
     pub fn check(&self) -> Result<()> {
-        self.0.values().try_for_each(Tensor::check)
+        self.by_leaf.values().try_for_each(Tensor::check)
     }
 
     /// Adds the gradients of another pass. [`Tensor::backward_onto`] does the same in less memory.
     #[track_caller]
     pub fn accumulate(&mut self, other: Self) {
-        for (leaf, gradient) in other.0 {
-            let total = match self.0.remove(&leaf) {
+        for (leaf, gradient) in other.by_leaf {
+            self.witnesses.remove(&leaf);
+            let total = match self.by_leaf.remove(&leaf) {
                 Some(partial) => partial + gradient,
                 None => gradient,
             };
-            self.0.insert(leaf, total.into_gradient());
+            self.by_leaf.insert(leaf, total.into_gradient());
         }
     }
 
     /// Multiplies every gradient.
     #[track_caller]
     pub fn scale(&mut self, factor: f32) {
-        let scaled =
-            mem::take(&mut self.0).into_iter().map(|(leaf, gradient)| (leaf, (gradient * factor).into_gradient()));
-        self.0 = as_caller(|| scaled.collect());
+        // Only a larger factor can make a finite gradient overflow.
+        self.witnesses.retain(|_, _| factor.abs() <= 1.0);
+        let scaled = mem::take(&mut self.by_leaf)
+            .into_iter()
+            .map(|(leaf, gradient)| (leaf, (gradient * factor).into_gradient()));
+        self.by_leaf = as_caller(|| scaled.collect());
     }
 
     /// The Euclidean norm of all the parameters' gradients together, as an `f32` scalar. `None` if there are none.
     #[track_caller]
     pub fn norm(&self) -> Option<Tensor> {
-        let of_params = self.0.iter().filter(|(leaf, _)| leaf.is_param).map(|(_, gradient)| gradient);
+        let of_params = self.by_leaf.iter().filter(|(leaf, _)| leaf.is_param).map(|(_, gradient)| gradient);
         let squares = as_caller(|| of_params.fold(None, |total, gradient| Some(gradient.add_squares_to(total))))?;
         Some(squares.sqrt().into_gradient())
     }
@@ -104,7 +120,13 @@ impl Gradients {
     #[track_caller]
     pub fn are_finite(&self) -> Result<bool> {
         self.check()?;
-        let mut left: Vec<_> = self.0.values().filter(|gradient| gradient.device().kind() != DeviceKind::Dry).collect();
+        let stand_in = |(leaf, gradient): (&Leaf, &Tensor)| match self.witnesses.get(leaf) {
+            Some(witness) => witness.clone(),
+            None if gradient.device().is_offloading() => gradient.witness(),
+            None => gradient.clone(),
+        };
+        let mut left: Vec<_> = self.by_leaf.iter().map(stand_in).collect();
+        left.retain(|gradient| gradient.device().kind() != DeviceKind::Dry);
         // An input can lie on another device than the weights.
         while let Some(device) = left.first().map(|gradient| gradient.device().clone()) {
             let mut call = Call::new(&device, FindNotFinite);
@@ -137,7 +159,18 @@ impl Gradients {
                 },
             )
         };
-        self.0 = as_caller(|| mem::take(&mut self.0).into_iter().map(clip).collect());
+        self.by_leaf = as_caller(|| mem::take(&mut self.by_leaf).into_iter().map(clip).collect());
         Some(norm)
+    }
+}
+
+impl Tensor {
+    /// One `f32` that is finite only if all of this gradient is. It stands in for a gradient that may go to the host, so
+    /// that checking all of them needs none back.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn witness(&self) -> Self {
+        let dense = self.clone().to_layout(self.layout().packed());
+        Call::new(self.device(), FindNotFinite).input(&dense).output([], DType::F32).run()
     }
 }

@@ -28,9 +28,26 @@ impl BackwardPass {
     #[track_caller]
     pub fn new(loss: Tensor, earlier: Gradients) -> Result<Self> {
         let one = loss.unit_gradient();
-        let frontier = off_the_tape(|| loss.into_frontier(one, earlier))?;
-        let pass = Self { finals: finals(&frontier), frontier };
+        let pass = Self::of(off_the_tape(|| loss.into_frontier(one, earlier))?);
         pass.frontier.error.clone().map_or(Ok(pass), Err)
+    }
+
+    pub(super) fn of(frontier: Frontier) -> Self {
+        Self { finals: finals(&frontier), frontier }
+    }
+
+    /// Makes each parameter's [witness](Tensor::witness) while its gradient is still on the card.
+    pub(super) fn run_with_witnesses(self) -> Result<Gradients> {
+        let mut by_id = BTreeMap::new();
+        let mut gradients = self.run(|id, gradient| {
+            let witness = gradient.as_ref().map(Tensor::witness);
+            witness.iter().try_for_each(Tensor::check)?;
+            by_id.extend(witness.map(|witness| (id, witness)));
+            Ok(())
+        })?;
+        gradients.witnesses =
+            gradients.by_leaf.keys().filter_map(|leaf| Some((*leaf, by_id.remove(&leaf.id)?))).collect();
+        Ok(gradients)
     }
 
     /// The ids of the parameters that may get a gradient, in the order in which those will be final.

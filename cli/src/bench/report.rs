@@ -18,6 +18,8 @@ pub struct Report<'a> {
     outside_allocator_gib: Option<f64>,
     /// In one step.
     evicted_gib: f64,
+    /// Reserved there for tensors that do not fit.
+    host_gib: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at_peak: Option<MemoryReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,6 +74,7 @@ impl<'a> Report<'a> {
             peak_reserved_gib: gib(stats.peak_reserved),
             outside_allocator_gib: device.memory_outside_allocator().map(gib),
             evicted_gib: gib(evicted),
+            host_gib: gib(stats.reserved_on_host),
             at_peak: None,
             profile: None,
         }
@@ -99,6 +102,9 @@ impl<'a> Report<'a> {
         self.outside_allocator_gib.inspect(|outside| say!("outside it      {outside:.2} GiB"));
         if self.evicted_gib > 0.0 {
             say!("recomputed      {:.2} GiB a step, to fit", self.evicted_gib);
+        }
+        if self.host_gib > 0.0 {
+            say!("on the host     {:.2} GiB", self.host_gib);
         }
         self.at_peak.as_ref().inspect(|report| say!("\nat the peak:\n{report}"));
         self.profile.as_ref().inspect(|profile| say!("\n{profile}"));

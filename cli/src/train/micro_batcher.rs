@@ -187,6 +187,7 @@ impl<'a> MicroBatcher<'a> {
 
     /// Two steps on this batch, with the most mask RoIs that it can have.
     fn dry_run(&self, model: &MaskRcnn, batch: &Batch, images: usize, device: &Device) -> Result<()> {
+        device.set_host_limit(self.world.device().host_limit())?;
         let blank = |image: &Image| Image::new("", Tensor::zeros(image.pixels().shape(), DType::U8, device));
         let batch = Batch::new(batch.images.iter().map(blank).collect(), batch.targets.clone());
         let (mut model, mut optimizer) =

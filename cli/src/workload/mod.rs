@@ -158,7 +158,10 @@ impl Workload {
         let likely = self.batch * (self.objects() * 5 / 4).min(MAX_MASK_ROIS_AN_IMAGE);
         let mask_rois = if device.kind() == DeviceKind::Dry { self.assumed_mask_rois() } else { likely };
         let assumed = Self { mask_rois: Some(mask_rois), ..*self };
-        plan::micro_batch(budget, self.batch, |device, micro_batch| assumed.dry_run(checkpointed, micro_batch, device))
+        plan::micro_batch(budget, self.batch, |dry, micro_batch| {
+            dry.set_host_limit(device.host_limit())?;
+            assumed.dry_run(checkpointed, micro_batch, dry)
+        })
     }
 }
 

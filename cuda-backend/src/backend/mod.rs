@@ -1,14 +1,18 @@
 //! One device on a card: it routes each request to the part that serves it.
 
 mod dispatch;
+mod link;
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
 use cudarc::driver::result;
-use ebbtide_device::{Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Readback, Result};
+use ebbtide_device::{Array, Backend, CudaCall, DType, DeviceKind, Error, Kernel, Launch, Link, Readback, Result};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::{
@@ -30,16 +34,17 @@ pub(crate) struct Cuda {
     convolutions: Mutex<Option<Convolutions>>,
     matmuls: Mutex<Option<MatMuls>>,
     attention: Mutex<Option<FusedAttention>>,
-    /// How many moves have been enqueued. The allocator's lock orders this with the launches on a moved block.
+    /// How many moves and fetches have been enqueued. The allocator's lock orders this with the launches on a moved block.
     moves: AtomicU64,
     launcher: Launcher,
     staging: Mutex<Staging>,
     slots: Mutex<Option<Slots>>,
+    streams: Mutex<Option<Arc<link::Streams>>>,
     clock: Mutex<Clock>,
     range: AddressRange,
     process: Option<Process>,
     // Last, so that the context outlives everything that was made in it.
-    stream: Stream,
+    stream: Arc<Stream>,
 }
 
 impl Cuda {
@@ -56,10 +61,11 @@ impl Cuda {
             launcher: Launcher::new(&stream)?,
             staging: Mutex::default(),
             slots: Mutex::default(),
+            streams: Mutex::default(),
             clock: Mutex::default(),
             range: AddressRange::reserve(&stream)?,
             process,
-            stream,
+            stream: Arc::new(stream),
         })
     }
 }
@@ -78,7 +84,8 @@ fn describe(arrays: &[Array]) -> String {
 }
 
 // SAFETY: the range is reserved for this back end alone, on a boundary of the driver's pages, and a chunk stays mapped
-// until `unmap`. All work goes through one stream, which orders it, or has ended when its launch returns.
+// until `unmap`. All its work goes through one stream, which orders it, or has ended when its launch returns. The
+// allocator orders the link's streams against that one.
 unsafe impl Backend for Cuda {
     fn kind(&self) -> DeviceKind {
         DeviceKind::Cuda
@@ -147,6 +154,10 @@ unsafe impl Backend for Cuda {
     }
 
     fn readback(&self) -> Option<&dyn Readback> {
+        Some(self)
+    }
+
+    fn link(&self) -> Option<&dyn Link> {
         Some(self)
     }
 

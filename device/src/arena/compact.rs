@@ -1,26 +1,63 @@
 //! Joining gaps by moving the blocks between them.
 
-use super::Arena;
-use crate::{Backend, Result};
+use std::ops::Range;
+
+use super::{Arena, Urgency};
+use crate::{Backend, Result, Stream};
+
+/// As on an H100, in bytes a second.
+const MOVE_RATE: f64 = 1.5e12;
 
 impl Arena {
     /// Opens a gap of `size` for the fewest bytes moved. False if it cannot.
-    pub(super) fn open_gap(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
+    pub(super) fn open_gap(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<bool> {
+        // Moving a block that is being copied would make the kernels wait for that copy.
+        let busy = self.streams.busy_ranges();
+        let may_wait = !busy.is_empty() && urgency == Urgency::Now;
+        Ok(self.open_gap_around(&busy, size, backend)? || (may_wait && self.open_gap_around(&[], size, backend)?))
+    }
+
+    fn open_gap_around(&mut self, busy: &[Range<usize>], size: usize, backend: &dyn Backend) -> Result<bool> {
         let gaps = self.gaps.to_vec();
-        let Some((sliding, first, last)) = self.cheapest_run(&gaps, size) else { return Ok(false) };
-        match self.plan_vacating(size, sliding) {
-            Some(moves) => self.vacate(moves, backend)?,
-            None => self.slide_together(&gaps[first..=last], backend)?,
+        let run = self.cheapest_run(&gaps, busy, size);
+        match (self.plan_vacating(size, busy, run.map_or(usize::MAX, |(sliding, ..)| sliding)), run) {
+            (Some(moves), _) => self.vacate(moves, backend)?,
+            (None, Some((_, first, last))) => self.slide_together(&gaps[first..=last], backend)?,
+            (None, None) => return Ok(false),
         }
         Ok(true)
     }
 
+    /// # Safety
+    /// As for [`Backend::move_bytes`], with offsets. Copies to and from the host need not have ended.
+    pub(super) unsafe fn move_bytes(
+        &mut self,
+        from: usize,
+        to: usize,
+        bytes: usize,
+        backend: &dyn Backend,
+    ) -> Result<()> {
+        self.streams.wait_for_range(Stream::Kernels, &(from..from + bytes), false)?;
+        self.streams.wait_for_range(Stream::Kernels, &(to..to + bytes), true)?;
+        // SAFETY: the caller vouches for the ranges, and the move follows the copies that use them.
+        unsafe { backend.move_bytes(backend.base() + from as u64, backend.base() + to as u64, bytes) }?;
+        self.streams.advance(Stream::Kernels, bytes as f64 / MOVE_RATE);
+        self.stats.moved.0 += bytes;
+        Ok(())
+    }
+
     /// The bytes between the gaps of the best run, and its first and last gap.
-    fn cheapest_run(&self, gaps: &[(usize, usize)], size: usize) -> Option<(usize, usize, usize)> {
+    fn cheapest_run(
+        &self,
+        gaps: &[(usize, usize)],
+        busy: &[Range<usize>],
+        size: usize,
+    ) -> Option<(usize, usize, usize)> {
         let mut cheapest = None;
         let (mut first, mut free) = (0, 0);
         for (last, &(offset, gap)) in gaps.iter().enumerate() {
-            if last > 0 && self.is_pinned_between(gaps[last - 1].0, offset) {
+            let is_stuck = |start| self.is_pinned_between(start, offset) || overlaps(busy, &(start..offset));
+            if last > 0 && is_stuck(gaps[last - 1].0 + gaps[last - 1].1) {
                 (first, free) = (last, 0);
             }
             free += gap;
@@ -43,14 +80,13 @@ impl Arena {
             let from = to + shift;
             assert!(!self.is_pinned_between(from, end), "a pinned block cannot move");
             // SAFETY: the source is blocks that no thread has pinned, and below them is a gap of `shift` bytes.
-            unsafe { backend.move_bytes(backend.base() + from as u64, backend.base() + to as u64, end - from) }?;
+            unsafe { self.move_bytes(from, to, end - from, backend) }?;
             let run: Vec<_> = self.by_offset.range(from..end).map(|(&offset, &id)| (offset, id)).collect();
             for (offset, id) in run {
                 self.by_offset.remove(&offset);
                 self.by_offset.insert(offset - shift, id);
                 self.blocks[id.0].offset -= shift;
             }
-            self.stats.moved.0 += end - from;
             self.gaps.remove(to);
             to = end - shift;
             self.gaps.release(to, shift);
@@ -62,4 +98,8 @@ impl Arena {
     fn is_pinned_between(&self, start: usize, end: usize) -> bool {
         self.has_pins() && self.by_offset.range(start..end).any(|(_, id)| self.blocks[id.0].pins > 0)
     }
+}
+
+pub(super) fn overlaps(ranges: &[Range<usize>], other: &Range<usize>) -> bool {
+    ranges.iter().any(|range| range.start < other.end && other.start < range.end)
 }

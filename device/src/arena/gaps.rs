@@ -29,6 +29,12 @@ impl Gaps {
         Some(offset)
     }
 
+    /// Takes an end of the smallest gap that fits and `suits` there, given its offset.
+    pub fn take_where(&mut self, size: usize, suits: impl Fn(usize) -> bool) -> Option<usize> {
+        let mut ends = self.by_size.range((size, 0)..).flat_map(|&(gap, offset)| [offset, offset + gap - size]);
+        ends.find(|&offset| suits(offset)).inspect(|&offset| self.remove_range(offset..offset + size))
+    }
+
     /// Forgets the gap that starts at `offset`, if there is one, and gives its size.
     pub fn remove(&mut self, offset: usize) -> usize {
         let size = self.by_offset.remove(&offset).unwrap_or(0);

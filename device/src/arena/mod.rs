@@ -10,7 +10,11 @@ use std::{collections::BTreeMap, ops::Range};
 
 use gaps::Gaps;
 
-use crate::{Backend, Bytes, MemoryStats, Result, observe::Ledger};
+use crate::{
+    Backend, Bytes, MemoryStats, Result, Stream,
+    observe::Ledger,
+    offload::{HostLimit, Offload, Pool, Streams},
+};
 
 const ALIGNMENT: usize = 256;
 /// Small chunks keep a small program small. Large ones map sixteen times faster.
@@ -23,20 +27,33 @@ const SLACK_DIVISOR: usize = 25;
 const HEADROOM_DIVISOR: usize = 40;
 
 /// Names a block wherever it moves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct BlockId(pub usize);
 
-#[derive(Clone, Copy)]
-struct Block {
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Block {
+    /// It means nothing while the block is not on the card.
     offset: usize,
-    size: usize,
+    pub size: usize,
+    is_on_card: bool,
     /// Threads that hold its address now. It moves only at zero.
-    pins: usize,
+    pub pins: usize,
+    /// Calls that are about to use it. It may move within the card, and leaves that only at zero.
+    pub holds: usize,
+    /// Tells it from other blocks that have had its id.
+    pub serial: u64,
+}
+
+/// Whether a range is worth making the kernels wait for a copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    Now,
+    Ahead,
 }
 
 #[derive(Default)]
 pub(crate) struct Arena {
-    blocks: Vec<Block>,
+    pub blocks: Vec<Block>,
     spare_ids: Vec<BlockId>,
     by_offset: BTreeMap<usize, BlockId>,
     gaps: Gaps,
@@ -45,10 +62,17 @@ pub(crate) struct Arena {
     high_water: usize,
     /// What was reserved when the device last refused to map more, unless it has mapped more since.
     refused_at: Option<usize>,
-    stats: MemoryStats,
+    pub stats: MemoryStats,
     pub ledger: Ledger,
     /// The requests that a test wants refused, counted from the next.
     pub failing: Range<usize>,
+    /// `None` until a block first has to go to the host.
+    pub offload: Option<Box<Offload>>,
+    pub streams: Streams,
+    pub pool: Pool,
+    pub host_limit: HostLimit,
+    /// Whether offloading starts without a word.
+    pub is_quiet: bool,
 }
 
 fn chunk_at(offset: usize) -> usize {
@@ -59,8 +83,13 @@ fn chunk_ceiling(offset: usize) -> usize {
     offset.next_multiple_of(chunk_at(offset))
 }
 
-fn chunk_floor(offset: usize) -> usize {
+pub(crate) fn chunk_floor(offset: usize) -> usize {
     offset - offset % chunk_at(offset)
+}
+
+/// The bytes of the arena that an allocation takes.
+pub fn block_size(bytes: usize) -> usize {
+    bytes.next_multiple_of(ALIGNMENT)
 }
 
 /// The least budget above this one that lets the arena reserve more.
@@ -70,11 +99,11 @@ pub fn next_budget(budget: Bytes) -> Bytes {
 
 impl Arena {
     pub fn stats(&self) -> MemoryStats {
-        self.stats
+        MemoryStats { reserved_on_host: Bytes(self.pool.reserved), ..self.stats }
     }
 
     pub fn snapshot(&self) -> (MemoryStats, Ledger) {
-        (self.stats, self.ledger.clone())
+        (self.stats(), self.ledger.clone())
     }
 
     pub fn note_eviction(&mut self, bytes: usize) {
@@ -83,9 +112,20 @@ impl Arena {
 
     /// If an allocation fits but leaves too little room between the blocks: the bytes that it lacks, and those it leaves.
     pub fn lack_of_headroom(&self, bytes: usize, backend: &dyn Backend) -> Option<(usize, usize)> {
-        let full = self.limit(backend).min(self.refused_at.unwrap_or(usize::MAX));
+        let full = self.full(backend);
         let free = full.checked_sub(self.stats.allocated.0 + bytes)?;
         (free < full / HEADROOM_DIVISOR).then(|| (full / HEADROOM_DIVISOR - free, free))
+    }
+
+    /// What must be freed for these bytes to fit and leave headroom.
+    pub fn lack_with_headroom(&self, bytes: usize, backend: &dyn Backend) -> usize {
+        let full = self.full(backend);
+        (self.stats.allocated.0 + bytes + full / HEADROOM_DIVISOR).saturating_sub(full)
+    }
+
+    /// The limit, or less if the device has been seen to have no more.
+    pub fn full(&self, backend: &dyn Backend) -> usize {
+        self.limit(backend).min(self.refused_at.unwrap_or(usize::MAX))
     }
 
     /// Counts a request, and says whether it is one of `failing`.
@@ -97,7 +137,7 @@ impl Arena {
 
     /// What must be freed before an allocation that has just failed can fit. Zero if only pins stood in its way.
     pub fn shortfall(&self, bytes: usize, backend: &dyn Backend) -> usize {
-        let needed = self.stats.allocated.0 + bytes.next_multiple_of(ALIGNMENT);
+        let needed = self.stats.allocated.0 + block_size(bytes);
         // Within the limit, it has already taken all that the device would give.
         needed.saturating_sub(if needed > self.limit(backend) { self.limit(backend) } else { self.stats.reserved.0 })
     }
@@ -121,6 +161,7 @@ impl Arena {
     pub fn reset_peak(&mut self) {
         self.stats.peak_allocated = self.stats.allocated;
         self.stats.peak_reserved = self.stats.reserved;
+        self.stats.peak_on_host = self.stats.on_host;
     }
 
     pub fn set_budget(&mut self, budget: Option<Bytes>) {
@@ -133,38 +174,75 @@ impl Arena {
 
     /// `None` if the bytes do not fit, or if pinned blocks stand in the way.
     pub fn allocate(&mut self, bytes: usize, backend: &dyn Backend) -> Result<Option<BlockId>> {
-        let size = bytes.next_multiple_of(ALIGNMENT);
-        let mut offset = self.gaps.take(size);
-        if offset.is_none() && self.make_room(size, backend)? {
-            offset = self.gaps.take(size);
-        }
-        let Some(offset) = offset else { return Ok(None) };
-
-        let block = Block { offset, size, pins: 0 };
+        let size = block_size(bytes);
+        let Some(offset) = self.find_range(size, Urgency::Now, backend)? else { return Ok(None) };
         let id = self.spare_ids.pop().unwrap_or_else(|| {
-            self.blocks.push(block);
+            self.blocks.push(Block::default());
             BlockId(self.blocks.len() - 1)
         });
-        self.blocks[id.0] = block;
-        self.by_offset.insert(offset, id);
-        self.ledger.open(id.0, size);
         self.stats.blocks += 1;
         self.stats.allocations += 1;
-        self.stats.allocated.0 += size;
-        self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);
-        self.stats.peak_reserved = self.stats.peak_reserved.max(self.stats.reserved);
-        self.high_water = self.high_water.max(self.stats.allocated.0);
+        self.blocks[id.0] = Block { size, serial: self.stats.allocations, ..Block::default() };
+        self.ledger.open(id.0, size);
+        self.put_in(id, offset);
+        self.offload.iter_mut().for_each(|offload| offload.open(id, size));
         Ok(Some(id))
     }
 
     pub fn free(&mut self, id: BlockId) {
-        let Block { offset, size, .. } = self.blocks[id.0];
-        self.by_offset.remove(&offset);
-        self.gaps.release(offset, size);
+        if self.is_on_card(id) {
+            self.take_out(id);
+        } else {
+            self.stats.on_host.0 -= self.blocks[id.0].size;
+        }
+        self.offload.iter_mut().for_each(|offload| offload.close(id, &mut self.pool));
+        self.blocks[id.0].serial = 0;
         self.spare_ids.push(id);
         self.ledger.close(id.0);
         self.stats.blocks -= 1;
-        self.stats.allocated.0 -= size;
+    }
+
+    /// Takes a free range, for [`put_in`](Self::put_in).
+    pub fn find_range(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<Option<usize>> {
+        // Whatever uses a range that a copy still reads has to wait for it.
+        let busy = self.streams.busy_ranges();
+        let is_idle = |offset| !compact::overlaps(&busy, &(offset..offset + size));
+        let mut offset = self.gaps.take_where(size, is_idle).or_else(|| self.gaps.take(size));
+        if offset.is_none() && self.make_room(size, urgency, backend)? {
+            offset = self.gaps.take(size);
+        }
+        Ok(offset)
+    }
+
+    pub fn put_in(&mut self, id: BlockId, offset: usize) {
+        let block = &mut self.blocks[id.0];
+        (block.offset, block.is_on_card) = (offset, true);
+        self.by_offset.insert(offset, id);
+        self.stats.allocated.0 += block.size;
+        self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);
+        self.stats.peak_reserved = self.stats.peak_reserved.max(self.stats.reserved);
+        self.high_water = self.high_water.max(self.stats.allocated.0);
+    }
+
+    pub fn take_out(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id.0];
+        block.is_on_card = false;
+        self.by_offset.remove(&block.offset);
+        self.gaps.release(block.offset, block.size);
+        self.stats.allocated.0 -= block.size;
+    }
+
+    pub fn is_on_card(&self, id: BlockId) -> bool {
+        self.blocks[id.0].is_on_card
+    }
+
+    pub fn ids_on_card(&self) -> impl Iterator<Item = BlockId> {
+        self.by_offset.values().copied()
+    }
+
+    pub fn range_of(&self, id: BlockId) -> Range<usize> {
+        let Block { offset, size, .. } = self.blocks[id.0];
+        offset..offset + size
     }
 
     /// The block's offset, which holds until `unpin`.
@@ -186,11 +264,12 @@ impl Arena {
         gaps.extend((self.gaps.start_of_gap_ending_at(top) == top).then_some((top, 0)));
         self.slide_together(&gaps, backend)?;
         (self.high_water, self.refused_at) = (self.stats.allocated.0, None);
+        backend.link().inspect(|&link| self.pool.trim(0, link));
         self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
     }
 
     /// Tries to open a gap of `size`, by growing as far as the slack and the budget allow, and then by moving blocks.
-    fn make_room(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
+    fn make_room(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<bool> {
         let limit = self.limit(backend);
         let needed = self.stats.allocated.0 + size;
         if needed > limit {
@@ -202,7 +281,7 @@ impl Arena {
         // The slack is there to spare a move. Where blocks would move all the same, it is not taken.
         let fits_on_top = end_on_top <= allowed.min(limit);
         self.grow_to(chunk_ceiling(if fits_on_top { end_on_top } else { needed }), backend)?;
-        Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, backend)?)
+        Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, urgency, backend)?)
     }
 
     /// Stops early when the device has no more.
@@ -228,7 +307,9 @@ impl Arena {
             let chunk = top - chunk_at(top - 1);
             let gap = self.gaps.start_of_gap_ending_at(top);
             assert!(gap <= chunk, "a block lies in the chunk to unmap");
-            // SAFETY: chunks are mapped by `chunk_at`, so this is a whole one, and it lies within a gap.
+            self.streams.wait_for_range(Stream::Kernels, &(chunk..top), true)?;
+            // SAFETY: chunks are mapped by `chunk_at`, so this is a whole one. It lies within a gap, and the kernels,
+            // which `unmap` waits for, follow the copies that used it.
             unsafe { backend.unmap(backend.base() + chunk as u64, top - chunk) }?;
             self.gaps.remove(gap);
             self.gaps.release(gap, chunk - gap);

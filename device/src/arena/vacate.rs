@@ -3,7 +3,7 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{Arena, Block, BlockId};
+use super::{Arena, Block, BlockId, compact::overlaps};
 use crate::{Backend, Result};
 
 /// Starting a copy takes about as long as moving this much.
@@ -16,10 +16,11 @@ pub(super) type Moves = Vec<(BlockId, usize)>;
 
 impl Arena {
     /// A way to clear `size` bytes for less than `max_cost`, which counts bytes moved and an allowance for each copy.
-    pub(super) fn plan_vacating(&self, size: usize, max_cost: usize) -> Option<Moves> {
+    pub(super) fn plan_vacating(&self, size: usize, busy: &[Range<usize>], max_cost: usize) -> Option<Moves> {
         let last_start = self.stats.reserved.0.checked_sub(size)?;
         let beside = |(offset, gap): (usize, usize)| [offset.min(last_start), (offset + gap).saturating_sub(size)];
         let starts = self.gaps.largest_first().take(GAPS_TRIED).flat_map(beside);
+        let starts = starts.filter(|&start| !overlaps(busy, &(start..start + size)));
         let mut ranges: Vec<_> =
             starts.filter_map(|start| Some((self.cost_of_clearing(start..start + size, max_cost)?, start))).collect();
         ranges.sort_unstable();
@@ -58,13 +59,12 @@ impl Arena {
         for (id, to) in moves {
             let Block { offset: from, size, .. } = self.blocks[id.0];
             // SAFETY: no thread has pinned the block, and its target lies in a gap, so the two do not overlap.
-            unsafe { backend.move_bytes(backend.base() + from as u64, backend.base() + to as u64, size) }?;
+            unsafe { self.move_bytes(from, to, size, backend) }?;
             self.gaps.remove_range(to..to + size);
             self.gaps.release(from, size);
             self.by_offset.remove(&from);
             self.by_offset.insert(to, id);
             self.blocks[id.0].offset = to;
-            self.stats.moved.0 += size;
         }
         Ok(())
     }

@@ -81,3 +81,13 @@ impl<'a> BuiltIn<'a> {
         BY_TYPE.get(&any.type_id())?(any)
     }
 }
+
+/// A copy of an optimiser's update. Those give the same bits on the host's cores as on the card.
+pub(crate) fn for_host(kernel: &dyn Kernel) -> Option<Box<dyn Kernel>> {
+    match BuiltIn::of(kernel)? {
+        BuiltIn::SgdStep(&kernel) => Some(Box::new(kernel)),
+        BuiltIn::AdamWStep(&kernel) => Some(Box::new(kernel)),
+        BuiltIn::CompactAdamWStep(&kernel) => Some(Box::new(kernel)),
+        _ => None,
+    }
+}

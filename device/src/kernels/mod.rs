@@ -28,6 +28,7 @@ pub use attention::*;
 pub use conv::*;
 pub use gather::*;
 pub use list::BuiltIn;
+pub(crate) use list::for_host;
 pub use map::*;
 pub use matmul::*;
 pub use norm::*;

@@ -7,7 +7,8 @@ use crate::Bytes;
 #[derive(Clone, Default)]
 pub(crate) struct Ledger {
     lines: Vec<Line>,
-    totals: [usize; Category::ALL.len()],
+    /// On the card, and on the host.
+    totals: [[usize; Category::ALL.len()]; 2],
 }
 
 #[derive(Clone)]
@@ -17,13 +18,14 @@ struct Line {
     own: Category,
     /// What the tape keeps it as.
     held_as: Option<Category>,
+    is_on_host: bool,
 }
 
 impl Line {
     fn new(size: usize) -> Self {
         let place = Place::current();
         let own = if place.phase == Phase::Backward { Category::Gradients } else { Category::OtherTensors };
-        Self { size, place, own, held_as: None }
+        Self { size, place, own, held_as: None, is_on_host: false }
     }
 
     /// A weight that an op saved is still a weight: the save costs nothing.
@@ -51,7 +53,7 @@ impl Ledger {
     /// added to outside backward is still a gradient.
     pub fn reuse(&mut self, block: usize) {
         self.edit(block, |line| {
-            let new = Line::new(line.size);
+            let new = Line { is_on_host: line.is_on_host, ..Line::new(line.size) };
             let stays_gradient = line.own == Category::Gradients && new.place.phase == Phase::Forward;
             *line = if stays_gradient { Line { own: line.own, ..new } } else { new };
         });
@@ -65,14 +67,24 @@ impl Ledger {
         self.edit(block, |line| line.held_as = category);
     }
 
+    pub fn set_on_host(&mut self, block: usize, is_on_host: bool) {
+        self.edit(block, |line| line.is_on_host = is_on_host);
+    }
+
     pub fn totals(&self) -> BTreeMap<Category, Bytes> {
-        Category::ALL.into_iter().map(|category| (category, Bytes(self.totals[category as usize]))).collect()
+        Category::ALL.into_iter().map(|category| (category, Bytes(self.totals[0][category as usize]))).collect()
+    }
+
+    /// Without the categories that have nothing there.
+    pub fn totals_on_host(&self) -> BTreeMap<Category, Bytes> {
+        let totals = Category::ALL.into_iter().map(|category| (category, Bytes(self.totals[1][category as usize])));
+        totals.filter(|(_, bytes)| bytes.0 > 0).collect()
     }
 
     /// The largest first.
     pub fn holders(&self) -> Vec<Holder> {
         let mut sums = BTreeMap::<_, (usize, usize)>::new();
-        for line in self.lines.iter().filter(|line| line.size > 0) {
+        for line in self.lines.iter().filter(|line| line.size > 0 && !line.is_on_host) {
             let is_lasting = matches!(line.category(), Category::Weights | Category::OptimizerState);
             let name = if is_lasting { "all".into() } else { line.place.name() };
             let (bytes, tensors) = sums.entry((line.category(), name)).or_default();
@@ -87,8 +99,8 @@ impl Ledger {
 
     fn edit(&mut self, block: usize, change: impl FnOnce(&mut Line)) {
         let line = &mut self.lines[block];
-        self.totals[line.category() as usize] -= line.size;
+        self.totals[usize::from(line.is_on_host)][line.category() as usize] -= line.size;
         change(line);
-        self.totals[line.category() as usize] += line.size;
+        self.totals[usize::from(line.is_on_host)][line.category() as usize] += line.size;
     }
 }

@@ -2,7 +2,10 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 
-use super::{Ceilings, Phase, recording::Event};
+use super::{
+    Ceilings, Phase,
+    recording::{Event, STALL},
+};
 use crate::{Bytes, Device, DeviceKind, Error, Result};
 
 const ROWS_SHOWN: usize = 24;
@@ -15,6 +18,8 @@ pub struct Profile {
     pub wall_ms: f64,
     /// Within kernels. The rest is the device waiting for the host, or moving blocks.
     pub busy_ms: f64,
+    /// The device's time in waiting for copies to and from the host, and for updates there.
+    pub copy_wait_ms: f64,
     /// Kernel calls and uploads. A call into cuDNN or cuBLASLt counts once.
     pub launches: usize,
     /// Reads and syncs: each waits until the device is idle.
@@ -56,11 +61,14 @@ impl Device {
             return Err(Error::invalid("the dry device runs nothing, so it has no profile"));
         }
         let moved_before = self.memory_stats().moved;
-        let (result, recording) = self.record(work)?;
+        let (result, mut recording) = self.record(work)?;
+        let copy_wait_ms = recording.stalled_ms();
+        recording.events.retain(|event| event.op != STALL);
         let by_op = rows(&recording.events, |event| event.op.into());
         let profile = Profile {
             wall_ms: recording.wall.as_secs_f64() * 1e3,
             busy_ms: by_op.iter().map(|row| row.ms).sum(),
+            copy_wait_ms,
             launches: recording.events.len(),
             host_waits: recording.waits,
             host_wait_ms: recording.waited.as_secs_f64() * 1e3,
@@ -127,6 +135,9 @@ impl fmt::Display for Profile {
             "{wall_ms:.1} ms in all, {busy_ms:.1} ms of it in {launches} launches; {moved} moved to close gaps"
         )?;
         write!(f, "the host waited {host_waits} times, for {host_wait_ms:.1} ms")?;
+        if self.copy_wait_ms > 0.0 {
+            write!(f, ", and the device {:.1} ms for copies", self.copy_wait_ms)?;
+        }
         if let Some(Ceilings { bytes_per_second, operations_per_second }) = self.ceilings {
             write!(
                 f,

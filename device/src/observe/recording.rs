@@ -11,7 +11,10 @@ use parking_lot::{Mutex, MutexGuard};
 use super::{Category, Ledger, MemoryReport, Place};
 use crate::{Bytes, Device, DeviceKind, Error, MemoryStats, Result, Work, buffer::calls_under_way};
 
-/// One kernel call or upload.
+/// The name of the events in which kernels wait for the link.
+pub(super) const STALL: &str = "a wait for a copy";
+
+/// One kernel call, upload or wait for a copy.
 pub(super) struct Event {
     pub op: &'static str,
     pub place: Place,
@@ -21,6 +24,7 @@ pub(super) struct Event {
     pub end: Duration,
     pub categories: BTreeMap<Category, Bytes>,
     pub reserved: Bytes,
+    pub on_host: Bytes,
 }
 
 pub(super) struct Recording {
@@ -29,6 +33,8 @@ pub(super) struct Recording {
     pub waits: usize,
     pub waited: Duration,
     started: Instant,
+    /// The streams' count at the last event.
+    stalled: f64,
     peak: (MemoryStats, Ledger),
 }
 
@@ -46,6 +52,11 @@ impl Recorder {
 }
 
 impl Recording {
+    pub fn stalled_ms(&self) -> f64 {
+        let stalls = self.events.iter().filter(|event| event.op == STALL);
+        stalls.map(|event| event.end - event.start).sum::<Duration>().as_secs_f64() * 1e3
+    }
+
     pub fn at_peak(&self, device: &Device) -> MemoryReport {
         MemoryReport::new(self.peak.0, &self.peak.1, device)
     }
@@ -68,12 +79,15 @@ impl Device {
             return Err(Error::invalid("this device is already recording a profile or a timeline"));
         }
         let _stop = Stop(self);
+        self.join_streams()?;
         backend.sync()?;
         backend.mark()?;
+        let stalled = self.0.arena.lock().streams.stalled;
         let (peak, started, zero) = (self.0.arena.lock().snapshot(), Instant::now(), Duration::ZERO);
         *recorder.recording.lock() =
-            Some(Recording { events: Vec::new(), wall: zero, waits: 0, waited: zero, started, peak });
+            Some(Recording { events: Vec::new(), wall: zero, waits: 0, waited: zero, started, stalled, peak });
         let result = work()?;
+        self.join_streams()?;
         backend.sync()?;
 
         let mut recording = recorder.recording.lock().take().expect("only this call ends the recording");
@@ -108,12 +122,21 @@ impl Device {
         self.0.backend.mark()?;
         let mut end = recording.started.elapsed();
         if self.kind() == DeviceKind::Dry {
-            start = recording.events.last().map_or(Duration::ZERO, |last| last.end);
-            end = start + Duration::from_secs_f64(work.cost());
+            let stalled = self.0.arena.lock().streams.stalled;
+            let stall = Duration::from_secs_f64(stalled - std::mem::replace(&mut recording.stalled, stalled));
+            let last = recording.events.last().map_or(Duration::ZERO, |last| last.end);
+            // Before a kernel, it was a move that waited.
+            start = if op == STALL { last } else { last + stall };
+            end = start + if op == STALL { stall } else { Duration::from_secs_f64(work.cost()) };
         }
-        let place = Place::current();
-        recording.events.push(Event { op, place, work, start, end, categories, reserved: stats.reserved });
+        let (place, MemoryStats { reserved, on_host, .. }) = (Place::current(), stats);
+        recording.events.push(Event { op, place, work, start, end, categories, reserved, on_host });
         result
+    }
+
+    /// Runs `enqueue`, which makes the kernels wait for other streams.
+    pub(crate) fn observe_stall(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.observe(STALL, Work::default, enqueue)
     }
 
     /// Runs `wait`, which blocks until the device is idle, and counts it if a recording is on.

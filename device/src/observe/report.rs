@@ -79,6 +79,8 @@ pub struct MemoryReport {
     pub categories: BTreeMap<Category, Bytes>,
     /// The same bytes by module or source line too, the largest first.
     pub holders: Vec<Holder>,
+    /// The bytes that lie in the host's memory alone, by what they are for. They add up to `stats.on_host`.
+    pub on_host: BTreeMap<Category, Bytes>,
     /// Reserved and free.
     pub cache: Bytes,
     /// See [`Device::memory_outside_allocator`](crate::Device::memory_outside_allocator).
@@ -94,13 +96,16 @@ impl MemoryReport {
         // The counters may be those of an earlier peak.
         let beside = device.0.backend.used_on_card().map(|used| used.saturating_sub(device.memory_stats().reserved.0));
         let in_use_on_card = beside.map(|beside| Bytes(stats.reserved.0 + beside));
-        Self { stats, categories: ledger.totals(), holders: ledger.holders(), cache, outside_allocator, in_use_on_card }
+        let (categories, holders, on_host) = (ledger.totals(), ledger.holders(), ledger.totals_on_host());
+        Self { stats, categories, holders, on_host, cache, outside_allocator, in_use_on_card }
     }
 
     /// What would help most, going by the largest category.
     pub(crate) fn advice(&self) -> &'static str {
-        let sum =
-            |categories: &[Category]| categories.iter().map(|category| self.categories[category].0).sum::<usize>();
+        let sum = |wanted: &[Category]| {
+            let all = self.categories.iter().chain(&self.on_host);
+            all.filter(|(category, _)| wanted.contains(category)).map(|(_, bytes)| bytes.0).sum::<usize>()
+        };
         let lasting = sum(&[Category::Weights, Category::OptimizerState]);
         let tape = sum(&[Category::SavedActivations, Category::KeptInputs]);
         let passing = sum(&[Category::OtherTensors, Category::Gradients]);
@@ -127,6 +132,12 @@ impl fmt::Display for MemoryReport {
         }
         if let Some(in_use) = self.in_use_on_card {
             write!(f, "\n{:<24}{in_use:>12}", "in use on the card")?;
+        }
+        for (category, bytes) in &self.on_host {
+            write!(f, "\n  {category:<22}{bytes:>12}  on the host")?;
+        }
+        if self.stats.reserved_on_host.0 > 0 {
+            write!(f, "\n{:<24}{:>12}", "reserved on the host", self.stats.reserved_on_host)?;
         }
         if !self.holders.is_empty() {
             write!(f, "\nlargest holders:")?;

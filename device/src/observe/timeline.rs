@@ -15,8 +15,10 @@ pub struct Timeline {
     pub device: String,
     /// True on the dry device, whose times are estimates from counted work.
     pub predicted: bool,
-    /// One for each kernel call.
+    /// One for each kernel call, and for each wait for a copy to or from the host.
     pub points: Vec<TimelinePoint>,
+    /// The time in those waits.
+    pub copy_wait_ms: f64,
     /// Every byte, when the most was allocated.
     pub at_peak: MemoryReport,
 }
@@ -37,13 +39,15 @@ pub struct TimelinePoint {
     pub categories: BTreeMap<Category, Bytes>,
     /// With the cache.
     pub reserved: Bytes,
+    /// The bytes that lie in the host's memory alone.
+    pub on_host: Bytes,
 }
 
 impl Device {
     /// Runs `work`, and records the memory at each kernel call. Calls from other threads count too.
     pub fn timeline<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<(R, Timeline)> {
         let (result, recording) = self.record(work)?;
-        let at_peak = recording.at_peak(self);
+        let (at_peak, copy_wait_ms) = (recording.at_peak(self), recording.stalled_ms());
         let points = recording.events.into_iter().map(|event| TimelinePoint {
             ms: event.end.as_secs_f64() * 1e3,
             op: event.op,
@@ -51,9 +55,20 @@ impl Device {
             phase: event.place.phase,
             categories: event.categories,
             reserved: event.reserved,
+            on_host: event.on_host,
         });
         let predicted = self.kind() == DeviceKind::Dry;
-        Ok((result, Timeline { format_version: 1, device: self.name(), predicted, points: points.collect(), at_peak }))
+        Ok((
+            result,
+            Timeline {
+                format_version: 1,
+                device: self.name(),
+                predicted,
+                points: points.collect(),
+                copy_wait_ms,
+                at_peak,
+            },
+        ))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, mem};
 
 use ebbtide_autograd::{BackwardPass, Gradients, Param, Tensor, off_the_tape};
-use ebbtide_device::{Place, Result};
+use ebbtide_device::{Phase, Place, Result};
 
 use super::states::{Rule, States, Update, nothing_to_train};
 use crate::Module;
@@ -19,7 +19,7 @@ impl States {
         // Backward would wait for these at its end, which is too late to keep a bad index from the weights.
         device.settle(&checks)?;
 
-        Place::here().enter(|| {
+        Place { phase: Phase::Backward, ..Place::here() }.enter(|| {
             off_the_tape(|| {
                 let weights = weights_in(&pass, model, rule);
                 self.witnesses.prepare(weights.values().map(|(_, param)| param))?;

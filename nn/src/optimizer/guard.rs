@@ -19,11 +19,11 @@ pub(super) struct Verdict {
 
 impl Guard {
     /// Reports what earlier work has left unread, the last step included, and makes room for the verdicts.
-    pub fn prepare(&mut self, gradients: &[(String, &Tensor)]) -> Result<()> {
+    pub fn prepare(&mut self, gradients: &[&Tensor]) -> Result<()> {
         self.verdicts.iter().try_for_each(|last| last.not_finite.device().verify(&last.check.unreported()))?;
-        for device in devices_of(gradients) {
-            let own = gradients.iter().filter(|(_, gradient)| gradient.device() == device);
-            let carried = own.fold(Checks::default(), |all, (_, it)| all.join(it.checks()));
+        for device in devices_of(gradients.iter().copied()) {
+            let own = gradients.iter().filter(|gradient| gradient.device() == device);
+            let carried = own.fold(Checks::default(), |all, it| all.join(it.checks()));
             device.settle(&carried)?;
             if !self.verdicts.iter().any(|verdict| verdict.not_finite.device() == device) {
                 let not_finite = Tensor::zeros([], DType::I32, device).reported_as(Category::OptimizerState);
@@ -37,7 +37,7 @@ impl Guard {
     /// Starts a verdict for each device. Unless it waits for them, `sync` or the next step reports a failure.
     pub fn inspect(&mut self, mut gradients: Vec<(String, &Tensor)>) -> Result<()> {
         // A kernel sees only its own device's verdict, so with several the host has to wait for them.
-        let waits = devices_of(&gradients).len() > 1;
+        let waits = devices_of(gradients.iter().map(|&(_, gradient)| gradient)).len() > 1;
         for Verdict { not_finite, check } in &mut self.verdicts {
             let device = not_finite.device().clone();
             let (mut names, inputs): (Vec<_>, Vec<_>) =
@@ -69,9 +69,9 @@ impl Guard {
     }
 }
 
-fn devices_of<'a>(gradients: &[(String, &'a Tensor)]) -> Vec<&'a Device> {
+fn devices_of<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Vec<&'a Device> {
     let mut devices = Vec::new();
-    for (_, gradient) in gradients {
+    for gradient in gradients {
         if !devices.contains(&gradient.device()) {
             devices.push(gradient.device());
         }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use ebbtide_autograd::{Gradients, Param, ParamLock, Tensor, WeakParam, off_the_tape};
-use ebbtide_device::{Category, Checks, Device, Error, Kernel, Place, Result};
+use ebbtide_device::{Category, Checks, Device, Error, Kernel, Place, Result, Secured};
 
 use super::{format::Format, guard::Guard, witnesses::Witnesses};
 use crate::Module;
@@ -58,6 +58,8 @@ pub(super) struct Update {
     pub name: String,
     pub param: Param,
     pub gradient: Tensor,
+    /// What the guard looks at in its place.
+    witness: Option<Tensor>,
     /// The weight's steps, with this one.
     steps: u64,
     new_buffers: Option<Vec<Tensor>>,
@@ -113,9 +115,10 @@ impl States {
         gradients.check()?;
         let (given, mut updates) = (gradients.len(), Vec::new());
         for (name, param) in model.parameters() {
+            let witness = gradients.witness_of(&param);
             // Taking the gradient out leaves none for a tied weight's other names.
             let Some(gradient) = gradients.remove(&param).filter(|_| param.is_trainable()) else { continue };
-            updates.push(self.prepare_update(name, param, gradient, rule)?);
+            updates.push(Update { witness, ..self.prepare_update(name, param, gradient, rule)? });
         }
         if updates.is_empty() { Err(nothing_to_train(given)) } else { Ok(updates) }
     }
@@ -131,28 +134,44 @@ impl States {
         let zeros = buffers.iter().map(|buffer| buffer.zeros_for(&weight).reported_as(Category::OptimizerState));
         let new_buffers = (!has_buffers).then(|| Vec::from_iter(zeros));
         new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
-        Ok(Update { kernel: (rule.kernel)(&name, steps), name, param, gradient, steps, new_buffers })
+        Ok(Update { kernel: (rule.kernel)(&name, steps), name, param, gradient, witness: None, steps, new_buffers })
     }
 
     fn apply(&mut self, mut updates: Vec<Update>) -> Result<()> {
         updates.sort_by_key(|update| update.param.id());
         let params: Vec<_> = updates.iter().map(|update| update.param.clone()).collect();
-        let gradients: Vec<_> =
-            updates.iter_mut().map(|update| (mem::take(&mut update.name), &update.gradient)).collect();
-        self.guard.prepare(&gradients)?;
+        self.guard.prepare(&updates.iter().map(|update| &update.gradient).collect::<Vec<_>>())?;
 
         // Until the locks go, no thread can take a weight and no eviction can hold on to one, so no more is copied.
         let mut weights: Vec<_> = params.iter().map(Param::lock).collect();
         weights.iter_mut().try_for_each(|weight| weight.make_exclusive())?;
-        self.guard.inspect(gradients)?;
+        for Update { gradient, witness, .. } in &mut updates {
+            if witness.is_none() && gradient.device().is_offloading() {
+                witness.insert(gradient.witness()).check()?;
+            }
+        }
+        let secured = updates.iter().zip(&weights).map(|(update, weight)| self.secure(update, weight));
+        let secured = secured.collect::<Result<Vec<_>>>()?;
+        let inspected =
+            updates.iter_mut().map(|it| (mem::take(&mut it.name), it.witness.as_ref().unwrap_or(&it.gradient)));
+        self.guard.inspect(inspected.collect())?;
 
-        for (update, weight) in updates.into_iter().zip(&mut weights) {
+        // In the order of backward, as a rule, which suits those that run on the host.
+        for ((update, weight), _secured) in updates.into_iter().zip(&mut weights).zip(secured).rev() {
             let verdict = self.guard.verdict_on(update.gradient.device());
             // Only the driver can fail here, and what it refuses, it refuses for the first weight.
             let state = update.run(weight, &verdict.not_finite, &mut self.by_weight)?;
             state.last_step = LastStep { check: verdict.check.clone(), ..LastStep::default() };
         }
         Ok(())
+    }
+
+    /// Makes sure that the update will find room, so that no step stops halfway.
+    fn secure(&self, update: &Update, weight: &ParamLock<'_>) -> Result<Secured> {
+        let old_buffers = self.by_weight.get(&update.param.id()).map(|state| &state.buffers);
+        let buffers = update.new_buffers.as_ref().or(old_buffers).into_iter().flatten();
+        let verdict = &self.guard.verdict_on(update.gradient.device()).not_finite;
+        weight.secure(&*update.kernel, [&update.gradient, verdict].into_iter().chain(buffers))
     }
 }
 

@@ -6,6 +6,7 @@ use super::*;
 fn connections_that_stay_silent_or_stop_half_way_hold_up_no_rank() {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let launch = |rank| Launch {
+        local_size: 1,
         rank,
         size: 2,
         local_rank: None,

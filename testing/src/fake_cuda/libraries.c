@@ -64,6 +64,7 @@ int cuMemCreate(uint64_t* handle, size_t bytes) { return others() + ours() + byt
 int cuMemMap(uint64_t address, size_t bytes) { return mapped += bytes, 0; }
 int cuMemUnmap(uint64_t address, size_t bytes) { return mapped -= bytes, 0; }
 int cuMemHostAlloc(void** data, size_t bytes) { return (*data = calloc(bytes, 1)) ? 0 : OUT_OF_MEMORY; }
+int cuMemHostRegister_v2() { return setting("FAKE_LOCKS_PAGES", 1) ? note("locked") : OUT_OF_MEMORY; }
 int cuMemFreeHost(void* data) { return free(data), 0; }
 int cuMemcpyDtoHAsync_v2(void* to, uint64_t from, size_t bytes) { return memset(to, 0, bytes), 0; }
 
@@ -84,7 +85,7 @@ MAKES(cuStreamCreate) MAKES(cuEventCreate)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuCtxSetLimit) SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuMemRelease) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2)
-SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemHostUnregister)
 
 // NVML, as in a container: it gives the host's process ids, and there another process has ours.
 

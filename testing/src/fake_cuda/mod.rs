@@ -46,6 +46,7 @@ impl FakeCuda {
     /// | `OTHERS_MIB`: what another process holds | 0 |
     /// | `NVML_COUNTS`: whether NVML knows this process's memory | 1 |
     /// | `RESIDENT_MIB`, `NEEDS_IDLE`: mapping is "not ready" past this much, or while kernels run | never |
+    /// | `LOCKS_PAGES`: whether the host's memory can be page-locked | 1 |
     pub fn with(mut self, setting: &'static str, value: impl ToString) -> Self {
         self.settings.push((setting, value.to_string()));
         self

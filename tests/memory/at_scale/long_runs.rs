@@ -8,6 +8,7 @@ use ebbtide::{
         data::{Mask, Target},
     },
 };
+use ebbtide_testing::dry_without_host;
 
 use crate::{
     heap,
@@ -43,7 +44,7 @@ pub fn assert_little_slack(device: &Device) {
 /// The dry device is told its mask RoIs when the model is built, so each count has a model of its own.
 #[test]
 fn a_thousand_varied_steps_waste_little_and_hold_no_more_on_the_host() {
-    let (device, mut generator, mut host_bytes) = (Device::dry(), Generator::new(1), Vec::with_capacity(20));
+    let (device, mut generator, mut host_bytes) = (dry_without_host(), Generator::new(1), Vec::with_capacity(20));
     for round in 0..20 {
         let options = MaskRcnnOptions::new(CLASSES).dtype(DType::BF16).checkpointed(round % 2 == 1);
         let options = options.dry_mask_rois(generator.next_u64() as usize % (8 * 128));
@@ -64,7 +65,7 @@ fn a_thousand_varied_steps_waste_little_and_hold_no_more_on_the_host() {
 
 /// A chain with room for `1 / shortage` of its values. Gives the replays and the host's work, for each op.
 fn under_pressure(ops: usize, shortage: usize) -> [f64; 2] {
-    let device = Device::dry();
+    let device = dry_without_host();
     let x = Tensor::zeros([8 * MIB], DType::F32, &device).tracked();
     device.set_budget(Bytes(ops / shortage * 32 * MIB)).unwrap();
     let (requested, allocations) = (heap::requested_bytes(), device.memory_stats().allocations);
@@ -85,7 +86,7 @@ fn the_work_is_about_linear_in_a_long_tape_under_pressure() {
 #[test]
 fn a_failed_backward_is_linear_in_a_chain_of_views() {
     let work_for_each = |views: usize| {
-        let device = Device::dry();
+        let device = dry_without_host();
         let mut rest = Tensor::zeros([views + 1], DType::F32, &device).tracked();
         let mut loss = rest.clone().sum_all();
         for _ in 0..views {

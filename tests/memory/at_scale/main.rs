@@ -5,6 +5,7 @@ mod heap;
 mod huge_tensors;
 mod long_runs;
 mod moves;
+mod offloading;
 mod on_a_card;
 mod other_models;
 mod peaks;

@@ -5,6 +5,7 @@ use ebbtide::{
     language::{Gpt2, Gpt2Config},
     prelude::*,
 };
+use ebbtide_testing::dry_without_host;
 
 use crate::standard_step::{MIB, PLAIN};
 
@@ -24,7 +25,7 @@ fn assert_moves_little(device: &Device, budgets_in_mib: [usize; 3], mut step: im
 
 #[test]
 fn in_gpt2() {
-    let device = Device::dry();
+    let device = dry_without_host();
     let (mut model, mut optimizer) = (Gpt2::new(Gpt2Config::small(), &mut Init::new(&device, 0)), AdamW::new(1e-4));
     let tokens = Tensor::zeros([16, 1024], DType::I32, &device);
     assert_moves_little(&device, [4096, 3456, 3072], || {
@@ -35,6 +36,6 @@ fn in_gpt2() {
 
 #[test]
 fn in_mask_rcnn() {
-    let device = Device::dry();
+    let device = dry_without_host();
     assert_moves_little(&device, [7168, 6144, 5120], PLAIN.prepare(&device));
 }

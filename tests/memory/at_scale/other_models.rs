@@ -1,6 +1,7 @@
 //! Models that users write from the plain ops meet a budget as they stand, and at a bounded cost.
 
 use ebbtide::{Phase, prelude::*};
+use ebbtide_testing::dry_without_host;
 
 const WIDTH: usize = 512;
 const BATCH: usize = 256;
@@ -44,21 +45,21 @@ fn lstm(steps: usize, device: &Device) -> impl Fn() -> Tensor {
 #[test]
 fn a_recurrent_net_of_any_length() {
     for steps in [200, 600] {
-        let device = Device::dry();
+        let device = dry_without_host();
         assert_meets([80, 70, 60, 50], &device, lstm(steps, &device));
     }
 }
 
 #[test]
 fn a_recurrent_net_in_one_checkpoint() {
-    let device = Device::dry();
+    let device = dry_without_host();
     let loss = lstm(200, &device);
     assert_meets([90, 80, 70], &device, || checkpoint(&loss));
 }
 
 #[test]
 fn a_graph_net_that_sums_into_fresh_zeros() {
-    let (device, nodes, edges) = (Device::dry(), 50_000, 100_000);
+    let (device, nodes, edges) = (dry_without_host(), 50_000, 100_000);
     let init = &mut Init::new(&device, 0);
     let layers = [(); 24].map(|()| Linear::new(WIDTH, WIDTH, init));
     let (features, ends) = (init.normal([nodes, WIDTH], 1.0), Tensor::zeros([edges], DType::I32, &device));

@@ -1,6 +1,7 @@
 //! No budget fails where a smaller one passed.
 
 use ebbtide::{Error, Phase, prelude::*};
+use ebbtide_testing::dry_without_host;
 
 use crate::standard_step::{CHECKPOINTED, CROWDED, GIB, MIB, PLAIN, StandardStep};
 
@@ -9,7 +10,7 @@ const CHUNK: usize = 32 * MIB;
 
 /// Tries each chunk up to `fine_until`, where passing begins, and fewer from there to the peak.
 fn sweep(standard: StandardStep, from: usize, fine_until: usize) {
-    let device = Device::dry();
+    let device = dry_without_host();
     let mut step = standard.prepare(&device);
     let ((), plain) = device.timeline(&mut step).unwrap();
     let (at_rest, mut least) = (device.memory_stats(), None);

@@ -23,6 +23,7 @@ use tempfile::NamedTempFile;
 const BODY: &str = "EBBTIDE_TEST_RANK_BODY";
 const ON_A_CARD: &str = "EBBTIDE_TEST_RANK_ON_A_CARD";
 const TIMEOUT: &str = "EBBTIDE_TEST_RANK_TIMEOUT";
+const OTHER_BUCKET: &str = "EBBTIDE_TEST_RANK_BUCKET";
 const BUCKET: Bytes = Bytes(1024);
 const LONGEST_CASE: Duration = Duration::from_secs(90);
 
@@ -40,7 +41,8 @@ pub fn run_if_a_rank() {
         [gradients::BODIES, state::BODIES, faults::BODIES].into_iter().flatten().find(|(own, _)| *own == name).unwrap();
     let kind = if env::var_os(ON_A_CARD).is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu };
     let timeout = Duration::from_secs(env::var(TIMEOUT).map_or(60, |seconds| seconds.parse().unwrap()));
-    let world = World::join_with(WorldOptions::default().device(kind).bucket(BUCKET).timeout(timeout));
+    let bucket = env::var(OTHER_BUCKET).map_or(BUCKET, |size| size.parse().unwrap());
+    let world = World::join_with(WorldOptions::default().device(kind).bucket(bucket).timeout(timeout));
     let outcome = world.inspect(|world| world.device().set_tf32(false)).and_then(body);
     process::exit(outcome.inspect_err(|error| eprintln!("error: {error}")).is_err().into());
 }

@@ -3,19 +3,46 @@
 use ebbtide::{Error, Result, nn::Weights, parallel::World, prelude::*};
 use ebbtide_testing::{Case, assert_close, cases};
 
-use super::{Body, Rank, succeed};
-use crate::support::{random, read};
+use super::{Body, OTHER_BUCKET, Rank, succeed};
+use crate::{
+    offloading::{Job, confine},
+    support::{MIB, assert_same, random, read},
+};
 
 pub fn cases() -> Vec<Case> {
-    cases![masks_statistics_odd_weights_and_loss_scales_behave_as_documented]
+    cases![masks_statistics_odd_weights_and_loss_scales_behave_as_documented, ranks_offload_to_the_same_weights]
 }
 
-pub const BODIES: &[Body] = &[("state", |world| {
-    [layers, odd_weights, overflow, bad_batches, resumed_masks].iter().try_for_each(|part| part(&world))
-})];
+pub const BODIES: &[Body] = &[
+    ("state", |world| {
+        [layers, odd_weights, overflow, bad_batches, resumed_masks].iter().try_for_each(|part| part(&world))
+    }),
+    ("offloading", offloading),
+];
 
 fn masks_statistics_odd_weights_and_loss_scales_behave_as_documented(device: &Device) {
     succeed(Rank::start_all("state", 2, device, &[]));
+}
+
+fn ranks_offload_to_the_same_weights(device: &Device) {
+    succeed(Rank::start_all("offloading", 2, device, &[(OTHER_BUCKET, "512KiB")]));
+}
+
+fn offloading(world: World) -> Result<()> {
+    let device = world.device();
+    let train = || -> Result<Vec<f32>> {
+        let (mut job, mut optimizer) = (Job::new(world.rank() as u64, device), AdamW::new(1e-3));
+        for _ in 0..3 {
+            let gradients = world.backward(&job.weights, job.loss())?;
+            optimizer.step(&mut job.weights, gradients)?;
+        }
+        Ok(job.values())
+    };
+    let plain = train()?;
+    confine(2 * MIB, device)?;
+    assert_same(&train()?, &plain, DType::F32, device);
+    assert!(device.memory_stats().fetched_from_host.0 > 0);
+    Ok(())
 }
 
 #[derive(Module)]

@@ -1,0 +1,203 @@
+//! Tensors move to the host and back, and nobody can tell.
+
+use std::thread;
+
+use ebbtide::{Error, Result, prelude::*};
+use ebbtide_testing::{Case, cases};
+
+use crate::{
+    kernels::square_and_cube,
+    support::{KIB, MIB, assert_same, leave_room, random, read},
+};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_model_larger_than_its_budget_trains_to_the_same_weights,
+        a_users_own_optimiser_streams,
+        a_step_that_fits_moves_nothing,
+        a_failure_at_each_host_allocation_loses_nothing,
+        the_host_limit_holds_and_is_named,
+        a_gradient_that_is_not_finite_changes_nothing_on_the_host,
+        a_lower_budget_sends_live_tensors_away,
+        threads_share_a_device_that_offloads,
+    ]
+}
+
+const WIDTH: usize = 256;
+/// Twelve weights of 256 KiB. With gradients and AdamW's state they take 12 MiB.
+const LAYERS: usize = 12;
+const HOST: Bytes = Bytes(64 * MIB);
+
+pub struct Job {
+    pub weights: Vec<Param>,
+    x: Tensor,
+}
+
+impl Job {
+    pub fn new(seed: u64, device: &Device) -> Self {
+        let weight = |layer| Param::new(random([WIDTH, WIDTH], layer as u64, device) * 0.1);
+        Self { weights: (0..LAYERS).map(weight).collect(), x: random([8, WIDTH], 100 + seed, device) }
+    }
+
+    /// The first weight is used twice, and one op is a user's.
+    pub fn loss(&self) -> Tensor {
+        let layer = |x: Tensor, weight: &Param| (x.clone().matmul(weight.tensor()) + x).tanh();
+        let y = self.weights.iter().chain(&self.weights[..1]).fold(self.x.clone(), layer);
+        square_and_cube(y).remove(0).mean_all()
+    }
+
+    fn step(&mut self, optimizer: &mut dyn Optimizer) -> Result<()> {
+        let gradients = self.loss().backward()?;
+        optimizer.step(&mut self.weights, gradients)
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        self.weights.iter().flat_map(|weight| read(&weight.tensor())).collect()
+    }
+}
+
+/// The room that a GPU's workspaces need besides.
+fn workspaces(device: &Device) -> usize {
+    if device.kind() == DeviceKind::Cpu { 0 } else { 32 * MIB }
+}
+
+/// Leaves `room` bytes for tensors, and lets the rest go to the host.
+pub fn confine(room: usize, device: &Device) -> Result<()> {
+    device.set_host_limit(HOST)?;
+    device.set_budget(Bytes(room + workspaces(device)))
+}
+
+/// Gives the weights that `train` reaches without a budget, once it has reached the same within each.
+fn compare(rooms: &[usize], device: &Device, train: impl Fn(&mut Job) -> Result<()>) {
+    let trained = || {
+        let mut job = Job::new(0, device);
+        train(&mut job).and(device.sync()).unwrap();
+        job.values()
+    };
+    let plain = trained();
+    for &room in rooms {
+        confine(room, device).unwrap();
+        device.reset_peak();
+        assert_same(&trained(), &plain, DType::F32, device);
+        let stats = device.memory_stats();
+        assert!(Some(stats.peak_reserved) <= stats.budget && stats.peak_on_host.0 > 0, "{stats}");
+        assert_eq!((stats.allocated, stats.on_host, stats.blocks), (Bytes(0), Bytes(0), 0));
+    }
+}
+
+fn a_model_larger_than_its_budget_trains_to_the_same_weights(device: &Device) {
+    compare(&[8 * MIB, 4 * MIB, 2 * MIB], device, |job| {
+        let (mut adam, mut sgd) = (AdamW::new(1e-3), Sgd::new(0.1).momentum(0.9));
+        (0..4).try_for_each(|_| job.step(&mut adam))?;
+        (0..4).try_for_each(|_| {
+            let mut gradients = job.loss().backward_onto(job.loss().backward()?)?;
+            gradients.clip_norm(0.01);
+            sgd.step(&mut job.weights, gradients)
+        })
+    });
+    let stats = device.memory_stats();
+    assert!(stats.fetched_from_host.0 > 0 && (stats.updated_on_host.0 > 0 || workspaces(device) > 0), "{stats:?}");
+}
+
+fn a_users_own_optimiser_streams(device: &Device) {
+    compare(&[4 * MIB, 2 * MIB], device, |job| {
+        let mut means: Vec<_> = job.weights.iter().map(|weight| weight.tensor().zeros_like()).collect();
+        for _ in 0..4 {
+            let mut gradients = job.loss().backward()?;
+            for (weight, mean) in job.weights.iter().zip(&mut means) {
+                *mean = mean.clone() * 0.9 + gradients.remove(weight).unwrap().detach();
+                no_grad(|| weight.update(|value| value - mean.clone().tanh() * 0.1));
+            }
+        }
+        Ok(())
+    });
+}
+
+fn a_step_that_fits_moves_nothing(device: &Device) {
+    device.set_host_limit(HOST).unwrap();
+    let x = random([16 * KIB], 0, device).tracked();
+    // It fits only by recomputing.
+    let _ballast = leave_room(MIB, device);
+    let y = (0..40).fold(x, |x, _| x.tanh());
+    crate::support::backward_from_ones(y).unwrap();
+    let stats = device.memory_stats();
+    assert!(stats.evicted.0 > 0 && stats.reserved_on_host.0 == 0 && stats.sent_to_host.0 == 0, "{stats}");
+}
+
+fn a_failure_at_each_host_allocation_loses_nothing(device: &Device) {
+    let train = |failing: std::ops::Range<usize>| {
+        let (mut job, mut optimizer, mut failures) = (Job::new(0, device), AdamW::new(1e-3), 0);
+        device.fail_host_allocations(failing);
+        for _ in 0..2 {
+            if let Err(error) = job.step(&mut optimizer) {
+                assert!(matches!(error, Error::OutOfMemory(_)), "{error}");
+                failures += 1;
+                device.fail_host_allocations(0..0);
+                job.step(&mut optimizer).unwrap();
+            }
+        }
+        device.fail_host_allocations(0..0);
+        assert!(matches!(device.sync(), Ok(()) | Err(Error::OutOfMemory(_))));
+        (job.values(), failures)
+    };
+    let plain = train(0..0).0;
+    confine(2 * MIB, device).unwrap();
+    for first in 0.. {
+        let (values, failures) = train(first..usize::MAX);
+        assert_same(&values, &plain, DType::F32, device);
+        assert_eq!(device.memory_stats().blocks, 0);
+        if failures == 0 {
+            return assert!(first > 3 * LAYERS || workspaces(device) > 0, "only {first} allocations");
+        }
+    }
+}
+
+fn the_host_limit_holds_and_is_named(device: &Device) {
+    device.set_host_limit(Bytes(3 * MIB)).and(device.set_budget(Bytes(2 * MIB))).unwrap();
+    let new = |seed| random([MIB / 4], seed, device);
+    let held: Vec<_> = (0..5).map(new).collect();
+    let error = new(5).check().unwrap_err().to_string();
+    assert!(error.contains("The host holds 3.00 MiB of its limit of 3.00 MiB"), "{error}");
+    assert!(device.set_host_limit(Bytes(MIB)).unwrap_err().to_string().contains("3.00 MiB"));
+    let report = device.memory_report();
+    assert_eq!(report.on_host.values().map(|bytes| bytes.0).sum::<usize>(), 3 * MIB);
+    let values: Vec<_> = held.into_iter().map(|tensor| read(&tensor)).collect();
+    assert!((0..5).all(|seed| values[seed] == read(&new(seed as u64))));
+}
+
+fn a_gradient_that_is_not_finite_changes_nothing_on_the_host(device: &Device) {
+    compare(&[2 * MIB], device, |job| {
+        let mut optimizer = AdamW::new(1e-3);
+        (0..3).try_for_each(|_| job.step(&mut optimizer))?;
+        let before = job.values();
+        let poisoned = job.loss() + job.weights[5].tensor().sum_all() * f32::INFINITY;
+        let mut scaled = job.loss().backward()?;
+        scaled.scale(f32::INFINITY);
+        for gradients in [poisoned.backward()?, scaled] {
+            let outcome = optimizer.step(&mut job.weights, gradients).and(device.sync());
+            assert!(matches!(outcome, Err(Error::NotFinite(_))), "{outcome:?}");
+        }
+        assert!(job.values() == before);
+        job.step(&mut optimizer)
+    });
+}
+
+fn a_lower_budget_sends_live_tensors_away(device: &Device) {
+    let job = Job::new(0, device);
+    let before = job.values();
+    assert!(device.set_budget(Bytes(2 * MIB)).is_err());
+    device.set_host_limit(HOST).and(device.set_budget(Bytes(2 * MIB))).unwrap();
+    assert!(device.memory_stats().on_host.0 >= MIB && job.values() == before);
+}
+
+fn threads_share_a_device_that_offloads(device: &Device) {
+    let train = |seed| {
+        let (mut job, mut optimizer) = (Job::new(seed, device), AdamW::new(1e-3));
+        (0..4).try_for_each(|_| job.step(&mut optimizer)).and(device.sync()).unwrap();
+        job.values()
+    };
+    let plain = [0, 1, 2].map(train);
+    device.set_host_limit(HOST).and(device.set_budget(Bytes(6 * MIB + 4 * workspaces(device)))).unwrap();
+    let confined = thread::scope(|scope| [0, 1, 2].map(|seed| scope.spawn(move || train(seed))).map(|it| it.join()));
+    confined.into_iter().zip(plain).for_each(|(got, plain)| assert_same(&got.unwrap(), &plain, DType::F32, device));
+}
