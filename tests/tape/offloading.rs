@@ -20,6 +20,8 @@ pub fn cases() -> Vec<Case> {
         a_gradient_that_is_not_finite_changes_nothing_on_the_host,
         a_lower_budget_sends_live_tensors_away,
         threads_share_a_device_that_offloads,
+        a_nan_that_clipping_spreads_reaches_no_weight,
+        a_job_that_fits_the_card_goes_on_after_it_has_filled_the_host,
     ]
 }
 
@@ -200,4 +202,27 @@ fn threads_share_a_device_that_offloads(device: &Device) {
     device.set_host_limit(HOST).and(device.set_budget(Bytes(6 * MIB + 4 * workspaces(device)))).unwrap();
     let confined = thread::scope(|scope| [0, 1, 2].map(|seed| scope.spawn(move || train(seed))).map(|it| it.join()));
     confined.into_iter().zip(plain).for_each(|(got, plain)| assert_same(&got.unwrap(), &plain, DType::F32, device));
+}
+
+fn a_nan_that_clipping_spreads_reaches_no_weight(device: &Device) {
+    confine(2 * MIB, device).unwrap();
+    let (mut job, mut optimizer) = (Job::new(0, device), AdamW::new(1e-3));
+    let (before, other) = (job.values(), Param::new(random([4], 0, device)));
+    let mut gradients = (job.loss() + other.tensor().sum_all() * f32::NAN).backward().unwrap();
+    gradients.clip_norm(1.0);
+    let outcome = optimizer.step(&mut job.weights, gradients).and(device.sync());
+    assert!(matches!(outcome, Err(Error::NotFinite(_))), "{outcome:?}");
+    assert!(job.values() == before);
+}
+
+fn a_job_that_fits_the_card_goes_on_after_it_has_filled_the_host(device: &Device) {
+    let budget = 16 * MIB + workspaces(device);
+    for host in [1000 * KIB, 4200 * KIB, 8300 * KIB] {
+        device.set_host_limit(Bytes(host)).and(device.set_budget(Bytes(budget))).unwrap();
+        let (mut job, mut optimizer) = (Job::new(0, device), AdamW::new(1e-3));
+        job.step(&mut optimizer).unwrap();
+        assert!(Tensor::zeros([budget], DType::U8, device).check().is_err());
+        (0..3).try_for_each(|_| job.step(&mut optimizer)).unwrap();
+        assert!(matches!(device.sync(), Ok(()) | Err(Error::OutOfMemory(_))));
+    }
 }

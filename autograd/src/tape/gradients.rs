@@ -160,6 +160,9 @@ impl Gradients {
             )
         };
         self.by_leaf = as_caller(|| mem::take(&mut self.by_leaf).into_iter().map(clip).collect());
+        // One NaN spreads to all the gradients, and a step may see only some of them.
+        let witnesses = mem::take(&mut self.witnesses).into_iter();
+        self.witnesses = as_caller(|| witnesses.map(clip).collect());
         Some(norm)
     }
 }

@@ -28,19 +28,20 @@ impl Drop for Secured {
 }
 
 impl Device {
-    /// Makes sure that an optimiser's update of these buffers will not run out of memory. Either all stay on the card
-    /// while the promise lasts, or all get memory on the host, where the update can run.
+    /// Makes sure that an optimiser's update of these buffers will not run out of memory. Either all get memory on the
+    /// host, where the update can run, or all are on the card while the promise lasts.
     #[doc(hidden)]
     pub fn secure(&self, buffers: &[&Buffer], op: &'static str) -> Result<Secured> {
         let (backend, mut arena) = (&*self.0.backend, self.0.arena.lock());
-        let mut blocks = buffers.iter().filter_map(|buffer| buffer.block());
+        let blocks = buffers.iter().filter_map(|buffer| buffer.block());
         let mut held = Vec::new();
-        if blocks.clone().all(|id| arena.is_on_card(id)) {
+        if blocks.clone().all(|id| arena.is_on_card(id))
+            || !blocks.clone().all(|id| arena.find_host_memory(id, backend))
+        {
+            let accesses: Vec<_> = blocks.clone().map(|block| Access { block, writes: false }).collect();
+            self.holding(&mut arena, &accesses, |arena| self.fetch_all(arena, &accesses, op))?;
             blocks.clone().for_each(|id| arena.blocks[id.0].holds += 1);
             held.extend(blocks.map(|id| (id, arena.blocks[id.0].serial)));
-        } else if let Some(id) = blocks.find(|&id| !arena.find_host_memory(id, backend)) {
-            let bytes = arena.blocks[id.0].size;
-            return Err(self.out_of_memory(&mut arena, bytes, op));
         }
         Ok(Secured { device: self.clone(), held })
     }

@@ -150,11 +150,12 @@ impl States {
                 witness.insert(gradient.witness()).check()?;
             }
         }
-        let secured = updates.iter().zip(&weights).map(|(update, weight)| self.secure(update, weight));
-        let secured = secured.collect::<Result<Vec<_>>>()?;
         let inspected =
             updates.iter_mut().map(|it| (mem::take(&mut it.name), it.witness.as_ref().unwrap_or(&it.gradient)));
         self.guard.inspect(inspected.collect())?;
+        // Only now is the verdict sure to be on the card. Without it, every update would need room on the host.
+        let secured = updates.iter().zip(&weights).map(|(update, weight)| self.secure(update, weight));
+        let secured = secured.collect::<Result<Vec<_>>>()?;
 
         // In the order of backward, as a rule, which suits those that run on the host.
         for ((update, weight), _secured) in updates.into_iter().zip(&mut weights).zip(secured).rev() {
