@@ -5,7 +5,7 @@ use std::{cell::Cell, ptr, slice};
 use parking_lot::MutexGuard;
 
 use crate::{
-    Array, Category, DType, Device, DeviceKind, Error, Kernel, Launch, Layout, Result, Stream, Work,
+    Array, Category, DType, Device, DeviceKind, Error, Kernel, Launch, Layout, Result, Secured, Stream, Work,
     arena::{Arena, BlockId},
 };
 
@@ -148,8 +148,10 @@ impl Buffer {
     pub fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
         let Some(block) = self.block.filter(|_| !data.is_empty()) else { return Ok(()) };
         let end = offset.saturating_add(data.len());
-        let on_host = self.device.0.arena.lock().only_on_host(block);
-        let Some((host, wait)) = on_host else {
+        let mut arena = self.device.0.arena.lock();
+        let on_host = arena.only_on_host(block).map(|it| (it, Secured::new(&self.device, &mut arena, &[block], true)));
+        drop(arena);
+        let Some(((host, wait), _secured)) = on_host else {
             return self.with_address(end, |address| {
                 // SAFETY: the range lies in the pinned block, and a writer would need it exclusively.
                 self.device.observe_wait(|| unsafe { self.device.0.backend.download(address + offset as u64, data) })
@@ -161,7 +163,7 @@ impl Buffer {
         }
         self.device.observe_wait(wait)?;
         let start = ptr::with_exposed_provenance(host.address as usize + offset);
-        // SAFETY: the range lies in the block's memory on the host, which it keeps until it is freed. The work on that
+        // SAFETY: the range lies in the block's memory on the host, which it keeps while it is secured. The work on that
         // has ended, and it stays current, since a writer would need the buffer exclusively.
         data.copy_from_slice(unsafe { slice::from_raw_parts(start, data.len()) });
         Ok(())

@@ -152,7 +152,7 @@ impl Device {
     /// ```
     pub fn set_budget(&self, budget: Bytes) -> Result<()> {
         let mut arena = self.0.arena.lock();
-        let excess = arena.stats().allocated.0.saturating_sub(chunk_floor(budget.0));
+        let excess = arena.stats().on_device().0.saturating_sub(chunk_floor(budget.0));
         if excess > 0 && self.start_offloading(&mut arena) {
             self.drop_or_send(&mut arena, excess, f64::INFINITY)?;
         }

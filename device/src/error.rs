@@ -231,7 +231,7 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "out of memory on {device}: {op} in {place} needs {requested}, and {} is in use",
-            report.stats.allocated
+            report.stats.on_device()
         )?;
         if let Some(budget) = report.stats.budget {
             write!(f, " of a budget of {budget}")?;

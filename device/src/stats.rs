@@ -6,11 +6,12 @@ use crate::Bytes;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// Held by live tensors and workspaces, each rounded up to 256 bytes.
+    /// Held by live tensors and workspaces, each rounded up to 256 bytes. It includes those `on_host`, so that only
+    /// making and dropping tensors changes it.
     pub allocated: Bytes,
-    /// Taken from the driver: what is allocated, and the cache.
+    /// Taken from the driver: what is allocated on the device, and the cache.
     pub reserved: Bytes,
-    /// The most allocated since the last `reset_peak`.
+    /// The most allocated on the device since the last `reset_peak`.
     pub peak_allocated: Bytes,
     /// The most reserved since the last `reset_peak`.
     pub peak_reserved: Bytes,
@@ -26,7 +27,7 @@ pub struct MemoryStats {
     pub moved: Bytes,
     /// Saved values that the tape has dropped so far to stay within the budget or the device, to make them again later.
     pub evicted: Bytes,
-    /// Live tensors that lie in the host's memory alone. They are not among the allocated bytes.
+    /// Live tensors that lie in the host's memory alone.
     pub on_host: Bytes,
     /// The most there since the last `reset_peak`.
     pub peak_on_host: Bytes,
@@ -40,10 +41,17 @@ pub struct MemoryStats {
     pub updated_on_host: Bytes,
 }
 
+impl MemoryStats {
+    /// The allocated bytes that take the device's own memory.
+    pub fn on_device(&self) -> Bytes {
+        Bytes(self.allocated.0 - self.on_host.0)
+    }
+}
+
 impl fmt::Display for MemoryStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{:<10}{:>12}{:>12}", "", "now", "peak")?;
-        writeln!(f, "{:<10}{:>12}{:>12}", "allocated", self.allocated, self.peak_allocated)?;
+        writeln!(f, "{:<10}{:>12}{:>12}", "allocated", self.on_device(), self.peak_allocated)?;
         writeln!(f, "{:<10}{:>12}{:>12}", "reserved", self.reserved, self.peak_reserved)?;
         if self.reserved_on_host.0 > 0 {
             writeln!(f, "{:<10}{:>12}{:>12}", "on host", self.on_host, self.peak_on_host)?;

@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_model_larger_than_its_budget_trains_to_the_same_weights,
         a_users_own_optimiser_streams,
+        the_host_needs_less_than_the_whole_state,
         a_step_that_fits_moves_nothing,
         a_failure_at_each_host_allocation_loses_nothing,
         the_host_limit_holds_and_is_named,
@@ -99,6 +100,15 @@ fn a_model_larger_than_its_budget_trains_to_the_same_weights(device: &Device) {
     });
     let stats = device.memory_stats();
     assert!(stats.fetched_from_host.0 > 0 && (stats.updated_on_host.0 > 0 || workspaces(device) > 0), "{stats:?}");
+}
+
+/// Of 12 MiB, each side has room for 8.
+fn the_host_needs_less_than_the_whole_state(device: &Device) {
+    compare(&[8 * MIB], device, |job| {
+        device.set_host_limit(Bytes(8 * MIB))?;
+        let mut optimizer = AdamW::new(1e-3);
+        (0..10).try_for_each(|_| job.step(&mut optimizer))
+    });
 }
 
 fn a_users_own_optimiser_streams(device: &Device) {
@@ -188,7 +198,9 @@ fn a_lower_budget_sends_live_tensors_away(device: &Device) {
     let job = Job::new(0, device);
     let before = job.values();
     assert!(device.set_budget(Bytes(2 * MIB)).is_err());
+    let allocated = device.memory_stats().allocated;
     device.set_host_limit(HOST).and(device.set_budget(Bytes(2 * MIB))).unwrap();
+    assert_eq!(device.memory_stats().allocated, allocated);
     assert!(device.memory_stats().on_host.0 >= MIB && job.values() == before);
 }
 

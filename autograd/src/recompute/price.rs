@@ -16,20 +16,22 @@ use super::{
 const MAX_CALLS: usize = 64;
 const MAX_READERS: usize = 16;
 
+/// A replay needs this many times the bytes that it makes, with their gradients.
+const ROOM_FOR_A_STRETCH: f64 = 1.75;
 /// The stretch after a value is replayed from it, and the one before it is replayed again to make it.
-const WEIGHT_AHEAD: f64 = 0.3;
+const WEIGHT_AHEAD: f64 = 0.4;
 /// But a value with little behind it, such as a cast weight, hardly lengthens the stretch after it.
-const MAX_AHEAD: f64 = 2.0;
+const MAX_AHEAD: f64 = 4.0;
 /// A value that is read long after its making, such as a residual stream, is where a replay can start.
-const WEIGHT_OF_SPAN: f64 = 0.1;
+const WEIGHT_OF_SPAN: f64 = 0.2;
 /// Small holes have to be joined by moving blocks, which takes the longer the more blocks lie between them.
-const WEIGHT_OF_HOLE: f64 = 2e-4;
+const WEIGHT_OF_HOLE: f64 = 1.5e-4;
 /// A value far larger than the request is credited with only this share of all that can be evicted.
 const CREDIT_DIVISOR: usize = 8;
 /// A call that needs more than this share of the evictable bytes may not find room in backward.
 const RISKY_SHARE: f64 = 0.85;
 /// The gradients have yet to take their room.
-const RISKY_SHARE_IN_FORWARD: f64 = 0.7;
+const RISKY_SHARE_IN_FORWARD: f64 = 0.65;
 
 /// Weights up to this many times a replay's outputs count as its layer's own.
 const MAX_OWN_WEIGHTS: usize = 4;
@@ -74,11 +76,9 @@ impl Price {
             return Self { rank: Rank::Risky { next_use }, time, output };
         }
         // Each due call runs once anyway. It runs again only if its stretch outgrows the room that backward has for it.
-        let fill = (2.0 * (own.bytes + behind.bytes + ahead.bytes) as f64 / room as f64).min(1.0);
-        let again = fill
-            * fill
-            * (behind.cost as f64
-                + (WEIGHT_AHEAD * ahead.cost as f64).min(MAX_AHEAD * (own.cost + behind.cost) as f64));
+        let fill = (ROOM_FOR_A_STRETCH * (own.bytes + behind.bytes + ahead.bytes) as f64 / room as f64).min(1.0);
+        let after = (WEIGHT_AHEAD * ahead.cost as f64).min(MAX_AHEAD * (own.cost + behind.cost) as f64);
+        let again = fill * fill * (behind.cost as f64 + after);
         let moving = WEIGHT_OF_HOLE * (bytes as f64 * room as f64).sqrt();
         let cost = own.cost as f64 + again + moving + WEIGHT_OF_SPAN * (last_use - time) as f64;
         let credit = bytes.min(request.max(room / CREDIT_DIVISOR));

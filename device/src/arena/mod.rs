@@ -40,6 +40,8 @@ pub(crate) struct Block {
     pub pins: usize,
     /// Calls that are about to use it. It may move within the card, and leaves that only at zero.
     pub holds: usize,
+    /// Those who count on its memory on the host. That can go to another block only at zero.
+    pub host_holds: usize,
     /// Tells it from other blocks that have had its id.
     pub serial: u64,
 }
@@ -62,6 +64,7 @@ pub(crate) struct Arena {
     high_water: usize,
     /// What was reserved when the device last refused to map more, unless it has mapped more since.
     refused_at: Option<usize>,
+    /// Here `allocated` leaves out what lies on the host.
     pub stats: MemoryStats,
     pub ledger: Ledger,
     /// The requests that a test wants refused, counted from the next.
@@ -99,7 +102,8 @@ pub fn next_budget(budget: Bytes) -> Bytes {
 
 impl Arena {
     pub fn stats(&self) -> MemoryStats {
-        MemoryStats { reserved_on_host: Bytes(self.pool.reserved), ..self.stats }
+        let allocated = Bytes(self.stats.allocated.0 + self.stats.on_host.0);
+        MemoryStats { allocated, reserved_on_host: Bytes(self.pool.reserved), ..self.stats }
     }
 
     pub fn snapshot(&self) -> (MemoryStats, Ledger) {

@@ -18,7 +18,7 @@ const COLOURS: [&str; 7] = ["#555555", "#aaaaaa", "#d55e00", "#0072b2", "#56b4e9
 pub(super) fn draw(titled: &[(&str, &Timeline)]) -> String {
     let largest = |of: fn(&Timeline) -> f64| titled.iter().map(|(_, timeline)| of(timeline)).fold(1e-9, f64::max);
     let max_ms = largest(|timeline| timeline.points.last().map_or(0.0, |point| point.ms));
-    let max_bytes = largest(|timeline| timeline.at_peak.stats.allocated.0.max(1024) as f64) * 1.04;
+    let max_bytes = largest(|timeline| timeline.at_peak.stats.on_device().0.max(1024) as f64) * 1.04;
     let (unit, unit_bytes) = [("GiB", 1 << 30), ("MiB", 1 << 20)]
         .into_iter()
         .find(|&(_, size)| max_bytes >= 2.0 * f64::from(size))
@@ -58,7 +58,16 @@ pub(super) fn draw(titled: &[(&str, &Timeline)]) -> String {
         let (axis, note) = if timeline.predicted { ("estimated ms", ", predicted") } else { ("ms", "") };
         chart.append(label(axis.into(), left + PANEL[0] / 2.0, bottom + 30.0, "middle"));
         chart.append(label(title.to_string(), left, 20.0, "start").set("font-weight", "bold").set("font-size", 14));
-        chart.append(label(format!("peak {} allocated{note}", timeline.at_peak.stats.allocated), left, 37.0, "start"));
+        chart.append(label(
+            format!("peak {} allocated{note}", timeline.at_peak.stats.on_device()),
+            left,
+            37.0,
+            "start",
+        ));
+        if let Some(on_host) = timeline.points.iter().map(|point| point.on_host).max().filter(|most| most.0 > 0) {
+            let text = format!("{on_host} on the host, {:.0} ms of waits", timeline.copy_wait_ms);
+            chart.append(label(text, left, 50.0, "start"));
+        }
     }
     for (index, (category, colour)) in Category::ALL.into_iter().zip(COLOURS).enumerate() {
         let (left, top) =

@@ -111,7 +111,7 @@ impl Device {
         let Some(recording) = guard.as_mut() else { return enqueue() };
         let arena = self.0.arena.lock();
         let (stats, categories) = (arena.stats(), arena.ledger.totals());
-        if stats.allocated > recording.peak.0.allocated {
+        if stats.on_device() > recording.peak.0.on_device() {
             recording.peak = arena.snapshot();
         }
         drop(arena);

@@ -68,7 +68,7 @@ pub struct Holder {
     pub tensors: usize,
 }
 
-/// Every byte of a device at one moment. The categories add up to `stats.allocated`, and with the cache to
+/// Every byte of a device at one moment. The categories add up to `stats.on_device()`, and with the cache to
 /// `stats.reserved`. It prints as a table.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -91,7 +91,7 @@ pub struct MemoryReport {
 
 impl MemoryReport {
     pub(crate) fn new(stats: MemoryStats, ledger: &Ledger, device: &Device) -> Self {
-        let cache = Bytes(stats.reserved.0 - stats.allocated.0);
+        let cache = Bytes(stats.reserved.0 - stats.on_device().0);
         let outside_allocator = device.memory_outside_allocator();
         // The counters may be those of an earlier peak.
         let beside = device.0.backend.used_on_card().map(|used| used.saturating_sub(device.memory_stats().reserved.0));
@@ -124,7 +124,7 @@ impl fmt::Display for MemoryReport {
         for (category, bytes) in &self.categories {
             writeln!(f, "  {category:<22}{bytes:>12}")?;
         }
-        writeln!(f, "{:<24}{:>12}", "allocated", self.stats.allocated)?;
+        writeln!(f, "{:<24}{:>12}", "allocated", self.stats.on_device())?;
         writeln!(f, "  {:<22}{:>12}", "cache", self.cache)?;
         write!(f, "{:<24}{:>12}", "reserved", self.stats.reserved)?;
         if let Some(outside) = self.outside_allocator {

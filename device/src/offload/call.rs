@@ -10,40 +10,55 @@ use crate::{
     kernels,
 };
 
-/// A promise from [`Device::secure`].
+/// Keeps blocks on the card, or their memory on the host, while it lasts.
 pub struct Secured {
     device: Device,
     /// With their serial numbers, since a block may be freed and its id used again.
-    held: Vec<(BlockId, u64)>,
+    blocks: Vec<(BlockId, u64)>,
+    is_on_host: bool,
+}
+
+impl Secured {
+    pub(crate) fn new(device: &Device, arena: &mut Arena, blocks: &[BlockId], is_on_host: bool) -> Self {
+        let blocks = blocks.iter().map(|&id| (id, arena.blocks[id.0].serial)).collect();
+        let secured = Self { device: device.clone(), blocks, is_on_host };
+        secured.count(arena, 1);
+        secured
+    }
+
+    fn count(&self, arena: &mut Arena, change: isize) {
+        for &(id, serial) in &self.blocks {
+            let block = &mut arena.blocks[id.0];
+            if block.serial == serial {
+                let holds = if self.is_on_host { &mut block.host_holds } else { &mut block.holds };
+                *holds = holds.strict_add_signed(change);
+            }
+        }
+    }
 }
 
 impl Drop for Secured {
     fn drop(&mut self) {
-        let mut arena = self.device.0.arena.lock();
-        for &(id, serial) in &self.held {
-            let block = &mut arena.blocks[id.0];
-            block.holds -= usize::from(block.serial == serial);
-        }
+        self.count(&mut self.device.0.arena.lock(), -1);
     }
 }
 
 impl Device {
     /// Makes sure that an optimiser's update of these buffers will not run out of memory. Either all get memory on the
-    /// host, where the update can run, or all are on the card while the promise lasts.
+    /// host, where the update can run, or all are on the card.
     #[doc(hidden)]
     pub fn secure(&self, buffers: &[&Buffer], op: &'static str) -> Result<Secured> {
         let (backend, mut arena) = (&*self.0.backend, self.0.arena.lock());
-        let blocks = buffers.iter().filter_map(|buffer| buffer.block());
-        let mut held = Vec::new();
-        if blocks.clone().all(|id| arena.is_on_card(id))
-            || !blocks.clone().all(|id| arena.find_host_memory(id, backend))
-        {
-            let accesses: Vec<_> = blocks.clone().map(|block| Access { block, writes: false }).collect();
-            self.holding(&mut arena, &accesses, |arena| self.fetch_all(arena, &accesses, op))?;
-            blocks.clone().for_each(|id| arena.blocks[id.0].holds += 1);
-            held.extend(blocks.map(|id| (id, arena.blocks[id.0].serial)));
-        }
-        Ok(Secured { device: self.clone(), held })
+        let blocks: Vec<_> = buffers.iter().filter_map(|buffer| buffer.block()).collect();
+        let accesses: Vec<_> = blocks.iter().map(|&block| Access { block, writes: false }).collect();
+        self.holding(&mut arena, &accesses, |arena| {
+            let is_on_host = !blocks.iter().all(|&id| arena.is_on_card(id))
+                && blocks.iter().all(|&id| arena.find_host_memory(id, backend));
+            if !is_on_host {
+                self.fetch_all(arena, &accesses, op)?;
+            }
+            Ok(Secured::new(self, arena, &blocks, is_on_host))
+        })
     }
 
     /// Brings a call's operands to the card, and looks ahead. If it gives true, the call has gone to the host instead.
@@ -90,7 +105,14 @@ impl Device {
         let mut arena = self.0.arena.lock();
         arena.streams.advance(Stream::Kernels, seconds);
         for &Access { block, .. } in accesses {
-            if std::mem::take(&mut arena.offload().residences[block.0].will_leave) && arena.blocks[block.0].pins == 0 {
+            if !std::mem::take(&mut arena.offload().residences[block.0].will_leave) || arena.blocks[block.0].pins > 0 {
+                continue;
+            }
+            // A guess is not worth another block's copy.
+            let limit = arena.host_limit.get(&*self.0.backend);
+            if arena.offload().residences[block.0].host.is_some()
+                || arena.pool.has_room(arena.blocks[block.0].size, limit)
+            {
                 arena.write_back(block, &*self.0.backend)?;
             }
         }
@@ -132,7 +154,7 @@ impl Arena {
         full: usize,
     ) -> bool {
         let bytes = accesses.iter().map(|access| self.blocks[access.block.0].size).sum();
-        let live = self.stats.allocated.0 + self.stats.on_host.0;
+        let live = self.stats().allocated.0;
         let (offload, place) = (self.offload(), Place::current());
         if place.phase == Phase::Recompute {
             for access in accesses {

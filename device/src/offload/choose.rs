@@ -62,7 +62,7 @@ impl Arena {
         let (offload, credit) = (self.offload.as_ref()?, request.max(self.stats.reserved.0 / CREDIT_DIVISOR));
         let can_leave = |&&(_, id): &&(u64, BlockId)| {
             let (block, residence) = (&self.blocks[id.0], &offload.residences[id.0]);
-            block.pins + block.holds == 0 && (residence.host.is_some() || self.pool.has_room(block.size, limit))
+            block.pins + block.holds == 0 && (residence.host.is_some() || self.stats.on_host.0 + block.size <= limit)
         };
         offload.on_card.iter().find_map(|order| {
             let last = order.iter().rev().filter(can_leave).take(CANDIDATES);

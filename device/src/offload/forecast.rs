@@ -8,7 +8,7 @@ use std::{collections::HashMap, ptr};
 
 use crate::Place;
 
-/// Calls past this many in one step are not remembered.
+/// Calls past this many are not remembered.
 const MAX_CALLS: usize = 1 << 17;
 
 /// A kernel's name, the address of its source line, and its phase.
@@ -68,8 +68,15 @@ pub(super) struct Forecast {
 }
 
 impl Forecast {
-    pub fn end_step(&mut self) {
+    /// If it gives true, it has forgotten all calls, and no [`History`] holds any more.
+    pub fn end_step(&mut self) -> bool {
+        // A long inference can fill the table, and the training that follows must still be learnt.
+        let is_full = self.calls.len() == MAX_CALLS;
+        if is_full {
+            *self = Self { now: self.now, ..Self::default() };
+        }
         self.by_signature.values_mut().for_each(|(_, made)| *made = 0);
+        is_full
     }
 
     /// Counts a call that is no replay.

@@ -3,7 +3,8 @@
 //! It starts when an allocation would fail although the tape has dropped all that it can. From then on a block lies on
 //! the card, on the host, or on both:
 //! - A copy on the card is always current. One on the host is current until a kernel writes the block on the card.
-//! - A block keeps its memory on the host until it is freed, current or not.
+//! - A block keeps its memory on the host until it is freed, current or not. If it is on the card too, it gives that
+//!   up when the host runs short.
 //! - A block that is pinned or held stays on the card.
 //!
 //! The [`Forecast`] says what to fetch ahead and what to write back early. It is a hint: a launch fetches what it lacks.

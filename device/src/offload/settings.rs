@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use parking_lot::MutexGuard;
 
-use super::{Offload, streams::ONE_WAY};
+use super::{History, Offload, streams::ONE_WAY};
 use crate::{Bytes, Device, Error, Result, arena::Arena, warn};
 
 impl Device {
@@ -66,7 +66,9 @@ impl Device {
     #[doc(hidden)]
     pub fn end_step(&self) {
         if let Some(offload) = &mut self.0.arena.lock().offload {
-            offload.forecast.end_step();
+            if offload.forecast.end_step() {
+                offload.residences.iter_mut().for_each(|residence| residence.history = History::default());
+            }
             offload.shares.end_step();
         }
     }

@@ -211,7 +211,8 @@ fn streams_in_any_order_keep_every_value() {
         let queues = Arc::new(Queues(Mutex::new((Default::default(), ChaCha8Rng::seed_from_u64(seed)))));
         let device =
             Device::with_backend(Lazy { card: MmapOptions::new().len(CARD).map_anon().unwrap().into(), queues });
-        device.set_host_limit(Bytes(8 * CARD)).unwrap();
+        // With the lower limit, blocks on the card have to give up their memory on the host.
+        device.set_host_limit(Bytes(if seed % 3 == 0 && seed < 12 { 2 * CARD } else { 8 * CARD })).unwrap();
         let noise = &mut ChaCha8Rng::seed_from_u64(seed);
         let mut all: Vec<_> = (0..20 + seed as usize).map(|_| Tracked::new(noise, &device)).collect();
         for step in 0..6 {

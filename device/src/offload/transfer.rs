@@ -15,9 +15,22 @@ impl Arena {
     pub(super) fn find_host_memory(&mut self, id: BlockId, backend: &dyn Backend) -> bool {
         if self.offload().residences[id.0].host.is_none() {
             let (limit, now) = (self.host_limit.get(backend), self.streams.clock(Stream::Kernels));
+            while !self.pool.has_room(self.blocks[id.0].size, limit) && self.give_up_a_host_copy() {}
             self.offload().residences[id.0].host = self.pool.take(self.blocks[id.0].size, limit, now, backend);
         }
         self.offload().residences[id.0].host.is_some()
+    }
+
+    /// Takes the host's memory from the block on the card that is least likely to leave. False if none has any to spare.
+    fn give_up_a_host_copy(&mut self) -> bool {
+        let offload = self.offload.as_mut().expect("offloading has started");
+        let can_spare = |id: &BlockId| {
+            offload.residences[id.0].host.is_some() && self.blocks[id.0].holds + self.blocks[id.0].host_holds == 0
+        };
+        let Some(id) = offload.on_card.iter().flatten().map(|&(_, id)| id).find(can_spare) else { return false };
+        offload.outdate_host(id);
+        offload.residences[id.0].host.take().into_iter().for_each(|host| self.pool.give_back(host));
+        true
     }
 
     /// Makes the host's copy current. No thread has pinned it to write. False if the host has no memory for it.
