@@ -39,8 +39,8 @@ def main() -> None:
         for point in points:
             axes.annotate(f"{point[1]:.0f}", point, (0, 7), textcoords="offset points", ha="center", fontsize=8)
 
-    axes.set(xscale="log", xlim=(1.2, 32), ylim=(0, 1000), xlabel="peak reserved, GiB", ylabel="ms a step")
-    ticks = [1.5, 2, 3, 4, 6, 8, 12, 16, 24]
+    axes.set(xscale="log", xlim=(0.85, 32), ylim=(0, 1000), xlabel="peak reserved, GiB", ylabel="ms a step")
+    ticks = [1, 2, 3, 4, 6, 8, 12, 16, 24]
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
     axes.minorticks_off()
     axes.set_title("Mask R-CNN, 36 images of 800 px in bf16, on an H100", loc="left")
