@@ -72,7 +72,7 @@ pub fn peak(step: impl Fn(&Device) -> Result<()>) -> Result<Bytes> {
 
 /// Whether the step runs within a budget.
 pub fn fits(budget: Bytes, recompute: Recompute, step: impl Fn(&Device) -> Result<()>) -> Result<bool> {
-    let device = within(budget)?;
+    let device = without_host(budget)?;
     match step(&device).and(device.sync()) {
         Ok(()) => Ok(recompute == Recompute::AsNeeded || has_had_room(&device)),
         Err(Error::OutOfMemory(_)) => Ok(false),
@@ -128,7 +128,7 @@ pub fn micro_batch(budget: Bytes, batch: usize, step: impl Fn(&Device, usize) ->
     let evened = |size: usize| batch.div_ceil(batch.div_ceil(size));
     let mut best = (f64::INFINITY, 1);
     for size in iter::successors((batch > 1).then_some(batch), |&size| (size > 1).then(|| evened(size - 1))) {
-        let device = within(budget)?;
+        let device = without_host(budget)?;
         let points = match device.timeline(|| step(&device, size).and(device.sync())) {
             Ok(((), timeline)) => timeline.points,
             Err(Error::OutOfMemory(_)) => continue,
@@ -165,8 +165,7 @@ pub fn offloading<S: FnMut() -> Result<()>>(
     budget: Bytes,
     build: impl FnOnce(&Device) -> Result<S>,
 ) -> Result<Offloading> {
-    let device = within(budget)?;
-    device.set_host_limit(Device::dry().host_limit())?;
+    let device = with_host(budget)?;
     let mut step = build(&device)?;
     (0..STEPS_TO_SETTLE).try_for_each(|_| step().and(device.sync()))?;
     let copy_wait_ms = device.timeline(step)?.1.copy_wait_ms;
@@ -178,11 +177,16 @@ fn has_had_room(device: &Device) -> bool {
     stats.evicted == Bytes(0) && stats.sent_to_host == Bytes(0)
 }
 
-/// A dry device that has the budget, and none of the host's memory.
-fn within(budget: Bytes) -> Result<Device> {
+/// A dry device that has the budget, and no limit on the host.
+fn with_host(budget: Bytes) -> Result<Device> {
     let device = Device::dry();
     device.keep_quiet();
-    device.set_host_limit(Bytes(0)).and(device.set_budget(budget)).map(|()| device)
+    device.set_budget(budget).map(|()| device)
+}
+
+fn without_host(budget: Bytes) -> Result<Device> {
+    let device = with_host(budget)?;
+    device.set_host_limit(Bytes(0)).map(|()| device)
 }
 
 /// The last of `1..=most` for which `holds`, or 0, given that it holds up to some point and not after.

@@ -45,7 +45,7 @@ impl Device {
             return Ok(Buffer::new(self, None, 0));
         }
         let mut arena = self.0.arena.lock();
-        if arena.take_injected_failure() {
+        if arena.failing.refuses_next() {
             return Err(self.out_of_memory(&mut arena, bytes, op));
         }
         let block = self.find_room(&mut arena, bytes, op, |arena| arena.allocate(bytes, &*self.0.backend))?;
@@ -119,7 +119,7 @@ impl Device {
         }
     }
 
-    pub(crate) fn out_of_memory(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize, op: &'static str) -> Error {
+    fn out_of_memory(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize, op: &'static str) -> Error {
         let host_limit = Bytes(arena.host_limit.get(&*self.0.backend));
         let (device, place) = (self.name(), Place::current().name());
         let report = MutexGuard::unlocked(arena, || self.memory_report());
@@ -129,7 +129,7 @@ impl Device {
     /// For tests: makes these allocations run out of memory, counting the next one as 0.
     #[doc(hidden)]
     pub fn fail_allocations(&self, failing: Range<usize>) {
-        self.0.arena.lock().failing = failing;
+        self.0.arena.lock().failing.0 = failing;
     }
 
     /// The device's one reclaimer, made on first use.

@@ -74,7 +74,7 @@ impl Device {
 
     /// Waits for all its work, and reports an error that this thread's ops have met and that it has not yet been given.
     pub fn sync(&self) -> Result<()> {
-        self.join_streams()?;
+        self.follow_host_updates()?;
         self.observe_wait(|| self.0.backend.sync())?;
         self.report_unread()
     }

@@ -15,6 +15,7 @@ mod device;
 mod dry;
 mod dtype;
 mod error;
+mod failing;
 mod host;
 mod kernel;
 #[doc(hidden)]

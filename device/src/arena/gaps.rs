@@ -23,10 +23,7 @@ impl Gaps {
 
     /// Takes the bottom of the smallest gap that fits, the lowest of equals.
     pub fn take(&mut self, size: usize) -> Option<usize> {
-        let &(gap, offset) = self.by_size.range((size, 0)..).next()?;
-        self.remove(offset);
-        self.insert(offset + size, gap - size);
-        Some(offset)
+        self.take_where(size, |_| true)
     }
 
     /// Takes an end of the smallest gap that fits and `suits` there, given its offset.

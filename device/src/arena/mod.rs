@@ -12,6 +12,7 @@ use gaps::Gaps;
 
 use crate::{
     Backend, Bytes, MemoryStats, Result, Stream,
+    failing::Failing,
     observe::Ledger,
     offload::{HostLimit, Offload, Pool, Streams},
 };
@@ -67,8 +68,7 @@ pub(crate) struct Arena {
     /// Here `allocated` leaves out what lies on the host.
     pub stats: MemoryStats,
     pub ledger: Ledger,
-    /// The requests that a test wants refused, counted from the next.
-    pub failing: Range<usize>,
+    pub failing: Failing,
     /// `None` until a block first has to go to the host.
     pub offload: Option<Box<Offload>>,
     pub streams: Streams,
@@ -116,9 +116,9 @@ impl Arena {
 
     /// If an allocation fits but leaves too little room between the blocks: the bytes that it lacks, and those it leaves.
     pub fn lack_of_headroom(&self, bytes: usize, backend: &dyn Backend) -> Option<(usize, usize)> {
-        let full = self.full(backend);
-        let free = full.checked_sub(self.stats.allocated.0 + bytes)?;
-        (free < full / HEADROOM_DIVISOR).then(|| (full / HEADROOM_DIVISOR - free, free))
+        let free = self.full(backend).checked_sub(self.stats.allocated.0 + bytes)?;
+        let lack = self.lack_with_headroom(bytes, backend);
+        (lack > 0).then_some((lack, free))
     }
 
     /// What must be freed for these bytes to fit and leave headroom.
@@ -130,13 +130,6 @@ impl Arena {
     /// The limit, or less if the device has been seen to have no more.
     pub fn full(&self, backend: &dyn Backend) -> usize {
         self.limit(backend).min(self.refused_at.unwrap_or(usize::MAX))
-    }
-
-    /// Counts a request, and says whether it is one of `failing`.
-    pub fn take_injected_failure(&mut self) -> bool {
-        let fails = self.failing.contains(&0);
-        self.failing = self.failing.start.saturating_sub(1)..self.failing.end.saturating_sub(1);
-        fails
     }
 
     /// What must be freed before an allocation that has just failed can fit. Zero if only pins stood in its way.

@@ -79,7 +79,7 @@ impl Device {
             return Err(Error::invalid("this device is already recording a profile or a timeline"));
         }
         let _stop = Stop(self);
-        self.join_streams()?;
+        self.follow_host_updates()?;
         backend.sync()?;
         backend.mark()?;
         let stalled = self.0.arena.lock().streams.stalled;
@@ -87,7 +87,7 @@ impl Device {
         *recorder.recording.lock() =
             Some(Recording { events: Vec::new(), wall: zero, waits: 0, waited: zero, started, stalled, peak });
         let result = work()?;
-        self.join_streams()?;
+        self.follow_host_updates()?;
         backend.sync()?;
 
         let mut recording = recorder.recording.lock().take().expect("only this call ends the recording");

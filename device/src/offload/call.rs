@@ -90,7 +90,7 @@ impl Device {
     }
 
     /// Makes the kernels wait for the updates on the host. Copies that only prepare for later calls go on.
-    pub(crate) fn join_streams(&self) -> Result<()> {
+    pub(crate) fn follow_host_updates(&self) -> Result<()> {
         let Some(updates) = self.0.arena.lock().streams.pending_updates() else { return Ok(()) };
         self.observe_stall(|| self.0.arena.lock().streams.follow(Stream::Kernels, &updates))
     }

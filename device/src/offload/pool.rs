@@ -1,6 +1,6 @@
 //! The host's memory for blocks. Locking pages is slow, so what is freed is kept for the next block of its size.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::collections::BTreeMap;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -8,7 +8,7 @@ use super::{
     link::{HostRange, Link, Stream},
     streams::{Fence, Streams},
 };
-use crate::{Backend, DeviceKind, Result};
+use crate::{Backend, DeviceKind, Result, failing::Failing};
 
 const PAGE: usize = 4 << 10;
 /// A block may take a spare that is this share larger than itself.
@@ -93,8 +93,7 @@ pub(crate) struct Pool {
     used: usize,
     peak_used: usize,
     pub reserved: usize,
-    /// The requests that a test wants refused, counted from the next.
-    pub failing: Range<usize>,
+    pub failing: Failing,
 }
 
 impl Pool {
@@ -104,8 +103,7 @@ impl Pool {
 
     /// `None` if the limit or the system refuses.
     pub(super) fn take(&mut self, bytes: usize, limit: usize, now: f64, backend: &dyn Backend) -> Option<HostBlock> {
-        let fails = self.failing.contains(&0);
-        self.failing = self.failing.start.saturating_sub(1)..self.failing.end.saturating_sub(1);
+        let fails = self.failing.refuses_next();
         let (size, link) = (bytes.next_multiple_of(PAGE), backend.link()?);
         if fails || !self.has_room(bytes, limit) {
             return None;

@@ -76,7 +76,7 @@ impl Device {
     /// For tests: makes the host refuse these requests for memory, counting the next one as 0.
     #[doc(hidden)]
     pub fn fail_host_allocations(&self, failing: Range<usize>) {
-        self.0.arena.lock().pool.failing = failing;
+        self.0.arena.lock().pool.failing.0 = failing;
     }
 
     /// False if this device may not offload.

@@ -4,9 +4,8 @@ mod torchvision;
 
 use std::path::{Path, PathBuf};
 
-use ebbtide_autograd::Param;
 use ebbtide_device::{Device, Error, Result};
-use ebbtide_nn::{Init, Module, Visitor, Weights, save_weights};
+use ebbtide_nn::{Init, Module, Selection, Weights, save_weights};
 use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize};
 use serde_json::json;
 
@@ -110,7 +109,7 @@ impl MaskRcnn {
     #[doc(hidden)]
     pub fn reload(&mut self, path: &Path) -> Result<()> {
         let weights = Weights::open(path)?;
-        self.parameters().into_iter().try_for_each(|named| weights.load_part_into(&Selection(vec![named])))
+        self.parameters().into_iter().try_for_each(|named| weights.load_part_into(&Selection::from_iter([named])))
     }
 
     /// Like [`open`](Self::open), to train on `classes`. If the file has other classes, the layers that predict them
@@ -182,30 +181,19 @@ impl ModelFile {
         let is_wanted = |name: &str| !left_out.iter().any(|prefix| name.starts_with(prefix));
         let skipped = self.weights.names().filter(|name| !is_wanted(name)).map(String::from).collect();
         let weights = self.weights.filter(is_wanted);
-        let wanted = Selection(model.parameters().into_iter().filter(|(name, _)| is_wanted(name)).collect());
-        weights.load_into(&wanted)?;
-        for (name, _) in &wanted.0 {
+        let wanted = Vec::from_iter(model.parameters().into_iter().filter(|(name, _)| is_wanted(name)));
+        weights.load_into(&Selection::from_iter(wanted.iter().cloned()))?;
+        for (name, _) in &wanted {
             if let Some(value) = weights.floats(name)?.into_iter().find(|value| !value.is_finite()) {
                 let cause = format!("`{name}` holds {value}: the file is damaged, or its training diverged");
                 return Err(Error::file(&self.path, cause));
             }
         }
         if self.norms_lack_eps {
-            torchvision::make_up_for_eps(&weights, &wanted.0)?;
+            torchvision::make_up_for_eps(&weights, &wanted)?;
         }
         Ok(skipped)
     }
-}
-
-/// Some of a model's parameters, under their full names.
-struct Selection(Vec<(String, Param)>);
-
-impl Module for Selection {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.0.iter().for_each(|(name, param)| visitor.child(name, param));
-    }
-
-    fn set_training(&mut self, _: bool) {}
 }
 
 fn field<'a>(weights: &'a Weights, key: &str) -> Result<&'a str, String> {
