@@ -113,10 +113,7 @@ impl Device {
                 return Ok(freed);
             }
         }
-        match self.drop_or_send(arena, bytes, f64::INFINITY)? {
-            0 => Ok(MutexGuard::unlocked(arena, || self.reclaim(bytes, Need::Cheaper { price: f64::INFINITY }))),
-            freed => Ok(freed),
-        }
+        self.drop_or_send(arena, bytes, f64::INFINITY)
     }
 
     fn out_of_memory(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize, op: &'static str) -> Error {

@@ -102,9 +102,9 @@ fn a_model_larger_than_its_budget_trains_to_the_same_weights(device: &Device) {
     assert!(stats.fetched_from_host.0 > 0 && (stats.updated_on_host.0 > 0 || workspaces(device) > 0), "{stats:?}");
 }
 
-/// Of 12 MiB, each side has room for 8.
+/// Of 12 MiB, each side has room for 8. Ties between blocks fall differently from run to run, so it takes many.
 fn the_host_needs_less_than_the_whole_state(device: &Device) {
-    compare(&[8 * MIB], device, |job| {
+    compare(&[8 * MIB; 16], device, |job| {
         device.set_host_limit(Bytes(8 * MIB))?;
         let mut optimizer = AdamW::new(1e-3);
         (0..10).try_for_each(|_| job.step(&mut optimizer))

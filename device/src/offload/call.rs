@@ -52,8 +52,8 @@ impl Device {
         let blocks: Vec<_> = buffers.iter().filter_map(|buffer| buffer.block()).collect();
         let accesses: Vec<_> = blocks.iter().map(|&block| Access { block, writes: false }).collect();
         self.holding(&mut arena, &accesses, |arena| {
-            let is_on_host = !blocks.iter().all(|&id| arena.is_on_card(id))
-                && blocks.iter().all(|&id| arena.find_host_memory(id, backend));
+            let is_on_host =
+                !blocks.iter().all(|&id| arena.is_on_card(id)) && arena.find_host_memory_for(&accesses, backend);
             if !is_on_host {
                 self.fetch_all(arena, &accesses, op)?;
             }
@@ -75,7 +75,7 @@ impl Device {
         let full = arena.full(backend);
         let prefers_host = arena.note_call(kernel.name(), accesses, for_host.is_some(), seconds, full)
             && !accesses.iter().all(|access| arena.blocks[access.block.0].holds > 0);
-        let fits_host = |arena: &mut Arena| accesses.iter().all(|it| arena.find_host_memory(it.block, backend));
+        let fits_host = |arena: &mut Arena| arena.find_host_memory_for(accesses, backend);
 
         self.holding(arena, accesses, |arena| {
             let on_card = (!(prefers_host && fits_host(arena))).then(|| self.fetch_all(arena, accesses, kernel.name()));

@@ -57,12 +57,14 @@ impl Offload {
 }
 
 impl Arena {
-    fn cheapest_to_send(&mut self, request: usize, backend: &dyn Backend) -> Option<(f64, BlockId)> {
+    /// Once the host `has_refused`, only a block that has memory there can leave.
+    fn cheapest_to_send(&mut self, request: usize, has_refused: bool, backend: &dyn Backend) -> Option<(f64, BlockId)> {
         let (limit, now) = (self.host_limit.get(backend), self.streams.clock(Stream::Kernels));
         let (offload, credit) = (self.offload.as_ref()?, request.max(self.stats.reserved.0 / CREDIT_DIVISOR));
         let can_leave = |&&(_, id): &&(u64, BlockId)| {
             let (block, residence) = (&self.blocks[id.0], &offload.residences[id.0]);
-            block.pins + block.holds == 0 && (residence.host.is_some() || self.stats.on_host.0 + block.size <= limit)
+            block.pins + block.holds == 0
+                && (residence.host.is_some() || (!has_refused && self.stats.on_host.0 + block.size <= limit))
         };
         offload.on_card.iter().find_map(|order| {
             let last = order.iter().rev().filter(can_leave).take(CANDIDATES);
@@ -105,19 +107,22 @@ impl Device {
         bytes: usize,
         max_price: f64,
     ) -> Result<usize> {
-        let (backend, mut freed) = (&*self.0.backend, 0);
+        let (backend, mut freed, mut has_refused) = (&*self.0.backend, 0, false);
         while freed < bytes {
-            let of_sending = arena.cheapest_to_send(bytes - freed, backend).map_or(f64::INFINITY, |(price, _)| price);
+            let of_sending =
+                arena.cheapest_to_send(bytes - freed, has_refused, backend).map_or(f64::INFINITY, |(price, _)| price);
             let need = Need::Cheaper { price: of_sending.min(max_price) };
             freed += MutexGuard::unlocked(arena, || self.reclaim(bytes - freed, need));
             if freed >= bytes {
                 break;
             }
             // Chosen again, since the lock was open.
-            let cheapest = arena.cheapest_to_send(bytes - freed, backend).filter(|&(price, _)| price < max_price);
+            let cheapest =
+                arena.cheapest_to_send(bytes - freed, has_refused, backend).filter(|&(price, _)| price < max_price);
             let Some((_, id)) = cheapest else { break };
             if !arena.write_back(id, backend)? {
-                break;
+                has_refused = true;
+                continue;
             }
             arena.leave_card(id);
             freed += arena.blocks[id.0].size;

@@ -4,6 +4,7 @@ use super::{FAR, HostRange, Link, Stream, streams::Fence};
 use crate::{
     Backend, Result,
     arena::{Arena, BlockId, Urgency},
+    buffer::Access,
 };
 
 pub(super) fn link_of(backend: &dyn Backend) -> &dyn Link {
@@ -12,7 +13,7 @@ pub(super) fn link_of(backend: &dyn Backend) -> &dyn Link {
 
 impl Arena {
     /// Gives it memory on the host, if it has none. False if there is no more.
-    pub(super) fn find_host_memory(&mut self, id: BlockId, backend: &dyn Backend) -> bool {
+    fn find_host_memory(&mut self, id: BlockId, backend: &dyn Backend) -> bool {
         if self.offload().residences[id.0].host.is_none() {
             let (limit, now) = (self.host_limit.get(backend), self.streams.clock(Stream::Kernels));
             while !self.pool.has_room(self.blocks[id.0].size, limit) && self.give_up_a_host_copy() {}
@@ -21,12 +22,18 @@ impl Arena {
         self.offload().residences[id.0].host.is_some()
     }
 
+    /// Gives them all memory on the host, and none at the cost of another of them.
+    pub(super) fn find_host_memory_for(&mut self, accesses: &[Access], backend: &dyn Backend) -> bool {
+        accesses.iter().for_each(|access| self.blocks[access.block.0].host_holds += 1);
+        let is_found = accesses.iter().all(|access| self.find_host_memory(access.block, backend));
+        accesses.iter().for_each(|access| self.blocks[access.block.0].host_holds -= 1);
+        is_found
+    }
+
     /// Takes the host's memory from the block on the card that is least likely to leave. False if none has any to spare.
     fn give_up_a_host_copy(&mut self) -> bool {
         let offload = self.offload.as_mut().expect("offloading has started");
-        let can_spare = |id: &BlockId| {
-            offload.residences[id.0].host.is_some() && self.blocks[id.0].holds + self.blocks[id.0].host_holds == 0
-        };
+        let can_spare = |id: &BlockId| offload.residences[id.0].host.is_some() && self.blocks[id.0].host_holds == 0;
         let Some(id) = offload.on_card.iter().flatten().map(|&(_, id)| id).find(can_spare) else { return false };
         offload.outdate_host(id);
         offload.residences[id.0].host.take().into_iter().for_each(|host| self.pool.give_back(host));
