@@ -1,7 +1,8 @@
-"""Eager PyTorch's side of `ebbtide bench --model resnet50|gpt2 --dtype bf16`. It prints one line of JSON.
+"""PyTorch's side of `ebbtide bench --model resnet50|gpt2 --dtype bf16`. It prints one line of JSON.
 
 Both steps use autocast and a fused optimiser. ResNet-50 is channels-last with cuDNN's autotuner, and GPT-2 uses fused
 attention. The time is the median after three steps of warm-up, and the memory is the allocator's peak after them.
+With `--compile`, the model and its loss go through `torch.compile` as one function, during the warm-up.
 """
 
 import argparse
@@ -94,12 +95,14 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="default: 224 pixels or 1024 tokens")
     parser.add_argument("--vocabulary", type=int, default=VOCABULARY, help="50304 aligns the head, which is faster")
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--compile", action="store_true", help="use torch.compile, in its default mode")
     args = parser.parse_args()
     torch.manual_seed(0)
     if args.model == "gpt2":
-        step = gpt2(args.batch or 16, args.size or 1024, args.vocabulary)
+        loss, optimizer = gpt2(args.batch or 16, args.size or 1024, args.vocabulary)
     else:
-        step = resnet50(args.batch or 256, args.size or 224)
+        loss, optimizer = resnet50(args.batch or 256, args.size or 224)
+    step = (torch.compile(loss) if args.compile else loss, optimizer)
     print(json.dumps({"config": vars(args), "device": torch.cuda.get_device_name(), **measure(step, args.steps)}))
 
 
