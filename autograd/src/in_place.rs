@@ -3,19 +3,9 @@
 
 use ebbtide_device::{Checks, Kernel, Place, Result, Secured};
 
-use crate::{Tensor, off_the_tape, recompute::Handle};
+use crate::{Tensor, recompute::Handle};
 
 impl Tensor {
-    /// Gives it a buffer that nothing else can reach, not even a recipe. After an error it is as before.
-    #[track_caller]
-    pub(crate) fn make_exclusive(&mut self) -> Result<()> {
-        if self.value.isolate() {
-            return self.check();
-        }
-        let copy = Place::here().enter(|| off_the_tape(|| self.clone().copy_as(self.dtype(), self.layout())));
-        copy.check().map(|()| *self = copy)
-    }
-
     /// Runs a kernel that updates `outputs` where they lie, and allocates nothing. Nothing else may reach their buffers:
     /// each is exclusive, or was made off the tape and never shared.
     #[doc(hidden)]
@@ -36,8 +26,8 @@ impl Tensor {
     }
 
     /// Makes sure that [`overwrite`](Self::overwrite) will find room for an optimiser's update of these operands.
-    pub(crate) fn secure<'a>(kernel: &dyn Kernel, operands: impl IntoIterator<Item = &'a Self>) -> Result<Secured> {
-        let operands: Vec<_> = operands.into_iter().collect();
+    #[doc(hidden)]
+    pub fn secure(kernel: &dyn Kernel, operands: &[&Self]) -> Result<Secured> {
         let buffers = operands.iter().map(|operand| operand.value.buffer()).collect::<Result<Vec<_>>>()?;
         operands[0].device().secure(&buffers.iter().map(|buffer| &**buffer).collect::<Vec<_>>(), kernel.name())
     }

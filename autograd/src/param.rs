@@ -6,11 +6,11 @@ use std::{
     },
 };
 
-use ebbtide_device::{Category, Checks, Kernel, Layout, Result, Secured};
+use ebbtide_device::{Category, Checks, Layout, Place, Result};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Tensor,
+    Tensor, off_the_tape,
     tape::{Changes, Edge, Leaf},
 };
 
@@ -141,10 +141,12 @@ impl ParamLock<'_> {
     /// Gives the parameter a buffer that nothing else can reach, by a copy if need be. Its values stay, also on an error.
     #[track_caller]
     pub fn make_exclusive(&mut self) -> Result<()> {
-        let value = self.value.as_mut().expect("the lock was free");
-        value.make_exclusive()?;
-        *value = as_weight(value.clone());
-        Ok(())
+        if self.try_make_exclusive() {
+            return self.tensor().check();
+        }
+        let value = self.tensor();
+        let copy = Place::here().enter(|| off_the_tape(|| value.clone().copy_as(value.dtype(), value.layout())));
+        copy.check().map(|()| *self.value = Some(as_weight(copy)))
     }
 
     /// Like `make_exclusive`, and gives false where that would copy.
@@ -152,16 +154,14 @@ impl ParamLock<'_> {
         self.value.as_mut().expect("the lock was free").value.isolate()
     }
 
-    /// Makes sure that [`overwrite`](Self::overwrite) will find room for an optimiser's update with these operands.
-    pub fn secure<'a>(&'a self, kernel: &dyn Kernel, others: impl IntoIterator<Item = &'a Tensor>) -> Result<Secured> {
-        Tensor::secure(kernel, self.value.iter().chain(others))
+    pub fn tensor(&self) -> &Tensor {
+        self.value.as_ref().expect("the lock was free")
     }
 
-    /// See [`Tensor::overwrite`]. The kernel's outputs are the parameter, which was made exclusive, and then `others`.
-    #[track_caller]
-    pub fn overwrite(&mut self, kernel: &dyn Kernel, inputs: &[&Tensor], others: &mut [Tensor]) -> Result<()> {
+    /// An output for [`Tensor::overwrite`], once it was made exclusive. It counts as changed from here on.
+    pub fn to_overwrite(&mut self) -> &mut Tensor {
         self.changes.add_one();
-        Tensor::overwrite(kernel, inputs, self.value.iter_mut().chain(others))
+        self.value.as_mut().expect("the lock was free")
     }
 }
 

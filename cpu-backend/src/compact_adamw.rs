@@ -7,7 +7,7 @@ use ebbtide_device::{
 use pulp::{Arch, Simd, WithSimd};
 
 use crate::{
-    check::{dense, exactly, exactly_mut},
+    check::{dense, exactly_mut},
     number::Number,
     optimizer::adamw_element,
     parallel::{self, TASK},
@@ -22,11 +22,7 @@ const M_ZERO: u32 = 127;
 /// The work of one element.
 const WORK: usize = 4;
 
-pub fn step(kernel: &CompactAdamWStep, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let [gradient, not_finite] = exactly(inputs);
-    if not_finite.to_f32()[0] != 0.0 {
-        return;
-    }
+pub fn step(kernel: &CompactAdamWStep, gradient: &HostInput, outputs: &mut [HostOutput]) {
     match (gradient.dtype, outputs[0].dtype) {
         (DType::F32, DType::F32) => update::<f32, f32>(kernel, gradient, outputs),
         (DType::F32, _) => update::<f32, bf16>(kernel, gradient, outputs),

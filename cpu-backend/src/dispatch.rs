@@ -3,8 +3,8 @@
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result, kernels::BuiltIn};
 
 use crate::{
-    attention, compact_adamw, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize,
-    rows, sample_norm, softmax, sum,
+    attention, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, rows, sample_norm,
+    softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
@@ -56,9 +56,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::SelectRows(kernel) => rows::select(kernel, inputs, outputs),
         BuiltIn::AddRows(kernel) => float!(rows::add, kernel),
         BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, inputs, outputs),
-        BuiltIn::SgdStep(kernel) => optimizer::sgd(kernel, inputs, outputs),
-        BuiltIn::AdamWStep(kernel) => optimizer::adamw(kernel, inputs, outputs),
-        BuiltIn::CompactAdamWStep(kernel) => compact_adamw::step(kernel, inputs, outputs),
+        BuiltIn::UpdateWeights(kernel) => optimizer::update_weights(kernel, inputs, outputs),
         BuiltIn::Random(kernel) => random::random(kernel, inputs, outputs),
         BuiltIn::RandomIntegers(kernel) => random::integers(kernel, inputs, outputs),
     }

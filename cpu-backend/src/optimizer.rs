@@ -7,12 +7,13 @@ use std::ops::Range;
 
 use ebbtide_device::{
     DType, HostInput, HostOutput,
-    kernels::{AdamWStep, FindNotFinite, SgdStep},
+    kernels::{AdamWStep, FindNotFinite, SgdStep, UpdateWeights, WeightStep},
 };
 use pulp::Arch;
 
 use crate::{
-    check::{dense, exactly, exactly_mut},
+    check::{dense, exactly_mut},
+    compact_adamw,
     number::{Number, with_float},
     parallel::{self, TASK},
 };
@@ -40,16 +41,28 @@ fn are_finite<T: Number>(values: &[T]) -> bool {
     parallel::reduce(0..values.len(), TASK, 1, &piece, &|first, second| first && second)
 }
 
-/// Calls `step` with each element of the gradient, and those of the arrays that it updates.
-fn update<const N: usize>(
-    inputs: &[HostInput],
-    outputs: &mut [HostOutput],
-    step: impl Fn(f32, [f32; N]) -> [f32; N] + Copy + Sync,
-) {
-    let [gradient, not_finite] = exactly(inputs);
+pub fn update_weights(UpdateWeights(steps): &UpdateWeights, inputs: &[HostInput], mut outputs: &mut [HostOutput]) {
+    let (gradients, [not_finite]) = inputs.split_at(steps.len()) else { panic!("each step takes one gradient") };
+    assert_eq!(outputs.len(), steps.iter().map(WeightStep::arrays).sum::<usize>());
     if not_finite.to_f32()[0] != 0.0 {
         return;
     }
+    for (step, gradient) in steps.iter().zip(gradients) {
+        let own = outputs.split_off_mut(..step.arrays()).expect("they were counted");
+        match step {
+            WeightStep::Sgd(step) => sgd(step, gradient, own),
+            &WeightStep::AdamW(step) => update(gradient, own, move |g, state| adamw_element(&step, g, state)),
+            WeightStep::CompactAdamW(step) => compact_adamw::step(step, gradient, own),
+        }
+    }
+}
+
+/// Calls `step` with each element of the gradient, and those of the arrays that it updates.
+fn update<const N: usize>(
+    gradient: &HostInput,
+    outputs: &mut [HostOutput],
+    step: impl Fn(f32, [f32; N]) -> [f32; N] + Copy + Sync,
+) {
     let work = dense(gradient) * (N + 1);
     let mut state = exactly_mut::<_, N>(outputs).each_mut().map(|output| {
         let alike = output.layout().matches(&gradient.layout());
@@ -79,19 +92,15 @@ fn update_piece<const N: usize>(
     }
 }
 
-pub fn sgd(&SgdStep { lr, momentum, weight_decay }: &SgdStep, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+fn sgd(&SgdStep { lr, momentum, weight_decay }: &SgdStep, gradient: &HostInput, outputs: &mut [HostOutput]) {
     if momentum == 0.0 {
         let step = move |gradient, [weight]: [f32; 1]| [weight - lr * (gradient + weight_decay * weight)];
-        return update(inputs, &mut outputs[..1], step);
+        return update(gradient, outputs, step);
     }
-    update(inputs, outputs, move |gradient, [weight, velocity]| {
+    update(gradient, outputs, move |gradient, [weight, velocity]| {
         let velocity = momentum * velocity + (gradient + weight_decay * weight);
         [weight - lr * velocity, velocity]
     });
-}
-
-pub fn adamw(&kernel: &AdamWStep, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    update(inputs, outputs, move |gradient, state| adamw_element(&kernel, gradient, state));
 }
 
 #[inline(always)]

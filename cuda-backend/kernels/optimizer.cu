@@ -1,4 +1,4 @@
-// Optimiser steps over flat f32 arrays, and the check that comes before them. `count` is in packs.
+// Optimiser steps over flat f32 arrays, and the check that comes before them. A launch takes many arrays.
 //
 // Each step is one function for every size, so that if it cannot be loaded, that shows before any weight has changed.
 
@@ -17,9 +17,20 @@ DEVICE Ieee operator/(Ieee a, Ieee b) { return __fdiv_rn(a.value, b.value); }
 DEVICE Ieee root(Ieee a) { return __fsqrt_rn(a.value); }
 
 // See `optimizer.rs`.
-const int ARRAYS_A_LAUNCH = 96, ELEMENTS_A_BLOCK = 4 * 8 * BLOCK_THREADS;
+const int ARRAYS_A_LAUNCH = 96, WEIGHTS_A_LAUNCH = 42, ELEMENTS_A_BLOCK = 4 * 8 * BLOCK_THREADS;
 
-// Each array has the blocks from its `first_block` up to the next one's.
+// The row of a table that this block works on. Each has the blocks from its `first_block` up to the next one's.
+template <class Table>
+DEVICE int own_row(const Table& table, int rows) {
+    int own = 0;
+    for (int end = rows; end - own > 1;) {
+        int middle = (own + end) / 2;
+        if (table.each[middle].first_block <= blockIdx.x) own = middle;
+        else end = middle;
+    }
+    return own;
+}
+
 struct Arrays {
     struct {
         Array array;
@@ -30,13 +41,8 @@ struct Arrays {
 KERNEL clear(int* found) { *found = 0; }
 
 // `before` arrays went to earlier launches. If `is_float`, then `found` holds a float's bits.
-KERNEL find_not_finite(Arrays arrays, int count, int before, int is_float, int* found) {
-    int own = 0;
-    for (int end = count; end - own > 1;) {
-        int middle = (own + end) / 2;
-        if (arrays.each[middle].first_block <= blockIdx.x) own = middle;
-        else end = middle;
-    }
+KERNEL find_not_finite(const __grid_constant__ Arrays arrays, int count, int before, int is_float, int* found) {
+    int own = own_row(arrays, count);
     Array array = arrays.each[own].array;
     long long start = (blockIdx.x - arrays.each[own].first_block) * ELEMENTS_A_BLOCK;
     long long end = min(start + ELEMENTS_A_BLOCK, arrays.each[own].count), packs_end = end & -8;
@@ -57,34 +63,68 @@ struct Sgd {
     Ieee lr, momentum, decay;
 };
 
-// `velocity` is not touched when `momentum` is 0.
-template <class Pack>
-DEVICE void sgd_pack(Array gradient, Array weight, Array velocity, Sgd step) {
-    long long i = thread_index() * Pack::WIDTH;
-    float g[Pack::WIDTH], w[Pack::WIDTH], v[Pack::WIDTH] = {};
-    Pack::read(gradient, i, g);
-    Pack::read(weight, i, w);
-    bool has_velocity = step.momentum.value != 0.0f;
-    if (has_velocity) Pack::read(velocity, i, v);
-    EACH(j) {
-        Ieee decayed = g[j] + step.decay * w[j];
-        v[j] = (has_velocity ? step.momentum * v[j] + decayed : decayed).value;
-        w[j] = (w[j] - step.lr * v[j]).value;
-    }
-    if (has_velocity) Pack::write(velocity, i, v);
-    Pack::write(weight, i, w);
-}
-
-KERNEL sgd(Array gradient, Array weight, Array velocity, const int* not_finite, long long count, int is_wide, Sgd step) {
-    if (thread_index() >= count || *not_finite) return;
-    if (is_wide) sgd_pack<Eight<F32>>(gradient, weight, velocity, step);
-    else sgd_pack<Single>(gradient, weight, velocity, step);
-}
-
 struct AdamW {
     Ieee lr, m_rate, v_rate, m_correction, v_correction, eps, decay;
     float max_gradient;
 };
+
+// One weight's. Each thread takes eight elements.
+struct Update {
+    void *gradient, *weight, *state[3];
+    long long count;
+    unsigned long long seed;
+    unsigned first_block;
+    short gradient_dtype, weight_dtype;
+    union {
+        Sgd sgd;
+        AdamW adamw;
+    };
+
+    DEVICE long long first_element() const {
+        return 8 * ((long long)(blockIdx.x - first_block) * BLOCK_THREADS + threadIdx.x);
+    }
+};
+
+struct Updates {
+    Update each[WEIGHTS_A_LAUNCH];
+};
+
+static_assert(sizeof(Update) == 12 * 8, "`describe` in optimizer.rs writes it");
+
+// Gives `step` each of this thread's elements of the gradient, and those of the weight and of `STATES` arrays of state.
+template <int STATES, class Pack, class Step>
+DEVICE void update_pack(const Update& update, long long i, Step step) {
+    float g[Pack::WIDTH], w[Pack::WIDTH], state[2][Pack::WIDTH] = {};
+    Pack::read(Array{update.gradient, F32}, i, g);
+    Pack::read(Array{update.weight, F32}, i, w);
+    UNROLLED(k, STATES) Pack::read(Array{update.state[k], F32}, i, state[k]);
+    EACH(j) step(g[j], w[j], state[0][j], state[1][j]);
+    Pack::write(Array{update.weight, F32}, i, w);
+    UNROLLED(k, STATES) Pack::write(Array{update.state[k], F32}, i, state[k]);
+}
+
+template <int STATES, class Step>
+DEVICE void update_elements(const Update& update, Step step) {
+    long long i = update.first_element();
+    if (i + 8 <= update.count) return update_pack<STATES, Eight<F32>>(update, i, step);
+#pragma unroll 1
+    for (; i < update.count; i++) update_pack<STATES, Single>(update, i, step);
+}
+
+KERNEL sgd(const __grid_constant__ Updates updates, int rows, const int* not_finite) {
+    if (*not_finite) return;
+    Update update = updates.each[own_row(updates, rows)];
+    Sgd step = update.sgd;
+    if (step.momentum.value == 0.0f) {
+        return update_elements<0>(update, [&](float g, float& w, float&, float&) {
+            w = (w - step.lr * (g + step.decay * w)).value;
+        });
+    }
+    update_elements<1>(update, [&](float g, float& w, float& velocity, float&) {
+        velocity = (step.momentum * velocity + (g + step.decay * w)).value;
+        w = (w - step.lr * velocity).value;
+    });
+}
 
 DEVICE void adamw_element(float g, float& w, float& m, float& v, const AdamW& step) {
     Ieee limited = fminf(fmaxf(g, -step.max_gradient), step.max_gradient);
@@ -94,25 +134,10 @@ DEVICE void adamw_element(float g, float& w, float& m, float& v, const AdamW& st
     w = (w * (1.0f - step.lr * step.decay) - move).value;
 }
 
-template <class Pack>
-DEVICE void adamw_pack(Array gradient, Array weight, Array first, Array second, AdamW step) {
-    long long i = thread_index() * Pack::WIDTH;
-    float g[Pack::WIDTH], w[Pack::WIDTH], m[Pack::WIDTH], v[Pack::WIDTH];
-    Pack::read(gradient, i, g);
-    Pack::read(weight, i, w);
-    Pack::read(first, i, m);
-    Pack::read(second, i, v);
-    EACH(j) adamw_element(g[j], w[j], m[j], v[j], step);
-    Pack::write(weight, i, w);
-    Pack::write(first, i, m);
-    Pack::write(second, i, v);
-}
-
-KERNEL adamw(Array gradient, Array weight, Array first, Array second, const int* not_finite, long long count,
-             int is_wide, AdamW step) {
-    if (thread_index() >= count || *not_finite) return;
-    if (is_wide) adamw_pack<Eight<F32>>(gradient, weight, first, second, step);
-    else adamw_pack<Single>(gradient, weight, first, second, step);
+KERNEL adamw(const __grid_constant__ Updates updates, int rows, const int* not_finite) {
+    if (*not_finite) return;
+    Update update = updates.each[own_row(updates, rows)];
+    update_elements<2>(update, [&](float g, float& w, float& m, float& v) { adamw_element(g, w, m, v, update.adamw); });
 }
 
 // `CompactAdamWStep` describes the format. Eight lanes of a warp share a block, with eight elements each.
@@ -136,11 +161,14 @@ DEVICE float round_to_bf16(float value, unsigned noise) {
 }
 
 // Each word of `largest` is a block's two `bf16`. Lanes past the end stay for the shuffles.
-KERNEL compact_adamw(Array gradient, Array weight, unsigned char* first, unsigned char* second, unsigned* largest,
-                     const int* not_finite, long long count, unsigned long long seed, AdamW step) {
+KERNEL compact_adamw(const __grid_constant__ Updates updates, int rows, const int* not_finite) {
     if (*not_finite) return;
-    long long i = thread_index() * 8, block = thread_index() / 8;
-    int own = (int)max(0ll, min(count - i, 8ll));
+    Update update = updates.each[own_row(updates, rows)];
+    Array gradient{update.gradient, update.gradient_dtype}, weight{update.weight, update.weight_dtype};
+    unsigned char *first = (unsigned char*)update.state[0], *second = (unsigned char*)update.state[1];
+    unsigned* largest = (unsigned*)update.state[2];
+    long long i = update.first_element(), block = i / 64;
+    int own = (int)max(0ll, min(update.count - i, 8ll));
     float g[8] = {}, w[8] = {};
     unsigned long long m_bytes = 0, v_bytes = 0;
     unsigned tops = own > 0 ? largest[block] : 0;
@@ -159,14 +187,14 @@ KERNEL compact_adamw(Array gradient, Array weight, unsigned char* first, unsigne
     }
 
     unsigned m_top = level(detail::low_bf16(tops), M_DROPS, 0), v_top = level(detail::high_bf16(tops), V_DROPS, 0);
-    unsigned long long random = random_bits(seed, block);
+    unsigned long long random = random_bits(update.seed, block);
     unsigned w_noise = random >> 32, m_noise = random >> 11, v_noise = random << 10 | random >> 54;
     unsigned signs[8], m_levels[8], v_levels[8], new_m_top = 0, new_v_top = 0;
     UNROLLED(j, 8) {
         unsigned sign = m_bytes >> 8 * j & 128, down = m_bytes >> 8 * j & 127;
         float m = __uint_as_float(sign << 24 | (down == M_ZERO ? 0 : level_below(m_top, down)) << M_DROPS);
         float v = __uint_as_float(level_below(v_top, v_bytes >> 8 * j & 255) << V_DROPS);
-        adamw_element(g[j], w[j], m, v, step);
+        adamw_element(g[j], w[j], m, v, update.adamw);
         unsigned shift = (threadIdx.x % 8 * 8 + j) * NOISE_STRIDE;
         if (weight.dtype == BF16) w[j] = round_to_bf16(w[j], w_noise + shift);
         signs[j] = __float_as_uint(m) >> 24 & 128;

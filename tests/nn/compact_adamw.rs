@@ -3,7 +3,7 @@
 use std::{fs, ops::Range};
 
 use ebbtide::{Category, bf16, nn::Weights, op::Call, prelude::*};
-use ebbtide_device::kernels::{AdamWStep, CompactAdamWStep, random_bits};
+use ebbtide_device::kernels::{AdamWStep, CompactAdamWStep, UpdateWeights, WeightStep, random_bits};
 use ebbtide_testing::{Case, cases, relative_distance};
 
 use crate::{
@@ -77,7 +77,8 @@ fn the_kernel_gives_the_bits_of_its_definition(device: &Device) {
             }
 
             let gradient = Tensor::from_slice(&gradient, [count], device).cast(gradient_dtype);
-            let call = Call::new(device, kernel).inputs([&gradient, &Tensor::zeros([], DType::I32, device)]);
+            let call = Call::new(device, UpdateWeights(vec![WeightStep::CompactAdamW(kernel)]))
+                .inputs([&gradient, &Tensor::zeros([], DType::I32, device)]);
             [weight, m, v, largest] = [weight, m, v, largest].into_iter().fold(call, Call::update).run_array();
             let ([m, v], weight, largest) =
                 ([&m, &v].map(|it| it.to_vec::<u8>().unwrap()), read(&weight), read(&largest));

@@ -120,12 +120,11 @@ impl Gradients {
     #[track_caller]
     pub fn are_finite(&self) -> Result<bool> {
         self.check()?;
-        let stand_in = |(leaf, gradient): (&Leaf, &Tensor)| match self.witnesses.get(leaf) {
-            Some(witness) => witness.clone(),
-            None if gradient.device().is_offloading() => gradient.witness(),
-            None => gradient.clone(),
-        };
-        let mut left: Vec<_> = self.by_leaf.iter().map(stand_in).collect();
+        let mut left = Vec::new();
+        for (leaf, gradient) in &self.by_leaf {
+            let witness = gradient.witness_if_needed(self.witnesses.get(leaf).cloned())?;
+            left.push(witness.unwrap_or_else(|| gradient.clone()));
+        }
         left.retain(|gradient| gradient.device().kind() != DeviceKind::Dry);
         // An input can lie on another device than the weights.
         while let Some(device) = left.first().map(|gradient| gradient.device().clone()) {
@@ -170,10 +169,20 @@ impl Gradients {
 impl Tensor {
     /// One `f32` that is finite only if all of this gradient is. It stands in for a gradient that may go to the host, so
     /// that checking all of them needs none back.
-    #[doc(hidden)]
     #[track_caller]
-    pub fn witness(&self) -> Self {
+    pub(super) fn witness(&self) -> Self {
         let dense = self.clone().to_layout(self.layout().packed());
         Call::new(self.device(), FindNotFinite).input(&dense).output([], DType::F32).run()
+    }
+
+    /// What to check in this gradient's place: the witness that was `made`, or else a new one if it may go to the host.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn witness_if_needed(&self, made: Option<Self>) -> Result<Option<Self>> {
+        if made.is_some() || !self.device().is_offloading() {
+            return Ok(made);
+        }
+        let witness = self.witness();
+        witness.check().map(|()| Some(witness))
     }
 }

@@ -69,9 +69,7 @@ impl Cuda {
             BuiltIn::SelectRows(kernel) => lookup::select_rows(kernel, call),
             BuiltIn::AddRows(kernel) => lookup::add_rows(kernel, call),
             BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, call),
-            BuiltIn::SgdStep(kernel) => optimizer::sgd(kernel, call),
-            BuiltIn::AdamWStep(kernel) => optimizer::adamw(kernel, call),
-            BuiltIn::CompactAdamWStep(kernel) => optimizer::compact_adamw(kernel, call),
+            BuiltIn::UpdateWeights(kernel) => optimizer::update_weights(kernel, call),
             BuiltIn::Random(kernel) => random::random(kernel, call),
             BuiltIn::RandomIntegers(kernel) => random::integers(kernel, call),
         }

@@ -1,15 +1,18 @@
+use std::mem;
+
 use ebbtide_device::{
-    Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{AdamWStep, CompactAdamWStep, FindNotFinite, SgdStep},
+    Array, CudaCall, CudaGrid, CudaSource, DType, Result,
+    kernels::{AdamWStep, CompactAdamWStep, FindNotFinite, SgdStep, UpdateWeights, WeightStep},
 };
 
-use super::{check, pack::Pack, tiling::BLOCK_THREADS, words};
+use super::{check, tiling::BLOCK_THREADS, words};
 use crate::compiler::dtype_code;
 
 static SOURCE: CudaSource = source!("optimizer.cu");
 
 /// Their descriptions fit in a launch's 4 KiB of parameters.
 const ARRAYS_A_LAUNCH: usize = 96;
+const WEIGHTS_A_LAUNCH: usize = 42;
 /// Four packs of eight for each thread.
 const ELEMENTS_A_BLOCK: usize = 4 * 8 * BLOCK_THREADS;
 
@@ -47,58 +50,69 @@ pub(crate) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> 
     Ok(())
 }
 
-/// Enqueues a step on the gradient and `updated`. `settings` are the fields of its struct.
-#[track_caller]
-fn step(function: &'static str, updated: &[&Array], settings: &[f32], call: &CudaCall) -> Result<()> {
-    let [gradient, not_finite] = check::exactly(call.inputs);
+pub(crate) fn update_weights(UpdateWeights(steps): &UpdateWeights, call: &CudaCall) -> Result<()> {
+    let (gradients, [not_finite]) = call.inputs.split_at(steps.len()) else { panic!("each step takes one gradient") };
     check_verdict(not_finite);
-    check::dense(gradient);
-    let arrays = [&[gradient], updated].concat();
-    for array in &arrays {
-        check::laid_out_like(array, DType::F32, gradient);
-    }
-    let width = Pack::widest(gradient.count(), &arrays).width();
-    let (count, settings) = (gradient.count() / width, CudaArg::Struct(bytemuck::cast_slice(settings)));
-    let rest = [not_finite.address.into(), count.into(), (width > 1).into(), settings];
-    let arguments: Vec<_> = arrays.into_iter().map(CudaArg::from).chain(rest).collect();
-    // SAFETY: each array holds `count` packs.
-    unsafe { call.launch(&SOURCE, function, CudaGrid::covering(count), &arguments) }
-}
-
-pub(crate) fn sgd(kernel: &SgdStep, call: &CudaCall) -> Result<()> {
-    let updated = match call.outputs {
-        // Without momentum the kernel ignores the stand-in for the velocity.
-        [weight] if kernel.momentum == 0.0 => [weight, weight],
-        [weight, velocity] => [weight, velocity],
-        outputs => panic!("{kernel:?} cannot update {outputs:?}"),
+    let function = match steps[0] {
+        WeightStep::Sgd(_) => "sgd",
+        WeightStep::AdamW(_) => "adamw",
+        WeightStep::CompactAdamW(_) => "compact_adamw",
     };
-    step("sgd", &updated, &[kernel.lr, kernel.momentum, kernel.weight_decay], call)
+    // All are checked before the first is changed.
+    let (mut outputs, mut updates) = (call.outputs, Vec::with_capacity(steps.len()));
+    for (step, gradient) in steps.iter().zip(gradients) {
+        assert_eq!(mem::discriminant(step), mem::discriminant(&steps[0]), "the steps are of one kind");
+        let arrays = outputs.split_off(..step.arrays()).expect("each step has its arrays");
+        if gradient.count() > 0 {
+            check_update(step, gradient, arrays);
+            updates.push((step, gradient, arrays));
+        }
+    }
+    for updates in updates.chunks(WEIGHTS_A_LAUNCH) {
+        let (mut table, mut blocks) = ([[0; 12]; WEIGHTS_A_LAUNCH], 0);
+        for (row, &(step, gradient, arrays)) in table.iter_mut().zip(updates) {
+            *row = describe(step, gradient, arrays, blocks);
+            blocks += gradient.count().div_ceil(8 * BLOCK_THREADS);
+        }
+        let arguments = [words(table.as_flattened()), (updates.len() as i32).into(), not_finite.address.into()];
+        // SAFETY: each weight's arrays are aligned and have the sizes that its count implies, and no thread goes past that.
+        unsafe { call.launch(&SOURCE, function, CudaGrid::new([blocks, 1, 1], BLOCK_THREADS), &arguments)? };
+    }
+    Ok(())
 }
 
-fn adamw_settings(&AdamWStep { lr, rates, corrections, eps, weight_decay }: &AdamWStep) -> [f32; 8] {
-    [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay, AdamWStep::MAX_GRADIENT]
-}
-
-pub(crate) fn adamw(kernel: &AdamWStep, call: &CudaCall) -> Result<()> {
-    step("adamw", &check::exactly::<3>(call.outputs).each_ref(), &adamw_settings(kernel), call)
-}
-
-pub(crate) fn compact_adamw(kernel: &CompactAdamWStep, call: &CudaCall) -> Result<()> {
-    let ([gradient, not_finite], [weight, m, v, largest]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    let count = gradient.count();
-    check_verdict(not_finite);
+fn check_update(step: &WeightStep, gradient: &Array, arrays: &[Array]) {
     check::dense(gradient);
+    let are_aligned = arrays.iter().chain([gradient]).all(|array| array.address.is_multiple_of(16));
+    assert!(are_aligned, "{step:?} needs aligned arrays, got {gradient:?} and {arrays:?}");
+    let (WeightStep::CompactAdamW(_), [weight, m, v, largest]) = (step, arrays) else {
+        return arrays.iter().chain([gradient]).for_each(|array| check::laid_out_like(array, DType::F32, gradient));
+    };
+    let count = gradient.count();
     check::laid_out_like(weight, weight.dtype, gradient);
     check::row_major(m, DType::U8, &[count]);
     check::row_major(v, DType::U8, &[count]);
     check::row_major(largest, DType::BF16, &[count.div_ceil(CompactAdamWStep::BLOCK), 2]);
     let are_floats = [gradient, weight].iter().all(|array| matches!(array.dtype, DType::F32 | DType::BF16));
-    let are_aligned = call.outputs.iter().chain([gradient]).all(|array| array.address.is_multiple_of(16));
-    assert!(are_floats && are_aligned, "{kernel:?} cannot update {:?} from {gradient:?}", call.outputs);
-    let settings = adamw_settings(&kernel.step);
-    let pointers = [m, v, largest, not_finite].map(|array| array.address.into());
-    let rest = [count.into(), kernel.seed.into(), CudaArg::Struct(bytemuck::cast_slice(&settings))];
-    let arguments = [&[gradient.into(), weight.into()], &pointers[..], &rest].concat();
-    // SAFETY: the arrays are aligned and have the sizes that `count` implies, and no thread goes past that.
-    unsafe { call.launch(&SOURCE, "compact_adamw", CudaGrid::covering(count.div_ceil(8)), &arguments) }
+    assert!(are_floats, "{step:?} cannot update {weight:?} from {gradient:?}");
+}
+
+/// An `Update` of `optimizer.cu`.
+fn describe(step: &WeightStep, gradient: &Array, arrays: &[Array], first_block: usize) -> [u64; 12] {
+    let adamw = |AdamWStep { lr, rates, corrections, eps, weight_decay }| {
+        [lr, rates[0], rates[1], corrections[0], corrections[1], eps, weight_decay, AdamWStep::MAX_GRADIENT]
+    };
+    let (settings, seed) = match *step {
+        WeightStep::Sgd(SgdStep { lr, momentum, weight_decay }) => {
+            ([lr, momentum, weight_decay, 0., 0., 0., 0., 0.], 0)
+        }
+        WeightStep::AdamW(step) => (adamw(step), 0),
+        WeightStep::CompactAdamW(CompactAdamWStep { step, seed }) => (adamw(step), seed),
+    };
+    let mut row = [0; 12];
+    row.iter_mut().zip([gradient].into_iter().chain(arrays)).for_each(|(word, array)| *word = array.address);
+    let dtypes = dtype_code(gradient.dtype) << 32 | dtype_code(arrays[0].dtype) << 48;
+    row[5..8].copy_from_slice(&[gradient.count() as u64, seed, first_block as u64 | dtypes]);
+    row[8..].copy_from_slice(&bytemuck::cast::<[f32; 8], [u64; 4]>(settings));
+    row
 }

@@ -67,9 +67,7 @@ list! {
     SelectRows,
     AddRows,
     FindNotFinite,
-    SgdStep,
-    AdamWStep,
-    CompactAdamWStep,
+    UpdateWeights,
     Random,
     RandomIntegers,
 }
@@ -85,9 +83,7 @@ impl<'a> BuiltIn<'a> {
 /// A copy of an optimiser's update. Those give the same bits on the host's cores as on the card.
 pub(crate) fn for_host(kernel: &dyn Kernel) -> Option<Box<dyn Kernel>> {
     match BuiltIn::of(kernel)? {
-        BuiltIn::SgdStep(&kernel) => Some(Box::new(kernel)),
-        BuiltIn::AdamWStep(&kernel) => Some(Box::new(kernel)),
-        BuiltIn::CompactAdamWStep(&kernel) => Some(Box::new(kernel)),
+        BuiltIn::UpdateWeights(kernel) => Some(Box::new(kernel.clone())),
         _ => None,
     }
 }

@@ -1,8 +1,10 @@
 //! A step's arrays are dense and in one and the same order of axes, so they are read as flat. They are `f32` unless it
-//! says otherwise. Its second input is either result of [`FindNotFinite`], and unless that is 0 it changes nothing.
+//! says otherwise.
 //!
 //! Every back end gives the same bits, but for those of a NaN: each operation is rounded to nearest on its own, in the
 //! order that is written here, and denormals are kept.
+
+use crate::Kernel;
 
 /// Any number of dense arrays of any floats → one `i32`: the position, counted from 1, of the last that holds a NaN or
 /// an infinity, or 0 if none does.
@@ -10,6 +12,30 @@
 /// An `f32` output is a *witness*: NaN if any does, or else 0. So it can stand for those arrays in a later call.
 #[derive(Clone, Copy, Debug)]
 pub struct FindNotFinite;
+
+/// A gradient for each step, and last either result of [`FindNotFinite`] → updates the arrays of each step in turn. Unless
+/// that result is 0, it changes nothing. There is at least one step, and all are of one kind.
+#[derive(Clone, Debug)]
+pub struct UpdateWeights(pub Vec<WeightStep>);
+
+/// What happens to one weight.
+#[derive(Clone, Copy, Debug)]
+pub enum WeightStep {
+    Sgd(SgdStep),
+    AdamW(AdamWStep),
+    CompactAdamW(CompactAdamWStep),
+}
+
+impl WeightStep {
+    /// How many arrays it updates.
+    pub fn arrays(&self) -> usize {
+        match self {
+            Self::Sgd(step) => 1 + usize::from(step.momentum != 0.0),
+            Self::AdamW(_) => 3,
+            Self::CompactAdamW(_) => 4,
+        }
+    }
+}
 
 /// `gradient` → updates `weight` and, unless `momentum` is 0, `velocity`:
 /// `g = gradient + weight_decay * weight; velocity = momentum * velocity + g; weight -= lr * velocity`.
@@ -68,6 +94,13 @@ impl CompactAdamWStep {
 }
 
 super::built_in!(FindNotFinite, "a check of the gradients");
-super::built_in!(SgdStep, "an SGD step");
-super::built_in!(AdamWStep, "an AdamW step");
-super::built_in!(CompactAdamWStep, "a compact AdamW step");
+
+impl Kernel for UpdateWeights {
+    fn name(&self) -> &'static str {
+        match self.0[0] {
+            WeightStep::Sgd(_) => "an SGD step",
+            WeightStep::AdamW(_) => "an AdamW step",
+            WeightStep::CompactAdamW(_) => "a compact AdamW step",
+        }
+    }
+}

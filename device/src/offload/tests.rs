@@ -17,7 +17,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{Event, HostRange, Link, Stream};
 use crate::{
     Array, Backend, Buffer, Bytes, DType, Device, DeviceKind, Kernel, Launch, Layout, Operand, Result,
-    kernels::{FindNotFinite, SgdStep},
+    kernels::{FindNotFinite, SgdStep, UpdateWeights, WeightStep},
 };
 
 /// Only the first word of each cell is used.
@@ -206,7 +206,7 @@ fn operand<B>(buffer: B, cells: usize) -> Operand<B> {
 
 #[test]
 fn streams_in_any_order_keep_every_value() {
-    let update = SgdStep { lr: 0.0, momentum: 0.0, weight_decay: 0.0 };
+    let update = UpdateWeights(vec![WeightStep::Sgd(SgdStep { lr: 0.0, momentum: 0.0, weight_decay: 0.0 })]);
     for seed in 0..24 {
         let queues = Arc::new(Queues(Mutex::new((Default::default(), ChaCha8Rng::seed_from_u64(seed)))));
         let device =

@@ -2,8 +2,8 @@ use std::path::Path;
 
 use ebbtide_autograd::{Gradients, Tensor};
 use ebbtide_device::{
-    Kernel, Result,
-    kernels::{AdamWStep, CompactAdamWStep, random_bits},
+    Result,
+    kernels::{AdamWStep, CompactAdamWStep, WeightStep, random_bits},
 };
 
 use super::{
@@ -123,16 +123,17 @@ impl AdamW {
         // With an `eps` of 0, a gradient that has always been 0 would give 0 / 0.
         let eps = self.eps.max(f32::MIN_POSITIVE);
         let rates = betas.map(|beta| (1.0 - beta) as f32);
-        let kernel = move |name: &str, step: u64| -> Box<dyn Kernel> {
+        let step = move |name: &str, step: u64| {
             let (lr, weight_decay) = settings_of(name, groups, lr, weight_decay);
             let corrections = betas.map(|beta| (1.0 - beta.powf(step as f64)) as f32);
             let exact = AdamWStep { lr, rates, corrections, eps, weight_decay };
             if !is_compact {
-                return Box::new(exact);
+                return WeightStep::AdamW(exact);
             }
-            Box::new(CompactAdamWStep { step: exact, seed: random_bits(crc32fast::hash(name.as_bytes()).into(), step) })
+            let seed = random_bits(crc32fast::hash(name.as_bytes()).into(), step);
+            WeightStep::CompactAdamW(CompactAdamWStep { step: exact, seed })
         };
-        (&mut self.states, Rule { format, kernel: Box::new(kernel) })
+        (&mut self.states, Rule { format, step: Box::new(step) })
     }
 }
 

@@ -3,9 +3,12 @@
 use std::{collections::HashMap, mem};
 
 use ebbtide_autograd::{BackwardPass, Gradients, Param, Tensor, off_the_tape};
-use ebbtide_device::{Phase, Place, Result};
+use ebbtide_device::{Checks, Phase, Place, Result};
 
-use super::states::{Rule, States, Update, nothing_to_train};
+use super::{
+    batch::Batch,
+    states::{Rule, States, Update, nothing_to_train},
+};
 use crate::Module;
 
 impl States {
@@ -67,7 +70,7 @@ impl States {
         let mut weight = param.lock();
         weight.make_exclusive()?;
         self.witnesses.inspect(param.id(), mem::take(&mut update.name), &update.gradient.clone(), |witness| {
-            update.run(&mut weight, witness, &mut self.by_weight).map(drop)
+            Batch(vec![(update, &mut weight)]).run(witness, &Checks::default(), &mut self.by_weight)
         })
     }
 }

@@ -1,4 +1,5 @@
 mod adamw;
+mod batch;
 mod during_backward;
 mod file;
 mod format;

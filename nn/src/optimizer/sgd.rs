@@ -1,7 +1,10 @@
 use std::path::Path;
 
 use ebbtide_autograd::{Gradients, Tensor};
-use ebbtide_device::{Kernel, Result, kernels::SgdStep};
+use ebbtide_device::{
+    Result,
+    kernels::{SgdStep, WeightStep},
+};
 
 use super::{
     Optimizer, ParamGroup,
@@ -68,11 +71,11 @@ impl Sgd {
 
     fn parts(&mut self) -> (&mut States, Rule<'_>) {
         let (format, own, groups) = (self.format(), self.kernel, &self.groups);
-        let kernel = move |name: &str, _| -> Box<dyn Kernel> {
+        let step = move |name: &str, _| {
             let (lr, weight_decay) = settings_of(name, groups, own.lr, own.weight_decay);
-            Box::new(SgdStep { lr, weight_decay, ..own })
+            WeightStep::Sgd(SgdStep { lr, weight_decay, ..own })
         };
-        (&mut self.states, Rule { format, kernel: Box::new(kernel) })
+        (&mut self.states, Rule { format, step: Box::new(step) })
     }
 }
 

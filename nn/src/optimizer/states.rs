@@ -9,10 +9,10 @@ use std::{
     },
 };
 
-use ebbtide_autograd::{Gradients, Param, ParamLock, Tensor, WeakParam, off_the_tape};
-use ebbtide_device::{Category, Checks, Device, Error, Kernel, Place, Result, Secured};
+use ebbtide_autograd::{Gradients, Param, Tensor, WeakParam, off_the_tape};
+use ebbtide_device::{Category, Checks, Device, Error, Place, Result, kernels::WeightStep};
 
-use super::{format::Format, guard::Guard, witnesses::Witnesses};
+use super::{batch::Batch, format::Format, guard::Guard, witnesses::Witnesses};
 use crate::Module;
 
 #[derive(Debug, Default)]
@@ -29,12 +29,12 @@ pub(super) struct State {
     /// They never leave the optimiser, so a kernel can always overwrite them.
     pub buffers: Vec<Tensor>,
     /// With the last one, which the device may yet turn out to have skipped.
-    steps_started: u64,
+    pub steps_started: u64,
     pub last_step: LastStep,
 }
 
 /// Tells whether a weight's last update was skipped.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct LastStep {
     pub check: Checks,
     /// The update's place among those that the check covers.
@@ -46,23 +46,23 @@ pub(super) struct LastStep {
 /// What sets one optimiser's step apart from another's.
 pub(super) struct Rule<'a> {
     pub format: Format,
-    pub kernel: Box<KernelFor<'a>>,
+    pub step: Box<StepFor<'a>>,
 }
 
-/// The kernel for the weight of a name, at its step of a number, counted from 1.
-pub(super) type KernelFor<'a> = dyn Fn(&str, u64) -> Box<dyn Kernel> + 'a;
+/// The settings for the weight of a name, at its step of a number, counted from 1.
+pub(super) type StepFor<'a> = dyn Fn(&str, u64) -> WeightStep + 'a;
 
 /// One weight's update, with the memory for its gradient and its state.
 pub(super) struct Update {
-    kernel: Box<dyn Kernel>,
+    pub step: WeightStep,
     pub name: String,
     pub param: Param,
     pub gradient: Tensor,
     /// What the guard looks at in its place.
     witness: Option<Tensor>,
     /// The weight's steps, with this one.
-    steps: u64,
-    new_buffers: Option<Vec<Tensor>>,
+    pub steps: u64,
+    pub new_buffers: Option<Vec<Tensor>>,
 }
 
 impl State {
@@ -75,24 +75,6 @@ impl State {
         let LastStep { check, position, taken } = &self.last_step;
         let was_skipped = device.outcome(check).is_err() && *position >= taken.load(Ordering::Relaxed);
         self.steps_started - u64::from(was_skipped)
-    }
-}
-
-impl Update {
-    /// Enqueues the kernel, which does nothing unless `not_finite` is 0. The weight was made exclusive.
-    pub fn run<'a>(
-        self,
-        weight: &mut ParamLock<'_>,
-        not_finite: &Tensor,
-        states: &'a mut HashMap<u64, State>,
-    ) -> Result<&'a mut State> {
-        let state = states.entry(self.param.id()).or_insert_with(|| State::new(&self.param, Vec::new(), 0));
-        if let Some(buffers) = self.new_buffers {
-            state.buffers = buffers;
-        }
-        weight.overwrite(&*self.kernel, &[&self.gradient, not_finite], &mut state.buffers)?;
-        (state.steps_started, state.last_step.check) = (self.steps, Checks::default());
-        Ok(state)
     }
 }
 
@@ -134,11 +116,11 @@ impl States {
         let zeros = buffers.iter().map(|buffer| buffer.zeros_for(&weight).reported_as(Category::OptimizerState));
         let new_buffers = (!has_buffers).then(|| Vec::from_iter(zeros));
         new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
-        Ok(Update { kernel: (rule.kernel)(&name, steps), name, param, gradient, witness: None, steps, new_buffers })
+        Ok(Update { step: (rule.step)(&name, steps), name, param, gradient, witness: None, steps, new_buffers })
     }
 
     fn apply(&mut self, mut updates: Vec<Update>) -> Result<()> {
-        updates.sort_by_key(|update| update.param.id());
+        updates.sort_by_cached_key(|update| update.param.id());
         let params: Vec<_> = updates.iter().map(|update| update.param.clone()).collect();
         self.guard.prepare(&updates.iter().map(|update| &update.gradient).collect::<Vec<_>>())?;
 
@@ -146,33 +128,25 @@ impl States {
         let mut weights: Vec<_> = params.iter().map(Param::lock).collect();
         weights.iter_mut().try_for_each(|weight| weight.make_exclusive())?;
         for Update { gradient, witness, .. } in &mut updates {
-            if witness.is_none() && gradient.device().is_offloading() {
-                witness.insert(gradient.witness()).check()?;
-            }
+            *witness = gradient.witness_if_needed(witness.take())?;
         }
         let inspected =
             updates.iter_mut().map(|it| (mem::take(&mut it.name), it.witness.as_ref().unwrap_or(&it.gradient)));
         self.guard.inspect(inspected.collect())?;
-        // Only now is the verdict sure to be on the card. Without it, every update would need room on the host.
-        let secured = updates.iter().zip(&weights).map(|(update, weight)| self.secure(update, weight));
-        let secured = secured.collect::<Result<Vec<_>>>()?;
 
-        // In the order of backward, as a rule, which suits those that run on the host.
-        for ((update, weight), _secured) in updates.into_iter().zip(&mut weights).zip(secured).rev() {
-            let verdict = self.guard.verdict_on(update.gradient.device());
-            // Only the driver can fail here, and what it refuses, it refuses for the first weight.
-            let state = update.run(weight, &verdict.not_finite, &mut self.by_weight)?;
-            state.last_step = LastStep { check: verdict.check.clone(), ..LastStep::default() };
+        let batches = Batch::deal(updates.into_iter().zip(&mut weights));
+        // Only now is the verdict sure to be on the card. Without it, every update would need room on the host.
+        let verdict_for = |batch: &Batch| self.guard.verdict_on(batch.device());
+        // A lone batch on the card is all or nothing by itself.
+        let to_secure = batches.iter().filter(|batch| batches.len() > 1 || batch.device().is_offloading());
+        let secured = to_secure.map(|batch| batch.secure(&verdict_for(batch).not_finite, &self.by_weight));
+        let mut secured = secured.collect::<Result<Vec<_>>>()?.into_iter();
+        for batch in batches {
+            let (verdict, _secured) = (verdict_for(&batch), secured.next());
+            // Only the driver can fail here, and what it refuses, it refuses for the first batch.
+            batch.run(&verdict.not_finite, &verdict.check, &mut self.by_weight)?;
         }
         Ok(())
-    }
-
-    /// Makes sure that the update will find room, so that no step stops halfway.
-    fn secure(&self, update: &Update, weight: &ParamLock<'_>) -> Result<Secured> {
-        let old_buffers = self.by_weight.get(&update.param.id()).map(|state| &state.buffers);
-        let buffers = update.new_buffers.as_ref().or(old_buffers).into_iter().flatten();
-        let verdict = &self.guard.verdict_on(update.gradient.device()).not_finite;
-        weight.secure(&*update.kernel, [&update.gradient, verdict].into_iter().chain(buffers))
     }
 }
 
