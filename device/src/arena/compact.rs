@@ -2,30 +2,22 @@
 
 use std::ops::Range;
 
-use super::{Arena, Urgency};
+use super::Arena;
 use crate::{Backend, Result, Stream};
 
 /// As on an H100, in bytes a second.
 const MOVE_RATE: f64 = 1.5e12;
 
 impl Arena {
-    /// Opens a gap of `size` for the fewest bytes moved. False if it cannot.
-    pub(super) fn open_gap(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<bool> {
-        // Moving a block that is being copied would make the kernels wait for that copy.
-        let busy = self.streams.busy_ranges();
-        let may_wait = !busy.is_empty() && urgency == Urgency::Now;
-        Ok(self.open_gap_around(&busy, size, backend)? || (may_wait && self.open_gap_around(&[], size, backend)?))
-    }
-
-    fn open_gap_around(&mut self, busy: &[Range<usize>], size: usize, backend: &dyn Backend) -> Result<bool> {
+    /// Opens a gap of `size` for the fewest bytes moved, if it can without moving a block in the `busy` ranges.
+    pub(super) fn open_gap(&mut self, size: usize, busy: &[Range<usize>], backend: &dyn Backend) -> Result<()> {
         let gaps = self.gaps.to_vec();
         let run = self.cheapest_run(&gaps, busy, size);
         match (self.plan_vacating(size, busy, run.map_or(usize::MAX, |(sliding, ..)| sliding)), run) {
-            (Some(moves), _) => self.vacate(moves, backend)?,
-            (None, Some((_, first, last))) => self.slide_together(&gaps[first..=last], backend)?,
-            (None, None) => return Ok(false),
+            (Some(moves), _) => self.vacate(moves, backend),
+            (None, Some((_, first, last))) => self.slide_together(&gaps[first..=last], backend),
+            (None, None) => Ok(()),
         }
-        Ok(true)
     }
 
     /// # Safety

@@ -23,13 +23,16 @@ impl Gaps {
 
     /// Takes the bottom of the smallest gap that fits, the lowest of equals.
     pub fn take(&mut self, size: usize) -> Option<usize> {
-        self.take_where(size, |_| true)
+        let &(_, offset) = self.by_size.range((size, 0)..).next()?;
+        self.remove_range(offset..offset + size);
+        Some(offset)
     }
 
-    /// Takes an end of the smallest gap that fits and `suits` there, given its offset.
-    pub fn take_where(&mut self, size: usize, suits: impl Fn(usize) -> bool) -> Option<usize> {
-        let mut ends = self.by_size.range((size, 0)..).flat_map(|&(gap, offset)| [offset, offset + gap - size]);
-        ends.find(|&offset| suits(offset)).inspect(|&offset| self.remove_range(offset..offset + size))
+    /// Cuts ranges out, and gives the parts of them that were free.
+    pub fn withhold(&mut self, ranges: &[Range<usize>]) -> Vec<Range<usize>> {
+        let mut parts = Vec::new();
+        ranges.iter().for_each(|range| self.cut(range, |part| parts.push(part)));
+        parts
     }
 
     /// Forgets the gap that starts at `offset`, if there is one, and gives its size.
@@ -41,12 +44,17 @@ impl Gaps {
 
     /// Cuts a range out of the gaps that it touches.
     pub fn remove_range(&mut self, range: Range<usize>) {
+        self.cut(&range, drop);
+    }
+
+    fn cut(&mut self, range: &Range<usize>, mut on_part: impl FnMut(Range<usize>)) {
         while let Some((&offset, &size)) = self.by_offset.range(..range.end).next_back()
             && offset + size > range.start
         {
             self.remove(offset);
             self.insert(offset, range.start.saturating_sub(offset));
             self.insert(range.end, (offset + size).saturating_sub(range.end));
+            on_part(offset.max(range.start)..range.end.min(offset + size));
         }
     }
 

@@ -27,6 +27,9 @@ const SLACK_DIVISOR: usize = 25;
 /// A full arena keeps 1/40 of itself free where evicting allows that. With less, gaps are too small and blocks move.
 const HEADROOM_DIVISOR: usize = 40;
 
+/// The seconds that a search for a range is ready to wait for copies, at each of its tries.
+const PATIENCES: [f64; 7] = [0.0, 1e-3, 3e-3, 8e-3, 20e-3, 50e-3, f64::INFINITY];
+
 /// Names a block wherever it moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct BlockId(pub usize);
@@ -201,14 +204,23 @@ impl Arena {
 
     /// Takes a free range, for [`put_in`](Self::put_in).
     pub fn find_range(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<Option<usize>> {
-        // Whatever uses a range that a copy still reads has to wait for it.
-        let busy = self.streams.busy_ranges();
-        let is_idle = |offset| !compact::overlaps(&busy, &(offset..offset + size));
-        let mut offset = self.gaps.take_where(size, is_idle).or_else(|| self.gaps.take(size));
-        if offset.is_none() && self.make_room(size, urgency, backend)? {
-            offset = self.gaps.take(size);
+        if self.gaps.largest() < size && !self.grow_for(size, backend)? {
+            return Ok(None);
         }
-        Ok(offset)
+        // Whatever uses or moves a range that a copy still uses has to wait for it. So those count as taken, and are let
+        // in a few at a time, as their copies end.
+        for patience in PATIENCES {
+            let busy = self.streams.busy_ranges(patience);
+            let withheld = self.gaps.withhold(&busy);
+            let may_move = self.gaps.largest() < size && (urgency == Urgency::Now || patience == 0.0);
+            let opened = if may_move { self.open_gap(size, &busy, backend) } else { Ok(()) };
+            let offset = opened.map(|()| self.gaps.take(size));
+            withheld.into_iter().for_each(|range| self.gaps.release(range.start, range.len()));
+            if busy.is_empty() || !matches!(offset, Ok(None)) {
+                return offset;
+            }
+        }
+        unreachable!("every copy ends")
     }
 
     pub fn put_in(&mut self, id: BlockId, offset: usize) {
@@ -265,8 +277,8 @@ impl Arena {
         self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
     }
 
-    /// Tries to open a gap of `size`, by growing as far as the slack and the budget allow, and then by moving blocks.
-    fn make_room(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<bool> {
+    /// Grows for a block that no gap fits, as far as the slack and the budget allow. False if it would pass the budget.
+    fn grow_for(&mut self, size: usize, backend: &dyn Backend) -> Result<bool> {
         let limit = self.limit(backend);
         let needed = self.stats.allocated.0 + size;
         if needed > limit {
@@ -277,8 +289,7 @@ impl Arena {
         let end_on_top = self.gaps.start_of_gap_ending_at(self.stats.reserved.0) + size;
         // The slack is there to spare a move. Where blocks would move all the same, it is not taken.
         let fits_on_top = end_on_top <= allowed.min(limit);
-        self.grow_to(chunk_ceiling(if fits_on_top { end_on_top } else { needed }), backend)?;
-        Ok(self.stats.reserved.0 >= end_on_top || self.open_gap(size, urgency, backend)?)
+        self.grow_to(chunk_ceiling(if fits_on_top { end_on_top } else { needed }), backend).map(|()| true)
     }
 
     /// Stops early when the device has no more.

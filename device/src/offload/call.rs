@@ -85,7 +85,10 @@ impl Device {
                 }
                 (on_card, _) => on_card.expect("the host's memory lasts").map(|()| false),
             }?;
-            self.fetch_ahead(arena).map(|()| is_on_host)
+            let ready = |it: &Access| arena.streams.ready_time(&arena.range_of(it.block), it.writes) + seconds;
+            let on_card = accesses.iter().filter(|_| !is_on_host);
+            let end = on_card.map(ready).fold(arena.streams.clock(Stream::Kernels), f64::max);
+            self.fetch_ahead(arena, end).map(|()| is_on_host)
         })
     }
 

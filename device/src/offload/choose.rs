@@ -8,14 +8,16 @@ use parking_lot::MutexGuard;
 
 use super::{FAR, NextUse, Offload, Residence, Stream, streams::ONE_WAY};
 use crate::{
-    Backend, Device, Need, Result,
+    Backend, Device, Need, Phase, Place, Result,
     arena::{Arena, BlockId, Urgency},
 };
 
 /// How many blocks are priced from each end of the order: those needed last, and those longest unused.
 const CANDIDATES: usize = 24;
-/// What was fetched ahead may fill this share of the card.
+/// What was fetched ahead may fill this share of the card, and in backward any room that is free.
 const WINDOW_DIVISOR: usize = 8;
+/// Fetches are queued only this many seconds past the running call, since one that was not foreseen waits behind them.
+const MAX_QUEUE: f64 = 0.002;
 /// A block that is overdue by more nanoseconds than this was forecast wrongly.
 const MAX_OVERDUE: u64 = 5_000_000;
 /// Copies are to end this many seconds before they are needed.
@@ -86,8 +88,10 @@ impl Arena {
         let start = self.streams.clock(Stream::ToCard).max(kernels);
         // One that the host is still updating would hold up the copies behind it.
         let is_ready = residence.host.as_ref().is_some_and(|host| host.end_of(Stream::Host) <= start);
-        let window = self.full(backend) / WINDOW_DIVISOR;
-        if !is_ready || residence.fetch_from > now || offload.fetched_ahead >= window {
+        // In forward, the activations to come would only push it out again.
+        let has_room = offload.fetched_ahead < self.full(backend) / WINDOW_DIVISOR
+            || (Place::current().phase != Phase::Forward && self.lack_with_headroom(residence.size, backend) == 0);
+        if !is_ready || residence.fetch_from > now || !has_room {
             return None;
         }
         let mut end = start - kernels + LEAD;
@@ -130,10 +134,13 @@ impl Device {
         Ok(freed)
     }
 
-    /// Fetches blocks in the order of their next use. It makes room only at the cost of what is needed later.
-    pub(super) fn fetch_ahead(&self, arena: &mut MutexGuard<'_, Arena>) -> Result<()> {
+    /// Fetches blocks in the order of their next use, to keep the link busy until the running call's `end`. It makes room
+    /// only at the cost of what is needed later.
+    pub(super) fn fetch_ahead(&self, arena: &mut MutexGuard<'_, Arena>, end: f64) -> Result<()> {
         let backend = &*self.0.backend;
-        while let Some(id) = arena.next_to_fetch(backend) {
+        while arena.streams.clock(Stream::ToCard) < end + MAX_QUEUE
+            && let Some(id) = arena.next_to_fetch(backend)
+        {
             let (size, offload) = (arena.blocks[id.0].size, &*arena.offload());
             let wait = offload.residences[id.0].key.saturating_sub(offload.forecast.now);
             let price = price_of_a_byte(1.0 / ONE_WAY, wait);

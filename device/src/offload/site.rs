@@ -15,7 +15,7 @@ const BYTES_A_CORE: f64 = 2.8e9;
 const MAX_CORES: usize = 16;
 
 /// The bytes of operands that the link streams in a second. They cross it twice, beside weights and gradients.
-const BYTES_OVER_THE_LINK: f64 = 18e9;
+const BYTES_OVER_THE_LINK: f64 = 24e9;
 /// The share of the card that holds operands from step to step.
 const RESIDENT_SHARE: f64 = 0.65;
 

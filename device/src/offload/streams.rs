@@ -97,16 +97,25 @@ impl Streams {
         self.conflicts(range, writes).iter().any(Option::is_some)
     }
 
+    /// When a kernel could read a range of the arena, or write it.
+    pub fn ready_time(&self, range: &Range<usize>, writes: bool) -> f64 {
+        self.conflicts(range, writes)
+            .iter()
+            .flatten()
+            .map(|fence| fence.end)
+            .fold(self.clock(Stream::Kernels), f64::max)
+    }
+
     /// Makes `stream` wait for the copies that stand in the way of reading a range of the arena, or of writing it.
     pub fn wait_for_range(&mut self, stream: Stream, range: &Range<usize>, writes: bool) -> Result<()> {
         let fences = self.conflicts(range, writes).map(Option::<&Fence>::cloned);
         fences.iter().flatten().try_for_each(|fence| self.follow(stream, fence))
     }
 
-    /// The ranges of the arena whose copies would keep a kernel waiting now.
-    pub fn busy_ranges(&self) -> Vec<Range<usize>> {
-        let now = self.clock(Stream::Kernels);
-        let busy = |queue: &'_ Queue| queue.copies.iter().rev().take_while(|(_, fence)| fence.end > now).count();
+    /// The ranges of the arena whose copies would keep a kernel waiting for more than `patience` seconds.
+    pub fn busy_ranges(&self, patience: f64) -> Vec<Range<usize>> {
+        let until = self.clock(Stream::Kernels) + patience;
+        let busy = |queue: &'_ Queue| queue.copies.iter().rev().take_while(|(_, fence)| fence.end > until).count();
         let ranges = self.queues.iter().flat_map(|queue| queue.copies.iter().rev().take(busy(queue)));
         ranges.map(|(range, _)| range.clone()).collect()
     }
