@@ -140,7 +140,8 @@ impl Device {
     /// [limit](Self::set_host_limit). Only a step that does not fit even so gives [`Error::OutOfMemory`]. Without a
     /// budget, the device's free memory acts as one.
     ///
-    /// It fails, and keeps the old cap, if the live tensors need more and the host cannot take them.
+    /// Raising it brings tensors back from the host, if they all fit. It fails, and keeps the old cap, if the live tensors
+    /// need more and the host cannot take them.
     ///
     /// ```
     /// # let device = ebbtide_device::Device::dry();
@@ -164,7 +165,7 @@ impl Device {
         if reserved > budget {
             return Err(Error::invalid(format!("a budget of {budget} is under the {reserved} that live tensors need")));
         }
-        arena.set_budget(Some(budget));
+        arena.set_budget(Some(budget), &*self.0.backend);
         Ok(())
     }
 
@@ -174,9 +175,9 @@ impl Device {
         Bytes(self.0.arena.lock().limit_now(&*self.0.backend))
     }
 
-    /// Removes the cap of [`set_budget`](Self::set_budget).
+    /// Removes the cap of [`set_budget`](Self::set_budget), and brings tensors back from the host if they all fit.
     pub fn clear_budget(&self) {
-        self.0.arena.lock().set_budget(None);
+        self.0.arena.lock().set_budget(None, &*self.0.backend);
     }
 
     fn lock_unpinned(&self) -> MutexGuard<'_, Arena> {

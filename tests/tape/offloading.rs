@@ -1,6 +1,6 @@
 //! Tensors move to the host and back, and nobody can tell.
 
-use std::thread;
+use std::{thread, time::Duration};
 
 use ebbtide::{Error, Result, prelude::*};
 use ebbtide_testing::{Case, cases};
@@ -20,6 +20,8 @@ pub fn cases() -> Vec<Case> {
         the_host_limit_holds_and_is_named,
         a_gradient_that_is_not_finite_changes_nothing_on_the_host,
         a_lower_budget_sends_live_tensors_away,
+        offloading_stops_when_the_budget_is_raised_or_the_job_shrinks,
+        budgets_change_while_other_threads_train,
         threads_share_a_device_that_offloads,
         a_nan_that_clipping_spreads_reaches_no_weight,
         a_job_that_fits_the_card_goes_on_after_it_has_filled_the_host,
@@ -202,6 +204,55 @@ fn a_lower_budget_sends_live_tensors_away(device: &Device) {
     device.set_host_limit(HOST).and(device.set_budget(Bytes(2 * MIB))).unwrap();
     assert_eq!(device.memory_stats().allocated, allocated);
     assert!(device.memory_stats().on_host.0 >= MIB && job.values() == before);
+}
+
+fn offloading_stops_when_the_budget_is_raised_or_the_job_shrinks(device: &Device) {
+    compare(&[2 * MIB], device, |job| {
+        let (mut optimizer, budget) = (AdamW::new(1e-3), device.memory_stats().budget);
+        for raised in [None, Some(Bytes(16 * MIB + workspaces(device)))] {
+            budget.map_or(Ok(()), |budget| device.set_budget(budget))?;
+            (0..2).try_for_each(|_| job.step(&mut optimizer))?;
+            assert_eq!(device.is_offloading(), budget.is_some());
+            match raised {
+                Some(raised) => device.set_budget(raised)?,
+                None => device.clear_budget(),
+            }
+            let before = device.memory_stats();
+            (0..2).try_for_each(|_| job.step(&mut optimizer))?;
+            let after = device.memory_stats();
+            assert!(!device.is_offloading() && after.reserved_on_host.0 == 0, "{after}");
+            assert_eq!([after.sent_to_host, after.fetched_from_host], [before.sent_to_host, before.fetched_from_host]);
+            device.clear_budget();
+        }
+        budget.map_or(Ok(()), |budget| device.set_budget(budget)).map(|()| device.reset_peak())
+    });
+
+    let (mut job, mut optimizer) = (Job::new(0, device), Sgd::new(0.1));
+    job.weights.truncate(1);
+    assert!(device.is_offloading());
+    (0..24).try_for_each(|_| job.step(&mut optimizer)).unwrap();
+    assert!(!device.is_offloading() && device.memory_stats().reserved_on_host.0 == 0);
+}
+
+fn budgets_change_while_other_threads_train(device: &Device) {
+    let train = |seed| {
+        let (mut job, mut optimizer) = (Job::new(seed, device), AdamW::new(1e-3));
+        (0..6).try_for_each(|_| job.step(&mut optimizer)).and(device.sync()).unwrap();
+        job.values()
+    };
+    let plain = [0, 1].map(train);
+    device.set_host_limit(HOST).unwrap();
+    let disturbed = thread::scope(|scope| {
+        let threads = [0, 1].map(|seed| scope.spawn(move || train(seed)));
+        while !threads.iter().all(|thread| thread.is_finished()) {
+            // It is refused if a step holds more than that on the card just now.
+            device.set_budget(Bytes(16 * MIB + 2 * workspaces(device))).ok();
+            thread::sleep(Duration::from_millis(2));
+            device.clear_budget();
+        }
+        threads.map(|thread| thread.join().unwrap())
+    });
+    disturbed.iter().zip(&plain).for_each(|(got, plain)| assert_same(got, plain, DType::F32, device));
 }
 
 fn threads_share_a_device_that_offloads(device: &Device) {

@@ -41,7 +41,9 @@ impl Evictor {
         if is_in_vain {
             return 0;
         }
-        graph.is_offloading |= matches!(need, Need::Cheaper { .. });
+        if need != Need::All {
+            graph.is_offloading = matches!(need, Need::Cheaper { .. });
+        }
         self.update_queue(graph, bytes);
         let mut freed = 0;
         while !is_done(graph, freed)

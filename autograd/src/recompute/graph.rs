@@ -28,7 +28,7 @@ pub(super) struct Graph {
     /// Those that became evictable since the evictor last looked, once it has had to evict.
     pub newly_evictable: Option<Vec<ValueId>>,
     pub stretches: Stretches,
-    /// Whether the allocator has offered the host in place of evicting.
+    /// Whether the allocator last offered the host in place of evicting.
     pub is_offloading: bool,
     /// While a replay is under way, the values whose going would take recipes along. They wait for its end.
     pub postponed: Option<Vec<ValueId>>,

@@ -72,7 +72,7 @@ pub(crate) struct Arena {
     pub stats: MemoryStats,
     pub ledger: Ledger,
     pub failing: Failing,
-    /// `None` until a block first has to go to the host.
+    /// `None` while no block has to go to the host.
     pub offload: Option<Box<Offload>>,
     pub streams: Streams,
     pub pool: Pool,
@@ -164,8 +164,12 @@ impl Arena {
         self.stats.peak_on_host = self.stats.on_host;
     }
 
-    pub fn set_budget(&mut self, budget: Option<Bytes>) {
+    pub fn set_budget(&mut self, budget: Option<Bytes>, backend: &dyn Backend) {
+        let old_limit = self.limit(backend);
         self.stats.budget = budget;
+        if self.limit(backend) > old_limit {
+            self.stop_offloading(backend);
+        }
     }
 
     pub fn has_pins(&self) -> bool {

@@ -107,6 +107,10 @@ impl Device {
     pub(crate) fn end_call(&self, accesses: &[Access], seconds: f64) -> Result<()> {
         let mut arena = self.0.arena.lock();
         arena.streams.advance(Stream::Kernels, seconds);
+        // Another thread may have stopped it.
+        if arena.offload.is_none() {
+            return Ok(());
+        }
         for &Access { block, .. } in accesses {
             if !std::mem::take(&mut arena.offload().residences[block.0].will_leave) || arena.blocks[block.0].pins > 0 {
                 continue;

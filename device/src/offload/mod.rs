@@ -1,6 +1,6 @@
 //! The host's memory as one more place for a block. "The card" stands for any device's own memory.
 //!
-//! It starts when an allocation would fail although the tape has dropped all that it can. From then on a block lies on
+//! It starts when an allocation would fail although the tape has dropped all that it can. Until all fits again, a block lies on
 //! the card, on the host, or on both:
 //! - A copy on the card is always current. One on the host is current until a kernel writes the block on the card.
 //! - A block keeps its memory on the host until it is freed, current or not. If it is on the card too, it gives that
@@ -52,6 +52,8 @@ pub(crate) struct Offload {
     /// The bytes that were fetched ahead, and have not been used yet.
     fetched_ahead: usize,
     shares: Shares,
+    /// The steps that have ended since a block last left the card.
+    idle_steps: usize,
 }
 
 struct Residence {
@@ -79,6 +81,7 @@ impl Offload {
             to_fetch: BTreeSet::new(),
             fetched_ahead: 0,
             shares: Shares::new(host_cores),
+            idle_steps: 0,
         }
     }
 

@@ -1,11 +1,19 @@
-//! Starting to offload, and what a program can say about it.
+//! Starting and stopping to offload, and what a program can say about it.
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
 use parking_lot::MutexGuard;
 
-use super::{History, Offload, streams::ONE_WAY};
-use crate::{Bytes, Device, Error, Result, arena::Arena, warn};
+use super::{History, Offload, streams::ONE_WAY, transfer::link_of};
+use crate::{
+    Backend, Bytes, Device, Error, Result,
+    arena::{Arena, BlockId, Urgency},
+    warn,
+};
+
+/// Offloading stops after this many steps without a block on the host. Starting again forgets the forecast, so a few
+/// small batches should not stop it.
+const MAX_IDLE_STEPS: usize = 16;
 
 impl Device {
     /// The most of the host's memory that this device's tensors may take. See [`set_host_limit`](Self::set_host_limit).
@@ -65,11 +73,16 @@ impl Device {
     /// Says that a backward pass has ended. The calls from here on are expected to repeat those since the last one.
     #[doc(hidden)]
     pub fn end_step(&self) {
-        if let Some(offload) = &mut self.0.arena.lock().offload {
+        let arena = &mut *self.0.arena.lock();
+        if let Some(offload) = &mut arena.offload {
             if offload.forecast.end_step() {
                 offload.residences.iter_mut().for_each(|residence| residence.history = History::default());
             }
             offload.shares.end_step();
+            offload.idle_steps = if arena.stats.on_host.0 > 0 { 0 } else { offload.idle_steps + 1 };
+            if offload.idle_steps > MAX_IDLE_STEPS {
+                arena.stop_offloading(&*self.0.backend);
+            }
         }
     }
 
@@ -91,7 +104,7 @@ impl Device {
         arena.ids_on_card().for_each(|id| offload.open(id, arena.blocks[id.0].size));
         arena.offload = Some(Box::new(offload));
 
-        if !arena.is_quiet {
+        if !mem::replace(&mut arena.is_quiet, true) {
             let (name, milliseconds) = (self.name(), 2e3 * f64::from(1 << 30) / ONE_WAY);
             warn(format_args!(
                 "recomputing is not enough for {name}, so tensors now move to the host's memory and back. Each GiB that \
@@ -99,5 +112,23 @@ impl Device {
             ));
         }
         true
+    }
+}
+
+impl Arena {
+    /// Brings every block to the card and stops, if they all fit and no thread is using one. It starts again when needed.
+    pub(crate) fn stop_offloading(&mut self, backend: &dyn Backend) {
+        let live = Vec::from_iter((0..self.blocks.len()).filter(|&id| self.blocks[id].serial != 0).map(BlockId));
+        let is_in_use = live.iter().map(|id| &self.blocks[id.0]).any(|it| it.pins + it.holds + it.host_holds > 0);
+        if self.offload.is_none() || is_in_use || self.stats().allocated.0 > self.limit_now(backend) {
+            return;
+        }
+        // After a failure it goes on as before, and the next kernel reports a driver that is broken.
+        let are_on_card = live.iter().all(|&id| matches!(self.fetch(id, Urgency::Now, backend), Ok(true)));
+        if are_on_card && self.streams.finish().is_ok() {
+            let hosts = self.offload.take().into_iter().flat_map(|it| it.residences).filter_map(|it| it.host);
+            hosts.for_each(|host| self.pool.give_back(host));
+            self.pool.trim(0, link_of(backend));
+        }
     }
 }

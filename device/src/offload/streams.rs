@@ -126,6 +126,12 @@ impl Streams {
         self.queues[Stream::Host as usize].last.clone().filter(|last| last.number > awaited)
     }
 
+    /// Makes the kernels wait for all the other streams.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        let lasts = self.queues.each_ref().map(|queue| queue.last.clone());
+        lasts.iter().flatten().try_for_each(|last| self.follow(Stream::Kernels, last))
+    }
+
     /// Enqueues a copy behind the kernels so far, and behind the copies that use its range of the arena.
     ///
     /// # Safety

@@ -56,6 +56,7 @@ impl Arena {
     /// Frees its range of the arena. It is not pinned, and is current on the host.
     pub(super) fn leave_card(&mut self, id: BlockId) {
         self.take_out(id);
+        self.offload().idle_steps = 0;
         self.ledger.set_on_host(id.0, true);
         self.stats.on_host.0 += self.blocks[id.0].size;
         self.stats.peak_on_host = self.stats.peak_on_host.max(self.stats.on_host);
