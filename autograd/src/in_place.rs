@@ -32,6 +32,12 @@ impl Tensor {
         operands[0].device().secure(&buffers.iter().map(|buffer| &**buffer).collect::<Vec<_>>(), kernel.name())
     }
 
+    /// Keeps its buffer from going to the host, so that a kernel on it alone cannot run out of memory.
+    #[doc(hidden)]
+    pub fn hold_on_device(&self) -> Result<Secured> {
+        self.device().hold(&*self.value.buffer()?)
+    }
+
     /// The checks of the values that it was made from.
     #[doc(hidden)]
     pub fn checks(&self) -> &Checks {

@@ -154,6 +154,7 @@ impl ParamLock<'_> {
         self.value.as_mut().expect("the lock was free").value.isolate()
     }
 
+    /// The value, off the tape.
     pub fn tensor(&self) -> &Tensor {
         self.value.as_ref().expect("the lock was free")
     }

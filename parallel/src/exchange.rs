@@ -15,7 +15,8 @@ use std::{
 
 use ebbtide_autograd::{Call, Tensor, off_the_tape};
 use ebbtide_cuda::nccl::{Collective, Communicator, Written};
-use ebbtide_device::{DeviceKind, Error, Place, Result};
+use ebbtide_device::{DType, Device, DeviceKind, Error, Place, Result, Secured};
+use parking_lot::Mutex;
 
 use crate::{control::Control, tcp_collective::TcpCollective};
 
@@ -26,8 +27,16 @@ pub(crate) struct Exchange {
     finished: Arc<AtomicUsize>,
 }
 
+/// What a rank that has run out of memory sends in place of its own values, so that the others are not left waiting.
+pub(crate) struct Spare {
+    /// Empty while it is being sent.
+    tensor: Mutex<Option<Tensor>>,
+    _held: Secured,
+}
+
 struct Job {
-    tensor: Tensor,
+    tensor: Result<Tensor>,
+    spare: Option<Arc<Spare>>,
     pieces: Vec<Range<usize>>,
     sums: bool,
     written: Written,
@@ -36,6 +45,13 @@ struct Job {
 }
 
 pub(crate) struct InFlight(Receiver<Result<Tensor>>);
+
+impl Spare {
+    pub fn new(elements: usize, device: &Device) -> Result<Arc<Self>> {
+        let tensor = Tensor::zeros([elements], DType::F32, device).exclusive();
+        Ok(Arc::new(Self { _held: tensor.hold_on_device()?, tensor: Mutex::new(Some(tensor)) }))
+    }
+}
 
 impl Exchange {
     /// Over NCCL on this card, or else over TCP.
@@ -59,14 +75,23 @@ impl Exchange {
     }
 
     /// Sums each piece of a dense `f32` or `i32` tensor that nobody else holds, or else takes rank 0's. Every rank must
-    /// start pieces of the same lengths in the same order, so a failure here ends the job.
-    pub fn start(&self, mut tensor: Tensor, pieces: Vec<Range<usize>>, sums: bool) -> InFlight {
+    /// start pieces of the same lengths in the same order, so a failure here ends the job. But if there is no tensor, or no
+    /// room to bring it back from the host, a `spare` goes in its place, and the result is that error.
+    pub fn start(
+        &self,
+        tensor: Result<Tensor>,
+        pieces: Vec<Range<usize>>,
+        sums: bool,
+        spare: Option<Arc<Spare>>,
+    ) -> InFlight {
         let (written, (reply, result)) = (Written::default(), mpsc::channel());
-        if tensor.device().kind() == DeviceKind::Cuda {
-            tensor = Call::new(tensor.device(), written.clone()).update(tensor).run();
-        }
+        let tensor = tensor.map(|tensor| match tensor.device().kind() {
+            DeviceKind::Cuda => Call::new(tensor.device(), written.clone()).update(tensor).run(),
+            _ => tensor,
+        });
         let (jobs, _) = self.worker.as_ref().expect("it is not being dropped");
-        jobs.send(Job { tensor, pieces, sums, written, place: Place::current(), reply }).expect("the thread lives");
+        jobs.send(Job { tensor, spare, pieces, sums, written, place: Place::current(), reply })
+            .expect("the thread lives");
         InFlight(result)
     }
 
@@ -93,8 +118,8 @@ impl InFlight {
 
 impl Job {
     fn run(self, control: &Arc<Control>, communicator: Option<&Arc<Communicator>>) {
-        let Self { tensor, pieces, sums, written, place, reply } = self;
-        let exchange = |tensor: Tensor, elements| {
+        let Self { tensor, spare, pieces, sums, written, place, reply } = self;
+        let exchange = |tensor: Tensor, elements, written: &Written| {
             control.check()?;
             let call = match communicator.cloned() {
                 Some(communicator) => {
@@ -105,8 +130,22 @@ impl Job {
             let tensor = call.update(tensor).run();
             tensor.check().map(|()| tensor)
         };
-        let result = place.enter(|| off_the_tape(|| pieces.into_iter().try_fold(tensor, exchange)));
-        reply.send(result.map_err(|error| control.end_after(&error))).ok();
+        // The outer error ends the job, and the inner one is this rank's own.
+        let take_part = |own: Result<Tensor>, piece: Range<usize>| {
+            let error = match own.map(|tensor| exchange(tensor, piece.clone(), &written)) {
+                Err(error) | Ok(Err(error @ Error::OutOfMemory(_))) => error,
+                Ok(outcome) => return outcome.map(Ok),
+            };
+            let Some(spare) = &spare else { return Err(error) };
+            let mut slot = spare.tensor.lock();
+            let tensor = slot.take().ok_or_else(|| error.clone())?;
+            *slot = Some(exchange(tensor, 0..piece.len(), &Written::default())?);
+            Ok(Err(error))
+        };
+        let result = place.enter(|| off_the_tape(|| pieces.into_iter().try_fold(tensor, take_part)));
+        // The caller counts on the memory being free once it has the reply.
+        drop(spare);
+        reply.send(result.unwrap_or_else(|error| Err(control.end_after(&error)))).ok();
     }
 }
 

@@ -95,8 +95,9 @@ impl Peers {
         let pieces = self.pieces(tensor.count()).collect();
         let call = format!("{call}, {dtype}{:?}", tensor.shape());
         let own = tensor.cast(if dtype == DType::I32 { dtype } else { DType::F32 }).contiguous().exclusive();
-        let own = self.agree(&call, own.verify().map(|()| own))?;
-        let result = self.exchange.start(own, pieces, sums).wait()?;
+        let held = self.agree(&call, own.verify().and_then(|()| own.hold_on_device()))?;
+        let result = self.exchange.start(Ok(own), pieces, sums, None).wait()?;
+        drop(held);
         let result = if is_wide { result.standing_for(dtype) } else { result.cast(dtype) };
         self.agree("the end of a collective", result.check().and_then(|()| finish(result)))
     }

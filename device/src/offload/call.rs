@@ -61,6 +61,14 @@ impl Device {
         })
     }
 
+    /// Brings a buffer to the card, and keeps it there.
+    #[doc(hidden)]
+    pub fn hold(&self, buffer: &Buffer) -> Result<Secured> {
+        let (mut arena, block) = (self.0.arena.lock(), buffer.block());
+        self.bring_in(&mut arena, block.map(|block| Access { block, writes: false }).as_slice())?;
+        Ok(Secured::new(self, &mut arena, block.as_slice(), false))
+    }
+
     /// Brings a call's operands to the card, and looks ahead. If it gives true, the call has gone to the host instead.
     pub(crate) fn place_call(
         &self,

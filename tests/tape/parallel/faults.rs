@@ -1,22 +1,30 @@
 //! Ranks that are lost, late, out of step, or of another job.
 
 use std::{
+    env, fs,
     io::Write,
     net::TcpStream,
+    path::PathBuf,
     process::Command,
+    sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
 };
 
-use ebbtide::{Result, op::TapeEntry, parallel::World, prelude::*};
+use ebbtide::{Error, Result, op::TapeEntry, parallel::World, prelude::*};
 use ebbtide_testing::{Case, cases};
 
 use super::{
-    Body, Rank, TIMEOUT, free_port,
+    Body, OTHER_BUCKET, Rank, TIMEOUT, free_port,
     gradients::{Net, batch},
     succeed,
 };
-use crate::support::{UNIT, backward_from_ones, input, leave_room, read};
+use crate::{
+    offloading::confine,
+    support::{KIB, MIB, UNIT, backward_from_ones, input, leave_room, read},
+};
+
+const SIGN: &str = "EBBTIDE_TEST_RANK_SIGN";
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -25,11 +33,17 @@ pub fn cases() -> Vec<Case> {
         ranks_out_of_step_are_told_so,
         only_the_jobs_own_ranks_are_admitted,
         a_collective_is_never_replayed,
+        a_bucket_that_cannot_come_back_from_the_host_fails_only_its_step,
     ]
 }
 
-pub const BODIES: &[Body] =
-    &[("stall", stall), ("diverge", diverge), ("meet", |world| world.barrier()), ("evict", evict_a_sum_over_ranks)];
+pub const BODIES: &[Body] = &[
+    ("stall", stall),
+    ("diverge", diverge),
+    ("meet", |world| world.barrier()),
+    ("evict", evict_a_sum_over_ranks),
+    ("strand", strand_buckets),
+];
 
 /// The last rank never gets to send a bucket, so the others wait for it in a collective.
 fn stall(world: World) -> Result<()> {
@@ -117,4 +131,58 @@ fn evict_a_sum_over_ranks(world: World) -> Result<()> {
     let gradient = read(backward_from_ones(y)?.of(&x).unwrap());
     assert_eq!(gradient[0], 2.0 * 20.0);
     Ok(())
+}
+
+fn a_bucket_that_cannot_come_back_from_the_host_fails_only_its_step(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let sign = folder.path().join("full");
+    succeed(Rank::start_all("strand", 2, device, &[(OTHER_BUCKET, "256KiB"), (SIGN, sign.to_str().unwrap())]));
+}
+
+/// Rank 0's buckets queue up while rank 1 waits. Its last rule pushes them to the host, and fills both memories.
+fn strand_buckets(world: World) -> Result<()> {
+    let (device, rank, sign) = (world.device().clone(), world.rank(), PathBuf::from(env::var(SIGN).unwrap()));
+    let weights = Vec::from_iter((0..4).map(|_| Param::new(Tensor::ones([64 * KIB], DType::F32, &device))));
+    let loss = |x: Tensor| weights.iter().fold(x, |x, weight| x + weight.tensor().sum_all());
+    let x = Tensor::zeros([], DType::F32, &device).tracked();
+    confine(4 * MIB, &device)?;
+
+    let ballast = Arc::new(OnceLock::new());
+    let (own_ballast, own_sign) = (ballast.clone(), sign.clone());
+    let first = TapeEntry::new([&x]).record(x.clone().detach(), move |dy, _| {
+        if rank == 0 {
+            own_ballast.set(fill_until_the_host_has(7 * 256 * KIB, dy.device())).unwrap();
+            dy.device().fail_host_allocations(0..usize::MAX);
+            fs::write(own_sign, "").unwrap();
+        }
+    });
+    let last = loss(first);
+    let last = TapeEntry::new([&last]).record(last, move |dy, slots| {
+        while rank == 1 && !sign.exists() {
+            thread::sleep(Duration::from_millis(5));
+        }
+        slots.add(0, dy);
+    });
+    match (rank, world.backward(&weights, last)) {
+        (0, Err(Error::OutOfMemory(_))) | (1, Err(Error::RankFailed { rank: 0, .. })) => drop(ballast),
+        (_, outcome) => panic!("{outcome:?}"),
+    }
+
+    device.fail_host_allocations(0..0);
+    let gradients = world.backward(&weights, loss(x))?;
+    assert!(weights.iter().all(|weight| read(gradients.get(weight).unwrap()) == [1.0; 64 * KIB]));
+    Ok(())
+}
+
+/// With small blocks, which leave last. Near the brim they are the smallest, or they would wait for the pinned bucket.
+fn fill_until_the_host_has(bytes: usize, device: &Device) -> Vec<Tensor> {
+    let mut ballast = Vec::new();
+    loop {
+        let stats = device.memory_stats();
+        let is_nearly_full = stats.reserved.0 - stats.on_device().0 < 128 * KIB;
+        if is_nearly_full && stats.on_host.0 >= bytes {
+            return ballast;
+        }
+        ballast.push(Tensor::zeros([if is_nearly_full { 256 } else { 16 * KIB }], DType::U8, device));
+    }
 }
