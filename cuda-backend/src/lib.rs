@@ -11,6 +11,7 @@ mod clock;
 mod compiler;
 mod conv;
 mod cudnn;
+mod event;
 mod kernels;
 mod launcher;
 mod libraries;

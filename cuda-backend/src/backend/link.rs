@@ -6,11 +6,14 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use cudarc::driver::{result, sys};
-use ebbtide_device::{Array, Event, HostRange, Kernel, Link, Result, Stream as Which};
+use cudarc::driver::sys;
+use ebbtide_device::{Array, HostRange, Kernel, Link, Result, Stream as Which};
 
 use super::{Cuda, started};
-use crate::stream::{During, Stream};
+use crate::{
+    event::Event,
+    stream::{During, Stream},
+};
 
 pub(super) struct Streams {
     kernels: Arc<Stream>,
@@ -36,34 +39,20 @@ impl Streams {
 }
 
 struct Point {
-    event: sys::CUevent,
+    event: Event,
     /// They keep the context alive.
     streams: Arc<Streams>,
 }
 
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Point {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Point {}
-
-impl Event for Point {
+impl ebbtide_device::Event for Point {
     fn delay(&self, stream: Which) -> Result<()> {
         self.streams.kernels.make_current()?;
-        // SAFETY: the stream and the event live as long as `self`.
-        unsafe { sys::cuStreamWaitEvent(self.streams.get(stream).raw(), self.event, 0) }.during("cuStreamWaitEvent")
+        self.event.delay(self.streams.get(stream))
     }
 
     fn wait(&self) -> Result<()> {
         self.streams.kernels.make_current()?;
-        // SAFETY: the event lives as long as `self`.
-        unsafe { result::event::synchronize(self.event) }.during("cuEventSynchronize")
-    }
-}
-
-impl Drop for Point {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and the driver keeps it for any stream that still waits.
-        let _ = unsafe { result::event::destroy(self.event) };
+        self.event.wait()
     }
 }
 
@@ -95,13 +84,9 @@ impl Cuda {
 }
 
 impl Link for Cuda {
-    fn record(&self, stream: Which) -> Result<Option<Arc<dyn Event>>> {
+    fn record(&self, stream: Which) -> Result<Option<Arc<dyn ebbtide_device::Event>>> {
         let streams = self.streams()?;
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
-        let point = Point { event, streams };
-        // SAFETY: the event and the stream are alive.
-        unsafe { result::event::record(event, point.streams.get(stream).raw()) }.during("cuEventRecord")?;
-        Ok(Some(Arc::new(point)))
+        Ok(Some(Arc::new(Point { event: Event::after(streams.get(stream))?, streams })))
     }
 
     unsafe fn copy(&self, which: Which, card: u64, host: HostRange) -> Result<()> {

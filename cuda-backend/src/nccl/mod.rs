@@ -9,11 +9,11 @@ mod communicator;
 use std::{ops::Range, sync::Arc};
 
 pub use communicator::Communicator;
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys;
 use ebbtide_device::{CudaCall, Kernel, Result};
 use parking_lot::Mutex;
 
-use crate::stream::{During, Stream};
+use crate::{event::Event, stream::Stream};
 
 /// A kernel that notes the point in the device's stream at which its one output is written. A collective on that
 /// output waits for this point, and not for all that has been enqueued by the time that its turn comes.
@@ -21,20 +21,10 @@ use crate::stream::{During, Stream};
 pub struct Written(Arc<Mutex<Option<Point>>>);
 
 struct Point {
-    event: sys::CUevent,
+    event: Event,
     address: u64,
     /// How many moves the device had enqueued by then.
     moves: u64,
-}
-
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Point {}
-
-impl Drop for Point {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and the driver keeps it for any stream that still waits.
-        let _ = unsafe { result::event::destroy(self.event) };
-    }
 }
 
 impl Written {
@@ -42,12 +32,9 @@ impl Written {
     pub(crate) fn note(&self, call: &CudaCall<'_>, stream: &Stream, moves: u64) -> Result<sys::CUevent> {
         let (mut noted, address) = (self.0.lock(), call.outputs[0].address);
         if let Some(point) = noted.as_ref().filter(|point| point.address == address && point.moves == moves) {
-            return Ok(point.event);
+            return Ok(point.event.raw());
         }
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
-        *noted = Some(Point { event, address, moves });
-        // SAFETY: the event and the stream are alive.
-        unsafe { result::event::record(event, stream.raw()) }.during("cuEventRecord").map(|()| event)
+        Ok(noted.insert(Point { event: Event::after(stream)?, address, moves }).event.raw())
     }
 }
 
