@@ -8,9 +8,9 @@ use ebbtide_device::AtomicFile;
 use ureq::Body;
 
 use super::cache::ModelCache;
-use super::request::{Failure, Kind, Request, header};
+use super::request::{Failure, Kind, Request, Version, header};
 use super::settings::Settings;
-use super::verify::verify;
+use super::verify::{sha256, verify};
 
 const MAX_BYTES: u64 = 64 << 30;
 /// In seconds, between tries that get no further.
@@ -61,14 +61,16 @@ fn try_once(
     cache: &ModelCache,
     partial: &mut Option<Download>,
 ) -> Result<(), Failure> {
-    let (commit, response) = request.get(partial.as_ref().map_or(0, |partial| partial.length))?;
+    let (Version { commit, sha256: expected }, response) =
+        request.get(partial.as_ref().map_or(0, |partial| partial.length))?;
+    let is_whole = response.status() == 200;
     let follows = |partial: &Download| {
         let start = format!("bytes {}-", partial.length);
         partial.commit == commit && header(&response, "content-range").is_some_and(|range| range.starts_with(&start))
     };
-    let partial = match partial {
+    let download = match partial {
         // A server may ignore the range, and send it all.
-        _ if response.status() == 200 => {
+        _ if is_whole => {
             let file = cache.create(&commit, name).map_err(|cause| cannot_write(&cache.folder, cause))?;
             partial.insert(Download { file, commit, length: 0 })
         }
@@ -79,12 +81,19 @@ fn try_once(
         }
     };
     let total = header(&response, "content-range").and_then(|range| range.rsplit_once('/')?.1.parse::<u64>().ok());
-    partial.append(response.into_body(), &cache.folder)?;
+    download.append(response.into_body(), &cache.folder)?;
     // A server may answer with only a part of the rest.
-    if let Some(total) = total.filter(|&total| total != partial.length) {
-        return Err(Kind::Transient(None).because(format!("{} of {total} bytes came", partial.length)));
+    if let Some(total) = total.filter(|&total| total != download.length) {
+        return Err(Kind::Transient(None).because(format!("{} of {total} bytes came", download.length)));
     }
-    verify(partial.file.as_file(), name, partial.length)
+    // Parts from several connections can have the right length and still not belong together.
+    if let Some(expected) = expected.filter(|_| !is_whole)
+        && !sha256(download.file.as_file()).is_ok_and(|found| found == expected)
+    {
+        *partial = None;
+        return Err(Kind::Transient(None).because("its parts do not match the file's SHA-256"));
+    }
+    verify(download.file.as_file(), name, download.length)
 }
 
 impl Download {

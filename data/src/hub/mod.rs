@@ -31,8 +31,8 @@ use settings::Settings;
 /// `HF_HUB_DOWNLOAD_TIMEOUT`, the proxy variables and the system's certificates.
 ///
 /// It sends `HF_TOKEN`, or else the token that `hf auth login` saved, unless `HF_HUB_DISABLE_IMPLICIT_TOKEN` is set.
-/// After a busy server or a broken connection it waits, and goes on from where it was. It gives up after six tries
-/// that get no further.
+/// After a busy server or a broken connection it waits, and goes on from where it was. Such a file is then held to
+/// the Hub's SHA-256. It gives up after six tries that get no further.
 pub fn fetch(name_or_path: impl AsRef<Path>) -> Result<PathBuf> {
     fetch_weights(name_or_path.as_ref(), &Settings::from_environment())
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use ebbtide_device::{Error, Result};
@@ -12,6 +11,7 @@ use super::cache::ModelCache;
 use super::download::{self, Download};
 use super::request::{Failure, Kind};
 use super::settings::Settings;
+use super::verify::read_json;
 
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
@@ -96,7 +96,7 @@ fn shards_of(index: &Path) -> Result<BTreeSet<String>, String> {
         weight_map: HashMap<String, String>,
     }
     let file = File::open(index).map_err(|cause| format!("cannot be read: {cause}"))?;
-    let index: Index = serde_json::from_reader(BufReader::new(file.take(MAX_INDEX_BYTES)))
+    let index: Index = read_json(&file, MAX_INDEX_BYTES)
         .map_err(|cause| format!("is no index of up to {MAX_INDEX_BYTES} bytes: {cause}"))?;
     let shards = BTreeSet::from_iter(index.weight_map.into_values());
     if let Some(name) = shards.iter().find(|name| !is_plain_name(name) || !name.ends_with(".safetensors")) {

@@ -36,6 +36,24 @@ impl Kind {
     }
 }
 
+/// What the Hub says of a file.
+pub(super) struct Version {
+    pub commit: String,
+    /// Only large files have one.
+    pub sha256: Option<String>,
+}
+
+impl Version {
+    /// The storage that the Hub points to has tags of its own, so only an answer with a commit counts.
+    fn of(response: &Response<Body>) -> Option<Self> {
+        let is_hex = |text: &str, digits| text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        // It becomes a folder's name.
+        let commit = header(response, "x-repo-commit").filter(|commit| is_hex(commit, 40))?.to_owned();
+        let tag = header(response, "x-linked-etag").or(header(response, "etag")).map(|tag| tag.trim_matches('"'));
+        Some(Self { commit, sha256: tag.filter(|tag| is_hex(tag, 64)).map(str::to_ascii_lowercase) })
+    }
+}
+
 pub(super) struct Request<'a> {
     pub url: &'a str,
     pub token: Option<String>,
@@ -43,15 +61,15 @@ pub(super) struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// The file's commit, and the answer to a request for its bytes from `start` on.
-    pub fn get(&self, start: u64) -> Result<(String, Response<Body>), Failure> {
-        let (mut commit, response) = self.follow(Agent::get, start)?;
-        if commit.is_none() {
+    /// The file's version, and the answer to a request for its bytes from `start` on.
+    pub fn get(&self, start: u64) -> Result<(Version, Response<Body>), Failure> {
+        let (mut version, response) = self.follow(Agent::get, start)?;
+        if version.is_none() {
             // Hugging Face's own client asks for the commit with HEAD, so some mirrors give it only there.
-            commit = self.follow(Agent::head, 0)?.0;
+            version = self.follow(Agent::head, 0)?.0;
         }
         let no_hub = || format!("{} answered without a commit: is it a Hugging Face Hub?", origin(self.url));
-        Ok((commit.ok_or_else(|| Kind::Permanent.because(no_hub()))?, response))
+        Ok((version.ok_or_else(|| Kind::Permanent.because(no_hub()))?, response))
     }
 
     /// Redirects are followed here because the commit may be on a redirect alone.
@@ -59,9 +77,9 @@ impl Request<'_> {
         &self,
         method: fn(&Agent, String) -> RequestBuilder<WithoutBody>,
         start: u64,
-    ) -> Result<(Option<String>, Response<Body>), Failure> {
+    ) -> Result<(Option<Version>, Response<Body>), Failure> {
         let (url, agent) = (self.url, agent(self.settings));
-        let (mut at, mut commit, file) = (url.to_owned(), None, url.rsplit('/').next().unwrap_or(url));
+        let (mut at, mut version, file) = (url.to_owned(), None, url.rsplit('/').next().unwrap_or(url));
         for _ in 0..=MAX_REDIRECTS {
             let mut request = method(&agent, at.clone());
             // The token is for the Hub, not for the storage that it points to.
@@ -74,13 +92,11 @@ impl Request<'_> {
             let response = request
                 .call()
                 .map_err(|error| kind_of(&error).because(format!("cannot download from {} ({error})", origin(&at))))?;
-            // It becomes a folder's name.
-            let is_commit = |text: &&str| text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-            commit = commit.or(header(&response, "x-repo-commit").filter(is_commit).map(str::to_owned));
+            version = version.or_else(|| Version::of(&response));
             let answer = format!("{} answered {}", origin(&at), response.status());
             at = match (response.status().as_u16(), header(&response, "location")) {
-                (200, _) => return Ok((commit, response)),
-                (206 | 416, _) if start > 0 => return Ok((commit, response)),
+                (200, _) => return Ok((version, response)),
+                (206 | 416, _) if start > 0 => return Ok((version, response)),
                 (300..=399, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&at)),
                 (300..=399, Some(to)) => to.to_owned(),
                 (401 | 403, _) => {

@@ -166,6 +166,25 @@ fn shards_come_from_the_commit_of_their_index_and_only_once() {
 }
 
 #[test]
+fn an_index_may_start_with_a_byte_order_mark() {
+    let index = concat!("\u{feff}", r#"{"weight_map": {"w": "a.safetensors"}}"#);
+    let answers = [index.as_bytes(), &weights()].map(|body| reply(200, &[&commit()], body));
+    let (hub, home) = (Mock::new([&[reply(404, &[], b"")], &answers[..]].concat()), tempdir().unwrap());
+    assert!(hub.fetch("lab/net", &home, &[]).unwrap().with_file_name("a.safetensors").is_file());
+}
+
+#[test]
+fn a_resumed_download_that_misses_its_hash_starts_again() {
+    let hash = "00d8b29a0ff12cbfc949f95ea0848dd386221682f57b3380e5820e1b65b23d78";
+    let (all, headers) = (weights().len(), format!("{}\r\nx-linked-etag: \"{hash}\"", commit()));
+    let (start, rest) = (cut_after(all - 2), part(all - 2..all, &headers));
+    assert_eq!(starts_of_a_download(vec![start.clone(), rest.clone()]), [0, all - 2]);
+    let mut damaged = start.clone();
+    *damaged.last_mut().unwrap() ^= 1;
+    assert_eq!(starts_of_a_download(vec![damaged, rest.clone(), start, rest]), [0, all - 2, 0, all - 2]);
+}
+
+#[test]
 fn no_shard_of_a_bad_index_is_asked_for() {
     let many = Vec::from_iter((0..=MAX_SHARDS).map(|number| format!("{number}.safetensors")));
     let names = ["../up.safetensors", "/top.safetensors", "a/b.safetensors", "a?b.safetensors", "config.json", ""];

@@ -1,8 +1,10 @@
 //! Whether a download is a whole file of its kind.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, BufRead, Read, Seek};
 
+use ring::digest::{Context, SHA256};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 
 use super::request::{Failure, Kind};
@@ -18,8 +20,8 @@ pub(super) fn verify(file: &File, name: &str, length: u64) -> Result<(), Failure
             stated => ("safetensors", stated > Some(length)),
         }
     } else if name.ends_with(".json") {
-        match read_json(file) {
-            Ok(()) => return Ok(()),
+        match read_json::<IgnoredAny>(file, u64::MAX) {
+            Ok(_) => return Ok(()),
             Err(error) => ("JSON", error.is_eof()),
         }
     } else {
@@ -29,9 +31,27 @@ pub(super) fn verify(file: &File, name: &str, length: u64) -> Result<(), Failure
     Err(kind.because(format!("the {length} bytes that came are not a whole {format} file")))
 }
 
-fn read_json(mut file: &File) -> serde_json::Result<()> {
+/// Reads no more than `max_bytes`, and skips a byte-order mark.
+pub(super) fn read_json<T: DeserializeOwned>(mut file: &File, max_bytes: u64) -> serde_json::Result<T> {
+    const MARK: &[u8] = "\u{feff}".as_bytes();
     file.rewind().map_err(serde_json::Error::io)?;
-    serde_json::from_reader::<_, serde::de::IgnoredAny>(io::BufReader::new(file)).map(drop)
+    let mut reader = io::BufReader::new(file.take(max_bytes));
+    if reader.fill_buf().map_err(serde_json::Error::io)?.starts_with(MARK) {
+        reader.consume(MARK.len());
+    }
+    serde_json::from_reader(reader)
+}
+
+/// In lower-case hexadecimal.
+pub(super) fn sha256(mut file: &File) -> io::Result<String> {
+    file.rewind()?;
+    let (mut reader, mut hash) = (io::BufReader::with_capacity(1 << 20, file), Context::new(&SHA256));
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        hash.update(bytes);
+        let count = bytes.len();
+        reader.consume(count);
+    }
+    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// The length that a safetensors file's header gives it.
