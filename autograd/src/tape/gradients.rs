@@ -140,7 +140,8 @@ impl Gradients {
     }
 
     /// Scales the parameters' gradients down so that their [`norm`](Self::norm) is at most `max_norm`, and gives the
-    /// norm that they had. It does not wait for the device.
+    /// norm that they had. It does not wait for the device. A norm past 1.8e19 overflows to infinity, and then every finite
+    /// gradient becomes zero.
     #[track_caller]
     pub fn clip_norm(&mut self, max_norm: f32) -> Option<Tensor> {
         assert!(max_norm > 0.0, "clip_norm needs a positive norm, got {max_norm}");
