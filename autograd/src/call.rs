@@ -52,14 +52,17 @@ impl Call {
 
     /// Adds an input.
     #[track_caller]
-    pub fn input(mut self, tensor: &Tensor) -> Self {
-        self.expect_device(tensor);
-        if tensor.has_excess_precision() {
-            return self.input(&tensor.clone().rounded());
-        }
+    pub fn input(self, tensor: &Tensor) -> Self {
+        self.take_input(tensor.clone())
+    }
+
+    #[track_caller]
+    pub(crate) fn take_input(mut self, tensor: Tensor) -> Self {
+        self.expect_device(&tensor);
+        let tensor = tensor.rounded();
         self.checks = self.checks.join(&tensor.checks);
         self.call.inputs.push(tensor.view);
-        self.inputs.push(tensor.value.clone());
+        self.inputs.push(tensor.value);
         self
     }
 
@@ -166,12 +169,17 @@ impl Call {
         let Self { device, call, inputs: mut operands, updated, results, checks } = self;
         operands.extend(updated);
         let values = recompute::run(&device, call, operands);
-        let tensor = |(value, view): (Handle, View)| Tensor {
-            checks: checks.clone(),
-            is_from_gradient: view.dtype.is_float() && is_reading_gradient(),
-            ..Tensor::new(value.publish(), view)
-        };
+        let tensor = |(value, view): (Handle, View)| Self::result(value.publish(), view, checks.clone());
         values.into_iter().zip(results).map(tensor).collect()
+    }
+
+    /// Like `run`, for an elementwise op or a matrix product with one new output. It runs once its result is needed.
+    pub(crate) fn defer(self) -> Tensor {
+        Self::result(recompute::defer(&self.device, self.call, self.inputs), self.results[0], self.checks)
+    }
+
+    pub(crate) fn result(value: Handle, view: View, checks: Checks) -> Tensor {
+        Tensor { checks, is_from_gradient: view.dtype.is_float() && is_reading_gradient(), ..Tensor::new(value, view) }
     }
 
     #[track_caller]

@@ -10,6 +10,7 @@ use crate::{
 /// An immutable array on a device, with its place on the tape.
 ///
 /// Ops take tensors by value and overwrite a buffer that nobody else holds. `clone` copies no data: it marks a fork.
+/// Elementwise ops wait until their result is needed, and then run as one kernel.
 ///
 /// A mistake of shape or dtype panics at the caller's line. An op that runs out of memory does not: its output keeps
 /// its shape and carries the error, later ops pass it on, and it comes out of the next call that returns a `Result`.
@@ -77,7 +78,7 @@ impl Tensor {
     /// Gives the error of an op that could not make it, if any. This does not wait for the device, so an index past its
     /// axis shows only at a read, `backward`, `step` or `sync`.
     pub fn check(&self) -> Result<()> {
-        self.value.error().map_or(Ok(()), Err).inspect_err(|_| drop(self.device().acknowledge_error()))
+        self.value.buffer().map(drop).inspect_err(|_| drop(self.device().acknowledge_error()))
     }
 
     /// Like `check`, and it waits for the checks of the values that it was made from.
@@ -105,17 +106,20 @@ impl Tensor {
     /// Whether it carries an error. Unlike `check`, this leaves the error for `sync` to report.
     #[doc(hidden)]
     pub fn has_failed(&self) -> bool {
-        self.value.error().is_some()
+        self.value.buffer().is_err()
     }
 
     /// The same values in a buffer that nobody else holds, so that an update will allocate nothing.
     #[doc(hidden)]
     #[track_caller]
     pub fn exclusive(&self) -> Self {
+        drop(self.value.buffer());
         if self.can_overwrite() {
             return self.clone();
         }
-        Self { edge: self.edge.clone(), ..self.clone().copy_as(self.dtype(), self.layout().packed()) }
+        let copy = self.clone().copy_as(self.dtype(), self.layout().packed());
+        drop(copy.value.buffer());
+        Self { edge: self.edge.clone(), ..copy }
     }
 
     /// The result of an op that has nothing to do. Like any other result, it is off the tape under `no_grad`.
@@ -140,7 +144,7 @@ impl Tensor {
     }
 
     pub(crate) fn fills_buffer(&self) -> bool {
-        let whole = self.value.bytes() == self.view.bytes() || self.has_failed();
+        let whole = self.value.bytes() == self.view.bytes() || self.value.error().is_some();
         whole && self.layout().offset == 0 && self.layout().is_dense()
     }
 

@@ -17,6 +17,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
     }
     match built_in {
         BuiltIn::Map(kernel) => map::map(kernel, inputs, outputs),
+        BuiltIn::Chain(kernel) => map::chain(kernel, inputs, outputs),
         BuiltIn::Gather(kernel) => map::gather(kernel, inputs, outputs),
         BuiltIn::ScatterAdd(kernel) => map::scatter_add(kernel, inputs, outputs),
         BuiltIn::Reduce(kernel) => order::reduce(kernel, inputs, outputs),

@@ -39,6 +39,7 @@ impl<'a> Batch<'a> {
 }
 
 pub fn matmul(kernel: &MatMul, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let (inputs, addend) = inputs.split_at(inputs.len() - usize::from(kernel.addend));
     let (factors, bias) = inputs.split_at(inputs.len() - usize::from(kernel.bias));
     let ([a, b], [y]) = (exactly(factors), exactly_mut(outputs));
     let ([batches, rows, columns], [_, _, depth]) = (row_major(y), a.dims());
@@ -50,8 +51,19 @@ pub fn matmul(kernel: &MatMul, inputs: &[HostInput], outputs: &mut [HostOutput])
 
     let (a, b) = (Batch::new(a), Batch::new(b));
     let work = rows * columns + product_work((rows * columns).saturating_mul(depth));
+    if let [addend] = addend {
+        assert_eq!(row_major(addend), [batches, rows, columns]);
+        with_float!(y.dtype, T => y.slice::<T>().copy_from_slice(addend.slice()));
+    }
+    let adds = kernel.accumulate || kernel.addend;
     with_float!(y.dtype, T => edit_rows(y.slice::<T>(), rows * columns, work, |index, y| {
-        multiply(y, a.matrix(index), b.matrix(index), kernel.accumulate);
+        if kernel.scale == 1.0 {
+            multiply(y, a.matrix(index), b.matrix(index), adds);
+        } else {
+            let mut product = vec![0.0; y.len()];
+            multiply(&mut product, a.matrix(index), b.matrix(index), false);
+            y.iter_mut().zip(product).for_each(|(y, product)| *y = kernel.scale * product + if adds { *y } else { 0.0 });
+        }
         finish(y, bias.as_deref(), kernel.relu);
     }));
 }

@@ -21,26 +21,13 @@ struct Divisor {
         n = quotient;
         return remainder;
     }
-};
 
-// The way through up to four strided arrays. Axes run from the innermost out, and the innermost counts packs.
-// See `walk.rs`.
-struct Walk {
-    static const int MAX_RANK = 6;
-    long long count, rank;
-    long long packed;  // Bit `k` says that array `k` can be reached a pack at a time.
-    Divisor sizes[MAX_RANK];
-    long long strides[MAX_RANK][4];
-
-    // Adds where each array's `index`th pack starts to `offsets`.
-    template <int WIDTH, int ARRAYS>
-    DEVICE void locate(long long index, long long (&offsets)[ARRAYS]) const {
-        UNROLLED(axis, MAX_RANK) {
-            bool last = axis + 1 == (int)rank;
-            long long position = (last ? index : sizes[axis].split(index)) * (axis == 0 ? WIDTH : 1);
-            UNROLLED(k, ARRAYS) offsets[k] += position * strides[axis][k];
-            if (last) break;
-        }
+    // The same below 2³¹, where the multiplier's upper half, rounded up, is exact too.
+    DEVICE unsigned split(unsigned& n) const {
+        unsigned quotient = __umulhi(2 * n, (unsigned)(multiplier >> 32) + ((unsigned)multiplier != 0)) >> (int)shift;
+        unsigned remainder = n - quotient * (unsigned)value;
+        n = quotient;
+        return remainder;
     }
 };
 

@@ -4,9 +4,10 @@ struct Place {
     long long in_values, in_table;
     bool found;
 
-    DEVICE Place(const Walk& walk, const int* indices, long long size, long long stride) {
+    DEVICE Place(const Walk<long long, 3>& walk, const int* indices, long long size, long long stride) {
         long long offsets[3] = {};
-        walk.locate<1>(thread_index(), offsets);
+        long long innermost = walk.locate(thread_index(), offsets);
+        UNROLLED(k, 3) offsets[k] += innermost * walk.strides[0][k];
         long long index = indices[offsets[1]];
         in_values = offsets[0], in_table = offsets[2] + index * stride, found = index >= 0 && index < size;
     }
@@ -17,7 +18,7 @@ struct Place {
     }
 };
 
-KERNEL gather(Array values, const int* indices, Array table, Walk walk, long long size, long long stride) {
+KERNEL gather(Array values, const int* indices, Array table, Walk<long long, 3> walk, long long size, long long stride) {
     if (thread_index() >= walk.count) return;
     Place place(walk, indices, size, stride);
     if (table.dtype == F32 || table.dtype == I32) place.copy<unsigned>(table, values);
@@ -25,7 +26,7 @@ KERNEL gather(Array values, const int* indices, Array table, Walk walk, long lon
     else place.copy<unsigned short>(table, values);
 }
 
-KERNEL scatter_add(Array values, const int* indices, Array table, Walk walk, long long size, long long stride) {
+KERNEL scatter_add(Array values, const int* indices, Array table, Walk<long long, 3> walk, long long size, long long stride) {
     if (thread_index() >= walk.count) return;
     Place place(walk, indices, size, stride);
     if (!place.found) return;

@@ -1,24 +1,31 @@
-// Elementwise ops over strided arrays. A thread handles one element, or eight along the innermost axis.
+// What the kernel of a chain of elementwise ops is made of. `chain_code.rs` writes the kernel itself.
 
-// In the order of `Opcode` in `opcode.rs`.
-enum Opcode {
-    FILL,
-    COPY, COPY_BF16_BITS, AFFINE, RELU, EXP, LOG, SQRT, SIGMOID, TANH, CLAMP,
-    ADD, SUB, MUL, DIV, ADD_RELU, RELU_BACKWARD, SIGMOID_BACKWARD, TANH_BACKWARD, CLAMP_BACKWARD, BCE, SMOOTH_L1,
-    MUL_ADD, BCE_BACKWARD, SMOOTH_L1_BACKWARD,
-    GELU, GELU_TANH, SILU, HARDSWISH, HARDSIGMOID, ABS, SIN, COS, POW,
-    MAXIMUM, MINIMUM, EQUAL, NOT_EQUAL, LESS, LESS_OR_EQUAL, AND, OR, XOR,
-    GELU_BACKWARD, GELU_TANH_BACKWARD, SILU_BACKWARD, HARDSWISH_BACKWARD, HARDSIGMOID_BACKWARD,
-    ABS_BACKWARD, SIN_BACKWARD, COS_BACKWARD, POW_BACKWARD,
-    WHERE, MAXIMUM_BACKWARD, LOG_SOFTMAX_BACKWARD,
-};
+// The functions that formulas call. They hide CUDA's own, which would take `double` too.
+namespace formulas {
 
+template <class T>
+DEVICE T select(bool condition, T then, T otherwise) { return condition ? then : otherwise; }
+DEVICE int truth(bool condition) { return condition; }
+
+DEVICE bool is_nan(float x) { return x != x; }
+DEVICE float abs(float x) { return fabsf(x); }
+DEVICE float exp(float x) { return expf(x); }
+DEVICE float ln(float x) { return logf(x); }
+DEVICE float ln_1p(float x) { return log1pf(x); }
+DEVICE float sqrt(float x) { return sqrtf(x); }
+DEVICE float tanh(float x) { return tanhf(x); }
+// Eight copies of these would take longer to compile than all the rest.
+static __device__ __noinline__ float sin(float x) { return sinf(x); }
+static __device__ __noinline__ float cos(float x) { return cosf(x); }
+static __device__ __noinline__ float general_pow(float x, float exponent) { return powf(x, exponent); }
+DEVICE float pow(float x, float exponent) {
+    return exponent == 1.0f ? x : exponent == 2.0f ? x * x : general_pow(x, exponent);
+}
 DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-DEVICE float smooth_l1(float d, float beta) { return d < beta ? d * d / (2.0f * beta) : d - beta / 2.0f; }
 DEVICE float sign(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x; }
-DEVICE float smooth_l1_derivative(float d, float beta) { return fabsf(d) < beta ? d / beta : sign(d); }
-DEVICE float hardsigmoid(float x) { return x <= -3.0f ? 0.0f : x >= 3.0f ? 1.0f : (x + 3.0f) * (1.0f / 6.0f); }
+DEVICE float sixth(float x) { return x * (1.0f / 6.0f); }
+DEVICE float hardsigmoid(float x) { return x <= -3.0f ? 0.0f : x >= 3.0f ? 1.0f : sixth(x + 3.0f); }
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 // An activation in 16 bits has about 40 instructions an element before it outlasts its memory traffic. So these use the
 // hardware's exponential and reciprocal, which are good to 2 units in the last place, and no library function.
@@ -36,208 +43,144 @@ DEVICE float quick_reciprocal(float x) {
 
 DEVICE float quick_sigmoid(float x) { return quick_reciprocal(1.0f + quick_exp2(-LOG2_E * x)); }
 DEVICE float bell(float x) { return quick_exp2(-0.5f * LOG2_E * x * x); }
+DEVICE float normal_density(float x) { return NORMAL_PEAK * bell(x); }
 
 // The tail beyond `|x|` is the bell curve times a polynomial in `r`, fitted to a relative error of 5e-8 up to 13.
 DEVICE float normal_cdf(float x) {
     const float terms[] = {0.0268928452f, -0.158605592f, 0.308368896f,  -0.220161286f, 0.211995411f,
                            0.0284104305f, 0.104951049f,  0.098339758f, 0.0998084647f};
-    float r = quick_reciprocal(1.0f + 0.25f * fabsf(x)), sum = terms[0];
-    UNROLLED(k, 8) sum = sum * r + terms[k + 1];
+    float r = quick_reciprocal(fmaf(0.25f, fabsf(x), 1.0f)), sum = terms[0];
+    UNROLLED(k, 8) sum = fmaf(sum, r, terms[k + 1]);
     float tail = sum * r * bell(x);
     return x < 0.0f ? tail : 1.0f - tail;
 }
 
-DEVICE float gelu_tanh_gate(float x) {
-    return quick_sigmoid(x * (4 * NORMAL_PEAK + 4 * NORMAL_PEAK * GELU_CUBIC * (x * x)));
-}
+DEVICE float gelu_gate(float x) { return quick_sigmoid(x * fmaf(4 * NORMAL_PEAK * GELU_CUBIC, x * x, 4 * NORMAL_PEAK)); }
+DEVICE float gelu_gate_rate(float x) { return fmaf(12 * NORMAL_PEAK * GELU_CUBIC, x * x, 4 * NORMAL_PEAK); }
+DEVICE float gated_slope(float x, float gate, float rate) { return fmaf(x * gate * (1.0f - gate), rate, gate); }
 
-// The derivative of `x * gate`, where `gate` is the sigmoid of something whose derivative is `inner`.
-DEVICE float gated_derivative(float x, float gate, float inner) { return gate + x * gate * (1.0f - gate) * inner; }
+// Unsigned arithmetic wraps around.
+DEVICE int wrapping_abs(int x) { return x < 0 ? 0u - x : x; }
+DEVICE int wrapping_add(int a, int b) { return (unsigned)a + b; }
+DEVICE int wrapping_sub(int a, int b) { return (unsigned)a - b; }
+DEVICE int wrapping_mul(int a, int b) { return (unsigned)a * b; }
+DEVICE int quotient(int a, int b) { return b == 0 ? 0 : b == -1 ? 0u - a : a / b; }
 
-DEVICE float gelu_tanh_derivative(float x) {
-    return gated_derivative(x, gelu_tanh_gate(x), 4 * NORMAL_PEAK + 12 * NORMAL_PEAK * GELU_CUBIC * (x * x));
-}
+}  // namespace formulas
 
-// Leaves the result in `x[0]`. `p` and `q` are the op's settings.
-// The `SLOW` ops have kernels of their own, since they would cost the others registers and a stack.
-template <int ARITY, bool SLOW, int WIDTH>
-DEVICE void apply(int opcode, float p, float q, float (&x)[3][WIDTH]) {
-#define OP(name, result)                                 \
-    case name:                                           \
-        UNROLLED(j, WIDTH) {                             \
-            float a = x[0][j], b = x[1][j], c = x[2][j]; \
-            (void)a, (void)b, (void)c;                   \
-            x[0][j] = (result);                          \
-        }                                                \
-        break
-    if (ARITY == 0) switch (opcode) { OP(FILL, p); }
-    if (ARITY == 1 && SLOW) switch (opcode) {
-        OP(SIN, sinf(a));
-        OP(COS, cosf(a));
-        OP(POW, powf(a, p));
-    }
-    if (ARITY == 2 && SLOW) switch (opcode) {
-        OP(SIN_BACKWARD, a * cosf(b));
-        OP(COS_BACKWARD, -a * sinf(b));
-        OP(POW_BACKWARD, p == 0.0f ? 0.0f : a * p * powf(b, p - 1.0f));
-    }
-    if (ARITY == 1 && !SLOW) switch (opcode) {
-        OP(AFFINE, a * p + q);
-        OP(RELU, relu(a));
-        OP(EXP, expf(a));
-        OP(LOG, logf(a));
-        OP(SQRT, sqrtf(a));
-        OP(SIGMOID, sigmoid(a));
-        OP(TANH, tanhf(a));
-        OP(CLAMP, a < p ? p : a > q ? q : a);
-        OP(GELU, a * normal_cdf(a));
-        OP(GELU_TANH, a * gelu_tanh_gate(a));
-        OP(SILU, a * quick_sigmoid(a));
-        OP(HARDSWISH, a * hardsigmoid(a));
-        OP(HARDSIGMOID, hardsigmoid(a));
-        OP(ABS, fabsf(a));
-    }
-    if (ARITY == 2 && !SLOW) switch (opcode) {
-        OP(ADD, a + b);
-        OP(SUB, a - b);
-        OP(MUL, a * b * p);
-        OP(DIV, a / b);
-        OP(ADD_RELU, relu(a + b));
-        OP(RELU_BACKWARD, b > 0.0f ? a : 0.0f);
-        OP(SIGMOID_BACKWARD, a * b * (1.0f - b));
-        OP(TANH_BACKWARD, a * (1.0f - b * b));
-        OP(CLAMP_BACKWARD, p <= b && b <= q ? a : 0.0f);
-        OP(BCE, relu(a) - a * b + log1pf(expf(-fabsf(a))));
-        OP(SMOOTH_L1, smooth_l1(fabsf(a - b), p));
-        OP(MAXIMUM, a > b || a != a ? a : b);
-        OP(MINIMUM, a < b || a != a ? a : b);
-        OP(EQUAL, a == b);
-        OP(NOT_EQUAL, a != b);
-        OP(LESS, a < b);
-        OP(LESS_OR_EQUAL, a <= b);
-        OP(GELU_BACKWARD, a * (normal_cdf(b) + NORMAL_PEAK * b * bell(b)));
-        OP(GELU_TANH_BACKWARD, a * gelu_tanh_derivative(b));
-        OP(SILU_BACKWARD, a * gated_derivative(b, quick_sigmoid(b), 1.0f));
-        OP(HARDSWISH_BACKWARD, b <= -3.0f ? 0.0f : b < 3.0f ? a * (b * (1.0f / 3.0f) + 0.5f) : a);
-        OP(HARDSIGMOID_BACKWARD, fabsf(b) < 3.0f ? a * (1.0f / 6.0f) : 0.0f);
-        OP(ABS_BACKWARD, a * (b > 0.0f ? 1.0f : b < 0.0f ? -1.0f : 0.0f));
-    }
-    if (ARITY == 3) switch (opcode) {
-        OP(MUL_ADD, a * b + c);
-        OP(BCE_BACKWARD, (sigmoid(a) - b) * c);
-        OP(SMOOTH_L1_BACKWARD, smooth_l1_derivative(a - b, p) * c);
-        OP(WHERE, c != 0.0f ? a : b);
-        OP(MAXIMUM_BACKWARD, b < c ? 0.0f : b == c ? 0.5f * a : a);
-        OP(LOG_SOFTMAX_BACKWARD, a - expf(b) * c);
-    }
-#undef OP
-}
+// A cell holds one element of any dtype in 32 bits. A bf16 lies in the upper half, where it reads as a float.
+typedef unsigned Cell;
 
-// Reading has two halves, so that every operand's load is in flight before the first is waited for.
-// In between, packed 16-bit values lie in pairs in the first four of `x`.
-DEVICE void start_read(Array a, long long i, long long stride, bool packed, float (&x)[8]) {
-    if (packed && a.dtype != F32) {
-        float4 pairs = *(const float4*)((const unsigned short*)a.data + i);
-        x[0] = pairs.x, x[1] = pairs.y, x[2] = pairs.z, x[3] = pairs.w;
-    } else if (packed) {
-        Eight<F32>::read(a, i, x);
-    } else if (stride == 0) {
-        float value = load(a, i);
-        UNROLLED(j, 8) x[j] = value;
-    } else {
-        UNROLLED(j, 8) x[j] = load(a, i + j * stride);
-    }
+template <int DTYPE>
+DEVICE float widen(Cell cell) {
+    if (DTYPE == F16) return detail::from_f16((unsigned short)cell);
+    return DTYPE == F32 || DTYPE == BF16 ? __uint_as_float(cell) : (float)(int)cell;
 }
 
 template <int DTYPE>
-DEVICE void unpack_pairs(float (&x)[8]) {
-    UNROLLED(j, 4) detail::unpack_pair(DTYPE, __float_as_uint(x[3 - j]), x[6 - 2 * j], x[7 - 2 * j]);
+DEVICE Cell narrow(float x) {
+    if (DTYPE == BF16) return detail::pack_bf16(0.0f, x);
+    if (DTYPE == F16) return detail::to_f16(x);
+    if (DTYPE == U8) return min(__float2uint_rz(x), 255u);
+    return DTYPE == I32 ? __float2int_rz(x) : __float_as_uint(x);
 }
 
-DEVICE void finish_read(Array a, bool packed, float (&x)[8]) {
-    if (packed && a.dtype == BF16) unpack_pairs<BF16>(x);
-    else if (packed && a.dtype == F16) unpack_pairs<F16>(x);
+// As `is_drawn` in the device crate.
+DEVICE Cell is_drawn(unsigned long long seed, unsigned long long position, float probability) {
+    return (unsigned)(random_bits(seed, position) >> 40) * (1.0f / 16777216.0f) < probability;
 }
 
-DEVICE void start_read(Array a, long long i, long long, bool, float (&x)[1]) { x[0] = load(a, i); }
-DEVICE void finish_read(Array, bool, float (&)[1]) {}
+// The outputs come first among the arrays. One that stands for positions has its first position as its address.
+template <class Index, int ARRAYS, int SETTINGS>
+struct Job {
+    Walk<Index, ARRAYS> walk;  // Its innermost axis counts threads.
+    long long run;             // The elements along that axis.
+    long long gap;             // Between one thread's elements. They are neighbours only where the outputs are packed.
+    long long packed;          // Bit `k` says that array `k` can be reached eight elements at a time.
+    unsigned long long addresses[ARRAYS], settings[SETTINGS + 1];
 
-// Rounding would change a NaN's payload, so a copy of bf16 values cuts them short instead.
-DEVICE unsigned cut_to_bf16(float low, float high) { return __float_as_uint(low) >> 16 | __float_as_uint(high); }
+    DEVICE float setting(int index) const { return __uint_as_float((unsigned)settings[index]); }
+};
 
-DEVICE void write(Array out, long long i, bool cut, const float (&x)[8]) {
-    if (out.dtype == U8) {
-        unsigned words[2] = {};
-        UNROLLED(j, 8) words[j / 4] |= min(__float2uint_rz(x[j]), 255u) << j % 4 * 8;
-        *(uint2*)((unsigned char*)out.data + i) = make_uint2(words[0], words[1]);
-        return;
+// Where one thread's elements lie in one array.
+template <class Index>
+struct Place {
+    unsigned long long address;
+    Index first, step;
+    int count;
+    bool is_packed;
+
+    DEVICE unsigned long long position(int j) const { return address + first + (unsigned long long)j * step; }
+};
+
+// One thread's share of a job: up to eight elements along the innermost axis.
+template <class Index, int ARRAYS>
+struct Share {
+    Index offsets[ARRAYS] = {}, first;
+    int count = 8;
+
+    template <class Job>
+    DEVICE Share(const Job& job) {
+        Index gap = job.gap, run = job.run;
+        first = job.walk.locate(thread_index(), offsets) * (gap == 1 ? 8 : 1);
+        while (first + (count - 1) * gap >= run) count--;
     }
-    if (!cut) return store8(out, i, x);
-    *(uint4*)((unsigned short*)out.data + i) =
-        make_uint4(cut_to_bf16(x[0], x[1]), cut_to_bf16(x[2], x[3]), cut_to_bf16(x[4], x[5]), cut_to_bf16(x[6], x[7]));
-}
 
-DEVICE void write(Array out, long long i, bool cut, const float (&x)[1]) {
-    if (!cut) return store(out, i, x[0]);
-    ((unsigned short*)out.data)[i] = (unsigned short)cut_to_bf16(x[0], 0.0f);
-}
-
-template <int ARITY, int WIDTH, bool SLOW>
-DEVICE void map(const Array (&arrays)[4], const Walk& walk, int opcode, float p, float q) {
-    long long offsets[ARITY + 1] = {};
-    if (thread_index() >= walk.count) return;
-    walk.locate<WIDTH>(thread_index(), offsets);
-    float x[3][WIDTH] = {};
-    UNROLLED(k, ARITY) start_read(arrays[k + 1], offsets[k + 1], walk.strides[0][k + 1], walk.packed & 2 << k, x[k]);
-    UNROLLED(k, ARITY) finish_read(arrays[k + 1], walk.packed & 2 << k, x[k]);
-    apply<ARITY, SLOW>(opcode, p, q, x);
-    write(arrays[0], offsets[0], ARITY == 1 && opcode == COPY_BF16_BITS, x[0]);
-}
-
-#define MAP_KERNEL(name, arity, width, slow)                                                       \
-    KERNEL name(Array out, Array a, Array b, Array c, Walk walk, int opcode, float p, float q) {   \
-        const Array arrays[4] = {out, a, b, c};                                                    \
-        map<arity, width, slow>(arrays, walk, opcode, p, q);                                       \
+    template <class Job>
+    DEVICE Place<Index> in(const Job& job, int k) const {
+        Index stride = job.walk.strides[0][k];
+        bool is_packed = ((unsigned)job.packed >> k & 1) && count == 8;
+        return {job.addresses[k], offsets[k] + first * stride, (Index)job.gap * stride, count, is_packed};
     }
-MAP_KERNEL(map0_by1, 0, 1, false)
-MAP_KERNEL(map1_by1, 1, 1, false)
-MAP_KERNEL(map2_by1, 2, 1, false)
-MAP_KERNEL(map3_by1, 3, 1, false)
-MAP_KERNEL(map0_by8, 0, 8, false)
-MAP_KERNEL(map1_by8, 1, 8, false)
-MAP_KERNEL(map2_by8, 2, 8, false)
-MAP_KERNEL(map3_by8, 3, 8, false)
-MAP_KERNEL(map1_slow, 1, 1, true)
-MAP_KERNEL(map2_slow, 2, 1, true)
+};
 
-// Arithmetic is unsigned, so that it wraps around.
-DEVICE int apply_exactly(int opcode, int a, int b, int c) {
-    switch (opcode) {
-        case ABS: return a < 0 ? 0u - a : a;
-        case ADD: return (unsigned)a + b;
-        case SUB: return (unsigned)a - b;
-        case MUL: return (unsigned)a * b;
-        case DIV: return b == 0 ? 0 : b == -1 ? 0u - a : a / b;
-        case MAXIMUM: return max(a, b);
-        case MINIMUM: return min(a, b);
-        case EQUAL: return a == b;
-        case NOT_EQUAL: return a != b;
-        case LESS: return a < b;
-        case LESS_OR_EQUAL: return a <= b;
-        case AND: return a && b;
-        case OR: return a || b;
-        case XOR: return !a != !b;
-        default: return c ? a : b;
+// Eight elements as they lie in memory. Cells are cut from them only later, so that all arrays' loads are in flight at once.
+template <int DTYPE, class Element>
+struct alignas(8) Run {
+    static const int BITS = 8 * sizeof(Element), IN_A_WORD = 32 / BITS, WORDS = 8 / IN_A_WORD;
+    unsigned words[WORDS] = {};
+
+    DEVICE Cell get(int j) const {
+        unsigned word = words[j / IN_A_WORD];
+        if (DTYPE == BF16) return j % 2 ? word & 0xffff0000u : word << 16;
+        return (Element)(word >> j % IN_A_WORD * BITS);
     }
-}
 
-KERNEL map_exactly(Array out, Array a, Array b, Array c, Walk walk, int opcode, float, float) {
-    long long offsets[4] = {};
-    if (thread_index() >= walk.count) return;
-    walk.locate<1>(thread_index(), offsets);
-    auto read = [](Array x, long long i) { return x.dtype == I32 ? ((int*)x.data)[i] : ((unsigned char*)x.data)[i]; };
-    int result = apply_exactly(opcode, read(a, offsets[1]), opcode == ABS ? 0 : read(b, offsets[2]),
-                               opcode == WHERE ? read(c, offsets[3]) : 0);
-    if (out.dtype == I32) ((int*)out.data)[offsets[0]] = result;
-    else ((unsigned char*)out.data)[offsets[0]] = (unsigned char)result;
-}
+    // Each element is set once, in order.
+    DEVICE void set(int j, Cell cell) {
+        unsigned& word = words[j / IN_A_WORD];
+        if (DTYPE == BF16) word = j % 2 ? __byte_perm(word, cell, 0x7632) : cell;
+        else word |= cell << j % IN_A_WORD * BITS;
+    }
+
+    template <class Index>
+    DEVICE void read(Place<Index> place) {
+        const Element* from = (const Element*)place.address + place.first;
+        if (place.is_packed) {
+            if constexpr (WORDS == 2) {
+                uint2 pair = *(const uint2*)from;
+                words[0] = pair.x, words[1] = pair.y;
+            } else UNROLLED(k, WORDS / 4) {
+                uint4 four = ((const uint4*)from)[k];
+                words[4 * k] = four.x, words[4 * k + 1] = four.y, words[4 * k + 2] = four.z, words[4 * k + 3] = four.w;
+            }
+        } else if (place.step == 0) {
+            unsigned repeated = *from * (0xffffffffu / (Element)~0u);
+            UNROLLED(k, WORDS) words[k] = repeated;
+        } else {
+            UNROLLED(j, 8) words[j / IN_A_WORD] |= (j < place.count ? (unsigned)from[j * place.step] : 0u) << j % IN_A_WORD * BITS;
+        }
+    }
+
+    template <class Index>
+    DEVICE void write(Place<Index> place) const {
+        Element* to = (Element*)place.address + place.first;
+        if (!place.is_packed) {
+            UNROLLED(j, 8) if (j < place.count) to[j * place.step] = (Element)(words[j / IN_A_WORD] >> j % IN_A_WORD * BITS);
+        } else if constexpr (WORDS == 2) {
+            *(uint2*)to = make_uint2(words[0], words[1]);
+        } else UNROLLED(k, WORDS / 4) {
+            ((uint4*)to)[k] = make_uint4(words[4 * k], words[4 * k + 1], words[4 * k + 2], words[4 * k + 3]);
+        }
+    }
+};

@@ -17,11 +17,6 @@ KERNEL normal(Array out, long long count, unsigned long long seed, float mean, f
     store(out, i, mean + deviation * radius * cospif(2.0f * unit_interval(bits)));
 }
 
-KERNEL bernoulli(Array out, long long count, unsigned long long seed, float probability) {
-    long long i = thread_index();
-    if (i < count) store(out, i, unit_interval(random_bits(seed, i) >> 40) < probability);
-}
-
 KERNEL integers(unsigned* out, long long count, unsigned long long seed, int low, unsigned long long span) {
     long long i = thread_index();
     if (i < count) out[i] = low + (unsigned)__umul64hi(random_bits(seed, i), span);

@@ -24,6 +24,8 @@ mod stream;
 pub use attention::attention_refusal;
 pub use compiler::compile;
 use ebbtide_device::{Device, Error, Result};
+#[doc(hidden)]
+pub use kernels::chain_code::chain_code;
 pub use libraries::{CudaCard, CudaLibrary, CudaSetup, device_count};
 
 /// A new device on the card with this number, with its own allocator and stream.

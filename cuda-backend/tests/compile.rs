@@ -6,8 +6,11 @@ use std::{
     thread,
 };
 
-use ebbtide_cuda::{CudaSetup, compile};
-use ebbtide_device::Error;
+use ebbtide_cuda::{CudaSetup, chain_code, compile};
+use ebbtide_device::{
+    DType, Error,
+    kernels::{Chain, MapOp, Source, Term},
+};
 
 fn kernel_files(folder: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
@@ -53,6 +56,29 @@ fn every_kernel_in_the_workspace_compiles() {
         Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// Each op takes the result of the one before, so that the compiler drops none.
+fn chain_of(ops: &[MapOp], dtypes: &[DType]) -> Chain {
+    let mut terms = Vec::from_iter((0..3).map(|input| Term { source: Source::Input(input), dtype: dtypes[input % 2] }));
+    for (&op, &dtype) in ops.iter().zip(dtypes.iter().cycle()) {
+        terms.push(Term { source: Source::Op(op, [terms.len() as u8 - 1, 0, 1]), dtype });
+    }
+    Chain { results: [terms.len() as u8 - 1, 3].into_iter().collect(), terms, ..Chain::default() }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_elementwise_op_compiles() {
+    let bits =
+        [MapOp::Fill(0.0), MapOp::Count { start: 0 }, MapOp::Bernoulli { seed: 0, probability: 0.5 }, MapOp::Copy];
+    let ops = [&bits[..], &MapOp::all(1.0)].concat();
+    let chains = [chain_of(&ops, &[DType::BF16, DType::F16, DType::F32]), chain_of(&ops, &[DType::I32, DType::U8])];
+    for (&arch, is_wide) in cards().iter().zip([false, true].into_iter().cycle()) {
+        for chain in &chains {
+            compile("a chain", &chain_code(chain, is_wide), arch).unwrap_or_else(|error| panic!("{error}"));
+        }
+    }
 }
 
 #[test]

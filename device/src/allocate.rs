@@ -31,10 +31,13 @@ pub enum Need {
     All,
 }
 
-/// Frees memory that can be made again. The tape gives each device one.
+/// The tape's side of a device: it frees memory that can be made again, and runs the ops that it has put off.
 pub trait Reclaim: Any + Send + Sync {
     /// Tries to free this many bytes, and says how many it did. It is called without the device's lock.
     fn reclaim(&self, bytes: usize, need: Need) -> usize;
+
+    /// Runs this thread's deferred ops whose results a tensor holds.
+    fn run_deferred(&self, _device: &Device) {}
 }
 
 impl Device {
@@ -119,13 +122,14 @@ impl Device {
     fn out_of_memory(&self, arena: &mut MutexGuard<'_, Arena>, bytes: usize, op: &'static str) -> Error {
         let host_limit = Bytes(arena.host_limit.get(&*self.0.backend));
         let (device, place) = (self.name(), Place::current().name());
-        let report = MutexGuard::unlocked(arena, || self.memory_report());
+        let report = MutexGuard::unlocked(arena, || self.report_as_it_is());
         Error::OutOfMemory(Arc::new(OutOfMemory { device, op, place, requested: Bytes(bytes), host_limit, report }))
     }
 
     /// For tests: makes these allocations run out of memory, counting the next one as 0.
     #[doc(hidden)]
     pub fn fail_allocations(&self, failing: Range<usize>) {
+        self.run_deferred();
         self.0.arena.lock().failing.0 = failing;
     }
 
@@ -134,6 +138,11 @@ impl Device {
     pub fn reclaimer<R: Reclaim + Default>(&self) -> &R {
         let reclaimer: &dyn Any = &**self.0.reclaimer.get_or_init(|| Box::new(R::default()));
         reclaimer.downcast_ref().expect("there is one kind of reclaimer")
+    }
+
+    /// Whoever looks at the device should find it as if each op had run at once.
+    pub(crate) fn run_deferred(&self) {
+        self.0.reclaimer.get().filter(|_| calls_under_way() == 0).inspect(|tape| tape.run_deferred(self));
     }
 
     /// Asks the tape for bytes, and says how many came. See [`Reclaim::reclaim`].

@@ -40,6 +40,7 @@ pub(crate) struct Shared {
     pub recorder: Recorder,
     pub checks: Mutex<InFlight>,
     tf32: AtomicBool,
+    fuses: AtomicBool,
 }
 
 impl Device {
@@ -53,6 +54,7 @@ impl Device {
             recorder: Recorder::default(),
             checks: Mutex::default(),
             tf32: AtomicBool::new(true),
+            fuses: AtomicBool::new(true),
         }))
     }
 
@@ -74,6 +76,7 @@ impl Device {
 
     /// Waits for all its work, and reports an error that this thread's ops have met and that it has not yet been given.
     pub fn sync(&self) -> Result<()> {
+        self.run_deferred();
         self.follow_host_updates()?;
         self.observe_wait(|| self.0.backend.sync())?;
         self.report_unread()
@@ -100,8 +103,21 @@ impl Device {
         self.0.tf32.store(allowed, Ordering::Relaxed);
     }
 
+    /// Whether elementwise ops and matrix products wait for the ops after them, to run as one kernel. They do by default.
+    pub fn fuses(&self) -> bool {
+        self.0.fuses.load(Ordering::Relaxed)
+    }
+
+    /// Without fusion each op runs at once, as a kernel of its own, so that a profile gives each line its own time.
+    /// Only a matrix product that would have taken in a scale or a sum gives other bits.
+    pub fn set_fusion(&self, fuses: bool) {
+        self.run_deferred();
+        self.0.fuses.store(fuses, Ordering::Relaxed);
+    }
+
     /// The allocator's counters.
     pub fn memory_stats(&self) -> MemoryStats {
+        self.run_deferred();
         self.0.arena.lock().stats()
     }
 
@@ -115,6 +131,11 @@ impl Device {
     /// What every byte is for, and which module or source line holds it. For the same at a step's peak, see
     /// [`timeline`](Self::timeline).
     pub fn memory_report(&self) -> MemoryReport {
+        self.run_deferred();
+        self.report_as_it_is()
+    }
+
+    pub(crate) fn report_as_it_is(&self) -> MemoryReport {
         let (stats, ledger) = self.0.arena.lock().snapshot();
         MemoryReport::new(stats, &ledger, self)
     }
@@ -127,11 +148,13 @@ impl Device {
 
     /// Starts the peaks again from what is held now.
     pub fn reset_peak(&self) {
+        self.run_deferred();
         self.0.arena.lock().reset_peak();
     }
 
     /// Slides the live blocks together and gives the rest back to the driver.
     pub fn empty_cache(&self) -> Result<()> {
+        self.run_deferred();
         self.lock_unpinned().empty_cache(&*self.0.backend)
     }
 
@@ -152,6 +175,7 @@ impl Device {
     /// # Ok::<(), ebbtide_device::Error>(())
     /// ```
     pub fn set_budget(&self, budget: Bytes) -> Result<()> {
+        self.run_deferred();
         let mut arena = self.0.arena.lock();
         let excess = arena.stats().on_device().0.saturating_sub(chunk_floor(budget.0));
         if excess > 0 && self.start_offloading(&mut arena) {
@@ -177,6 +201,7 @@ impl Device {
 
     /// Removes the cap of [`set_budget`](Self::set_budget), and brings tensors back from the host if they all fit.
     pub fn clear_budget(&self) {
+        self.run_deferred();
         self.0.arena.lock().set_budget(None, &*self.0.backend);
     }
 

@@ -132,13 +132,13 @@ impl Layout {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use rand::{RngExt, SeedableRng, seq::SliceRandom};
     use rand_chacha::ChaCha8Rng;
 
     use super::*;
 
-    fn positions(layout: &Layout) -> Vec<usize> {
+    pub fn positions(layout: &Layout) -> Vec<usize> {
         layout.shape.iter().zip(layout.strides.iter()).fold(vec![layout.offset], |outer, (&size, &stride)| {
             outer.iter().flat_map(|first| (0..size).map(move |i| first + i * stride)).collect()
         })

@@ -10,6 +10,8 @@ mod backend;
 mod buffer;
 mod bytes;
 mod checks;
+#[allow(missing_docs, reason = "hidden from the manual")]
+mod compose;
 mod cuda_call;
 mod device;
 mod dry;
@@ -44,6 +46,8 @@ pub use buffer::{Buffer, Operand};
 pub use bytes::Bytes;
 #[doc(hidden)]
 pub use checks::Checks;
+#[doc(hidden)]
+pub use compose::Obstacle;
 pub use cuda_call::{CudaArg, CudaCall, CudaGrid, CudaLauncher, CudaSource};
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Element};

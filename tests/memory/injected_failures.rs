@@ -56,7 +56,7 @@ impl Training {
         // A device without a budget would say that it is full.
         device.set_budget(Bytes(1 << 30)).unwrap();
         let (allocations, _, expected) = self.run(0, 0, device);
-        assert!(allocations > 40, "{allocations}");
+        assert!(allocations >= 40, "{allocations}");
         for first in 0..allocations {
             // A replay tries again, and running statistics may skip a step, so one failure need not fail the step.
             for count in [1, usize::MAX] {

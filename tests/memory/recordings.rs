@@ -4,7 +4,7 @@ use ebbtide::{Error, Phase, ProfileRow, Result, Timeline, prelude::*, scope};
 use ebbtide_testing::{Case, cases};
 use serde_json::{Value, json};
 
-use crate::support::{UNIT, backward_from_ones, chain, input, random};
+use crate::support::{UNIT, backward_from_ones, chain, input, op_by_op, random};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
 
 /// Three ops that overwrite nothing, the seed of backward, three replays and three rules.
 fn step(x: &Tensor) -> Result<()> {
+    op_by_op(x.device());
     backward_from_ones(scope("chain", || chain(x.clone(), &[1, 3], &|x| x.clone().tanh()))).map(drop)
 }
 

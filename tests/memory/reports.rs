@@ -5,7 +5,7 @@ use ebbtide_testing::{Case, cases};
 
 use crate::{
     classifier::{Classifier, images},
-    support::{UNIT, backward_from_ones, chain, input, leave_room},
+    support::{UNIT, backward_from_ones, chain, input, leave_room, op_by_op},
 };
 
 pub fn cases() -> Vec<Case> {
@@ -39,6 +39,7 @@ fn units(device: &Device) -> [usize; 7] {
 }
 
 fn a_step_moves_bytes_between_categories(device: &Device) {
+    op_by_op(device);
     let mut weights: Vec<_> = (0..3).map(|_| Param::new(input(device))).collect();
     let (x, mut optimizer) = (input(device), AdamW::new(1e-3));
     for state in [0, 6] {
@@ -58,11 +59,13 @@ fn a_step_moves_bytes_between_categories(device: &Device) {
 }
 
 fn a_checkpoints_input_is_kept_to_recompute(device: &Device) {
+    op_by_op(device);
     let _y = chain(input(device).tracked(), &[3, 4], &|x| x.tanh() * 2.0);
     assert_eq!(units(device), [0, 0, 0, 0, 3, 1, 0]);
 }
 
 fn holders_go_by_scope_or_else_by_line(device: &Device) {
+    op_by_op(device);
     let weight = Param::new(input(device));
     let x = scope("body", || chain(scope("first", || weight.tensor().tanh()), &[3], &|x| x.tanh()));
     let (y, saving_line) = (x.exp(), line!());
@@ -107,7 +110,7 @@ fn it_adds_up_at_every_kernel_of_a_step(device: &Device) {
 fn out_of_memory_carries_the_report(device: &Device) {
     let _ballast = scope("ballast", || leave_room(6 * UNIT, device));
     let hoard: Vec<_> = scope("hoard", || (0..5).map(|_| input(device)).collect());
-    let (joined, line) = (Tensor::cat(hoard[..2].to_vec(), 0), line!());
+    let (joined, line) = (hoard[0].clone().broadcast_to([2, UNIT / 4]).contiguous(), line!());
     let Err(Error::OutOfMemory(error)) = joined.check() else { panic!("it fits") };
     assert_adds_up(&error.report);
     assert_eq!((error.requested.0, &error.place), (2 * UNIT, &format!("{}:{line}", file!())));

@@ -7,7 +7,9 @@ use ebbtide_testing::{Case, cases};
 
 use crate::{
     classifier::{Classifier, images},
-    support::{KIB, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, peak_of, random, within_room},
+    support::{
+        KIB, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, op_by_op, peak_of, random, within_room,
+    },
 };
 
 pub fn cases() -> Vec<Case> {
@@ -71,9 +73,17 @@ fn three_models_share_a_budget(device: &Device) {
 /// Small ops and a budget under one thread's tape, so that most allocations evict while another thread replays.
 /// A replay holds the saved values that it starts from, which here is one, so three always fit.
 fn threads_evict_each_others_values(device: &Device) {
+    // Fused, only each third layer keeps a value.
+    evict_at_once(180, device);
+    op_by_op(device);
+    evict_at_once(60, device);
+}
+
+fn evict_at_once(layers: usize, device: &Device) {
+    let before = evicted(device);
     let inputs = [0, 1, 2].map(|seed| random([UNIT / 4], seed, device).tracked());
     let gradient = |index: usize| {
-        let y = chain(inputs[index].clone(), &[60], &|x| (x * 1.1).tanh());
+        let y = chain(inputs[index].clone(), &[layers], &|x| (x * 1.1).tanh());
         backward_from_ones(y)?.of(&inputs[index]).unwrap().to_vec::<f32>()
     };
     let alone = [0, 1, 2].map(|index| gradient(index).unwrap());
@@ -81,7 +91,7 @@ fn threads_evict_each_others_values(device: &Device) {
         (0..60).try_for_each(|_| gradient(index).map(|found| assert_same(&found, &alone[index], DType::F32, device)))
     };
     within_room(24 * UNIT, device, || Ok(at_once(repeat).unwrap())).unwrap();
-    assert!(evicted(device) > 60 * 60 * UNIT);
+    assert!(evicted(device) - before > 60 * 60 * UNIT);
 }
 
 fn a_thread_gets_its_own_errors_only(device: &Device) {

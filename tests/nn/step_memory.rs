@@ -168,6 +168,7 @@ fn a_failed_gradient_changes_nothing(device: &Device) {
     let ballast = crowd(device, 0);
     // Only the held gradient cannot be scaled in place.
     gradients.scale(0.5);
+    assert!(gradients.check().is_err());
     drop(ballast);
     device.clear_budget();
     assert!(matches!(Sgd::new(0.1).step(&mut net, gradients), Err(Error::OutOfMemory(_))));

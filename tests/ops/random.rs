@@ -71,7 +71,8 @@ fn generators_are_values(device: &Device) {
 /// The mask follows the order in memory, so the input is made row-major.
 fn dropout(device: &Device) {
     for shape in [&[7][..], &[2, 8, 3, 4], &[0, 3], &[100_003]] {
-        let mask = draws(Distribution::Bernoulli(0.75), 2, shape.iter().product());
+        let draws = draws(Distribution::Uniform { low: 0.0, high: 1.0 }, 2, shape.iter().product());
+        let mask = Vec::from_iter(draws.iter().map(|&draw| (draw < 0.75).into()));
         Check::new("dropout", [activation(shape)]).run(
             device,
             |x| only(x).contiguous().dropout(0.25, &mut Generator::new(2)),

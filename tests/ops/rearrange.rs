@@ -102,7 +102,7 @@ fn results_need_no_second_copy(device: &Device) {
     let indices = Tensor::arange(0..2, DType::I32, device);
     let allocations = |op: &dyn Fn() -> Tensor| {
         let before = device.memory_stats().allocations;
-        drop(op());
+        op().check().unwrap();
         device.memory_stats().allocations - before
     };
     let assert_allocates_once = |label: &str, op: &dyn Fn() -> Tensor| assert_eq!(allocations(op), 1, "{label}");

@@ -110,6 +110,8 @@ fn changes_of_layout(device: &Device) {
 }
 
 fn views_copy_nothing(device: &Device) {
+    // A deferred copy that nothing reads would never run.
+    device.set_fusion(false);
     let (rows, map) = (Tensor::zeros([2, 8, 4, 4], DType::F32, device), [2, 8, 4, 4]);
     let map = Tensor::zeros_channels_last(map, DType::BF16, device);
     let before = device.memory_stats().allocations;
@@ -117,7 +119,7 @@ fn views_copy_nothing(device: &Device) {
     drop(map.clone().channels_last().flatten(2));
     drop(map.clone().permute([0, 2, 3, 1]).contiguous());
     assert_eq!(device.memory_stats().allocations, before);
-    drop(map.flatten(1));
+    map.flatten(1).check().unwrap();
     assert_eq!(device.memory_stats().allocations, before + 1);
 }
 

@@ -8,8 +8,8 @@ use ebbtide_testing::{Case, cases};
 use crate::{
     kernels::{Halve, launches},
     support::{
-        BLOCK, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, peak_of, random,
-        within_room,
+        BLOCK, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, op_by_op, peak_of,
+        random, within_room,
     },
 };
 
@@ -44,6 +44,7 @@ fn a_chain_needs_room_for_three_values(device: &Device) {
 }
 
 fn a_held_value_is_never_evicted(device: &Device) {
+    op_by_op(device);
     let x = input(device).tracked();
     let _ballast = leave_room(8 * UNIT, device);
     let mut held = vec![x.clone()];
@@ -58,6 +59,7 @@ fn a_held_value_is_never_evicted(device: &Device) {
 }
 
 fn a_recipe_keeps_only_small_operands(device: &Device) {
+    op_by_op(device);
     let x = input(device).tracked();
     for (times_smaller, is_kept) in [(16, true), (8, false)] {
         let columns = UNIT / 4 / times_smaller;
@@ -157,6 +159,7 @@ fn a_copy_within_an_op_does_not_stop_eviction(device: &Device) {
 }
 
 fn an_evicted_value_is_remade_from_the_old_weight(device: &Device) {
+    op_by_op(device);
     let (x, weight) = (input(device).tracked(), Param::new(random([UNIT / 4], 2, device)));
     let model = |x| chain(x, &[12], &|x| (x + weight.tensor()).tanh());
     let expected = gradient(&x, model).unwrap();

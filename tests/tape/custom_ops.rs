@@ -8,7 +8,7 @@ use ebbtide_testing::{Case, assert_close, cases, check_gradients};
 
 use crate::{
     kernels::{Halve, launches, square_and_cube},
-    support::{chain, random, read},
+    support::{chain, op_by_op, random, read},
 };
 
 pub fn cases() -> Vec<Case> {
@@ -83,6 +83,7 @@ fn nested_regions_replay_once_a_level(device: &Device) {
 
 /// A replay that followed each path would take 2⁴⁰ calls.
 fn forks_and_joins_replay_once(device: &Device) {
+    op_by_op(device);
     let diamonds = |x, halve: &Halve| chain(x, &[40], &|x| halve.apply(x.clone()) + halve.apply(x));
     assert_eq!(launches(device, |x, halve| checkpoint(|| diamonds(x, halve).tanh() * 2.0)), [80, 80]);
 }

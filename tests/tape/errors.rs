@@ -12,8 +12,8 @@ use ebbtide::{
 use ebbtide_testing::{Case, cases, new_device_like};
 
 use crate::support::{
-    BLOCK, KIB, MIB, Net, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room, peak_of,
-    read,
+    BLOCK, KIB, MIB, Net, UNIT, allocated, assert_same, backward_from_ones, chain, evicted, input, leave_room,
+    op_by_op, peak_of, read,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -122,6 +122,7 @@ fn sweep(
 }
 
 fn a_failure_at_each_budget_of_a_chain(device: &Device) {
+    op_by_op(device);
     let x = input(device).tracked();
     let least_units = [&[12][..], &[2, 6], &[2, 2, 3]].map(|counts| {
         let forward = || chain(x.clone(), counts, &|x| x.clone().tanh() + x * 0.5);
@@ -130,8 +131,7 @@ fn a_failure_at_each_budget_of_a_chain(device: &Device) {
         least as f64 / UNIT as f64
     });
     // Both sides of a fork in a replay, and the gradients of both sides of the fork that backward has reached.
-    // Regions take one more.
-    assert_eq!(least_units, [4.0, 5.0, 5.0]);
+    assert_eq!(least_units, [4.0; 3]);
 }
 
 fn a_failure_at_each_budget_of_a_network(device: &Device) {
@@ -215,6 +215,7 @@ fn units_kept(device: &Device) -> usize {
 }
 
 fn scopes_are_restored_after_a_panic(device: &Device) {
+    op_by_op(device);
     expect_unwind(|| {
         checkpoint(|| {
             let _y = input(device).tracked().tanh();
@@ -234,6 +235,7 @@ fn scopes_are_restored_after_a_panic(device: &Device) {
 }
 
 fn a_panic_in_a_backward_rule_frees_the_step(device: &Device) {
+    op_by_op(device);
     expect_unwind(|| -> Result<Gradients> {
         let x = chain(input(device).tracked(), &[2, 2], &Tensor::tanh);
         backward_from_ones(TapeEntry::new([&x]).record(x, |_, _| give_up()).exp())
@@ -242,6 +244,7 @@ fn a_panic_in_a_backward_rule_frees_the_step(device: &Device) {
 }
 
 fn scopes_cover_one_thread(device: &Device) {
+    op_by_op(device);
     let on_another_thread = || thread::scope(|scope| scope.spawn(|| units_kept(device)).join().unwrap());
     assert_eq!([no_grad(on_another_thread), checkpoint(on_another_thread)], [5, 5]);
 }

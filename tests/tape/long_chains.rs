@@ -46,6 +46,7 @@ fn a_million_ops_drop(_: &Device) {
 /// Each evicted value holds on to the one before it.
 fn evicted(_: &Device) {
     on_a_small_stack(|x| {
+        crate::support::op_by_op(x.device());
         let forward = || {
             let y = chain(x.clone(), &[OPS], &Tensor::tanh);
             assert_eq!(x.device().reclaim(usize::MAX, Need::All), (OPS - 1) * UNIT);

@@ -5,6 +5,7 @@ mod checkpoints;
 mod custom_ops;
 mod during_backward;
 mod errors;
+mod fusion;
 mod kernels;
 mod long_chains;
 mod memory;
@@ -12,6 +13,7 @@ mod moving;
 mod offloading;
 mod parallel;
 mod peaks;
+mod random_chain;
 mod random_failures;
 mod random_graphs;
 mod random_program;
@@ -25,6 +27,7 @@ fn main() {
         checkpoints::cases(),
         random_graphs::cases(),
         random_failures::cases(),
+        fusion::cases(),
         budgets::cases(),
         during_backward::cases(),
         recipes::cases(),

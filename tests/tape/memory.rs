@@ -6,7 +6,8 @@ use ebbtide::{DType, Device, Generator, Param, PoolOptions, Tensor, no_grad, op:
 use ebbtide_testing::{Case, cases};
 
 use crate::support::{
-    BLOCK, KIB, MAP, Net, UNIT, allocated, backward_from_ones, chain, checkpoint_if, conv, conv_weight, input, random,
+    BLOCK, KIB, MAP, Net, UNIT, allocated, backward_from_ones, chain, checkpoint_if, conv, conv_weight, input,
+    op_by_op, random,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -52,7 +53,7 @@ fn ops_save_what_their_docs_say(device: &Device) {
     // An operand of at most 1/16 of the output is kept for the recipe's sake.
     assert_eq!(saved(&|x| x.avg_pool2d(PoolOptions::new(2)).upsample_nearest(32)), UNIT / 4);
     assert_eq!(saved(&|x| x.max_pool2d(PoolOptions::new(2))), UNIT / 16);
-    assert_eq!(saved(&|x| x.dropout(0.5, &mut Generator::new(0))), UNIT / 4);
+    assert_eq!(saved(&|x| x.dropout(0.5, &mut Generator::new(0))), 0);
     for op in
         [Tensor::relu, Tensor::sigmoid, Tensor::tanh, Tensor::exp, Tensor::log, Tensor::sqrt, |x: Tensor| x.softmax(1)]
     {
@@ -80,6 +81,7 @@ fn a_relu_shares_its_output_with_the_next_layer(device: &Device) {
 }
 
 fn memory_falls_as_backward_runs(device: &Device) {
+    op_by_op(device);
     let units_in_backward = |counts: &[usize]| {
         let (x, (sender, readings)) = (input(device).tracked(), mpsc::channel());
         let before = allocated(device);

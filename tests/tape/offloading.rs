@@ -7,7 +7,7 @@ use ebbtide_testing::{Case, cases};
 
 use crate::{
     kernels::square_and_cube,
-    support::{KIB, MIB, assert_same, leave_room, random, read},
+    support::{KIB, MIB, assert_same, leave_room, op_by_op, random, read},
 };
 
 pub fn cases() -> Vec<Case> {
@@ -128,6 +128,7 @@ fn a_users_own_optimiser_streams(device: &Device) {
 }
 
 fn a_step_that_fits_moves_nothing(device: &Device) {
+    op_by_op(device);
     device.set_host_limit(HOST).unwrap();
     let x = random([16 * KIB], 0, device).tracked();
     // It fits only by recomputing.

@@ -4,7 +4,7 @@ use ebbtide::{DType, Device, DeviceKind, Generator, PoolOptions, Tensor, checkpo
 use ebbtide_device::kernels::CONV_WORKSPACE;
 use ebbtide_testing::{Case, cases, new_device_like};
 
-use crate::support::{Net, UNIT, allocated, backward_from_ones, chain, input, peak_of};
+use crate::support::{Net, UNIT, allocated, backward_from_ones, chain, input, op_by_op, peak_of};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -40,6 +40,7 @@ fn a_tracked_chain_that_saves_nothing_peaks_at_one_buffer(device: &Device) {
 }
 
 fn checkpoints_lower_the_peak(device: &Device) {
+    op_by_op(device);
     // Every output, and the gradient.
     assert_eq!(step_peak(device, &[64]), 64.0 + 1.0);
     // The borders between regions, one region's outputs, and the gradient.
@@ -48,6 +49,7 @@ fn checkpoints_lower_the_peak(device: &Device) {
 }
 
 fn nested_regions_lower_it_further(device: &Device) {
+    op_by_op(device);
     assert_eq!(step_peak(device, &[4, 4, 4]), 3.0 + 3.0 + 4.0 + 1.0);
     assert_eq!(step_peak(device, &[2, 2, 2, 2, 2, 2]), 5.0 + 2.0 + 1.0);
 }
@@ -56,6 +58,9 @@ fn a_replay_frees_its_intermediates(device: &Device) {
     let x = input(device).tracked();
     let fork = |x: Tensor| x.clone() * 0.25 + x * 0.5;
     let step = || backward_from_ones(checkpoint(|| chain(x.clone(), &[20], &fork).tanh())).unwrap();
+    // One buffer that each chain of forks overwrites, and the gradient.
+    assert_eq!(peak_of(device, step), 2 * UNIT);
+    op_by_op(device);
     // Both sides of one fork, and the gradient.
     assert_eq!(peak_of(device, step), 3 * UNIT);
 }

@@ -6,7 +6,8 @@ use ebbtide_testing::{Case, cases};
 use crate::{
     kernels::{Halve, launches},
     support::{
-        UNIT, assert_same, backward_from_ones, chain, checkpoint_if, input, leave_room, peak_of, random, within_room,
+        UNIT, assert_same, backward_from_ones, chain, checkpoint_if, input, leave_room, op_by_op, peak_of, random,
+        within_room,
     },
 };
 
@@ -39,6 +40,7 @@ fn assert_fits_in_a_third(name: &str, device: &Device, model: impl Fn(Tensor) ->
 }
 
 fn what_no_tracked_op_made_can_be_evicted(device: &Device) {
+    op_by_op(device);
     let frozen = Param::new(random([UNIT / 4], 2, device));
     frozen.set_trainable(false);
     let noise = || Tensor::normal([UNIT / 4], 0.0, 1.0, &mut Generator::new(3), device);
@@ -55,6 +57,7 @@ fn what_no_tracked_op_made_can_be_evicted(device: &Device) {
 }
 
 fn the_outputs_of_checkpoints_can_be_evicted(device: &Device) {
+    op_by_op(device);
     assert_fits_in_a_third("regions", device, |x| chain(x, &[LAYERS, 2], &|x| (x * 1.2).tanh()));
 }
 

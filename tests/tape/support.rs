@@ -23,6 +23,11 @@ pub fn input(device: &Device) -> Tensor {
     random([UNIT / 4], 1, device)
 }
 
+/// For a test in which each elementwise op stands for a layer with a kernel and an output of its own.
+pub fn op_by_op(device: &Device) {
+    device.set_fusion(false);
+}
+
 pub fn read(tensor: &Tensor) -> Vec<f32> {
     tensor.to_vec().unwrap()
 }

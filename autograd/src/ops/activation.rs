@@ -1,92 +1,85 @@
 use ebbtide_device::{
     DType, Kernel,
-    kernels::{Distribution, LogSoftmax, MapOp, Softmax},
+    kernels::{LogSoftmax, MapOp, Reads, Softmax},
 };
 
 use super::map;
 use crate::{Call, Generator, TapeEntry, Tensor};
 
-/// What an elementwise derivative is a function of. The output is the better one: the next op often saves it too.
-#[derive(PartialEq)]
-enum Reads {
-    Input,
-    Output,
-}
-
 impl Tensor {
     /// `max(x, 0)`. A NaN stays NaN. The gradient is 0 there, and at 0. Saves its output.
     #[track_caller]
     pub fn relu(self) -> Self {
-        self.unary(MapOp::Relu, MapOp::ReluBackward, Reads::Output)
+        self.unary(MapOp::Relu)
     }
 
     /// `1 / (1 + e⁻ˣ)`. Saves its output.
     #[track_caller]
     pub fn sigmoid(self) -> Self {
-        self.unary(MapOp::Sigmoid, MapOp::SigmoidBackward, Reads::Output)
+        self.unary(MapOp::Sigmoid)
     }
 
     /// The hyperbolic tangent. Saves its output.
     #[track_caller]
     pub fn tanh(self) -> Self {
-        self.unary(MapOp::Tanh, MapOp::TanhBackward, Reads::Output)
+        self.unary(MapOp::Tanh)
     }
 
     /// `x · Φ(x)`, where `Φ` is the standard normal distribution function. Saves its input.
     #[track_caller]
     pub fn gelu(self) -> Self {
-        self.unary(MapOp::Gelu, MapOp::GeluBackward, Reads::Input)
+        self.unary(MapOp::Gelu)
     }
 
     /// The approximation of [`gelu`](Self::gelu) by `tanh`, which GPT-2 uses. Saves its input.
     #[track_caller]
     pub fn gelu_tanh(self) -> Self {
-        self.unary(MapOp::GeluTanh, MapOp::GeluTanhBackward, Reads::Input)
+        self.unary(MapOp::GeluTanh)
     }
 
     /// `x · sigmoid(x)`. Saves its input.
     #[doc(alias = "swish")]
     #[track_caller]
     pub fn silu(self) -> Self {
-        self.unary(MapOp::Silu, MapOp::SiluBackward, Reads::Input)
+        self.unary(MapOp::Silu)
     }
 
     /// `x · hardsigmoid(x)`. Saves its input.
     #[track_caller]
     pub fn hardswish(self) -> Self {
-        self.unary(MapOp::Hardswish, MapOp::HardswishBackward, Reads::Input)
+        self.unary(MapOp::Hardswish)
     }
 
     /// `clamp(x + 3, 0, 6) / 6`. Saves its input.
     #[track_caller]
     pub fn hardsigmoid(self) -> Self {
-        self.unary(MapOp::Hardsigmoid, MapOp::HardsigmoidBackward, Reads::Input)
+        self.unary(MapOp::Hardsigmoid)
     }
 
     /// The sine, of radians. Saves its input.
     #[track_caller]
     pub fn sin(self) -> Self {
-        self.unary(MapOp::Sin, MapOp::SinBackward, Reads::Input)
+        self.unary(MapOp::Sin)
     }
 
     /// The cosine, of radians. Saves its input.
     #[track_caller]
     pub fn cos(self) -> Self {
-        self.unary(MapOp::Cos, MapOp::CosBackward, Reads::Input)
+        self.unary(MapOp::Cos)
     }
 
     /// `x` to this power. Saves its input.
     #[doc(alias = "pow")]
     #[track_caller]
     pub fn powf(self, exponent: f32) -> Self {
-        self.unary(MapOp::Pow { exponent }, MapOp::PowBackward { exponent }, Reads::Input)
+        self.unary(MapOp::Pow { exponent })
     }
 
     /// `|x|`, of any dtype. Its slope at 0 is 0. Saves its input.
     #[track_caller]
     pub fn abs(self) -> Self {
         match self.dtype() {
-            dtype if dtype.is_float() => self.unary(MapOp::Abs, MapOp::AbsBackward, Reads::Input),
+            dtype if dtype.is_float() => self.unary(MapOp::Abs),
             dtype => map(MapOp::Abs, [self], dtype),
         }
     }
@@ -94,23 +87,19 @@ impl Tensor {
     /// `eˣ`. Saves its output.
     #[track_caller]
     pub fn exp(self) -> Self {
-        self.unary(MapOp::Exp, MapOp::Mul { scale: 1.0 }, Reads::Output)
+        self.unary(MapOp::Exp)
     }
 
     /// The natural logarithm. Saves its input.
     #[track_caller]
     pub fn log(self) -> Self {
-        self.unary(MapOp::Log, MapOp::Div, Reads::Input)
+        self.unary(MapOp::Log)
     }
 
     /// The square root. Saves its output.
     #[track_caller]
     pub fn sqrt(self) -> Self {
-        self.expect_float("sqrt");
-        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
-        let y = map(MapOp::Sqrt, [self], dtype);
-        let Some(saved) = entry.save_for(0, &y) else { return y };
-        entry.record(y, |dy, slots| slots.add(0, dy / saved.take() * 0.5))
+        self.unary(MapOp::Sqrt)
     }
 
     /// Limits floats to `min..=max`. The whole gradient passes at either bound, and none at a NaN, which stays NaN.
@@ -118,7 +107,7 @@ impl Tensor {
     #[track_caller]
     pub fn clamp(self, min: f32, max: f32) -> Self {
         assert!(min <= max, "clamp needs min <= max, got {min} and {max}");
-        self.unary(MapOp::Clamp { min, max }, MapOp::ClampBackward { min, max }, Reads::Input)
+        self.unary(MapOp::Clamp { min, max })
     }
 
     /// The softmax along `axis`. Saves its output.
@@ -154,7 +143,7 @@ impl Tensor {
         })
     }
 
-    /// Zeroes each element with this probability, and scales the rest to keep the mean. Saves a byte an element.
+    /// Zeroes each element with this probability, and scales the rest to keep the mean. Backward draws the mask again.
     #[track_caller]
     pub fn dropout(self, probability: f32, generator: &mut Generator) -> Self {
         self.expect_float("dropout");
@@ -163,8 +152,8 @@ impl Tensor {
             return self.unchanged();
         }
         let (entry, dtype, kept) = (TapeEntry::new([&self]), self.dtype(), 1.0 - probability);
-        let mask =
-            Self::random(self.layout().packed(), Distribution::Bernoulli(kept), DType::U8, generator, self.device());
+        let draw = MapOp::Bernoulli { seed: generator.next_u64(), probability: kept };
+        let mask = Self::generated(draw, self.layout().packed(), DType::U8, self.device());
         let apply = MapOp::Mul { scale: if kept > 0.0 { kept.recip() } else { 0.0 } };
         let saved = entry.save_for(0, &mask);
         let y = map(apply, [self, mask], dtype);
@@ -184,11 +173,13 @@ impl Tensor {
         y.reshape(shape).transpose(axis, last)
     }
 
-    /// `backward` takes the gradient, and the value that it `reads`.
+    /// An op of the table that has a backward op.
     #[track_caller]
-    fn unary(self, forward: MapOp, backward: MapOp, reads: Reads) -> Self {
+    fn unary(self, forward: MapOp) -> Self {
+        let (backward, reads) = forward.backward().expect("the table gives its derivative");
         assert!(self.dtype().is_float(), "{forward:?} needs a float tensor, got {self:?}");
-        let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        let (mut entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        entry.is_elementwise = true;
         let input = if reads == Reads::Input { entry.save_for(0, &self) } else { None };
         let y = map(forward, [self], dtype);
         let Some(saved) = input.or_else(|| entry.save_for(0, &y)) else { return y };

@@ -44,20 +44,12 @@ impl Tensor {
         let entry = TapeEntry::new([&self, &other]);
         let (for_self, for_other) = (entry.save_for(0, &other), entry.save_for(1, &self));
         let dtypes = [self.dtype(), other.dtype()];
-        let is_whole = self.shape().broadcast(&other.shape()) == Some(self.shape());
         entry.record(map(MUL, [self, other], dtype), move |dy, slots| {
             if let Some(factor) = for_other {
                 slots.add(1, map(MUL, [dy.clone(), factor.take()], dtypes[1]));
             }
             if let Some(factor) = for_self {
-                // Adding to an earlier gradient in the same pass spares a temporary, unless a sum has to come between.
-                let dx = match is_whole.then(|| slots.take_for_term(0, dtypes[0])).flatten() {
-                    Some(partial) => {
-                        map(MapOp::MulAdd, [dy, factor.take(), partial.standing_for(dtypes[0])], dtypes[0])
-                    }
-                    None => map(MUL, [dy, factor.take()], dtypes[0]),
-                };
-                slots.add(0, dx);
+                slots.add(0, map(MUL, [dy, factor.take()], dtypes[0]));
             }
         })
     }

@@ -1,11 +1,9 @@
 //! Copies into another dtype or layout.
 
-use ebbtide_device::{
-    DType, Layout,
-    kernels::{Map, MapOp},
-};
+use ebbtide_device::{DType, Layout, kernels::MapOp};
 
-use crate::{Call, TapeEntry, Tensor};
+use super::elementwise::map_into;
+use crate::{TapeEntry, Tensor};
 
 /// Kernels load 16 bytes at a time.
 pub(super) const ALIGNMENT: usize = 16;
@@ -54,8 +52,6 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn copy_as(self, dtype: DType, layout: Layout) -> Self {
-        let copy = Map { op: MapOp::Copy, in_place: None };
-        let source = self.unrounded();
-        Call::new(source.device(), copy).input(&source).output_with_layout(layout, dtype).run()
+        map_into(MapOp::Copy, [self.unrounded()], layout, dtype)
     }
 }

@@ -35,11 +35,11 @@ impl Tensor {
         Self::full(shape, 1.0, dtype, device)
     }
 
-    /// The integers of `range` along one axis, [`cast`](Self::cast) to `dtype`. They are copied from the host.
+    /// The integers of `range` along one axis, [`cast`](Self::cast) to `dtype`.
     #[track_caller]
     pub fn arange(range: Range<i32>, dtype: DType, device: &Device) -> Self {
-        let values = Vec::from_iter(range);
-        Self::from_slice(&values, [values.len()], device).cast(dtype)
+        let layout = Layout::contiguous([range.len()].into());
+        Self::generated(MapOp::Count { start: range.start }, layout, DType::I32, device).cast(dtype)
     }
 
     /// Zeros whose shape reads NCHW and which lie channels-last.
@@ -58,14 +58,14 @@ impl Tensor {
     #[track_caller]
     pub fn uniform(shape: impl Into<Shape>, low: f32, high: f32, generator: &mut Generator, device: &Device) -> Self {
         let distribution = Distribution::Uniform { low, high };
-        Self::random(Layout::contiguous(shape.into()), distribution, DType::F32, generator, device)
+        Self::random(shape.into(), distribution, generator, device)
     }
 
     /// `f32` values drawn from a normal distribution.
     #[track_caller]
     pub fn normal(shape: impl Into<Shape>, mean: f32, std: f32, generator: &mut Generator, device: &Device) -> Self {
         let distribution = Distribution::Normal { mean, std };
-        Self::random(Layout::contiguous(shape.into()), distribution, DType::F32, generator, device)
+        Self::random(shape.into(), distribution, generator, device)
     }
 
     /// `i32` values drawn evenly from `range`.
@@ -87,17 +87,22 @@ impl Tensor {
     pub(super) fn filled(layout: Layout, value: f64, dtype: DType, device: &Device) -> Self {
         // An infinity in place of a mask's -1e9 would turn the softmax of a row that is all masked into NaN.
         let value = if value.is_finite() { value.clamp(-greatest(dtype), greatest(dtype)) } else { value };
-        Call::new(device, Map { op: MapOp::Fill(value), in_place: None }).output_with_layout(layout, dtype).run()
+        let filled = Self::generated(MapOp::Fill(value), layout, dtype, device);
+        // A number joins its readers' kernels. A tensor that is asked for by its size takes its memory at once.
+        if filled.count() > 1 {
+            drop(filled.value.buffer());
+        }
+        filled
+    }
+
+    /// The result of an elementwise op without operands.
+    #[track_caller]
+    pub(super) fn generated(op: MapOp, layout: Layout, dtype: DType, device: &Device) -> Self {
+        Call::new(device, Map { op, in_place: None }).output_with_layout(layout, dtype).defer()
     }
 
     #[track_caller]
-    pub(super) fn random(
-        layout: Layout,
-        distribution: Distribution,
-        dtype: DType,
-        generator: &mut Generator,
-        device: &Device,
-    ) -> Self {
-        Call::new(device, Random { seed: generator.next_u64(), distribution }).output_with_layout(layout, dtype).run()
+    fn random(shape: Shape, distribution: Distribution, generator: &mut Generator, device: &Device) -> Self {
+        Call::new(device, Random { seed: generator.next_u64(), distribution }).output(shape, DType::F32).run()
     }
 }

@@ -3,28 +3,51 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
-use crate::{Call, Tensor};
+use crate::{Call, Tensor, recompute::View};
 
-/// Applies `op` to broadcast operands, off the tape. It overwrites one of them if it can, and otherwise lays the
-/// result out like the first that has its whole shape. The result has excess precision if an operand with as many elements has.
+/// Applies `op` to broadcast operands, off the tape. The result lies like the first that has its whole shape, and has
+/// excess precision if an operand with as many elements has.
 #[track_caller]
 pub(crate) fn map<const N: usize>(op: MapOp, operands: [Tensor; N], dtype: DType) -> Tensor {
     let shape = operands.iter().try_fold(operands[0].shape(), |shape, operand| shape.broadcast(&operand.shape()));
     let Some(shape) = shape else { panic!("{op:?}: the shapes do not broadcast: {operands:?}") };
     let is_whole = |operand: &Tensor| operand.shape() == shape && !operand.layout().is_broadcast();
     let layout = operands.iter().find(|operand| is_whole(operand)).map(|operand| operand.layout().packed());
-    let layout = layout.unwrap_or(Layout::contiguous(shape));
+    let layout = layout.unwrap_or_else(|| Layout::contiguous(shape));
     let keeps_excess =
         operands.iter().any(|x| x.has_excess_precision() && x.dtype() == dtype && x.count() == shape.count());
-    let (operands, stored) = (operands.map(Tensor::unrounded), if keeps_excess { DType::F32 } else { dtype });
-    // The result's layout must not depend on who else holds an operand: it decides the order of later sums.
-    let is_spare = |spare: &Tensor| spare.dtype() == stored && spare.layout().matches(&layout) && spare.can_overwrite();
-    let in_place = operands.iter().position(is_spare);
+    let (mut operands, stored) = (operands.map(Tensor::unrounded), if keeps_excess { DType::F32 } else { dtype });
+    let result = match into_product(op, &mut operands, &layout, stored) {
+        Some(product) => product,
+        None => map_into(op, operands, layout, stored),
+    };
+    result.standing_for(dtype)
+}
 
-    let call = Call::new(operands[0].device(), Map { op, in_place });
-    let broadcast = operands.map(|operand| {
-        let layout = operand.layout().broadcast_to(shape).expect("the shape came from broadcasting");
-        operand.with_layout(layout)
-    });
-    call.operands_and_output(broadcast, in_place, layout, stored).run().standing_for(dtype)
+/// Like [`map`], in a given dense layout, for operands without excess precision.
+#[track_caller]
+pub(super) fn map_into<const N: usize>(op: MapOp, operands: [Tensor; N], layout: Layout, dtype: DType) -> Tensor {
+    let mut call = Call::new(operands[0].device(), Map { op, in_place: None });
+    for operand in operands {
+        let broadcast = operand.layout().broadcast_to(layout.shape).expect("the shape came from broadcasting");
+        call = call.take_input(operand.with_layout(broadcast));
+    }
+    call.output_with_layout(layout, dtype).defer()
+}
+
+/// The result, if an operand is a matrix product that has yet to run and can take the op in.
+fn into_product(op: MapOp, operands: &mut [Tensor], layout: &Layout, dtype: DType) -> Option<Tensor> {
+    let is_like_result = |x: &Tensor| x.dtype() == dtype && x.layout().matches(layout) && x.fills_buffer();
+    let product = match (op, operands) {
+        (MapOp::Affine { scale, shift: 0.0 }, [x]) if is_like_result(x) => x.value.scale_product(scale).then_some(x)?,
+        (MapOp::Add, [a, b]) if a.device() == b.device() => {
+            let (product, addend) = if b.value.is_open_product() { (b, a) } else { (a, b) };
+            let fits = product.value.is_open_product() && is_like_result(product) && is_like_result(addend);
+            (fits && product.value.add_to_product(&addend.value, addend.can_overwrite())).then_some(())?;
+            product.checks = product.checks.join(&addend.checks);
+            product
+        }
+        _ => return None,
+    };
+    Some(Call::result(product.value.clone(), View { dtype, layout: *layout }, product.checks.clone()))
 }

@@ -5,8 +5,46 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
-use super::as_caller;
+use super::{as_caller, elementwise::map_into};
 use crate::{Call, TapeEntry, Tensor};
+
+/// The most elements in a row that come from one part of a pair. Its kernel reads both parts for each element, so the
+/// other's must still be in the cache.
+const MAX_RUN_OF_A_PAIR: usize = 4096;
+
+/// Two parts of one shape and dtype, joined by an elementwise op, so that they fuse with the ops around them. Such are
+/// the halves of a rotary embedding. It gives the parts back if they do not suit.
+#[track_caller]
+pub(super) fn join_pair(parts: Vec<Tensor>, axis: usize, whole: Layout, dtype: DType) -> Result<Tensor, Vec<Tensor>> {
+    let half = whole.shape[axis] / 2;
+    let suits = |part: &Tensor| part.shape()[axis] == half && part.dtype() == dtype && part.count() > 0;
+    let is_pair = parts.len() == 2 && parts.iter().all(suits) && half * whole.strides[axis] <= MAX_RUN_OF_A_PAIR;
+    let Some(split) = is_pair.then(|| whole.split(axis, half)).flatten() else { return Err(parts) };
+    let which =
+        Tensor::generated(MapOp::Count { start: 0 }, Layout::contiguous([2].into()), DType::I32, parts[0].device());
+    let strides = (0..split.shape.len()).map(|other| usize::from(other == axis)).collect();
+    let [first, second] = <[_; 2]>::try_from(parts)?.map(|part| {
+        let layout = part.layout().split(axis, half).expect("it has as many axes as the whole");
+        part.with_layout(layout)
+    });
+    let operands = [second, first, which.with_layout(Layout { strides, ..split })];
+    Ok(map_into(MapOp::Where, operands, split, dtype).with_layout(whole))
+}
+
+#[track_caller]
+fn join_by_copies(parts: Vec<Tensor>, axis: usize, whole: Layout, dtype: DType) -> Tensor {
+    let (mut joined, mut start) = (None, 0);
+    for part in parts {
+        let cut = whole.slice(axis, start, part.shape()[axis], 1);
+        start += cut.shape[axis];
+        let copy = Call::new(part.device(), Map { op: MapOp::Copy, in_place: None }).take_input(part);
+        joined = Some(match joined {
+            Some(joined) => copy.update_part(joined, |_| cut).run(),
+            None => copy.output_part(whole, cut, dtype).run(),
+        });
+    }
+    joined.expect("there is a part")
+}
 
 impl Tensor {
     /// Joins tensors along an axis that they have.
@@ -27,12 +65,11 @@ impl Tensor {
         let layout = Layout::in_order(shape, &first.layout().packed().order());
         let dtype = first.dtype();
         let stored = if parts.iter().any(Self::has_excess_precision) { DType::F32 } else { dtype };
-        let (mut joined, mut start) = (Self::filled(layout, 0.0, stored, first.device()), 0);
-        for (part, &size) in parts.into_iter().zip(&sizes) {
-            let copy = Call::new(joined.device(), Map { op: MapOp::Copy, in_place: None }).input(&part.unrounded());
-            joined = copy.update_part(joined, |whole| whole.slice(axis, start, size, 1)).run();
-            start += size;
-        }
+        let parts = parts.into_iter().map(Self::unrounded).collect();
+        let joined = match join_pair(parts, axis, layout, stored) {
+            Ok(joined) => joined,
+            Err(parts) => join_by_copies(parts, axis, layout, stored),
+        };
         entry.record(joined.standing_for(dtype), move |dy, slots| {
             let mut start = 0;
             for (input, size) in sizes.into_iter().enumerate() {

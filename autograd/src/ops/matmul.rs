@@ -6,9 +6,13 @@ use ebbtide_device::{
 use super::{as_caller, map};
 use crate::{Call, TapeEntry, Tensor};
 
+/// The entry would keep a weight that is this many times smaller than the output anyway, for its recipe.
+const SMALL_BESIDE_OUTPUT: usize = 16;
+const SMALL_BESIDE_INPUT: usize = 256;
+
 /// The plain product, with the device's present precision.
 pub(super) fn product_on(x: &Tensor) -> MatMul {
-    MatMul { bias: false, relu: false, accumulate: false, tf32: x.device().tf32() }
+    MatMul::plain(x.device().tf32())
 }
 
 /// Starts a call on `a [B, M, K]` and `b [B, K, N]`. Transposed views are read as they lie.
@@ -18,8 +22,8 @@ pub(super) fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
         let transposed = Layout::in_order(matrices.shape(), &[0, 2, 1]);
         if matrices.layout().matches(&transposed) { matrices.to_layout(transposed) } else { matrices.contiguous() }
     };
-    let operands = as_caller(|| [a, b].map(readable));
-    Call::new(operands[0].device(), kernel).inputs(&operands)
+    let [a, b] = as_caller(|| [a, b].map(readable));
+    Call::new(a.device(), kernel).take_input(a).take_input(b)
 }
 
 impl Tensor {
@@ -49,20 +53,20 @@ impl Tensor {
 
         let (entry, kernel, dtype) = (TapeEntry::new([&a, &b]), product_on(&a), a.dtype());
         let (for_a, for_b) = (entry.save_for(0, &b), entry.save_for(1, &a));
-        let product = multiply(kernel, a.detach(), b.detach()).output([count, m, n], dtype).run();
+        let product = multiply(kernel, a.detach(), b.detach()).output([count, m, n], dtype).defer();
         let product = entry.record(product, move |dy, slots| {
             if let Some(a) = for_b {
                 slots.add(1, multiply(kernel, a.take().transpose(1, 2), dy.clone()).output([count, k, n], dtype).run());
             }
             if let Some(b) = for_a {
-                slots.add(0, multiply(kernel, dy, b.take().transpose(1, 2)).output([count, m, k], dtype).run());
+                slots.add(0, multiply(kernel, dy, b.take().transpose(1, 2)).output([count, m, k], dtype).defer());
             }
         });
         product.reshape(shape)
     }
 
     /// `self […, K] · weightᵀ + bias`, for a weight `[N, K]` and a bias `[N]`, which are cast to this tensor's dtype.
-    /// Saves the input if the weight's gradient is wanted, and the weight, uncast, if the input's is.
+    /// Saves the input if the weight's gradient is wanted, and the weight if the input's is, uncast unless it is small.
     #[track_caller]
     pub fn linear(self, weight: Tensor, bias: Option<Tensor>) -> Self {
         self.linear_fused(weight, bias, false)
@@ -92,12 +96,15 @@ impl Tensor {
         let (plain, dtype) = (product_on(&x), x.dtype());
         // A master weight's gradient is summed in f32 and never rounded.
         let weight_dtype = if weight.dtype() == dtype { dtype } else { DType::F32 };
-        let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
         let as_matrix = move |weight: Tensor| weight.detach().cast(dtype).reshape([1, n, k]);
+        // A cast that is small beside the activations is cheaper to keep than to launch again.
+        let is_small = SMALL_BESIDE_OUTPUT * k <= rows || SMALL_BESIDE_INPUT * n <= rows;
+        let weight = if is_small { as_caller(|| as_matrix(weight)) } else { weight };
+        let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
         let bias = as_caller(|| bias.map(|bias| bias.detach().cast(dtype).contiguous()));
         let weight = as_caller(|| as_matrix(weight));
         let call = multiply(MatMul { bias: bias.is_some(), relu, ..plain }, x, weight.transpose(1, 2));
-        let y = call.inputs(&bias).output([1, rows, n], dtype).run();
+        let y = call.inputs(&bias).output([1, rows, n], dtype).defer();
         let activated = (relu && entry.wants_any()).then(|| y.save());
 
         let y = entry.record(y, move |mut dy, slots| {
@@ -121,7 +128,10 @@ impl Tensor {
             if let Some(weight) = for_x {
                 let partial = slots.take(0).map(|partial| partial.reshape([1, rows, k]));
                 let call = multiply(MatMul { accumulate: partial.is_some(), ..plain }, dy, as_matrix(weight.take()));
-                let dx = call.update_or_output(partial, Layout::contiguous([1, rows, k].into()), dtype).run();
+                let dx = match partial {
+                    Some(partial) => call.update(partial.contiguous()).run(),
+                    None => call.output([1, rows, k], dtype).defer(),
+                };
                 slots.add(0, dx.reshape(input_shape));
             }
         });

@@ -10,6 +10,7 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
+use super::join::join_pair;
 use crate::{Call, Slots, TapeEntry, Tensor};
 
 impl Tensor {
@@ -76,6 +77,13 @@ fn join(gradients: Vec<Option<Tensor>>, whole: Layout, axis: usize, ranges: &[Ra
     }
     let widest = gradients.iter().flatten().map(Tensor::dtype).max_by_key(|dtype| dtype.size());
     let (device, dtype) = (any.device().clone(), widest.unwrap_or(any.dtype()));
+    let gradients = match gradients.iter().all(Option::is_some) {
+        true => match join_pair(gradients.into_iter().flatten().collect(), axis, whole, dtype) {
+            Ok(joined) => return slots.add(0, joined),
+            Err(parts) => parts.into_iter().map(Some).collect(),
+        },
+        false => gradients,
+    };
     let mut total = slots.take_at_least(0, dtype);
     let adds = total.is_some();
     for (gradient, range) in gradients.into_iter().zip(ranges) {

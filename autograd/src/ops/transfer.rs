@@ -4,7 +4,7 @@ use ebbtide_device::{DType, Device, Element, Layout, Place, Result, Shape};
 
 use crate::{
     TapeEntry, Tensor,
-    recompute::{Handle, View},
+    recompute::{Handle, View, make_room},
 };
 
 impl Tensor {
@@ -57,6 +57,7 @@ impl Tensor {
 
     #[track_caller]
     fn from_bytes(bytes: Result<&[u8]>, shape: Shape, dtype: DType, device: &Device) -> Self {
+        make_room(device);
         let buffer = Place::here().enter(|| {
             let bytes = bytes?;
             let mut buffer = device.allocate(bytes.len(), "a copy from the host")?;

@@ -9,6 +9,7 @@ pub(crate) struct View {
     pub layout: Layout,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Output {
     /// The part that the kernel sees.
     pub view: View,

@@ -5,10 +5,12 @@ use std::{mem, sync::Arc};
 use ebbtide_device::{Buffer, Device, Error, Result};
 
 use super::{
+    defer::{Also, Ids, make_before},
     graph::Graph,
-    records::{State, Value, ValueId},
+    records::{State, Urgency, Value, ValueId},
     region::Region,
-    store::with_graph,
+    replay::make_again,
+    store::{when_made, with_graph},
 };
 
 /// A claim that keeps a value's bytes. Each tensor has one.
@@ -52,15 +54,21 @@ impl Handle {
         Self { device: device.clone(), id: graph.values.insert(Value::new(state, bytes)), bytes }
     }
 
+    /// Of a new value that has yet to get its recipe.
+    pub(super) fn deferred(device: &Device, graph: &mut Graph, bytes: usize) -> Self {
+        let value = Value { is_deferred: true, ..Value::new(State::Absent, bytes) };
+        Self { device: device.clone(), id: graph.values.insert(value), bytes }
+    }
+
     /// One more handle. If the value is absent, it keeps the bytes that a replay will give it.
     pub(super) fn claim(device: &Device, graph: &mut Graph, id: ValueId) -> Self {
         graph.change(id, |value| value.handles += 1);
         Self { device: device.clone(), id, bytes: graph.values[id].bytes }
     }
 
-    /// Hands it to the program. Until someone reads its error, if it has one, the device's `sync` reports that.
+    /// Hands a new value to the program. Until someone reads its error, if it has one, the device's `sync` reports that.
     pub fn publish(self) -> Self {
-        if let Some(error) = self.error() {
+        if let Some(error) = (self.bytes == 0).then(|| self.error()).flatten() {
             self.device.defer_error(&error);
         }
         self
@@ -70,22 +78,32 @@ impl Handle {
         &self.device
     }
 
-    /// Zero if it failed.
+    /// It means nothing if the value has failed.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
+    /// Its error so far. A deferred value may yet get one.
     pub fn error(&self) -> Option<Error> {
-        (self.bytes == 0).then(|| self.buffer().err())?
+        with_graph(&self.device, |graph| graph.values[self.id].error())
     }
 
-    /// Drop the result before this handle.
+    /// Makes the value if it is deferred. Drop the result before this handle.
     pub fn buffer(&self) -> Result<Arc<Buffer>> {
-        with_graph(&self.device, |graph| match &graph.values[self.id].state {
-            State::Ready(buffer) => Ok(buffer.clone()),
-            State::Failed(error) => Err(error.clone()),
-            State::Absent => panic!("a panic in a kernel lost this tensor"),
-        })
+        loop {
+            let found = when_made(&self.device, self.id, |value| match &value.state {
+                State::Ready(buffer) => Ok(Ok(buffer.clone())),
+                State::Failed(error) => Ok(Err(error.clone())),
+                _ => Err(value.recipe.map(|_| value.is_deferred)),
+            });
+            match found {
+                Ok(buffer) => return buffer,
+                Err(Some(true)) => make_before(&self.device, &[self.id], Also::Heavy),
+                // A replay on another thread has failed.
+                Err(Some(false)) => make_again(&self.device, self.id)?,
+                Err(None) => panic!("a panic in a kernel lost this tensor"),
+            }
+        }
     }
 
     /// Whether an op should write its result over it. No eviction changes the answer, so a recipe takes the same memory
@@ -93,34 +111,61 @@ impl Handle {
     pub fn is_only_claim(&self) -> bool {
         with_graph(&self.device, |graph| {
             let value = &graph.values[self.id];
-            value.handles == 1 && value.saves == 0 && !(value.is_region_input && graph.keeps_bytes(value))
+            value.is_held_once() && value.saves == 0 && !(value.is_region_input && graph.keeps_bytes(value))
         })
     }
 
     /// Its bytes for a kernel to overwrite, if no other claim keeps them. If `is_short`, it also takes bytes that could
     /// be evicted. The handle is then good for nothing but to record that kernel's recipe.
     pub(super) fn take_buffer(&mut self, is_short: bool) -> Option<Buffer> {
-        with_graph(&self.device, |graph| {
-            let value = &graph.values[self.id];
-            let is_tight = graph.is_under_pressure() && graph.evictable_bytes < MIN_ROOM_TO_COPY * value.bytes;
-            let is_spare = !graph.keeps_bytes(value) || (value.recipe.is_some() && (is_short || is_tight));
-            let can_take = value.handles == 1 && is_spare && matches!(value.state, State::Ready(_));
-            can_take.then(|| graph.take_buffer(self.id))
-        })
+        with_graph(&self.device, |graph| self.can_take(graph, is_short).then(|| graph.take_buffer(self.id)))
+    }
+
+    /// Like `take_buffer`, for a kernel that can as well write elsewhere. So it leaves a value that is saved.
+    pub(super) fn take_spare(&mut self, is_short: bool) -> Option<Buffer> {
+        with_graph(&self.device, |graph| self.can_spare(graph, is_short).then(|| graph.take_buffer(self.id)))
+    }
+
+    pub(super) fn is_spare(&self) -> bool {
+        with_graph(&self.device, |graph| self.can_spare(graph, false))
+    }
+
+    fn can_spare(&self, graph: &Graph, is_short: bool) -> bool {
+        let value = &graph.values[self.id];
+        (is_short || value.saves == 0 || !graph.keeps_bytes(value)) && self.can_take(graph, is_short)
+    }
+
+    fn can_take(&self, graph: &Graph, is_short: bool) -> bool {
+        let value = &graph.values[self.id];
+        let is_tight = graph.is_under_pressure() && graph.evictable_bytes < MIN_ROOM_TO_COPY * value.bytes;
+        let is_spare = !graph.keeps_bytes(value) || (value.recipe.is_some() && (is_short || is_tight));
+        value.is_held_once() && is_spare && matches!(value.state, State::Ready(_))
     }
 
     /// Makes the value one that is never made again, so that it keeps no recipes.
     pub fn forget_recipe(&self) {
+        drop(self.buffer());
         with_graph(&self.device, |graph| graph.forget_recipe_of(self.id));
     }
 
-    /// Makes this handle the only way to the value, by forgetting the recipes that make or read it. False if it has
-    /// another claim that must stay.
+    /// Makes this handle the only way to the value, by running the deferred ops that read it, and forgetting the recipes
+    /// that make or read it. False if it has another claim that must stay.
     pub fn isolate(&mut self) -> bool {
+        let waiting = with_graph(&self.device, |graph| {
+            let value = &graph.values[self.id];
+            let is_in_the_way = value.pending_readers > 0 && value.handles == 1;
+            let readers = value.readers.iter().filter(|_| is_in_the_way).filter_map(|&id| graph.recipes.get(id));
+            let pending = readers.filter(|reader| reader.urgency == Urgency::Pending).map(|reader| reader.outputs[0]);
+            pending.chain(value.is_deferred.then_some(self.id)).collect::<Ids>()
+        });
+        if !waiting.is_empty() {
+            make_before(&self.device, &waiting, Also::Heavy);
+            drop(self.buffer());
+        }
         with_graph(&self.device, |graph| {
             graph.forget_recipe_of(self.id);
             let value = &graph.values[self.id];
-            let is_only_claim = value.handles == 1 && !graph.keeps_bytes(value);
+            let is_only_claim = value.is_held_once() && !graph.keeps_bytes(value);
             if is_only_claim {
                 let readers = mem::take(&mut graph.values[self.id].readers);
                 graph.forget(readers);
@@ -131,7 +176,7 @@ impl Handle {
 
     /// Lets `work` change the bytes of isolated values where they lie.
     pub fn lend<R>(handles: &mut [&mut Self], work: impl FnOnce(&mut [Buffer]) -> Result<R>) -> Result<R> {
-        if let Some(error) = handles.iter().find_map(|handle| handle.error()) {
+        if let Some(error) = handles.iter().find_map(|handle| handle.buffer().err()) {
             return Err(error);
         }
         let take = |handle: &mut &mut Self| {

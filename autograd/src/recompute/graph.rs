@@ -1,19 +1,39 @@
 //! A device's values and recipes, and the rules for which of them keep their bytes and their records.
 
-use std::{mem, sync::Arc};
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use ebbtide_device::{Buffer, Category};
 use slotmap::{DenseSlotMap, SlotMap};
 
 use super::{
     KernelCall,
-    records::{Recipe, RecipeId, State, Value, ValueId},
-    region::Region,
+    forms::Forms,
+    records::{Recipe, RecipeId, State, Urgency, Value, ValueId},
     stretch::Stretches,
 };
 
+/// Tells the graphs of a process apart.
+pub(super) struct Number(pub u64);
+
+impl Default for Number {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Graph {
+    pub number: Number,
+    pub forms: Forms,
+    /// How many recipes there have been.
+    pub serial: u64,
     pub values: SlotMap<ValueId, Value>,
     pub recipes: DenseSlotMap<RecipeId, Recipe>,
     /// The sum of the costs of all calls recorded so far. It orders them, and says how far apart they lie.
@@ -38,7 +58,7 @@ pub(super) struct Graph {
     pub visits: u64,
     /// To be dropped without the lock, since a user's kernel may hold a tensor.
     pub dropped_calls: Vec<Arc<KernelCall>>,
-    unsettled: Vec<ValueId>,
+    pub unsettled: Vec<ValueId>,
 }
 
 impl Graph {
@@ -49,53 +69,8 @@ impl Graph {
         self.settle();
     }
 
-    /// Gives new values their recipe, unless an operand is gone for good.
-    pub fn record(
-        &mut self,
-        call: KernelCall,
-        operands: &[ValueId],
-        outputs: &[ValueId],
-        region: Option<&Arc<Region>>,
-    ) {
-        let (cost, call) = (call.cost(), Arc::new(call));
-        self.clock += cost;
-        self.now = self.clock;
-        if operands.iter().any(|&id| self.values[id].is_absent() && self.values[id].recipe.is_none()) {
-            return self.dropped_calls.push(call);
-        }
-        let inputs = operands[..call.inputs.len()].iter().map(|&id| &self.values[id]);
-        let (mut read, mut lasting) = (0, 0);
-        inputs.for_each(|input| *if input.recipe.is_some() { &mut read } else { &mut lasting } += input.bytes);
-        let working_set = read + call.outputs.iter().map(|output| output.bytes).sum::<usize>();
-        let recipe = self.recipes.insert(Recipe {
-            working_set,
-            lasting,
-            call,
-            operands: operands.into(),
-            outputs: outputs.into(),
-            live_outputs: outputs.len(),
-            missing_outputs: 0,
-            is_due: false,
-            is_running: false,
-            cost,
-            time: self.clock,
-            visit: 0,
-            stretch: None,
-        });
-        for &id in operands {
-            let operand = &mut self.values[id];
-            if operand.readers.len() > 2 * operand.live_readers {
-                operand.readers.retain(|reader| self.recipes.contains_key(*reader));
-            }
-            operand.readers.push(recipe);
-            operand.live_readers += 1;
-            operand.last_use = self.clock;
-            operand.note_use_in(region);
-        }
-        for &id in outputs {
-            let output = &mut self.values[id];
-            (output.recipe, output.region, output.last_use) = (Some(recipe), region.cloned(), self.clock);
-        }
+    pub fn recipe_of(&self, id: ValueId) -> &Recipe {
+        &self.recipes[self.values[id].recipe.expect("the value has a recipe")]
     }
 
     /// Whether it has had to evict since it last held no save.
@@ -123,14 +98,6 @@ impl Graph {
         Arc::into_inner(buffer).expect("only a launch with a handle shares a buffer")
     }
 
-    pub fn set_running(&mut self, id: RecipeId, is_running: bool) {
-        if let Some(recipe) = self.recipes.get_mut(id) {
-            recipe.is_running = is_running;
-            self.update_due(id);
-            self.settle();
-        }
-    }
-
     /// Makes a value with bytes one that cannot be made again.
     pub fn forget_recipe_of(&mut self, id: ValueId) {
         if let Some(recipe) = self.values[id].recipe.take() {
@@ -146,7 +113,7 @@ impl Graph {
     }
 
     /// A loop and not a recursion, since one change can run along a chain of a million values.
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         while let Some(id) = self.unsettled.pop() {
             if self.values.contains_key(id) {
                 self.settle_bytes(id);
@@ -163,7 +130,7 @@ impl Graph {
             let category =
                 if value.saves > value.saves_as_input { Category::SavedActivations } else { Category::KeptInputs };
             let held_as = is_kept.then_some(category);
-            if value.handles == 0 && !is_kept {
+            if value.handles + value.pending_readers == 0 && !is_kept {
                 value.state = State::Absent;
             } else if mem::replace(&mut value.held_as, held_as) != held_as {
                 buffer.hold_as(held_as);
@@ -171,7 +138,7 @@ impl Graph {
         }
         if value.is_absent() {
             value.held_as = None;
-        } else if let Some(postponed) = self.postponed.as_mut().filter(|_| value.handles == 0 && !value.is_wanted()) {
+        } else if let Some(postponed) = self.postponed.as_mut().filter(|_| !value.is_held() && !value.is_wanted()) {
             postponed.push(id);
         }
 
@@ -196,13 +163,16 @@ impl Graph {
     /// Passes the value's state on to its recipe and its readers, and removes a record that has no claim.
     fn settle_recipes(&mut self, id: ValueId) {
         let value = &mut self.values[id];
-        let is_missing = value.is_absent() && value.is_wanted();
+        let is_awaited = value.pending_readers > 0 || (value.is_deferred && value.handles > 0);
+        let is_missing = value.is_absent() && (value.is_wanted() || is_awaited);
         match value.recipe {
-            Some(recipe) if value.is_missing != is_missing => {
-                value.is_missing = is_missing;
+            Some(recipe) if value.is_missing != is_missing || value.is_deferred => {
+                let was_missing = mem::replace(&mut value.is_missing, is_missing);
+                let is_pending = is_missing && is_awaited && value.is_deferred;
                 let missing = &mut self.recipes[recipe].missing_outputs;
-                *missing = if is_missing { *missing + 1 } else { *missing - 1 };
-                self.update_due(recipe);
+                *missing = *missing + usize::from(is_missing) - usize::from(was_missing);
+                let unless_pending = if *missing > 0 { Urgency::Due } else { Urgency::None };
+                self.set_urgency(recipe, if is_pending { Urgency::Pending } else { unless_pending });
             }
             None if value.is_absent() => {
                 assert!(!is_missing, "a wanted value has bytes or a recipe");
@@ -218,22 +188,29 @@ impl Graph {
         }
     }
 
-    fn update_due(&mut self, id: RecipeId) {
+    pub fn set_urgency(&mut self, id: RecipeId, urgency: Urgency) {
         let recipe = &mut self.recipes[id];
-        let is_due = recipe.missing_outputs > 0 && !recipe.is_running;
-        if mem::replace(&mut recipe.is_due, is_due) == is_due {
+        let before = mem::replace(&mut recipe.urgency, urgency);
+        if before == urgency {
             return;
         }
-        for &operand in &recipe.operands {
-            let due_readers = &mut self.values[operand].due_readers;
-            *due_readers = if is_due { *due_readers + 1 } else { *due_readers - 1 };
-            self.unsettled.push(operand);
+        let recount = |count: &mut usize, of| *count = *count + usize::from(urgency == of) - usize::from(before == of);
+        for &id in &recipe.operands {
+            let operand = &mut self.values[id];
+            recount(&mut operand.due_readers, Urgency::Due);
+            recount(&mut operand.pending_readers, Urgency::Pending);
+            self.unsettled.push(id);
         }
+        self.leave_stretch(id);
+    }
+
+    pub fn leave_stretch(&mut self, id: RecipeId) {
+        let recipe = &mut self.recipes[id];
         if let Some(root) = recipe.stretch.take().and_then(|node| self.stretches.root(node)) {
             let totals = self.stretches.totals(root);
             totals.cost -= recipe.cost;
             totals.lasting -= recipe.lasting;
-            totals.bytes -= recipe.totals().bytes;
+            totals.bytes -= recipe.bytes;
         }
     }
 
@@ -246,7 +223,7 @@ impl Graph {
 
     fn remove_recipe(&mut self, id: RecipeId) {
         let Some(recipe) = self.recipes.remove(id) else { return };
-        assert!(!recipe.is_due, "a due recipe keeps its operands");
+        assert!(!recipe.is_due(), "a due recipe keeps its operands");
         for &output in &recipe.outputs {
             if let Some(value) = self.values.get_mut(output) {
                 value.recipe = None;

@@ -97,7 +97,7 @@ impl Price {
 /// The calls that evicting a value would make due, and the stretches before and after it that those would join.
 fn replay_of(graph: &mut Graph, id: ValueId) -> [Totals; 3] {
     let value = &graph.values[id];
-    let is_due = |reader: &RecipeId| graph.recipes.get(*reader).is_some_and(|reader| reader.is_due);
+    let is_due = |reader: &RecipeId| graph.recipes.get(*reader).is_some_and(|reader| reader.is_due());
     let ahead: SmallVec<[_; 4]> = value.readers.iter().rev().take(MAX_READERS).copied().filter(is_due).collect();
 
     // An operand that only a tensor holds would have to stay too, which is no gain unless it is the smaller.
@@ -105,13 +105,13 @@ fn replay_of(graph: &mut Graph, id: ValueId) -> [Totals; 3] {
     let needs_replay = |operand: &Value| operand.is_absent() || (!operand.is_wanted() && operand.bytes >= bytes);
     let (mut own, mut calls, mut behind) = (Totals::default(), 0, SmallVec::new());
     graph.walk_back(value.recipe, needs_replay, |id, recipe| {
-        if recipe.is_due {
+        if recipe.is_due() {
             behind.push(id);
         } else {
             own.add(recipe.totals());
             calls += 1;
         }
-        !recipe.is_due && calls < MAX_CALLS
+        !recipe.is_due() && calls < MAX_CALLS
     });
 
     let mut counted = SmallVec::<[_; 4]>::new();

@@ -17,7 +17,9 @@ impl Graph {
     /// After the last save has gone, as at the end of a step. The next one then starts as this one did.
     pub fn forget_all(&mut self) {
         if self.postponed.is_none() {
-            self.forget(self.recipes.keys().collect::<Vec<_>>());
+            // Only those of deferred values can be due.
+            let idle = self.recipes.iter().filter(|(_, recipe)| !recipe.is_due());
+            self.forget(idle.map(|(id, _)| id).collect::<Vec<_>>());
             (self.recipes_after_pruning, self.recipes_after_backward, self.newly_evictable) = (0, 0, None);
             self.stretches.clear();
         }
@@ -44,8 +46,8 @@ impl Graph {
         let of_saves = self.recipes.iter().filter(|(_, recipe)| recipe.outputs.iter().any(is_saved));
         self.walk_back(of_saves.map(|(id, _)| id).collect::<Vec<_>>(), |_| true, |_, _| true);
 
-        let unneeded = self.recipes.iter().filter(|(_, recipe)| recipe.visit != self.visits);
-        let mut unneeded: Vec<_> = unneeded.map(|(id, recipe)| (recipe.time, id)).collect();
+        let unneeded = self.recipes.iter().filter(|(_, recipe)| recipe.visit != self.visits && !recipe.is_due());
+        let mut unneeded: Vec<_> = unneeded.map(|(id, recipe)| (recipe.serial, id)).collect();
         unneeded.sort_unstable();
         unneeded.truncate(unneeded.len().saturating_sub(RECENT_CALLS));
         self.forget(unneeded.into_iter().map(|(_, id)| id));

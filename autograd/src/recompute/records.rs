@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_device::{Buffer, Category, Error, block_size};
+use ebbtide_device::{Buffer, Category, Error, block_size, kernels::MapOp};
 use slotmap::new_key_type;
 use smallvec::SmallVec;
 
@@ -17,6 +17,8 @@ pub(super) enum State {
     /// The buffer is shared only with launches under way, each of which has a handle.
     Ready(Arc<Buffer>),
     Absent,
+    /// A thread is running its kernel, and has a handle.
+    Making,
     /// The call that should have made it failed. Whoever reads it gets the error.
     Failed(Error),
 }
@@ -33,6 +35,11 @@ pub(super) struct Value {
     pub readers: SmallVec<[RecipeId; 2]>,
     pub live_readers: usize,
     pub due_readers: usize,
+    pub pending_readers: usize,
+    /// Whether its call was put off, and it has never had bytes.
+    pub is_deferred: bool,
+    /// While it is, at most this many elementwise ops compute it.
+    pub ops: usize,
     /// Whether its recipe counts it as missing.
     pub is_missing: bool,
     /// The innermost region around its making and all of its uses.
@@ -54,21 +61,37 @@ pub(super) struct Recipe {
     pub outputs: SmallVec<[ValueId; 2]>,
     pub live_outputs: usize,
     pub missing_outputs: usize,
-    /// Whether its operands count it as due. It is not while it runs, so that it may overwrite them.
-    pub is_due: bool,
-    pub is_running: bool,
+    /// What its operands count it as.
+    pub urgency: Urgency,
+    /// That of an elementwise call that was deferred. Only those are fused.
+    pub op: Option<MapOp>,
+    /// Whether it was deferred off the tape, and so goes once it has run.
+    pub is_transient: bool,
+    /// Operands' recipes have lower ones than their readers.
+    pub serial: u64,
+    /// Of its outputs. None for an op that only runs within the kernels of others.
+    pub bytes: usize,
     /// See [`KernelCall::cost`].
     pub cost: u64,
     /// The bytes that a replay of it holds at once, not counting values that never go.
     pub working_set: usize,
     /// The bytes of those values, such as weights.
     pub lasting: usize,
-    /// The clock when it first ran, so operands have lower times than their readers.
+    /// The clock when it was recorded.
     pub time: u64,
     /// The number of the last walk over the graph that met it.
     pub visit: u64,
     /// Its node among the evictor's stretches, while it is due.
     pub stretch: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Urgency {
+    None,
+    /// An output is missing.
+    Due,
+    /// Its output is deferred and held, so its operands are held too.
+    Pending,
 }
 
 impl Value {
@@ -84,6 +107,9 @@ impl Value {
             readers: SmallVec::new(),
             live_readers: 0,
             due_readers: 0,
+            pending_readers: 0,
+            is_deferred: false,
+            ops: 0,
             is_missing: false,
             region: None,
             is_region_input: false,
@@ -111,7 +137,20 @@ impl Value {
     }
 
     pub fn is_evictable(&self) -> bool {
-        !self.is_absent() && self.handles == 0 && self.recipe.is_some() && self.bytes > 0
+        !self.is_absent() && !self.is_held() && self.recipe.is_some() && self.bytes > 0
+    }
+
+    pub fn error(&self) -> Option<Error> {
+        if let State::Failed(error) = &self.state { Some(error.clone()) } else { None }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.handles + self.pending_readers > 0
+    }
+
+    /// Whether one handle is all that holds it.
+    pub fn is_held_once(&self) -> bool {
+        self.handles == 1 && self.pending_readers == 0
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -120,9 +159,13 @@ impl Value {
 }
 
 impl Recipe {
+    pub fn is_due(&self) -> bool {
+        self.urgency != Urgency::None
+    }
+
     /// As a stretch of its own.
     pub fn totals(&self) -> Totals {
-        let bytes = self.call.outputs.iter().map(|output| output.bytes).sum();
-        Totals { cost: self.cost, bytes, working_set: self.working_set, lasting: self.lasting }
+        let working_set = if self.bytes == 0 { 0 } else { self.working_set };
+        Totals { cost: self.cost, bytes: self.bytes, working_set, lasting: self.lasting }
     }
 }

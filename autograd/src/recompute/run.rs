@@ -6,11 +6,20 @@ use ebbtide_device::{
 };
 use smallvec::SmallVec;
 
-use super::{Handle, KernelCall, recording, store::with_graph};
+use super::{
+    Handle, KernelCall,
+    defer::{Also, Ids, make_before},
+    recording,
+    store::with_graph,
+};
+
+pub(super) type Buffers = SmallVec<[Buffer; 4]>;
 
 /// Runs a call for the first time, and leaves its recipe. If it fails, each output carries the error.
 pub(crate) fn run(device: &Device, call: KernelCall, mut operands: Vec<Handle>) -> Vec<Handle> {
     let is_recorded = recording::save_operands(&call, &operands);
+    let ids = |handles: &[Handle]| handles.iter().map(|handle| handle.id).collect::<Ids>();
+    make_before(device, &ids(&operands), Also::HeavyAndProduct);
     let buffers = match call.place.clone().enter(|| launch(device, &call, &mut operands)) {
         Ok(buffers) => buffers,
         Err(error) => return call.outputs.iter().map(|_| Handle::new(device, Err(error.clone()))).collect(),
@@ -21,7 +30,6 @@ pub(crate) fn run(device: &Device, call: KernelCall, mut operands: Vec<Handle>) 
     let region = recording::region();
     with_graph(device, |graph| {
         let outputs: Vec<_> = buffers.into_iter().map(|buffer| Handle::insert(device, graph, Ok(buffer))).collect();
-        let ids = |handles: &[Handle]| handles.iter().map(|handle| handle.id).collect::<SmallVec<[_; 4]>>();
         graph.record(call, &ids(&operands), &ids(&outputs), region.as_ref());
         // An open checkpoint may yet save any of its values.
         if region.is_none() {
@@ -32,7 +40,7 @@ pub(crate) fn run(device: &Device, call: KernelCall, mut operands: Vec<Handle>) 
 }
 
 /// Gives the bytes of the outputs, or the error of the kernel or of an operand.
-pub(super) fn launch(device: &Device, call: &KernelCall, operands: &mut [Handle]) -> Result<Vec<Buffer>> {
+pub(super) fn launch(device: &Device, call: &KernelCall, operands: &mut [Handle]) -> Result<Buffers> {
     let (inputs, updated) = operands.split_at_mut(call.inputs.len());
     let inputs = inputs.iter().map(Handle::buffer).collect::<Result<SmallVec<[_; 4]>>>()?;
     let (name, mut updated) = (call.kernel.name(), updated.iter_mut());
@@ -40,11 +48,12 @@ pub(super) fn launch(device: &Device, call: &KernelCall, operands: &mut [Handle]
         true => own_buffer(updated.next().expect("an operand for each update"), output.view.dtype, name),
         false => device.allocate(output.bytes, name),
     });
-    let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+    let mut outputs = outputs.collect::<Result<Buffers>>()?;
     let reads: SmallVec<[_; 4]> = call.inputs.iter().zip(&inputs).map(|(view, buffer)| view.of(&**buffer)).collect();
-    let mut writes: Vec<_> =
+    let mut writes: SmallVec<[_; 2]> =
         call.outputs.iter().zip(&mut outputs).map(|(output, buffer)| output.view.of(buffer)).collect();
     device.launch(&*call.kernel, &reads, &mut writes)?;
+    drop(writes);
     Ok(outputs)
 }
 

@@ -40,7 +40,7 @@ impl Graph {
         let root = self.stretches.add();
         let (mut unvisited, mut is_start) = (vec![start], true);
         while let Some(id) = unvisited.pop() {
-            let Some(recipe) = self.recipes.get_mut(id).filter(|recipe| recipe.is_due) else { continue };
+            let Some(recipe) = self.recipes.get_mut(id).filter(|recipe| recipe.is_due()) else { continue };
             let known = recipe.stretch.and_then(|node| self.stretches.root(node));
             match known {
                 Some(other) => self.stretches.join(root, other),

@@ -17,7 +17,7 @@ use crate::{
 impl Tensor {
     /// The gradients of this loss, which has one element.
     ///
-    /// Each entry of the tape runs once, newest first, and frees what it saved at once. So the graph is gone
+    /// Each entry of the tape runs once, and frees what it saved at once. So the graph is gone
     /// afterwards, and on an error too. Only views of a parameter or a tracked input last, and its `cast`,
     /// `contiguous`, `channels_last` and `to_device`.
     ///
@@ -91,13 +91,15 @@ impl Tensor {
 
 /// Calls `between` before each entry, and after the last.
 pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)) -> Result<Gradients> {
+    let mut followers = Vec::new();
     loop {
         between(&mut frontier);
         if let Some(error) = frontier.error.take() {
             discard(frontier);
             return Err(error);
         }
-        let Some((_, (entry, gradients))) = frontier.entries.pop_last() else { break };
+        let follower = followers.pop().and_then(|sequence| frontier.entries.remove_entry(&sequence));
+        let Some((_, (entry, gradients))) = follower.or_else(|| frontier.entries.pop_last()) else { break };
         if gradients.iter().all(Option::is_none) {
             continue;
         }
@@ -105,10 +107,16 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
             Some(Pending { inputs, rule, place, small_operands, .. }) => {
                 place.enter(|| rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }));
                 drop(small_operands);
+                followers.extend(inputs.iter().flatten().filter_map(|input| match &input.edge {
+                    Edge::Output(earlier, _) => earlier.can_follow(&entry).then_some(earlier.sequence),
+                    Edge::Leaf(..) => None,
+                }));
             }
             None => frontier.error = Some(Error::GraphConsumed),
         }
     }
+    // The last gradients are still deferred. Newest first, so that each can bring the others into its kernel.
+    frontier.leaves.values().rev().flatten().try_for_each(Tensor::check)?;
     // Only now, so that the device has the whole pass to get on with.
     frontier.checks.iter().try_for_each(|(device, checks)| device.settle(checks))?;
     let gradients = frontier.leaves.into_iter().filter_map(|(leaf, gradient)| Some((leaf, gradient?.into_gradient())));

@@ -37,13 +37,16 @@ pub struct TapeEntry {
     opened: Option<(EntrySpan, Place)>,
     reading_gradient: Option<ReadingGradient>,
     pub(super) retained: Option<Leaf>,
+    /// Whether its rule is one elementwise op.
+    pub(crate) is_elementwise: bool,
 }
 
 impl TapeEntry {
     /// An entry for an op of these inputs, which are numbered from 0. An optional input may be `None`.
     #[track_caller]
     pub fn new<'a>(inputs: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Self {
-        let mut entry = Self { inputs: Vec::new(), opened: None, reading_gradient: None, retained: None };
+        let mut entry =
+            Self { inputs: Vec::new(), opened: None, reading_gradient: None, retained: None, is_elementwise: false };
         if !is_grad_enabled() {
             return entry;
         }
@@ -144,6 +147,7 @@ impl TapeEntry {
     fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
         let small_operands = span.take_small_operands();
-        Entry::new(outputs, self.retained, Pending { inputs: self.inputs, rule, place, small_operands, renewal })
+        let Self { inputs, retained, is_elementwise, .. } = self;
+        Entry::new(outputs, retained, Pending { inputs, rule, place, small_operands, renewal, is_elementwise })
     }
 }

@@ -1,6 +1,7 @@
 //! The entries of the tape, and the edges between them.
 
 use std::{
+    cell::Cell,
     mem,
     sync::{
         Arc, Weak,
@@ -13,6 +14,15 @@ use parking_lot::Mutex;
 
 use super::{Slots, version::Version};
 use crate::{Tensor, deferred_drop::drop_iteratively, recompute::Save};
+
+/// Running an entry early may start a replay early, so it overtakes only so many.
+const NEAR: u64 = 16;
+
+/// Counts this thread's entries, which other threads cannot change from step to step.
+fn next_turn() -> u64 {
+    thread_local!(static NEXT: Cell<u64> = const { Cell::new(0) });
+    NEXT.replace(NEXT.get() + 1)
+}
 
 fn next_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
@@ -53,6 +63,7 @@ impl Leaf {
 pub(crate) struct Entry {
     /// Later ops have higher numbers, so newest first is a valid order for backward.
     pub(super) sequence: u64,
+    turn: u64,
     pub(super) outputs: usize,
     /// That of the parameter which its outputs are views of.
     version: Option<Version>,
@@ -75,6 +86,8 @@ pub(super) struct Pending {
     pub small_operands: Vec<Save>,
     /// Gives the rule again, for an entry that backward does not use up.
     pub renewal: Option<Renewal>,
+    /// Whether its rule is one elementwise op.
+    pub is_elementwise: bool,
 }
 
 /// An input whose gradient is wanted.
@@ -100,7 +113,8 @@ impl Entry {
         let viewed = pending.inputs[0].as_ref().filter(|_| pending.renewal.is_some());
         let version = viewed.and_then(|input| input.edge.version()).cloned();
         let (slot, readers) = Default::default();
-        let entry = Arc::new(Self { sequence: next_id(), outputs, version, retained, pending: slot, readers });
+        let (sequence, turn) = (next_id(), next_turn());
+        let entry = Arc::new(Self { sequence, turn, outputs, version, retained, pending: slot, readers });
         let mut can_run = true;
         for input in pending.inputs.iter().flatten() {
             if let Edge::Output(earlier, _) = &input.edge {
@@ -124,13 +138,31 @@ impl Entry {
         self.pending.lock().is_some()
     }
 
+    /// Whether it is an elementwise op shortly before `reader` that is best run right after it, so that their gradients
+    /// come from one kernel. No gradient on either side of it is a sum, so running it early changes no bits.
+    pub(super) fn can_follow(&self, reader: &Self) -> bool {
+        let has_one_reader = |entry: &Self| entry.readers.lock().len() == 1;
+        let feeds_no_sum = |input: &Input| matches!(&input.edge, Edge::Output(earlier, _) if has_one_reader(earlier));
+        let is_link = |pending: &Pending| pending.is_elementwise && pending.inputs.iter().flatten().all(feeds_no_sum);
+        reader.turn.abs_diff(self.turn) <= NEAR
+            && has_one_reader(self)
+            && self.pending.lock().as_ref().is_some_and(is_link)
+    }
+
     /// Uses the entry up, unless it can renew its rule.
     pub(super) fn take_pending(&self) -> Option<Pending> {
         let mut slot = self.pending.lock();
         let pending = slot.take()?;
         *slot = pending.renewal.clone().map(|renewal| {
             let (inputs, place) = (pending.inputs.clone(), pending.place.clone());
-            Pending { inputs, rule: renewal(), place, small_operands: Vec::new(), renewal: Some(renewal) }
+            Pending {
+                inputs,
+                rule: renewal(),
+                place,
+                small_operands: Vec::new(),
+                renewal: Some(renewal),
+                is_elementwise: false,
+            }
         });
         drop(slot);
         if pending.renewal.is_none() {

@@ -88,7 +88,9 @@ impl Slots<'_> {
             Some(partial) => map(MapOp::Add, [partial.unrounded(), gradient], dtype),
             None => gradient.cast(dtype),
         };
-        if let Err(error) = total.check() {
+        if total.value.error().is_some()
+            && let Err(error) = total.check()
+        {
             self.frontier.error.get_or_insert(error);
         }
         *self.frontier.slot(edge) = Some(total.detach().standing_for(input.dtype));

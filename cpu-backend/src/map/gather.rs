@@ -7,11 +7,11 @@ use ebbtide_device::{
     kernels::{Gather, ScatterAdd, at_index_zero},
 };
 
-use super::{BLOCK, Part, for_each_part, walk::Walk};
+use super::{BLOCK, shares, walk::Walk};
 use crate::{
     check::{exactly, exactly_mut},
     number::{Number, with_float, with_number},
-    parallel::pieces,
+    parallel::{self, pieces},
 };
 
 /// Where in a table the indices point.
@@ -27,8 +27,8 @@ impl<'a> Places<'a> {
     fn new(table: &Array, indices: &HostInput<'a>, axis: usize, order: &[usize]) -> Self {
         Self {
             indices: indices.slice(),
-            through_indices: Walk::new(indices, order),
-            through_table: Walk::new(&at_index_zero(table, indices, axis), order),
+            through_indices: Walk::new(&indices.layout(), order),
+            through_table: Walk::new(&at_index_zero(table, indices, axis).layout(), order),
             size: table.shape[axis],
             stride: table.strides[axis],
         }
@@ -51,12 +51,17 @@ pub fn gather(&Gather { axis }: &Gather, inputs: &[HostInput], outputs: &mut [Ho
     let ([table, indices], [y]) = (exactly(inputs), exactly_mut(outputs));
     assert_eq!(y.shape, indices.shape);
     let order = y.layout().order();
-    let (places, to) = (Places::new(table, indices, axis, &order), Walk::new(y, &order));
+    let (places, to) = (Places::new(table, indices, axis, &order), Walk::new(&y.layout(), &order));
     with_number!(table.dtype, T => pick::<T>(table.slice(), &places, y, &to));
 }
 
 fn pick<T: Number>(table: &[T], places: &Places, y: &mut HostOutput, to: &Walk) {
-    for_each_part::<T>(y, to, 4, |Part { positions, values, base }| {
+    const WORK: usize = 4;
+    let (array, mut rest) = (**y, y.slice::<T>());
+    let tasks = shares(&array, to, WORK).map(|(positions, offsets)| {
+        (positions, offsets.start, rest.split_off_mut(..offsets.len()).expect("an output's offsets lie within it"))
+    });
+    parallel::for_each(tasks, array.count() * WORK, |(positions, base, values)| {
         for block in pieces(positions, BLOCK) {
             let picked = &mut [T::zeroed(); BLOCK][..block.len()];
             places.visit(block.clone(), |number, offset| picked[number] = table[offset]);
@@ -69,7 +74,7 @@ pub fn scatter_add(&ScatterAdd { axis }: &ScatterAdd, inputs: &[HostInput], outp
     let ([values, indices], [table]) = (exactly(inputs), exactly_mut(outputs));
     assert_eq!(values.shape, indices.shape);
     let order = values.layout().packed().order();
-    let (places, from) = (Places::new(table, indices, axis, &order), Walk::new(values, &order));
+    let (places, from) = (Places::new(table, indices, axis, &order), Walk::new(&values.layout(), &order));
     // One thread adds them all, so that the order is fixed.
     for block in pieces(0..values.count(), BLOCK) {
         if table.dtype == DType::I32 {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ebbtide_device::{Array, Shape};
+use ebbtide_device::{Layout, Shape};
 
 #[derive(Clone, Copy)]
 struct Axis {
@@ -20,7 +20,7 @@ pub struct Walk {
 
 impl Walk {
     /// `order` has the output's axes, outermost first.
-    pub fn new(array: &Array, order: &[usize]) -> Self {
+    pub fn new(array: &Layout, order: &[usize]) -> Self {
         let mut axes = [Axis { size: 1, stride: 1 }; Shape::MAX_RANK];
         let mut rank = 0;
         for &axis in order.iter().rev().filter(|&&axis| array.shape[axis] > 1) {
@@ -34,11 +34,6 @@ impl Walk {
             }
         }
         Self { axes, rank: rank.max(1) }
-    }
-
-    /// Whether each position is its own offset.
-    pub fn is_flat(&self) -> bool {
-        self.rank == 1 && self.axes[0].stride == 1
     }
 
     pub fn offset(&self, position: usize) -> usize {

@@ -6,7 +6,7 @@ use rayon::ThreadPoolBuilder;
 
 use crate::{Data, assert_same, launch, row_major, whole_numbers};
 
-const PRODUCT: MatMul = MatMul { bias: false, relu: false, accumulate: false, tf32: false };
+const PRODUCT: MatMul = MatMul::plain(false);
 
 fn normal(seed: u64, count: usize) -> Vec<f32> {
     (0..count as u64)

@@ -23,7 +23,8 @@ impl Cuda {
         let convolutions = || self.library(&self.convolutions, call, || Convolutions::new(&self.stream));
         let matmuls = || self.library(&self.matmuls, call, || MatMuls::new(&self.stream));
         match built_in {
-            BuiltIn::Map(kernel) => map::elementwise(kernel, call),
+            BuiltIn::Map(kernel) => map::map(kernel, call),
+            BuiltIn::Chain(kernel) => map::chain(kernel, call),
             BuiltIn::Gather(kernel) => gather::gather(kernel, call),
             BuiltIn::ScatterAdd(kernel) => gather::scatter_add(kernel, call),
             BuiltIn::Reduce(kernel) => order::reduce(kernel, call),

@@ -12,6 +12,9 @@ use sha2::{Digest, Sha256};
 /// A file starts with the hash of the rest, because the driver takes a cubin without its length and trusts it.
 const CHECKSUM_BYTES: usize = 32;
 
+/// Programs whose graphs keep changing would otherwise fill the disk. Past this, the older half goes.
+const MAX_FILES: usize = 4096;
+
 pub(super) struct Cache(PathBuf);
 
 impl Cache {
@@ -35,10 +38,20 @@ impl Cache {
 
     fn write(&self, path: &Path, contents: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
+        self.prune(MAX_FILES)?;
         let mut file = AtomicFile::create_private(path)?;
         file.write_all(&Sha256::digest(contents))?;
         file.write_all(contents)?;
         file.commit_without_sync()
+    }
+
+    fn prune(&self, most: usize) -> io::Result<()> {
+        let mut files = Vec::from_iter(fs::read_dir(&self.0)?.flatten());
+        if files.len() >= most {
+            files.sort_by_cached_key(|file| file.metadata().and_then(|metadata| metadata.modified()).ok());
+            files[..files.len() - most / 2].iter().for_each(|file| drop(fs::remove_file(file.path())));
+        }
+        Ok(())
     }
 }
 
@@ -73,6 +86,20 @@ mod tests {
             fs::write(&path, &fs::read(&path).unwrap()[..length.into()]).unwrap();
             assert_eq!([get(&cache, &["a"], length), get(&cache, &["a"], 0)], [length; 2]);
         }
+    }
+
+    #[test]
+    fn a_full_cache_keeps_its_newer_half() {
+        let folder = tempfile::tempdir().unwrap();
+        for age in 0..8 {
+            let file = fs::File::create(folder.path().join(age.to_string())).unwrap();
+            file.set_modified(std::time::SystemTime::now() - std::time::Duration::from_secs(60 * age)).unwrap();
+        }
+        let left = |most| {
+            Cache(folder.path().into()).prune(most).unwrap();
+            Vec::from_iter((0..8).filter(|age| folder.path().join(age.to_string()).exists()))
+        };
+        assert_eq!((left(9).len(), left(8)), (8, vec![0, 1, 2, 3]));
     }
 
     #[test]

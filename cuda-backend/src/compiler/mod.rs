@@ -14,6 +14,9 @@ use crate::libraries::{self, nvrtc};
 use cache::Cache;
 
 const PRELUDE: &str = include_str!("../../kernels/prelude.cuh");
+/// In code that has this line, a product is never fused with a later sum. Rounding then cannot depend on what else a
+/// kernel computes.
+pub(crate) const NO_CONTRACTION: &str = "#define EBBTIDE_NO_CONTRACTION\n";
 
 /// Compiles CUDA C++, after the prelude that [`CudaSource`](ebbtide_device::CudaSource) describes, to a cubin for
 /// `arch`, such as 90 for `sm_90`. It needs NVRTC and no GPU, so a test can check a kernel on any machine.
@@ -22,7 +25,7 @@ const PRELUDE: &str = include_str!("../../kernels/prelude.cuh");
 pub fn compile(name: &str, code: &str, arch: u32) -> Result<Vec<u8>> {
     let [major, minor] = libraries::nvrtc()?;
     let program = Program::new(name, code)?;
-    let options = options(arch).map(|option| CString::new(option).expect("an option has no zero byte"));
+    let options = options(code, arch).map(|option| CString::new(option).expect("an option has no zero byte"));
     let options = options.each_ref().map(|option| option.as_ptr());
     // SAFETY: the program and the options' strings are alive.
     let status = unsafe { nvrtc::nvrtcCompileProgram(program.0, options.len() as i32, options.as_ptr()) };
@@ -47,7 +50,7 @@ pub fn compile(name: &str, code: &str, arch: u32) -> Result<Vec<u8>> {
 /// [`compile`], unless an earlier run left the result on disk.
 pub(crate) fn compile_cached(name: &str, code: &str, arch: u32) -> Result<Vec<u8>> {
     let Some(cache) = Cache::of_user() else { return compile(name, code, arch) };
-    let compiler = format!("{:?} {:?}", libraries::nvrtc()?, options(arch));
+    let compiler = format!("{:?} {:?}", libraries::nvrtc()?, options(code, arch));
     cache.get_or_make(&[&compiler, PRELUDE, name, code], || compile(name, code, arch))
 }
 
@@ -63,9 +66,10 @@ pub(crate) fn dtype_code(dtype: DType) -> u64 {
     }
 }
 
-fn options(arch: u32) -> [String; 3] {
+fn options(code: &str, arch: u32) -> [String; 4] {
+    let (arch, fmad) = (format!("--gpu-architecture=sm_{arch}"), format!("--fmad={}", !code.contains(NO_CONTRACTION)));
     // Without the last, NVRTC takes a generic lambda for host code.
-    [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".into(), "--device-as-default-execution-space".into()]
+    [arch, fmad, "--std=c++17".into(), "--device-as-default-execution-space".into()]
 }
 
 fn check(status: nvrtcResult, doing: &str) -> Result<()> {

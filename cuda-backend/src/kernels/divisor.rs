@@ -23,6 +23,14 @@ mod tests {
                 let quotient = (u128::from(2 * n) * u128::from(multiplier)) >> 64 >> shift;
                 assert_eq!(quotient, u128::from(n / value), "{n} / {value}");
             }
+            let largest = i32::MAX as u64;
+            let last_multiple = largest / value * value;
+            for n in [value - 1, value, last_multiple.saturating_sub(1), last_multiple, largest] {
+                if value <= largest {
+                    let multiplier = u32::try_from(multiplier.div_ceil(1 << 32)).unwrap();
+                    assert_eq!((2 * n * u64::from(multiplier)) >> 32 >> shift, n / value, "{n} / {value} in 32 bits");
+                }
+            }
         }
     }
 }

@@ -5,24 +5,21 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
-use super::map::map;
+use super::map::run_one;
 
 pub(crate) fn fill_with_zeros(output: &Array, call: &CudaCall<'_>) -> Result<()> {
-    map(Map { op: MapOp::Fill(0.0), in_place: None }, &[], output, call)
+    run_one(Map { op: MapOp::Fill(0.0), in_place: None }, &[], output, call)
 }
 
 pub(crate) fn copy(input: Array, output: &Array, call: &CudaCall<'_>) -> Result<()> {
-    map(Map { op: MapOp::Copy, in_place: None }, &[input], output, call)
+    run_one(Map { op: MapOp::Copy, in_place: None }, &[input], output, call)
 }
 
 /// `output = relu?(output + terms)`
 pub(crate) fn add_then_relu(output: &Array, terms: &[Array], relu: bool, call: &CudaCall<'_>) -> Result<()> {
-    let update = |op, inputs: &[Array]| map(Map { op, in_place: Some(0) }, inputs, output, call);
-    let Some((&last, others)) = terms.split_last() else {
-        return if relu { update(MapOp::Relu, &[]) } else { Ok(()) };
-    };
-    others.iter().try_for_each(|&term| update(MapOp::Add, &[term]))?;
-    update(if relu { MapOp::AddRelu } else { MapOp::Add }, &[last])
+    let update = |op, inputs: &[Array]| run_one(Map { op, in_place: Some(0) }, inputs, output, call);
+    terms.iter().try_for_each(|&term| update(MapOp::Add, &[term]))?;
+    if relu { update(MapOp::Relu, &[]) } else { Ok(()) }
 }
 
 /// A bias with the shape of `output`, which runs along `axis` and repeats along the others.

@@ -5,7 +5,7 @@ use ebbtide_device::{
 
 use super::{check, walk::Walk, words};
 
-static SOURCE: CudaSource = source!("gather.cu");
+static SOURCE: CudaSource = source!("walk.cuh", "gather.cu");
 
 pub(crate) fn gather(&Gather { axis }: &Gather, call: &CudaCall) -> Result<()> {
     let ([table, indices], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
@@ -23,8 +23,7 @@ pub(crate) fn scatter_add(&ScatterAdd { axis }: &ScatterAdd, call: &CudaCall) ->
 
 fn launch(function: &'static str, [values, indices, table]: [&Array; 3], axis: usize, call: &CudaCall) -> Result<()> {
     assert_eq!(values.shape, indices.shape);
-    let strides = [values.strides, indices.strides, at_index_zero(table, indices, axis).strides];
-    let walk = Walk::new(values.shape, &strides).words(1, 0);
+    let walk = Walk::new([values.layout(), indices.layout(), at_index_zero(table, indices, axis).layout()]).words();
     let [size, stride] = [table.shape[axis], table.strides[axis]].map(Into::into);
     let arguments = [values.into(), indices.address.into(), table.into(), words(&walk), size, stride];
     // SAFETY: the walk follows each array's own strides, and the kernel checks each index.

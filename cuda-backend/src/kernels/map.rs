@@ -1,101 +1,92 @@
+//! Elementwise ops. Each form of chain has a generated kernel, which takes any shape, strides and alignment.
+
+use std::{collections::HashMap, sync::LazyLock};
+
 use ebbtide_device::{
     Array, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{Map, MapOp},
+    kernels::{Chain, Form, Map, MapOp, Source},
 };
+use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use super::{
-    check,
-    opcode::{Opcode, encode},
-    walk::{MAX_ARRAYS, Walk},
-    words,
-};
+use super::{chain_code::chain_code, check, walk::Walk, words};
 
-static SOURCE: CudaSource = source!("map.cu");
+/// The elements that one thread handles.
+const WIDTH: usize = 8;
 
-/// From this many elements on, a flat array of odd length is worth a second launch for its last few.
-const WORTH_TWO_LAUNCHES: usize = 1 << 16;
+/// By form, and by whether offsets need 64 bits. They are never freed: the tape bounds the number of forms.
+static SOURCES: LazyLock<Mutex<HashMap<(Form, bool), &CudaSource>>> = LazyLock::new(Mutex::default);
 
-pub(crate) fn elementwise(kernel: &Map, call: &CudaCall) -> Result<()> {
+pub(crate) fn map(kernel: &Map, call: &CudaCall) -> Result<()> {
     let [output] = check::exactly(call.outputs);
-    map(*kernel, call.inputs, output, call)
+    run_one(*kernel, call.inputs, output, call)
+}
+
+pub(crate) fn chain(chain: &Chain, call: &CudaCall) -> Result<()> {
+    run(chain, call.inputs, call.outputs, call)
 }
 
 /// Enqueues `map` on arrays that lie within those of `call` or its workspace.
-pub(super) fn map(map: Map, inputs: &[Array], output: &Array, call: &CudaCall) -> Result<()> {
-    let arity = map.op.arity();
-    assert!(
-        inputs.len() + usize::from(map.in_place.is_some()) == arity
-            && map.in_place.is_none_or(|operand| operand < arity)
-            && inputs.iter().all(|input| input.shape == output.shape)
-            && output.layout().is_writable(),
-        "{map:?} cannot take {inputs:?} to {output:?}"
-    );
-    if output.count() == 0 {
+pub(super) fn run_one(map: Map, inputs: &[Array], output: &Array, call: &CudaCall) -> Result<()> {
+    run(&Chain::of(map, inputs.iter().map(|input| input.dtype), output), inputs, &[*output], call)
+}
+
+fn run(chain: &Chain, inputs: &[Array], outputs: &[Array], call: &CudaCall) -> Result<()> {
+    chain.expect(inputs, outputs);
+    assert!(outputs[0].layout().is_writable(), "{outputs:?} overlap themselves");
+    if outputs[0].count() == 0 {
         return Ok(());
     }
-    let mut arrays = [*output; MAX_ARRAYS];
-    for (operand, input) in (0..arity).filter(|&operand| map.in_place != Some(operand)).zip(inputs) {
-        arrays[1 + operand] = *input;
-    }
-    let (opcode, settings) = encode(map.op, &mut arrays);
-    let special = match map.op {
-        MapOp::Sin | MapOp::Cos | MapOp::Pow { .. } => Some("map1_slow"),
-        MapOp::SinBackward | MapOp::CosBackward | MapOp::PowBackward { .. } => Some("map2_slow"),
-        op => op.is_exact_on(arrays.map(|array| array.dtype)).then_some("map_exactly"),
+    let (arrays, settings) = arguments(chain, inputs, outputs);
+    let mut walk = Walk::new(arrays.iter().map(Array::layout));
+    let is_packed = |(index, array): (usize, &Array)| {
+        let bytes = (WIDTH * array.dtype.size()).min(16);
+        array.address.is_multiple_of(bytes as u64) && walk.has_aligned_runs(index, bytes / array.dtype.size())
     };
-    let mut args = MapArgs { arrays, arity, opcode, settings, special };
+    let packed: u64 = arrays.iter().enumerate().map(|array| u64::from(is_packed(array)) << array.0).sum();
+    let (run, threads) = (walk.sizes[0], walk.sizes[0].div_ceil(WIDTH));
+    // Where a thread cannot store its elements at once, neighbouring threads take neighbouring elements.
+    let (gap, packed) = if packed & 1 == 1 { (1, packed) } else { (threads, 0) };
+    walk.sizes[0] = threads;
 
-    let walk = Walk::new(output.shape, &arrays.map(|array| array.strides)[..=arity]);
-    let run = walk.axes[0].size;
-    if special.is_some() || !args.is_packed(&walk, 0) {
-        args.launch(&walk, 1, call)
-    } else if run.is_multiple_of(8) {
-        args.launch(&walk, 8, call)
-    } else if walk.rank == 1 && run >= WORTH_TWO_LAUNCHES {
-        let head = run / 8 * 8;
-        args.launch(&walk.with_innermost_size(head), 8, call)?;
-        for (array, stride) in args.arrays.iter_mut().zip(walk.axes[0].strides) {
-            array.address += (head * stride * array.dtype.size()) as u64;
-        }
-        args.launch(&walk.with_innermost_size(run - head), 1, call)
-    } else {
-        args.launch(&walk, 1, call)
-    }
+    let is_wide = arrays.iter().any(|array| array.layout().span() > i32::MAX as usize);
+    let source = *SOURCES.lock().entry((chain.form(), is_wide)).or_insert_with(|| {
+        Box::leak(Box::new(CudaSource::new("a chain of elementwise ops", chain_code(chain, is_wide).leak())))
+    });
+    let mut job = walk.words();
+    job.extend([run as u64, gap as u64, packed]);
+    job.extend(arrays.iter().map(|array| array.address).chain(settings).chain([0]));
+    // SAFETY: the walk follows each array's own strides over their common shape, and reaches an array eight elements at
+    // a time only where it is aligned. A thread alone reads and writes its elements of the outputs, and reads first.
+    unsafe { call.launch(source, "chain", CudaGrid::covering(walk.count()), &[words(&job)]) }
 }
 
-/// An op as the kernel takes it.
-struct MapArgs {
-    /// The output, then the operands. The kernel ignores the rest.
-    arrays: [Array; MAX_ARRAYS],
-    arity: usize,
-    opcode: Opcode,
-    settings: [f32; 2],
-    /// The function of an op that the usual ones leave out. It takes one element a thread.
-    special: Option<&'static str>,
-}
-
-impl MapArgs {
-    /// Whether an array can be reached 16 bytes at a time, or a `u8` output 8.
-    fn is_packed(&self, walk: &Walk, index: usize) -> bool {
-        let Array { dtype, address, .. } = self.arrays[index];
-        if dtype == DType::U8 {
-            return index == 0 && address.is_multiple_of(8) && walk.has_aligned_runs(index, 8);
+/// The arrays and the settings, in the order in which [`chain_code`] numbers them.
+fn arguments(chain: &Chain, inputs: &[Array], outputs: &[Array]) -> (SmallVec<[Array; 6]>, SmallVec<[u64; 8]>) {
+    let (mut arrays, mut settings) = (SmallVec::from_slice(outputs), SmallVec::new());
+    let mut positions = chain.positions.iter().map(|layout| {
+        let mut array = outputs[0];
+        (array.address, array.strides) = (layout.offset as u64, layout.strides);
+        array
+    });
+    let float = |value: f32| u64::from(value.to_bits());
+    for term in &chain.terms {
+        match term.source {
+            Source::Input(input) => arrays.push(inputs[input]),
+            Source::Output(output) => arrays.push(outputs[output]),
+            Source::Op(op, _) => {
+                arrays.extend(op.is_positional().then(|| positions.next().expect("each has its positions")));
+                match op {
+                    MapOp::Fill(value) if term.dtype == DType::I32 => settings.push(value as i32 as u64),
+                    MapOp::Fill(value) if term.dtype == DType::U8 => settings.push((value as u8).into()),
+                    MapOp::Fill(value) => settings.push(float(value as f32)),
+                    MapOp::Count { start } => settings.push(start as u64),
+                    MapOp::Bernoulli { seed, probability } => settings.extend([seed, float(probability)]),
+                    _ => op.for_each_setting(|setting| settings.push(float(setting))),
+                }
+            }
         }
-        dtype.is_float() && address.is_multiple_of(16) && walk.has_aligned_runs(index, 16 / dtype.size())
     }
-
-    fn launch(&self, walk: &Walk, width: usize, call: &CudaCall) -> Result<()> {
-        let functions = match width {
-            8 => ["map0_by8", "map1_by8", "map2_by8", "map3_by8"],
-            _ => ["map0_by1", "map1_by1", "map2_by1", "map3_by1"],
-        };
-        let packed = (0..=self.arity).map(|index| u64::from(self.is_packed(walk, index)) << index).sum();
-        let fields = walk.words(width, packed);
-        let ([out, a, b, c], [p, q]) = (self.arrays.each_ref().map(Into::into), self.settings.map(Into::into));
-        let arguments = [out, a, b, c, words(&fields), (self.opcode as i32).into(), p, q];
-        let function = self.special.unwrap_or(functions[self.arity]);
-        // SAFETY: the walk follows each array's own strides over their common shape, and reaches an array 16 bytes at
-        // a time only where it is aligned. No two threads write one element.
-        unsafe { call.launch(&SOURCE, function, CudaGrid::covering(walk.count() / width), &arguments) }
-    }
+    assert!(arrays.len() <= Chain::MAX_ARRAYS, "a chain has {} arrays", arrays.len());
+    (arrays, settings)
 }

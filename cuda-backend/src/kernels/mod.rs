@@ -20,6 +20,7 @@ macro_rules! source {
 
 mod attention;
 pub(crate) mod attention_job;
+pub(crate) mod chain_code;
 mod check;
 pub(crate) mod depthwise;
 mod divisor;
@@ -29,7 +30,6 @@ pub(crate) mod lookup;
 pub(crate) mod map;
 mod maps;
 pub(crate) mod norm;
-mod opcode;
 pub(crate) mod optimizer;
 pub(crate) mod order;
 mod pack;

@@ -1,5 +1,5 @@
 use ebbtide_device::{
-    CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
+    CudaCall, CudaGrid, CudaSource, DType, Result,
     kernels::{Distribution, Random, RandomIntegers},
 };
 
@@ -10,13 +10,11 @@ static SOURCE: CudaSource = source!("random.cu");
 pub(crate) fn random(kernel: &Random, call: &CudaCall) -> Result<()> {
     let [out] = check::exactly(call.outputs);
     check::dense(out);
-    let (function, settings): (_, &[f32]) = match kernel.distribution {
-        Distribution::Uniform { low, high } => ("uniform", &[low, high]),
-        Distribution::Normal { mean, std } => ("normal", &[mean, std]),
-        Distribution::Bernoulli(probability) => ("bernoulli", &[probability]),
+    let (function, [first, second]) = match kernel.distribution {
+        Distribution::Uniform { low, high } => ("uniform", [low, high]),
+        Distribution::Normal { mean, std } => ("normal", [mean, std]),
     };
-    let mut arguments = vec![out.into(), out.count().into(), kernel.seed.into()];
-    arguments.extend(settings.iter().map(|&setting| CudaArg::F32(setting)));
+    let arguments = [out.into(), out.count().into(), kernel.seed.into(), first.into(), second.into()];
     // SAFETY: the output is `count` elements without gaps.
     unsafe { call.launch(&SOURCE, function, CudaGrid::covering(out.count()), &arguments) }
 }

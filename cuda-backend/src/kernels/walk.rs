@@ -1,71 +1,57 @@
 //! The order in which an elementwise kernel visits its arrays: that of the output's memory, over the fewest axes.
 
 use ebbtide_device::{Layout, Shape};
+use smallvec::{SmallVec, smallvec};
 
 use super::divisor::divisor;
 
-/// The output and up to three operands.
-pub(super) const MAX_ARRAYS: usize = 4;
-const WORDS: usize = 3 + Shape::MAX_RANK * (3 + MAX_ARRAYS);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Axis {
-    pub size: usize,
-    pub strides: [usize; MAX_ARRAYS],
-}
-
-#[derive(Clone, Copy, Debug)]
+/// Axes run from the innermost out, and there is at least one.
 pub(super) struct Walk {
-    /// The innermost first.
-    pub axes: [Axis; Shape::MAX_RANK],
-    /// At least 1.
-    pub rank: usize,
+    pub sizes: SmallVec<[usize; Shape::MAX_RANK]>,
+    /// Axis by axis, one for each array.
+    strides: SmallVec<[usize; 32]>,
+    arrays: usize,
 }
 
 impl Walk {
-    /// Joins the neighbouring axes that every array crosses in even steps. `strides[0]` are the output's.
-    pub fn new(shape: Shape, strides: &[Shape]) -> Self {
-        let mut walk = Self { axes: [Axis { size: 1, ..Axis::default() }; Shape::MAX_RANK], rank: 0 };
-        let order = Layout { shape, strides: strides[0], offset: 0 }.order();
-        for &axis in order.iter().rev().filter(|&&axis| shape[axis] != 1) {
-            let strides = std::array::from_fn(|array| strides.get(array).map_or(0, |strides| strides[axis]));
-            match walk.axes[..walk.rank].last_mut() {
-                Some(inner) if inner.strides.map(|stride| stride * inner.size) == strides => inner.size *= shape[axis],
+    /// Joins the neighbouring axes that every array crosses in even steps. The first array is the output.
+    pub fn new(layouts: impl IntoIterator<Item = Layout>) -> Self {
+        let layouts = SmallVec::<[_; 6]>::from_iter(layouts);
+        let mut walk = Self { sizes: SmallVec::new(), strides: SmallVec::new(), arrays: layouts.len() };
+        for &axis in layouts[0].order().iter().rev().filter(|&&axis| layouts[0].shape[axis] != 1) {
+            let (size, strides) = (layouts[0].shape[axis], layouts.iter().map(|layout| layout.strides[axis]));
+            let inner = walk.strides.rchunks(walk.arrays).next().unwrap_or_default();
+            match walk.sizes.last_mut() {
+                Some(last) if inner.iter().map(|stride| stride * *last).eq(strides.clone()) => *last *= size,
                 _ => {
-                    walk.axes[walk.rank] = Axis { size: shape[axis], strides };
-                    walk.rank += 1;
+                    walk.sizes.push(size);
+                    walk.strides.extend(strides);
                 }
             }
         }
-        Self { rank: walk.rank.max(1), ..walk }
+        if walk.sizes.is_empty() {
+            (walk.sizes, walk.strides) = (smallvec![1], smallvec![0; walk.arrays]);
+        }
+        walk
     }
 
     pub fn count(&self) -> usize {
-        self.axes.iter().map(|axis| axis.size).product()
+        self.sizes.iter().product()
     }
 
     /// Whether each run of `array` along the innermost axis is dense, and starts a multiple of `multiple` elements in.
     pub fn has_aligned_runs(&self, array: usize, multiple: usize) -> bool {
-        let [inner, outer @ ..] = &self.axes;
-        inner.strides[array] == 1 && outer.iter().all(|axis| axis.strides[array].is_multiple_of(multiple))
+        let mut strides = self.strides[array..].iter().step_by(self.arrays);
+        strides.next() == Some(&1) && strides.all(|stride| stride.is_multiple_of(multiple))
     }
 
-    pub fn with_innermost_size(mut self, size: usize) -> Self {
-        self.axes[0].size = size;
-        self
-    }
-
-    /// The kernels' `Walk`, in packs of `width` elements, which divides the innermost size.
-    pub fn words(&self, width: usize, packed: u64) -> [u64; WORDS] {
-        let mut words = [0; WORDS];
-        let (head, rest) = words.split_at_mut(3);
-        let (sizes, strides) = rest.split_at_mut(3 * Shape::MAX_RANK);
-        head.copy_from_slice(&[(self.count() / width) as u64, self.rank as u64, packed]);
-        let in_packs = self.with_innermost_size(self.axes[0].size / width);
-        for (index, axis) in in_packs.axes[..self.rank].iter().enumerate() {
-            sizes.as_chunks_mut().0[index] = divisor(axis.size);
-            strides.as_chunks_mut().0[index] = axis.strides.map(|stride| stride as u64);
-        }
+    /// The kernels' `Walk`.
+    pub fn words(&self) -> SmallVec<[u64; 128]> {
+        let mut words: SmallVec<_> = smallvec![self.count() as u64, self.sizes.len() as u64];
+        words.extend(self.sizes.iter().flat_map(|&size| divisor(size)));
+        words.resize(2 + 3 * Shape::MAX_RANK, 0);
+        words.extend(self.strides.iter().map(|&stride| stride as u64));
+        words.resize(2 + (3 + self.arrays) * Shape::MAX_RANK, 0);
         words
     }
 }
@@ -74,13 +60,9 @@ impl Walk {
 mod tests {
     use super::*;
 
-    fn walk(layouts: &[Layout]) -> Walk {
-        Walk::new(layouts[0].shape, &layouts.iter().map(|layout| layout.strides).collect::<Vec<_>>())
-    }
-
-    fn axes(layouts: &[Layout]) -> Vec<(usize, [usize; 2])> {
-        let walk = walk(layouts);
-        walk.axes[..walk.rank].iter().map(|axis| (axis.size, [axis.strides[0], axis.strides[1]])).collect()
+    fn axes(layouts: &[Layout; 2]) -> Vec<(usize, [usize; 2])> {
+        let walk = Walk::new(*layouts);
+        walk.sizes.iter().copied().zip(walk.strides.as_chunks().0.iter().copied()).collect()
     }
 
     fn map() -> Layout {
@@ -117,7 +99,7 @@ mod tests {
     #[test]
     fn a_slice_has_aligned_runs_only_if_its_pitch_is_aligned() {
         let rows = |pitch: usize| Layout::contiguous([4, pitch].into()).slice(1, 0, 8, 1);
-        let walk = walk(&[rows(8), rows(12), Layout::contiguous([4, 16].into()).slice(1, 0, 8, 2)]);
+        let walk = Walk::new([rows(8), rows(12), Layout::contiguous([4, 16].into()).slice(1, 0, 8, 2)]);
         assert!(walk.has_aligned_runs(0, 8) && walk.has_aligned_runs(1, 4));
         assert!(!walk.has_aligned_runs(1, 8) && !walk.has_aligned_runs(2, 4));
     }

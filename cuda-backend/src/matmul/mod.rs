@@ -8,7 +8,7 @@ use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::MatMul};
 use lru::LruCache;
 
 use crate::{alignment, kernels::epilogue, libraries, stream::Stream};
-use plan::{Addresses, Handle, Matrices, Plan, Problem};
+use plan::{Arguments, Handle, Matrices, Plan, Problem};
 
 const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
 /// What cuBLASLt assumes unless it is told less.
@@ -33,10 +33,13 @@ impl MatMuls {
     }
 
     pub fn multiply(&mut self, kernel: &MatMul, call: &CudaCall<'_>) -> Result<()> {
-        let arrays = [call.inputs[0], call.inputs[1], call.outputs[0]];
+        let output = call.outputs[0];
+        let addend = if kernel.addend { call.inputs[call.inputs.len() - 1] } else { output };
+        let arrays = [call.inputs[0], call.inputs[1], addend, output];
+        assert!(addend.dtype == output.dtype && addend.layout().matches(&output.layout()), "{addend:?} to {output:?}");
         let bias = kernel.bias.then(|| call.inputs[2]);
         let kernel = MatMul { tf32: kernel.tf32 && self.has_tf32 && arrays[0].dtype == DType::F32, ..*kernel };
-        let batch = call.outputs[0].shape[0];
+        let batch = output.shape[0];
         (0..batch).step_by(MAX_MATRICES).try_for_each(|first| {
             let piece = arrays.map(|mut array| {
                 array.address += (first * array.shape[1] * array.shape[2] * array.dtype.size()) as u64;
@@ -50,13 +53,15 @@ impl MatMuls {
     fn multiply_piece(
         &mut self,
         kernel: MatMul,
-        arrays: &[Array; 3],
+        arrays: &[Array; 4],
         bias: Option<Array>,
         call: &CudaCall<'_>,
     ) -> Result<()> {
-        let [a, _, output] = arrays;
+        let [a, _, addend, output] = arrays;
         if a.count() == 0 {
-            if !kernel.accumulate {
+            if kernel.addend {
+                epilogue::copy(*addend, output, call)?;
+            } else if !kernel.accumulate {
                 epilogue::fill_with_zeros(output, call)?;
             }
         } else if self.try_run(kernel, arrays, bias, call)? {
@@ -72,20 +77,21 @@ impl MatMuls {
     fn try_run(
         &mut self,
         kernel: MatMul,
-        arrays: &[Array; 3],
+        arrays: &[Array; 4],
         bias: Option<Array>,
         call: &CudaCall<'_>,
     ) -> Result<bool> {
         let bias = bias.map(|bias| bias.address);
         let problem = problem(kernel, arrays, bias);
-        let [a, b, output] = arrays.each_ref().map(|array| array.address);
-        let addresses = Addresses { a, b, output, bias, workspace: call.workspace };
+        let [a, b, addend, output] = arrays.each_ref().map(|array| array.address);
+        let scales = [kernel.scale, (kernel.addend || kernel.accumulate).into()];
+        let arguments = Arguments { a, b, addend, output, bias, workspace: call.workspace, scales };
         let ran = match self.plans.get(&problem) {
             Some(None) => Ok(false),
             // SAFETY: the problem describes these arrays, and the workspace is the call's.
-            Some(Some(plan)) => unsafe { plan.run(&self.handle, addresses) }.map(|()| true),
+            Some(Some(plan)) => unsafe { plan.run(&self.handle, arguments) }.map(|()| true),
             // SAFETY: as above.
-            None => unsafe { Plan::run_first(&problem, &self.handle, addresses) }.map(|plan| {
+            None => unsafe { Plan::run_first(&problem, &self.handle, arguments) }.map(|plan| {
                 let ran = plan.is_some();
                 self.plans.put(problem, plan);
                 ran
@@ -95,13 +101,15 @@ impl MatMuls {
     }
 }
 
-fn problem(kernel: MatMul, arrays: &[Array; 3], bias: Option<u64>) -> Problem {
-    let [a, b, output] = arrays.each_ref().map(|array| {
+fn problem(kernel: MatMul, arrays: &[Array; 4], bias: Option<u64>) -> Problem {
+    let [a, b, addend, output] = arrays.each_ref().map(|array| {
         let ([_, height, width], dtype) = (array.dims(), array.dtype);
         let transposed = !array.is_contiguous();
         let (rows, columns) = if transposed { (height, width) } else { (width, height) };
         let alignment = alignment([array.address, (rows * dtype.size()) as u64], ALIGNMENT);
         Matrices { dtype, rows, columns, transposed, alignment }
     });
-    Problem { kernel, batch: arrays[2].shape[0], a, b, output, bias_alignment: alignment(bias, ALIGNMENT) }
+    let output = Matrices { alignment: output.alignment.min(addend.alignment), ..output };
+    let (MatMul { relu, tf32, .. }, bias_alignment) = (kernel, bias.map(|bias| alignment([bias], ALIGNMENT)));
+    Problem { batch: arrays[3].shape[0], a, b, output, bias_alignment, relu, tf32 }
 }

@@ -10,10 +10,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreferenceAttributes_t::*, cublasLtMatrixLayoutAttribute_t::*, cublasLtReductionScheme_t::*,
     cublasStatus_t as Status, cudaDataType_t::*,
 };
-use ebbtide_device::{
-    DType, Error, Result,
-    kernels::{MATMUL_WORKSPACE, MatMul},
-};
+use ebbtide_device::{DType, Error, Result, kernels::MATMUL_WORKSPACE};
 
 use crate::{libraries::cublaslt, stream::Stream};
 
@@ -34,18 +31,24 @@ pub(super) struct Matrices {
 /// Everything that a plan depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
-    pub kernel: MatMul,
     pub batch: usize,
     pub a: Matrices,
     pub b: Matrices,
     pub output: Matrices,
-    pub bias_alignment: usize,
+    /// `None` without a bias.
+    pub bias_alignment: Option<usize>,
+    pub relu: bool,
+    pub tf32: bool,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Addresses {
+/// What changes from run to run of a plan. All but the scales are addresses.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Arguments {
+    /// Of the product and of the addend, which is not read if its scale is 0.
+    pub scales: [f32; 2],
     pub a: u64,
     pub b: u64,
+    pub addend: u64,
     pub output: u64,
     pub bias: Option<u64>,
     pub workspace: u64,
@@ -112,7 +115,6 @@ pub(super) struct Plan {
     /// Of `b`, `a` and the output.
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
-    beta: f32,
 }
 
 impl Plan {
@@ -120,14 +122,14 @@ impl Plan {
     ///
     /// # Safety
     /// The addresses are of arrays as the problem describes them, and of a whole workspace.
-    pub unsafe fn run_first(problem: &Problem, handle: &Handle, addresses: Addresses) -> Result<Option<Self>> {
+    pub unsafe fn run_first(problem: &Problem, handle: &Handle, arguments: Arguments) -> Result<Option<Self>> {
         let mut plan = Self::describe(problem)?;
         // The heuristic looks at the bias's alignment.
-        plan.set_bias(addresses)?;
+        plan.set_bias(arguments)?;
         for algorithm in plan.rank(problem, handle)? {
             plan.algorithm = algorithm;
             // SAFETY: the caller vouches for the addresses.
-            match unsafe { plan.enqueue(handle, addresses) } {
+            match unsafe { plan.enqueue(handle, arguments) } {
                 Status::CUBLAS_STATUS_NOT_SUPPORTED => {}
                 status => return check(status, "cublasLtMatmul").map(|()| Some(plan)),
             }
@@ -137,19 +139,19 @@ impl Plan {
 
     /// # Safety
     /// As for [`run_first`](Self::run_first), with the problem that this plan was made for.
-    pub unsafe fn run(&self, handle: &Handle, addresses: Addresses) -> Result<()> {
-        self.set_bias(addresses)?;
+    pub unsafe fn run(&self, handle: &Handle, arguments: Arguments) -> Result<()> {
+        self.set_bias(arguments)?;
         // SAFETY: the caller vouches for the addresses.
-        check(unsafe { self.enqueue(handle, addresses) }, "cublasLtMatmul")
+        check(unsafe { self.enqueue(handle, arguments) }, "cublasLtMatmul")
     }
 
     fn describe(problem: &Problem) -> Result<Self> {
-        let &Problem { kernel, batch, a, b, output, .. } = problem;
-        let compute = if kernel.tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
+        let &Problem { batch, a, b, output, bias_alignment, relu, tf32 } = problem;
+        let compute = if tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
         // SAFETY: it writes one pointer.
         let create = |raw: &mut _| unsafe { cublaslt::cublasLtMatmulDescCreate(raw, compute, CUDA_R_32F) };
         let operation = Owned::new("cublasLtMatmulDescCreate", create, cublaslt::cublasLtMatmulDescDestroy)?;
-        let epilogue = match (kernel.bias, kernel.relu) {
+        let epilogue = match (bias_alignment.is_some(), relu) {
             (false, false) => CUBLASLT_EPILOGUE_DEFAULT,
             (false, true) => CUBLASLT_EPILOGUE_RELU,
             (true, false) => CUBLASLT_EPILOGUE_BIAS,
@@ -164,15 +166,14 @@ impl Plan {
             operation,
             layouts: [b.layout(batch)?, a.layout(batch)?, output.layout(batch)?],
             algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
-            beta: kernel.accumulate.into(),
         })
     }
 
-    fn set_bias(&self, addresses: Addresses) -> Result<()> {
+    fn set_bias(&self, arguments: Arguments) -> Result<()> {
         let set = |bias| {
             self.operation.set(cublaslt::cublasLtMatmulDescSetAttribute, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)
         };
-        addresses.bias.map_or(Ok(()), set)
+        arguments.bias.map_or(Ok(()), set)
     }
 
     fn rank(&self, problem: &Problem, handle: &Handle) -> Result<Vec<sys::cublasLtMatmulAlgo_t>> {
@@ -206,26 +207,26 @@ impl Plan {
 
     /// # Safety
     /// As for [`run`](Self::run), with the bias set.
-    unsafe fn enqueue(&self, handle: &Handle, addresses: Addresses) -> Status {
+    unsafe fn enqueue(&self, handle: &Handle, arguments: Arguments) -> Status {
         let [b, a, output] = self.layouts.each_ref().map(|layout| layout.0);
-        let alpha = 1_f32;
+        let [alpha, beta] = arguments.scales;
         // SAFETY: the caller vouches for the addresses. The output may be both C and D, and the scales are read at once.
         unsafe {
             cublaslt::cublasLtMatmul(
                 handle.library.0,
                 self.operation.0,
                 ptr::from_ref(&alpha).cast(),
-                addresses.b as _,
+                arguments.b as _,
                 b,
-                addresses.a as _,
+                arguments.a as _,
                 a,
-                ptr::from_ref(&self.beta).cast(),
-                addresses.output as _,
+                ptr::from_ref(&beta).cast(),
+                arguments.addend as _,
                 output,
-                addresses.output as _,
+                arguments.output as _,
                 output,
                 &self.algorithm,
-                addresses.workspace as _,
+                arguments.workspace as _,
                 MATMUL_WORKSPACE,
                 handle.stream,
             )
@@ -289,10 +290,10 @@ mod tests {
     fn cublaslt_accepts_every_attribute() {
         crate::libraries::cublaslt().unwrap();
         let matrices = Matrices { dtype: DType::BF16, rows: 3, columns: 3, transposed: true, alignment: 2 };
-        let kernel = MatMul { bias: true, relu: true, accumulate: false, tf32: false };
-        let problem = Problem { kernel, batch: 2, a: matrices, b: matrices, output: matrices, bias_alignment: 256 };
+        let (a, b, output) = (matrices, matrices, matrices);
+        let problem = Problem { batch: 2, a, b, output, bias_alignment: Some(256), relu: true, tf32: false };
         let plan = Plan::describe(&problem).unwrap();
-        plan.set_bias(Addresses { a: 0, b: 0, output: 0, bias: Some(256), workspace: 0 }).unwrap();
+        plan.set_bias(Arguments { bias: Some(256), ..Arguments::default() }).unwrap();
         problem.preference().unwrap();
     }
 }

@@ -23,9 +23,12 @@ pub fn products_match_the_cpu() {
                 let a = (dtype, Layout::in_order([batch, m, k].into(), a_order));
                 let b = (dtype, Layout::in_order([batch, k, n].into(), b_order));
                 let (biases, output) = (Layout::contiguous([n].into()), Layout::contiguous([batch, m, n].into()));
-                let plain = MatMul { bias: false, relu: false, accumulate: false, tf32 };
+                let plain = MatMul::plain(tf32);
                 for (wide, accumulate) in [(dtype, false), (dtype, true), (DType::F32, false), (DType::F32, true)] {
                     comparison.check(MatMul { accumulate, ..plain }, &[a, b, (wide, output)], accumulate, tolerance);
+                    let arrays = [a, b, (wide, output), (wide, output)];
+                    let scale = if accumulate { -0.3 } else { 1.0 };
+                    comparison.check(MatMul { addend: true, scale, ..plain }, &arrays, false, tolerance);
                 }
                 if batch == 1 {
                     comparison.check(MatMul { relu: true, ..plain }, &[a, b, (dtype, output)], false, tolerance);
@@ -33,6 +36,10 @@ pub fn products_match_the_cpu() {
                         let arrays = [a, b, (dtype, biases), (dtype, output)];
                         comparison.check(MatMul { bias: true, relu, ..plain }, &arrays, false, tolerance);
                     }
+                    let biased = MatMul { bias: true, ..plain };
+                    let arrays = [a, b, (dtype, biases), (dtype, output), (dtype, output)];
+                    comparison.check(MatMul { addend: true, ..biased }, &arrays, false, tolerance);
+                    comparison.check(MatMul { accumulate: true, ..biased }, &arrays[..4], true, tolerance);
                 }
             }
         }

@@ -28,6 +28,7 @@ macro_rules! list {
 
 list! {
     Map,
+    Chain,
     Gather,
     ScatterAdd,
     Reduce,

@@ -7,16 +7,8 @@ pub struct Random {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Distribution {
-    Uniform {
-        low: f32,
-        high: f32,
-    },
-    Normal {
-        mean: f32,
-        std: f32,
-    },
-    /// 1 with this probability, or else 0. The output may be `u8`.
-    Bernoulli(f32),
+    Uniform { low: f32, high: f32 },
+    Normal { mean: f32, std: f32 },
 }
 
 /// No input → a dense `i32` output whose element `i` is `low` plus the top half of `random_bits(seed, i) * span`.
@@ -28,6 +20,7 @@ pub struct RandomIntegers {
 }
 
 /// 64 random bits that depend on the seed and the index alone, so every device and every replay draws the same.
+#[inline]
 pub fn random_bits(seed: u64, index: u64) -> u64 {
     // SplitMix64's output function, over a stream that starts at the scrambled seed.
     fn scramble(mut z: u64) -> u64 {
@@ -38,16 +31,25 @@ pub fn random_bits(seed: u64, index: u64) -> u64 {
     scramble(scramble(seed).wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
 }
 
+/// True for this share of the indices.
+#[inline]
+pub fn is_drawn(seed: u64, index: u64, probability: f32) -> bool {
+    unit(random_bits(seed, index) >> 40) < probability
+}
+
+#[inline]
+fn unit(bits: u64) -> f32 {
+    (bits & 0xff_ffff) as f32 / 16_777_216.0
+}
+
 impl Distribution {
     pub fn sample(self, bits: u64) -> f32 {
-        let unit = |bits: u64| (bits & 0xff_ffff) as f32 / 16_777_216.0;
         let (first, second) = (unit(bits >> 40), unit(bits));
         match self {
             Self::Uniform { low, high } => low + (high - low) * first,
             Self::Normal { mean, std } => {
                 mean + std * (-2.0 * (1.0 - first).ln()).sqrt() * (std::f32::consts::TAU * second).cos()
             }
-            Self::Bernoulli(probability) => f32::from(first < probability),
         }
     }
 }

@@ -40,7 +40,7 @@ impl Device {
             Ok((best.work, (best.end - best.start).as_secs_f64()))
         };
         let (copy, copy_seconds) = fastest(&Map { op: MapOp::Copy, in_place: None }, &[&input])?;
-        let product = MatMul { bias: false, relu: false, accumulate: false, tf32: self.tf32() };
+        let product = MatMul::plain(self.tf32());
         let (product, product_seconds) = fastest(&product, &[&input, &input])?;
         Ok(Ceilings {
             bytes_per_second: copy.bytes as f64 / copy_seconds,

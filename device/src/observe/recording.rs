@@ -74,6 +74,7 @@ impl Device {
             }
         }
 
+        self.run_deferred();
         let (recorder, backend) = (&self.0.recorder, &self.0.backend);
         if recorder.is_on.swap(true, Ordering::AcqRel) {
             return Err(Error::invalid("this device is already recording a profile or a timeline"));
@@ -87,6 +88,7 @@ impl Device {
         *recorder.recording.lock() =
             Some(Recording { events: Vec::new(), wall: zero, waits: 0, waited: zero, started, stalled, peak });
         let result = work()?;
+        self.run_deferred();
         self.follow_host_updates()?;
         backend.sync()?;
 

@@ -94,7 +94,8 @@ impl MemoryReport {
         let cache = Bytes(stats.reserved.0 - stats.on_device().0);
         let outside_allocator = device.memory_outside_allocator();
         // The counters may be those of an earlier peak.
-        let beside = device.0.backend.used_on_card().map(|used| used.saturating_sub(device.memory_stats().reserved.0));
+        let beside =
+            device.0.backend.used_on_card().map(|used| used.saturating_sub(device.0.arena.lock().stats().reserved.0));
         let in_use_on_card = beside.map(|beside| Bytes(stats.reserved.0 + beside));
         let (categories, holders, on_host) = (ledger.totals(), ledger.holders(), ledger.totals_on_host());
         Self { stats, categories, holders, on_host, cache, outside_allocator, in_use_on_card }

@@ -66,6 +66,7 @@ fn a_thousand_varied_steps_waste_little_and_hold_no_more_on_the_host() {
 /// A chain with room for `1 / shortage` of its values. Gives the replays and the host's work, for each op.
 fn under_pressure(ops: usize, shortage: usize) -> [f64; 2] {
     let device = dry_without_host();
+    device.set_fusion(false);
     let x = Tensor::zeros([8 * MIB], DType::F32, &device).tracked();
     device.set_budget(Bytes(ops / shortage * 32 * MIB)).unwrap();
     let (requested, allocations) = (heap::requested_bytes(), device.memory_stats().allocations);

@@ -6,12 +6,17 @@ use ebbtide_testing::dry_without_host;
 const WIDTH: usize = 512;
 const BATCH: usize = 256;
 
-/// Runs a step within each share of its plain peak. None may replay more than twice the calls of its forward pass.
+/// Runs a step within each share of its plain peak. None may replay more than twice the ops of its forward pass.
 #[track_caller]
 fn assert_meets(percents: impl IntoIterator<Item = usize>, device: &Device, loss: impl Fn() -> Tensor) {
     let step = || loss().backward().map(drop);
-    let ((), plain) = device.timeline(step).unwrap();
-    let forward = plain.points.iter().filter(|point| point.phase == Phase::Forward).count();
+    device.set_fusion(false);
+    let ((), op_by_op) = device.timeline(step).unwrap();
+    let forward = op_by_op.points.iter().filter(|point| point.phase == Phase::Forward).count();
+    device.set_fusion(true);
+    device.empty_cache().unwrap();
+    device.reset_peak();
+    step().unwrap();
     let peak = device.memory_stats().peak_reserved.0;
     for percent in percents {
         device.set_budget(Bytes(peak * percent / 100)).unwrap();

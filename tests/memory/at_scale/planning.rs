@@ -12,8 +12,9 @@ use crate::standard_step::{GIB, MIB, PLAIN};
 const VALUE: usize = 32 * MIB;
 
 /// It holds the input, ten outputs and the gradient. By recomputing it needs only the input, the gradient, and a value
-/// with the one that it is made from.
+/// that each op of a replay overwrites.
 fn step(device: &Device, samples: usize) -> Result<()> {
+    device.set_fusion(false);
     let x = Tensor::zeros([samples, VALUE / 4], DType::F32, device).tracked();
     let y = (0..10).fold(x.clone(), |x, _| x.tanh());
     let gradient = y.zeros_like();
@@ -24,8 +25,8 @@ fn step(device: &Device, samples: usize) -> Result<()> {
 fn the_peak_and_the_least_budget_are_exact() {
     let one = |device: &Device| step(device, 1);
     assert_eq!(plan::peak(one).unwrap(), Bytes(12 * VALUE));
-    assert_eq!(plan::least_budget(one).unwrap(), Bytes(4 * VALUE));
-    for (recompute, least) in [(Recompute::Never, 12 * VALUE), (Recompute::AsNeeded, 4 * VALUE)] {
+    assert_eq!(plan::least_budget(one).unwrap(), Bytes(3 * VALUE));
+    for (recompute, least) in [(Recompute::Never, 12 * VALUE), (Recompute::AsNeeded, 3 * VALUE)] {
         let fits = [0, least - 1, least].map(|budget| plan::fits(Bytes(budget), recompute, one).unwrap());
         assert_eq!(fits, [false, false, true]);
     }
@@ -37,7 +38,7 @@ fn the_largest_batch_is_exact_and_capped() {
     let largest = |values, recompute, most| plan::largest_batch(Bytes(values * VALUE), recompute, most, step).unwrap();
     for values in [0, 11, 12, 59, 60, 61, 1000] {
         assert_eq!(largest(values, Recompute::Never, 4096), values / 12);
-        assert_eq!(largest(values, Recompute::AsNeeded, 4096), values / 4);
+        assert_eq!(largest(values, Recompute::AsNeeded, 4096), values / 3);
     }
     assert_eq!([0, 1, 7].map(|most| largest(1000, Recompute::Never, most)), [0, 1, 7]);
 }

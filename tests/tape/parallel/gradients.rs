@@ -149,7 +149,8 @@ fn run_out(world: World) -> Result<()> {
     let before = allocated(device);
     for failing in 0.. {
         let fails_here = failing % 2 == world.rank();
-        device.fail_allocations(failing..failing + usize::from(fails_here));
+        // A chain that finds no room tries once more, op by op.
+        device.fail_allocations(failing..failing + 2 * usize::from(fails_here));
         let loss = net.loss(own.clone());
         let outcome = world.backward(&net, loss.clone());
         device.fail_allocations(0..0);
@@ -179,6 +180,7 @@ fn blocks_move_and_are_evicted_while_buckets_are_sent(device: &Device) {
 fn squeeze(world: World) -> Result<()> {
     const WIDTH: usize = 256;
     let device = world.device();
+    crate::support::op_by_op(device);
     let scales = Vec::from_iter((0..24).map(|seed| Param::new(random([WIDTH], seed, device) * 0.2 + 1.5)));
     let loss = |x: &Tensor| {
         let layer = |x: Tensor, scale: &Param| {
