@@ -119,11 +119,22 @@ fn softmax(scores: &mut [f32], scale: f32) -> f32 {
 
 pub fn backward<T: Number>(kernel: &AttentionBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let (sizes, [q, k, v, y, lse, dy], lengths) = (&kernel.0, exactly(&inputs[..6]), inputs.get(6));
-    let [dq, dk, dv] = exactly_mut(outputs);
-    check(sizes, &[q, y, dy, dq], &[k, v, dk, dv]);
+    check(sizes, &[q, y, dy], &[k, v]);
+    // The output that holds each gradient, and its first head there.
+    let places = if let [dq, dk, dv] = &*outputs {
+        check(sizes, &[dq], &[dk, dv]);
+        [(0, 0), (1, 0), (2, 0)]
+    } else {
+        assert!(outputs[0].dims() == sizes.joined_shape() && sizes.keys == sizes.queries);
+        [(0, 0), (0, sizes.heads), (0, sizes.heads + sizes.key_heads)]
+    };
     assert_eq!(row_major(lse), sizes.lse_shape());
     let (lse, size, group) = (lse.slice::<f32>(), sizes.head_size, sizes.heads / sizes.key_heads);
-    let (dq, dk, dv) = (Sink::<T>::new(dq), Sink::<T>::new(dk), Sink::<T>::new(dv));
+    let sinks = Vec::from_iter(outputs.iter_mut().map(Sink::<T>::new));
+    let [write_dq, write_dk, write_dv] = places.map(|(output, first)| {
+        let sink = &sinks[output];
+        move |[sample, head]: Head, first_row, rows: &[f32]| sink.write([sample, first + head], first_row, rows)
+    });
 
     parallel::for_each(0..sizes.batch * sizes.key_heads, work(sizes), |index| {
         let key_head @ [sample, _] = [index / sizes.key_heads, index % sizes.key_heads];
@@ -154,10 +165,10 @@ pub fn backward<T: Number>(kernel: &AttentionBackward, inputs: &[HostInput], out
                 multiply(&mut dk_sum[..width * size], dscores.transposed(), top(&q, height, size), true);
                 let mut rows = vec![0.0; height * size];
                 multiply(&mut rows, dscores, top(&k, width, size), false);
-                dq.write(head, band.start, &rows);
+                write_dq(head, band.start, &rows);
             }
         }
-        dk.write(key_head, 0, &dk_sum);
-        dv.write(key_head, 0, &dv_sum);
+        write_dk(key_head, 0, &dk_sum);
+        write_dv(key_head, 0, &dv_sum);
     });
 }

@@ -3,8 +3,7 @@
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result, kernels::BuiltIn};
 
 use crate::{
-    attention, conv, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, rows, sample_norm,
-    softmax, sum,
+    attention, conv, group_norm, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, row_norm, rows, softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
@@ -34,6 +33,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::FoldNorm(kernel) => norm::fold(kernel, inputs, outputs),
         BuiltIn::Normalize(kernel) => float!(norm::normalize, kernel),
         BuiltIn::NormParamGrads(kernel) => float!(norm::param_grads, kernel),
+        BuiltIn::ReluAndNormParamGrads(kernel) => float!(norm::relu_and_param_grads, kernel),
         BuiltIn::NormInputGrad(kernel) => float!(norm::input_grad, kernel),
         BuiltIn::MaxPool(kernel) => float!(pool::max, kernel),
         BuiltIn::MaxPoolBackward(kernel) => float!(pool::max_backward, kernel),
@@ -45,10 +45,11 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::ResizeBackward(kernel) => float!(resize::backward, kernel),
         BuiltIn::AdaptiveMaxPool(kernel) => float!(resize::max, kernel),
         BuiltIn::AdaptiveMaxPoolBackward(kernel) => float!(resize::max_backward, kernel),
-        BuiltIn::RowNorm(kernel) => float!(sample_norm::row_norm, kernel),
-        BuiltIn::RowNormInputGrad(kernel) => float!(sample_norm::input_grad, kernel),
-        BuiltIn::RowNormParamGrads(kernel) => float!(sample_norm::param_grads, kernel),
-        BuiltIn::GroupNormSums(kernel) => float!(sample_norm::group_sums, kernel),
+        BuiltIn::RowNorm(kernel) => float!(row_norm::forward, kernel),
+        BuiltIn::RowNormBackward(kernel) => float!(row_norm::backward, kernel),
+        BuiltIn::RowNormParamGrads(kernel) => float!(row_norm::param_grads, kernel),
+        BuiltIn::GroupNormFactors(kernel) => float!(group_norm::factors, kernel),
+        BuiltIn::GroupNormGradFactors(kernel) => float!(group_norm::grad_factors, kernel),
         BuiltIn::Softmax(kernel) => float!(softmax::softmax, kernel),
         BuiltIn::LogSoftmax(kernel) => float!(softmax::log_softmax, kernel),
         BuiltIn::CrossEntropy(kernel) => float!(softmax::cross_entropy, kernel),

@@ -9,6 +9,7 @@ mod check;
 mod compact_adamw;
 mod conv;
 mod dispatch;
+mod group_norm;
 mod map;
 mod matmul;
 mod matrix;
@@ -21,7 +22,7 @@ mod pool;
 mod random;
 mod resize;
 mod rows;
-mod sample_norm;
+mod row_norm;
 mod softmax;
 mod sum;
 

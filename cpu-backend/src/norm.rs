@@ -2,7 +2,7 @@
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, RunningMoments},
+    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, ReluAndNormParamGrads, RunningMoments},
 };
 
 use crate::{
@@ -106,9 +106,42 @@ pub fn normalize<T: Number>(kernel: &Normalize, inputs: &[HostInput], outputs: &
 }
 
 pub fn param_grads<T: Number>(kernel: &NormParamGrads, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([dy, x, vectors @ ..], [dweight, dbias]) = (exactly::<_, 6>(inputs), exactly_mut(outputs));
+    sum_gradients(kernel, values_of::<T>(&inputs[0], MapShape::of(&inputs[1])), &inputs[1..], outputs);
+}
+
+pub fn relu_and_param_grads<T: Number>(
+    kernel: &ReluAndNormParamGrads,
+    inputs: &[HostInput],
+    outputs: &mut [HostOutput],
+) {
+    let ((maps, rest), (passed, outputs)) = (inputs.split_at(inputs.len() - 5), outputs.split_at_mut(1));
+    let shape = MapShape::of(&rest[0]);
+    assert_eq!(MapShape::of(&passed[0]), shape);
+    let ([dy, y], passed) = (unless_in_place::<T>(maps, kernel.in_place, shape), passed[0].slice::<T>());
+    edit_rows(passed, shape.channels, shape.channels, |pixel, passed| {
+        for (c, passed) in passed.iter_mut().enumerate() {
+            let [dy, y] = [dy, y].map(|map| map.map_or(*passed, |map| map[pixel * shape.channels + c].widen()));
+            *passed = if y > 0.0 { dy } else { 0.0 };
+        }
+    });
+    sum_gradients(&NormParamGrads { eps: kernel.eps, relu: false }, passed, rest, outputs);
+}
+
+/// Two maps, of which the one that the output holds is not among `maps`.
+fn unless_in_place<'a, T: Number>(
+    maps: &[HostInput<'a>],
+    in_place: Option<usize>,
+    shape: MapShape,
+) -> [Option<&'a [T]>; 2] {
+    let mut maps = maps.iter().map(|map| values_of(map, shape));
+    [0, 1].map(|map| (in_place != Some(map)).then(|| maps.next().expect("a map is missing")))
+}
+
+/// `inputs` are those of the kernel after `dy`.
+fn sum_gradients<T: Number>(kernel: &NormParamGrads, dy: &[T], inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let ([x, vectors @ ..], [dweight, dbias]) = (exactly::<_, 5>(inputs), exactly_mut(outputs));
     let shape = MapShape::of(x);
-    let (channels, dy, x) = (shape.channels, values_of::<T>(dy, shape), x.slice::<T>());
+    let (channels, x) = (shape.channels, x.slice::<T>());
     let affine = Affine::of_channels(vectors, channels, kernel.eps);
 
     let totals = sum_rows(shape.pixels(), 2 * channels, |pixel, totals| {
@@ -127,8 +160,7 @@ pub fn param_grads<T: Number>(kernel: &NormParamGrads, inputs: &[HostInput], out
 pub fn input_grad<T: Number>(kernel: &NormInputGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ((maps, vectors), [dx]) = (inputs.split_at(inputs.len() - 6), exactly_mut(outputs));
     let shape = MapShape::of(dx);
-    let mut maps = maps.iter().map(|map| values_of::<T>(map, shape));
-    let [dy, x] = [0, 1].map(|map| (kernel.in_place != Some(map)).then(|| maps.next().expect("a map is missing")));
+    let [dy, x] = unless_in_place::<T>(maps, kernel.in_place, shape);
     let (channels, count) = (shape.channels, shape.pixels() as f32);
     let affine = Affine::of_channels(&vectors[..4], channels, kernel.eps);
     let [dweight, dbias] = [4, 5].map(|at| per_channel(&vectors[at], channels));

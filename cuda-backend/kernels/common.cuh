@@ -32,8 +32,12 @@ struct Divisor {
 };
 
 // A pack is the neighbouring elements that one thread handles: one of any dtype, or eight that are 16-byte aligned.
+// `fetch` and `widen` are the two halves of `read`. Between them, 16-bit values take half the registers.
 struct Single {
     static const int WIDTH = 1;
+    typedef float Bits;
+    static DEVICE Bits fetch(Array a, long long i) { return load(a, i); }
+    static DEVICE void widen(Bits bits, float (&values)[1]) { values[0] = bits; }
     static DEVICE void read(Array a, long long i, float (&values)[1]) { values[0] = load(a, i); }
     static DEVICE void write(Array a, long long i, const float (&values)[1]) { store(a, i, values[0]); }
 };
@@ -41,7 +45,12 @@ struct Single {
 // The dtype is a constant here, so that no branch comes between loads that should be in flight together.
 template <int DTYPE>
 struct Eight {
-    static const int WIDTH = 8;
+    static const int WIDTH = 8, WORDS = DTYPE == F32 ? 2 : 1;
+    struct Bits {
+        uint4 words[WORDS];
+    };
+    static DEVICE Bits fetch(Array a, long long i) { return *(const Bits*)((const char*)a.data + i * 2 * WORDS); }
+    static DEVICE void widen(Bits bits, float (&values)[8]) { load8(Array{&bits, DTYPE}, 0, values); }
     static DEVICE void read(Array a, long long i, float (&values)[8]) { load8(Array{a.data, DTYPE}, i, values); }
     static DEVICE void write(Array a, long long i, const float (&values)[8]) {
         store8(Array{a.data, DTYPE}, i, values);
@@ -58,14 +67,17 @@ constexpr bool are_equal(const char* a, const char* b) { return *a == *b && (*a 
 #endif
 
 // Heads a function body that uses the type `Pack`, and makes one kernel of it for each kind of pack. See `pack.rs`.
-#define PACKED_KERNEL(name, parameters, arguments)                       \
-    template <class Pack>                                                \
-    DEVICE void name parameters;                                         \
-    KERNEL VARIANT(name##_single, parameters, name<Single> arguments)    \
-    KERNEL VARIANT(name##_f32, parameters, name<Eight<F32>> arguments)   \
-    KERNEL VARIANT(name##_bf16, parameters, name<Eight<BF16>> arguments) \
-    KERNEL VARIANT(name##_f16, parameters, name<Eight<F16>> arguments)   \
-    template <class Pack>                                                \
+#define PACKED_KERNEL(name, parameters, arguments) BOUNDED_KERNEL(, name, parameters, arguments)
+
+// The same with `__launch_bounds__`, for a kernel whose blocks must fit a multiprocessor.
+#define BOUNDED_KERNEL(bounds, name, parameters, arguments)                     \
+    template <class Pack>                                                       \
+    DEVICE void name parameters;                                                \
+    KERNEL bounds VARIANT(name##_single, parameters, name<Single> arguments)    \
+    KERNEL bounds VARIANT(name##_f32, parameters, name<Eight<F32>> arguments)   \
+    KERNEL bounds VARIANT(name##_bf16, parameters, name<Eight<BF16>> arguments) \
+    KERNEL bounds VARIANT(name##_f16, parameters, name<Eight<F16>> arguments)   \
+    template <class Pack>                                                       \
     DEVICE void name parameters
 
 #define EACH(j) UNROLLED(j, Pack::WIDTH)
@@ -92,6 +104,46 @@ struct Column {
         exists = outer < tiling.outer && pack < tiling.packs;
     }
 };
+
+#ifndef WAVE_BLOCKS
+#define WAVE_BLOCKS 2
+#define WAVE_FLIGHT 8
+#endif
+// For a kernel on `Tiling::wave`, all of whose blocks run at once.
+#define WAVE_KERNEL(name, parameters, arguments) \
+    BOUNDED_KERNEL(__launch_bounds__(BLOCK_THREADS, WAVE_BLOCKS), name, parameters, arguments)
+
+// The kernel before has left the last rows in the L2 cache, as a rule. One that goes `UPWARDS` starts with those, and
+// leaves the first rows there for the next.
+#ifdef NO_UP
+enum Direction { DOWNWARDS, UPWARDS = 0 };
+#else
+enum Direction { DOWNWARDS, UPWARDS };
+#endif
+
+// Calls `visit(row, index, values)` for each of a thread's rows, with `values[n]` read from `arrays[n]`.
+template <class Pack, Direction DIRECTION, int N, class Visit>
+DEVICE void walk_column(const Tiling& tiling, const Column& column, const Array (&arrays)[N], Visit visit) {
+    typedef typename Pack::Bits Bits;
+    constexpr int PACKS = sizeof(Bits) > 16 ? WAVE_FLIGHT / 2 : WAVE_FLIGHT, IN_FLIGHT = (PACKS + N - 1) / N;
+    if (!column.exists) return;
+    long long row = DIRECTION ? tiling.rows - 1 - column.first_row : column.first_row;
+    long long step = DIRECTION ? -column.step : column.step, jump = step * tiling.packs * Pack::WIDTH;
+    long long i = ((column.outer * tiling.rows + row) * tiling.packs + column.pack) * Pack::WIDTH;
+    auto has = [&](int k) { return (unsigned long long)(row + k * step) < tiling.rows; };
+    auto batch = [&](auto is_inside) {
+        Bits bits[IN_FLIGHT][N] = {};
+        UNROLLED(k, IN_FLIGHT) UNROLLED(n, N) if (is_inside(k)) bits[k][n] = Pack::fetch(arrays[n], i + k * jump);
+        UNROLLED(k, IN_FLIGHT) {
+            float values[N][Pack::WIDTH];
+            UNROLLED(n, N) Pack::widen(bits[k][n], values[n]);
+            if (is_inside(k)) visit(row + k * step, i + k * jump, values);
+        }
+    };
+#pragma unroll 1
+    for (; has(IN_FLIGHT - 1); row += IN_FLIGHT * step, i += IN_FLIGHT * jump) batch([](int) { return true; });
+    if (has(0)) batch([&](int k) { return k + 1 < IN_FLIGHT && has(k); });
+}
 
 // Adds up, in a fixed order, the values of the threads that share a column. Slot 0 gets the result.
 // Every thread of the block must call it.

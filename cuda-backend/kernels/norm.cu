@@ -18,32 +18,20 @@ DEVICE void write_moments(Moments moments, float origin, float* mean, float* var
     *variance = moments.squares / fmaxf(moments.count, 1.0f);
 }
 
-PACKED_KERNEL(moments, (Array x, float* mean, float* variance, Moments* partials, Tiling tiling),
-              (x, mean, variance, partials, tiling)) {
-    const int IN_FLIGHT = 4;
+WAVE_KERNEL(moments, (Array x, float* mean, float* variance, Moments* partials, Tiling tiling),
+            (x, mean, variance, partials, tiling)) {
     Column column(tiling);
-    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
+    long long channel = column.pack * Pack::WIDTH;
     float origins[Pack::WIDTH] = {}, means[Pack::WIDTH] = {}, squares[Pack::WIDTH] = {}, count = 0.0f;
-    if (column.exists && tiling.rows > 0) {
-        Pack::read(x, channel, origins);
-        for (long long row = column.first_row; row < tiling.rows; row += IN_FLIGHT * column.step) {
-            float values[IN_FLIGHT][Pack::WIDTH];
-            // A read past the end repeats the last row and is ignored, so that no branch holds up the loads.
-            UNROLLED(k, IN_FLIGHT) {
-                Pack::read(x, min(row + k * column.step, tiling.rows - 1) * channels + channel, values[k]);
-            }
-            UNROLLED(k, IN_FLIGHT) {
-                bool inside = row + k * column.step < tiling.rows;
-                count += inside;
-                float share = __fdividef(1.0f, count);
-                EACH(j) {
-                    float gap = inside ? values[k][j] - origins[j] - means[j] : 0.0f;
-                    means[j] += gap * share;
-                    squares[j] += gap * gap * (1.0f - share);
-                }
-            }
+    if (column.exists && tiling.rows > 0) Pack::read(x, channel, origins);
+    walk_column<Pack, UPWARDS>(tiling, column, {x}, [&](long long, long long, auto& values) {
+        float share = __fdividef(1.0f, ++count);
+        EACH(j) {
+            float gap = values[0][j] - origins[j] - means[j];
+            means[j] += gap * share;
+            squares[j] += gap * gap * (1.0f - share);
         }
-    }
+    });
     Moments totals[Pack::WIDTH];
     EACH(j) totals[j] = {count, means[j], squares[j]};
     add_across_slots(tiling, column, totals);
@@ -59,6 +47,7 @@ KERNEL finish_moments(Array x, float* mean, float* variance, const Moments* part
     long long channel = thread_index() / 32;
     if (channel >= channels) return;
     Moments own = {};
+#pragma unroll 4
     for (int split = threadIdx.x % 32; split < splits; split += 32) own = own + partials[channel * splits + split];
     Moments total;
     total.count = warp_sum(own.count);
@@ -109,28 +98,28 @@ DEVICE Affine affine_of(const Vectors& vectors, long long channel, float eps) {
     return {vectors.mean[channel], inverse_std, vectors.weight[channel] * inverse_std, vectors.bias[channel]};
 }
 
-// A thread keeps to one column, so that it works out each channel's factors once. `residual.data` may be null.
-PACKED_KERNEL(normalize, (Array x, Vectors vectors, Array residual, Array y, Tiling tiling, float eps, int relu),
-              (x, vectors, residual, y, tiling, eps, relu)) {
-    const int IN_FLIGHT = 2;
+// A thread keeps to one column, so that it works out each channel's factors once.
+template <int WIDTH>
+DEVICE void read_affines(const Vectors& vectors, const Column& column, float eps, Affine (&affines)[WIDTH]) {
+    UNROLLED(j, WIDTH) affines[j] = affine_of(vectors, (column.exists ? column.pack * WIDTH : 0) + j, eps);
+}
+
+// `residual.data` may be null.
+WAVE_KERNEL(normalize, (Array x, Vectors vectors, Array residual, Array y, Tiling tiling, float eps, int relu),
+            (x, vectors, residual, y, tiling, eps, relu)) {
     Column column(tiling);
-    if (!column.exists) return;
-    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
     Affine affine[Pack::WIDTH];
-    EACH(j) affine[j] = affine_of(vectors, channel + j, eps);
-    for (long long row = column.first_row; row < tiling.rows; row += IN_FLIGHT * column.step) {
-        float values[IN_FLIGHT][Pack::WIDTH], added[IN_FLIGHT][Pack::WIDTH] = {};
-        auto at = [&](int k) { return min(row + k * column.step, tiling.rows - 1) * channels + channel; };
-        UNROLLED(k, IN_FLIGHT) Pack::read(x, at(k), values[k]);
-        if (residual.data) UNROLLED(k, IN_FLIGHT) Pack::read(residual, at(k), added[k]);
-        UNROLLED(k, IN_FLIGHT) {
-            EACH(j) {
-                float value = affine[j].at(values[k][j]) + added[k][j];
-                values[k][j] = relu && value < 0.0f ? 0.0f : value;
-            }
-            if (row + k * column.step < tiling.rows) Pack::write(y, at(k), values[k]);
+    read_affines(vectors, column, eps, affine);
+    auto write = [&](long long, long long i, auto& values) {
+        EACH(j) {
+            float value = affine[j].at(values[0][j]);
+            if constexpr (sizeof(values) > sizeof(values[0])) value += values[1][j];
+            values[0][j] = relu && value < 0.0f ? 0.0f : value;
         }
-    }
+        Pack::write(y, i, values[0]);
+    };
+    if (residual.data) walk_column<Pack, DOWNWARDS>(tiling, column, {x, residual}, write);
+    else walk_column<Pack, DOWNWARDS>(tiling, column, {x}, write);
 }
 
 // Σ dy * (x - mean), and Σ dy.
@@ -145,33 +134,53 @@ DEVICE void write_param_grads(GradSums sums, float variance, float eps, float* d
     *dbias = sums.plain;
 }
 
-PACKED_KERNEL(param_grads,
-              (Array dy, Array x, Vectors vectors, float* dweight, float* dbias, GradSums* partials, Tiling tiling,
-               float eps, int relu),
-              (dy, x, vectors, dweight, dbias, partials, tiling, eps, relu)) {
-    Column column(tiling);
-    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
-    GradSums totals[Pack::WIDTH] = {};
-    if (column.exists) {
-        Affine affine[Pack::WIDTH];
-        EACH(j) affine[j] = affine_of(vectors, channel + j, eps);
-        for (long long row = column.first_row; row < tiling.rows; row += column.step) {
-            float grads[Pack::WIDTH], values[Pack::WIDTH];
-            Pack::read(dy, row * channels + channel, grads);
-            Pack::read(x, row * channels + channel, values);
-            EACH(j) {
-                float grad = affine[j].gradient(grads[j], values[j], relu);
-                totals[j] = totals[j] + GradSums{grad * (values[j] - affine[j].mean), grad};
-            }
-        }
-    }
+// Every thread of the block must call it.
+template <int WIDTH>
+DEVICE void leave_sums(GradSums (&totals)[WIDTH], const Vectors& vectors, float eps, float* dweight, float* dbias,
+                       GradSums* partials, const Tiling& tiling, const Column& column) {
     add_across_slots(tiling, column, totals);
     if (!column.exists || column.slot != 0) return;
-    EACH(j) {
-        long long c = channel + j;
+    UNROLLED(j, WIDTH) {
+        long long c = column.pack * WIDTH + j;
         if (gridDim.y == 1) write_param_grads(totals[j], vectors.variance[c], eps, dweight + c, dbias + c);
         else partials[c * gridDim.y + blockIdx.y] = totals[j];
     }
+}
+
+WAVE_KERNEL(param_grads,
+            (Array dy, Array x, int relu, Vectors vectors, float* dweight, float* dbias, GradSums* partials,
+             Tiling tiling, float eps),
+            (dy, x, relu, vectors, dweight, dbias, partials, tiling, eps)) {
+    Column column(tiling);
+    Affine affine[Pack::WIDTH];
+    read_affines(vectors, column, eps, affine);
+    GradSums totals[Pack::WIDTH] = {};
+    walk_column<Pack, UPWARDS>(tiling, column, {dy, x}, [&](long long, long long, auto& values) {
+        EACH(j) {
+            float grad = affine[j].gradient(values[0][j], values[1][j], relu);
+            totals[j] = totals[j] + GradSums{grad * (values[1][j] - affine[j].mean), grad};
+        }
+    });
+    leave_sums(totals, vectors, eps, dweight, dbias, partials, tiling, column);
+}
+
+// `passed` may be `dy` or `y`.
+WAVE_KERNEL(relu_and_param_grads,
+            (Array dy, Array y, Array x, Array passed, Vectors vectors, float* dweight, float* dbias,
+             GradSums* partials, Tiling tiling, float eps),
+            (dy, y, x, passed, vectors, dweight, dbias, partials, tiling, eps)) {
+    Column column(tiling);
+    Affine affine[Pack::WIDTH];
+    read_affines(vectors, column, eps, affine);
+    GradSums totals[Pack::WIDTH] = {};
+    walk_column<Pack, UPWARDS>(tiling, column, {dy, y, x}, [&](long long, long long i, auto& values) {
+        EACH(j) {
+            float grad = values[0][j] = values[1][j] > 0.0f ? values[0][j] : 0.0f;
+            totals[j] = totals[j] + GradSums{grad * (values[2][j] - affine[j].mean), grad};
+        }
+        Pack::write(passed, i, values[0]);
+    });
+    leave_sums(totals, vectors, eps, dweight, dbias, partials, tiling, column);
 }
 
 KERNEL finish_param_grads(const float* variance, float* dweight, float* dbias, const GradSums* partials,
@@ -179,34 +188,32 @@ KERNEL finish_param_grads(const float* variance, float* dweight, float* dbias, c
     long long channel = thread_index() / 32;
     if (channel >= channels) return;
     GradSums own = {};
+#pragma unroll 4
     for (int split = threadIdx.x % 32; split < splits; split += 32) own = own + partials[channel * splits + split];
     GradSums total = {warp_sum(own.centred), warp_sum(own.plain)};
     if (threadIdx.x % 32 == 0) write_param_grads(total, variance[channel], eps, dweight + channel, dbias + channel);
 }
 
 // `dx` may be `dy` or `x`.
-PACKED_KERNEL(input_grad,
-              (Array dy, Array x, Vectors vectors, const float* dweight, const float* dbias, Array dx, Tiling tiling,
-               float eps, int relu),
-              (dy, x, vectors, dweight, dbias, dx, tiling, eps, relu)) {
+WAVE_KERNEL(input_grad,
+            (Array dy, Array x, Vectors vectors, const float* dweight, const float* dbias, Array dx, Tiling tiling,
+             float eps, int relu),
+            (dy, x, vectors, dweight, dbias, dx, tiling, eps, relu)) {
     Column column(tiling);
     if (!column.exists) return;
-    long long channel = column.pack * Pack::WIDTH, channels = tiling.packs * Pack::WIDTH;
+    long long channel = column.pack * Pack::WIDTH;
     Affine affine[Pack::WIDTH];
+    read_affines(vectors, column, eps, affine);
     float slopes[Pack::WIDTH], offsets[Pack::WIDTH], share = 1.0f / tiling.rows;
     EACH(j) {
-        affine[j] = affine_of(vectors, channel + j, eps);
         slopes[j] = dweight[channel + j] * affine[j].inverse_std * share;
         offsets[j] = dbias[channel + j] * share;
     }
-    for (long long row = column.first_row; row < tiling.rows; row += column.step) {
-        float grads[Pack::WIDTH], values[Pack::WIDTH];
-        Pack::read(dy, row * channels + channel, grads);
-        Pack::read(x, row * channels + channel, values);
+    walk_column<Pack, DOWNWARDS>(tiling, column, {dy, x}, [&](long long, long long i, auto& values) {
         EACH(j) {
-            float shared = offsets[j] + (values[j] - affine[j].mean) * slopes[j];
-            grads[j] = affine[j].gain * (affine[j].gradient(grads[j], values[j], relu) - shared);
+            float shared = offsets[j] + (values[1][j] - affine[j].mean) * slopes[j];
+            values[0][j] = affine[j].gain * (affine[j].gradient(values[0][j], values[1][j], relu) - shared);
         }
-        Pack::write(dx, row * channels + channel, grads);
-    }
+        Pack::write(dx, i, values[0]);
+    });
 }

@@ -40,19 +40,21 @@ struct RowTeam {
 
     // Calls `visit(pack, index, values)` over the row's first `columns`, with `values[n]` read from `arrays[n]`.
     // Packs lie at aligned indices whatever the width, and the few elements around them come singly.
-    template <class Pack, int N, class Visit>
+    // Going `BACK` starts with what the sweep before has left in the caches.
+    template <class Pack, bool BACK = false, int N, class Visit>
     DEVICE void sweep(const Array (&arrays)[N], long long columns, Visit visit) const {
         const int IN_FLIGHT = N == 1 ? 4 : 2, WIDTH = Pack::WIDTH;
         if (!exists) return;
         long long end = start + columns, head = min((start + WIDTH - 1) & -WIDTH, end), tail = max(end & -WIDTH, head);
         int step = lanes * WIDTH;
+        auto at = [&](long long i) { return BACK ? head + tail - WIDTH - i : i; };
         for (long long i = head + lane * WIDTH; i < tail; i += IN_FLIGHT * step) {
             float values[IN_FLIGHT][N][WIDTH];
             // A read past the end repeats the first and is ignored, so that no branch holds up the loads.
             UNROLLED(k, IN_FLIGHT) {
-                UNROLLED(n, N) Pack::read(arrays[n], i + k * step < tail ? i + k * step : i, values[k][n]);
+                UNROLLED(n, N) Pack::read(arrays[n], at(i + k * step < tail ? i + k * step : i), values[k][n]);
             }
-            UNROLLED(k, IN_FLIGHT) if (i + k * step < tail) visit(Pack(), i + k * step, values[k]);
+            UNROLLED(k, IN_FLIGHT) if (i + k * step < tail) visit(Pack(), at(i + k * step), values[k]);
         }
         int before = head - start, edges = before + (end - tail);
 #pragma unroll 1

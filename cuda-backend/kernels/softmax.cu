@@ -1,5 +1,7 @@
 // Softmax and cross entropy. `__expf` loses digits only far below zero, where its result no longer counts.
 
+#define LONG_ROW_KERNEL(name, parameters, arguments) BOUNDED_KERNEL(__launch_bounds__(1024, 1), name, parameters, arguments)
+
 // A row's largest value, and the sum of the exponentials once that is subtracted.
 struct Normaliser {
     float peak, total;
@@ -26,7 +28,7 @@ template <class Pack>
 DEVICE void write_softmax(const RowTeam& team, Array x, Array out, long long columns, Normaliser normaliser,
                           long long label, float scale) {
     float share = 1.0f / normaliser.total;
-    team.sweep<Pack>({x}, columns, [&](auto pack, long long i, auto& values) {
+    team.sweep<Pack, true>({x}, columns, [&](auto pack, long long i, auto& values) {
         long long ahead = team.start + label - i;
         int hit = ahead >= 0 && ahead < 8 ? (int)ahead : -1;
         EACH_OF(pack, j) values[0][j] = (__expf(values[0][j] - normaliser.peak) * share - (j == hit)) * scale;
@@ -63,37 +65,37 @@ DEVICE Normaliser write_loss(const RowTeam& team, Array logits, Label label, flo
     return normaliser;
 }
 
-PACKED_KERNEL(softmax, (Array x, Array y, long long rows, long long width, int lane_bits),
-              (x, y, rows, width, lane_bits)) {
+LONG_ROW_KERNEL(softmax, (Array x, Array y, long long rows, long long width, int lane_bits),
+                (x, y, rows, width, lane_bits)) {
     RowTeam team(rows, width, lane_bits);
     write_softmax<Pack>(team, x, y, width, normaliser_of<Pack>(team, x, width), -1, 1.0f);
 }
 
-PACKED_KERNEL(log_softmax, (Array x, Array y, long long rows, long long width, int lane_bits),
-              (x, y, rows, width, lane_bits)) {
+LONG_ROW_KERNEL(log_softmax, (Array x, Array y, long long rows, long long width, int lane_bits),
+                (x, y, rows, width, lane_bits)) {
     RowTeam team(rows, width, lane_bits);
     Normaliser normaliser = normaliser_of<Pack>(team, x, width);
     float log_total = logf(normaliser.total);
-    team.sweep<Pack>({x}, width, [&](auto pack, long long i, auto& values) {
+    team.sweep<Pack, true>({x}, width, [&](auto pack, long long i, auto& values) {
         EACH_OF(pack, j) values[0][j] = values[0][j] - normaliser.peak - log_total;
         if constexpr (decltype(pack)::WIDTH == 1) Single::write(y, i, values[0]);
         else Eight<F32>::write(y, i, values[0]);
     });
 }
 
-PACKED_KERNEL(cross_entropy,
-              (Array logits, const int* labels, float* losses, Normaliser* normalisers, long long classes,
-               long long rows, long long width, int lane_bits),
-              (logits, labels, losses, normalisers, classes, rows, width, lane_bits)) {
+LONG_ROW_KERNEL(cross_entropy,
+                (Array logits, const int* labels, float* losses, Normaliser* normalisers, long long classes,
+                 long long rows, long long width, int lane_bits),
+                (logits, labels, losses, normalisers, classes, rows, width, lane_bits)) {
     RowTeam team(rows, width, lane_bits);
     Normaliser normaliser = write_loss<Pack>(team, logits, Label(team, labels, classes), losses, classes);
     if (team.leads()) normalisers[team.row] = normaliser;
 }
 
-PACKED_KERNEL(cross_entropy_backward,
-              (Array logits, const int* labels, const Normaliser* normalisers, const float* dlosses, Array dlogits,
-               long long rows, long long width, int lane_bits),
-              (logits, labels, normalisers, dlosses, dlogits, rows, width, lane_bits)) {
+LONG_ROW_KERNEL(cross_entropy_backward,
+                (Array logits, const int* labels, const Normaliser* normalisers, const float* dlosses, Array dlogits,
+                 long long rows, long long width, int lane_bits),
+                (logits, labels, normalisers, dlosses, dlogits, rows, width, lane_bits)) {
     RowTeam team(rows, width, lane_bits);
     if (!team.exists) return;
     Label label(team, labels, width);
@@ -101,10 +103,10 @@ PACKED_KERNEL(cross_entropy_backward,
     write_softmax<Pack>(team, logits, dlogits, width, normalisers[team.row], label.index, dlosses[team.row]);
 }
 
-PACKED_KERNEL(cross_entropy_to_gradient,
-              (Array logits, const int* labels, float* losses, long long classes, float scale, long long rows,
-               long long width, int lane_bits),
-              (logits, labels, losses, classes, scale, rows, width, lane_bits)) {
+LONG_ROW_KERNEL(cross_entropy_to_gradient,
+                (Array logits, const int* labels, float* losses, long long classes, float scale, long long rows,
+                 long long width, int lane_bits),
+                (logits, labels, losses, classes, scale, rows, width, lane_bits)) {
     RowTeam team(rows, width, lane_bits);
     Label label(team, labels, classes);
     Normaliser normaliser = write_loss<Pack>(team, logits, label, losses, classes);

@@ -1,30 +1,54 @@
-// Sums down the columns of a tiling. Split `s` of the grid writes the `s`th set of results.
+// Sums down the columns of a tiling. With several splits, each leaves its sums in `partials`, and whichever ends last
+// adds those up, always in the same order.
+
+// How many splits of each block along x have ended. Each count wraps to 0 for the next launch, which the stream starts
+// only after this one.
+__device__ unsigned ended_splits[1024];
+
+// Every thread of the block must call it. If it gives true, they see what all the splits wrote before.
+DEVICE bool is_last_split() {
+    __threadfence();
+    __syncthreads();
+    bool is_last = threadIdx.x == 0 && atomicInc(ended_splits + blockIdx.x, gridDim.y - 1) == gridDim.y - 1;
+    __threadfence();
+    return __syncthreads_or(is_last);
+}
+
+// From the L2 cache, where other blocks' writes are.
+DEVICE void read_partials(const float* from, float (&values)[1]) { values[0] = __ldcg(from); }
+DEVICE void read_partials(const float* from, float (&values)[8]) {
+    float4 words[2] = {__ldcg((const float4*)from), __ldcg((const float4*)from + 1)};
+    load8(Array{words, F32}, 0, values);
+}
 
 // With `fold`, a row is one pack whose elements all belong to one sum.
-PACKED_KERNEL(sum, (Array x, Array out, Tiling tiling, int fold, int squares, float divisor, int accumulate),
-              (x, out, tiling, fold, squares, divisor, accumulate)) {
-    const int IN_FLIGHT = 4;
+WAVE_KERNEL(sum, (Array x, Array out, float* partials, Tiling tiling, int fold, int squares, float divisor, int accumulate),
+            (x, out, partials, tiling, fold, squares, divisor, accumulate)) {
     Column column(tiling);
     float totals[Pack::WIDTH] = {};
-    if (column.exists) {
-        long long row = column.first_row, jump = column.step * tiling.packs * Pack::WIDTH;
-        long long i = ((column.outer * tiling.rows + row) * tiling.packs + column.pack) * Pack::WIDTH;
-        float values[IN_FLIGHT][Pack::WIDTH];
-        for (; row + (IN_FLIGHT - 1) * column.step < tiling.rows; row += IN_FLIGHT * column.step) {
-            UNROLLED(k, IN_FLIGHT) Pack::read(x, i + k * jump, values[k]);
-            UNROLLED(k, IN_FLIGHT) EACH(j) totals[j] += values[k][j] * (squares ? values[k][j] : 1.0f);
-            i += IN_FLIGHT * jump;
-        }
-        for (; row < tiling.rows; row += column.step, i += jump) {
-            Pack::read(x, i, values[0]);
-            EACH(j) totals[j] += values[0][j] * (squares ? values[0][j] : 1.0f);
-        }
-    }
+    walk_column<Pack, UPWARDS>(tiling, column, {x}, [&](long long, long long, auto& values) {
+        EACH(j) totals[j] += values[0][j] * (squares ? values[0][j] : 1.0f);
+    });
     add_across_slots(tiling, column, totals);
-    if (!column.exists || column.slot != 0) return;
+    bool leads = column.exists && column.slot == 0;
+    long long place = column.outer * tiling.packs + column.pack;
 
+    if (gridDim.y > 1) {
+        auto of_split = [&](int split) { return partials + (split * tiling.outer * tiling.packs + place) * Pack::WIDTH; };
+        if (leads) EACH(j) of_split(blockIdx.y)[j] = totals[j];
+        if (!is_last_split()) return;
+        EACH(j) totals[j] = 0.0f;
+#pragma unroll 4
+        for (int split = column.slot; split < (column.exists ? gridDim.y : 0); split += 1 << (int)tiling.depth_bits) {
+            float values[Pack::WIDTH];
+            read_partials(of_split(split), values);
+            EACH(j) totals[j] += values[j];
+        }
+        add_across_slots(tiling, column, totals);
+    }
+    if (!leads) return;
     if (fold) EACH(j) if (j > 0) totals[0] += totals[j];
     int results = fold ? 1 : Pack::WIDTH;
-    long long first = ((blockIdx.y * tiling.outer + column.outer) * tiling.packs + column.pack) * results;
+    long long first = place * results;
     EACH(j) if (j < results) store(out, first + j, totals[j] / divisor + (accumulate ? load(out, first + j) : 0.0f));
 }

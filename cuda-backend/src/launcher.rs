@@ -36,6 +36,7 @@ unsafe impl Sync for Launcher {}
 
 #[derive(Default)]
 struct Loaded {
+    defs: String, // TEMP
     /// By their code, since a source that is a `const` has an address for each use, and by what was put before it.
     modules: HashMap<(&'static str, String), Module>,
     /// By the source's address, so that a launch hashes no code.
@@ -93,11 +94,14 @@ impl CudaLauncher for Launcher {
 
 impl Loaded {
     fn function(&mut self, source: &'static CudaSource, name: &'static str, arch: u32) -> Result<&mut Function> {
+        let defs = std::env::var("K_DEFS").unwrap_or_default(); // TEMP
+        if defs != self.defs { self.functions.clear(); self.defs = defs.clone(); } // TEMP
+        let defs = if defs.contains(&format!("/*{}*/", source.name())) { defs } else { String::new() }; // TEMP
         let slot = match self.functions.entry((source, name)) {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,
         };
-        let module = match self.modules.entry((source.code(), only_variant(source, name))) {
+        let module = match self.modules.entry((source.code(), defs + &only_variant(source, name))) {
             Entry::Occupied(found) => found.into_mut(),
             Entry::Vacant(slot) => {
                 let module = Module::load(source, &slot.key().1, arch)?;

@@ -18,6 +18,8 @@ pub fn cases() -> Vec<Case> {
         large_scores_do_not_overflow,
         scores_far_below_zero_keep_a_partial_tile_finite,
         broadcast_keys_gather_their_gradient,
+        heads_of_64_in_every_shape,
+        parts_of_one_projection_agree_with_matmul_and_softmax,
     ]
 }
 
@@ -33,10 +35,12 @@ struct Scene {
     key_lengths: Option<&'static [i32]>,
     /// Added to every dot product of a query and a key, through their first elements.
     shift: Option<f32>,
+    /// Whether the inputs are views of one tensor.
+    joined: bool,
 }
 
 fn scene(batch: usize, heads: [usize; 2], lengths: [usize; 2], size: usize, causal: bool) -> Scene {
-    Scene { batch, heads, lengths, size, causal, scale: None, key_lengths: None, shift: None }
+    Scene { batch, heads, lengths, size, causal, scale: None, key_lengths: None, shift: None, joined: false }
 }
 
 impl Scene {
@@ -101,7 +105,9 @@ impl Scene {
         };
         let run = |dtype: DType, op: fn(&Self, [Tensor; 3]) -> Tensor| {
             let inputs = [0, 1, 2].map(|i| random(self.shapes()[i], i as u64).cast(dtype).tracked());
-            let y = op(&self, inputs.clone());
+            let whole = self.joined.then(|| Tensor::cat(inputs.clone().map(|x| x.transpose(1, 2).contiguous()), 2));
+            let parts = whole.map(|whole| whole.transpose(1, 2).split(1, self.shapes().map(|shape| shape[1])));
+            let y = op(&self, parts.map_or(inputs.clone(), split));
             let gradients = y.clone().backward_from(random(self.shapes()[0], 3)).unwrap();
             let [dq, dk, dv] = inputs.map(|input| gradients.of(&input).unwrap().clone());
             [("y", y), ("dq", dq), ("dk", dk), ("dv", dv)]
@@ -166,9 +172,33 @@ fn large_scores_do_not_overflow(device: &Device) {
 
 /// The scores are near -128, so a key past the end that scored 0 would weigh more than `f32` holds.
 fn scores_far_below_zero_keep_a_partial_tile_finite(device: &Device) {
-    for lengths in [[1024, 77], [128, 192], [192, 192], [77, 128]] {
-        Scene { shift: Some(-1024.0), ..scene(1, [2, 2], lengths, 64, false) }
+    for (lengths, size) in [([1024, 77], 64), ([128, 192], 64), ([192, 192], 64), ([77, 128], 64), ([128, 192], 72)] {
+        Scene { shift: Some(-1024.0), scale: Some(0.125), ..scene(1, [2, 2], lengths, size, false) }
             .check_against_composed_ops(&[DType::BF16, DType::F16], device);
+    }
+}
+
+/// Hopper has kernels of its own for these.
+fn heads_of_64_in_every_shape(device: &Device) {
+    for causal in [false, true] {
+        for scene in [
+            scene(1, [1, 1], [2, 3], 64, causal),
+            scene(2, [6, 2], [330, 330], 64, causal),
+            scene(1, [2, 1], [65, 300], 64, causal),
+            scene(1, [3, 1], [300, 65], 64, causal),
+            scene(67, [1, 1], [9, 9], 64, causal),
+            Scene { key_lengths: Some(&[70, 0, 900, 1, 128, -1]), ..scene(6, [2, 1], [200, 257], 64, causal) },
+            Scene { scale: Some(0.5), ..scene(1, [1, 1], [129, 129], 64, causal) },
+        ] {
+            scene.check_against_composed_ops(&[DType::BF16, DType::F16], device);
+        }
+    }
+}
+
+fn parts_of_one_projection_agree_with_matmul_and_softmax(device: &Device) {
+    for (heads, size, key_lengths) in [([4, 2], 32, Some(&[70, 0, 100][..])), ([2, 2], 32, None), ([4, 2], 64, None)] {
+        Scene { joined: true, key_lengths, ..scene(3, heads, [100, 100], size, true) }
+            .check_against_composed_ops(&FLOATS[..2], device);
     }
 }
 

@@ -47,7 +47,7 @@ fn views_of_one_projection_are_not_copied(device: &Device) {
         assert_eq!(device.memory_stats().allocated.0 - before, part + lse);
         y.clone().backward_from(y.detach())
     });
-    assert_eq!(profile.unwrap().1.launches, 2 + 3, "one kernel each way, and one copy of each gradient");
+    assert_eq!(profile.unwrap().1.launches, 2, "one kernel each way, and no copy of a gradient");
 }
 
 fn views_give_what_separate_tensors_give(device: &Device) {

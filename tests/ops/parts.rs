@@ -15,7 +15,8 @@ pub fn cases() -> Vec<Case> {
         each_part_of_a_split,
         chunks,
         parts_share_one_buffer_and_one_gradient,
-        parts_run_backward_apart
+        parts_run_backward_apart,
+        gradients_that_lie_in_order_are_joined_without_a_copy,
     ]
 }
 
@@ -74,4 +75,17 @@ fn parts_run_backward_apart(device: &Device) {
         gradients = (part * factor).backward_onto(gradients).unwrap();
     }
     assert_eq!(gradients.of(&x).unwrap().to_vec::<f32>().unwrap(), [2.0, 5.0, 0.0]);
+}
+
+/// The gradient of a `cat` is cut into views, which lie as the split's parts only if it kept their order.
+fn gradients_that_lie_in_order_are_joined_without_a_copy(device: &Device) {
+    let x = Tensor::zeros([2, 3], DType::F32, device).tracked();
+    for (order, expected) in [([0, 1, 2], [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]), ([0, 2, 1], [0.0, 2.0, 1.0, 3.0, 5.0, 4.0])] {
+        let parts = x.clone().chunk(1, 3);
+        let y = Tensor::cat(order.map(|part| parts[part].clone()), 1);
+        let dy = Tensor::from_slice(&[0.0_f32, 1.0, 2.0, 3.0, 4.0, 5.0], [2, 3], device);
+        let (gradients, profile) = device.profile(|| y.backward_from(dy)).unwrap();
+        assert_eq!(gradients.of(&x).unwrap().to_vec::<f32>().unwrap(), expected);
+        assert_eq!(profile.launches == 0, order.is_sorted());
+    }
 }

@@ -8,13 +8,13 @@ use crate::{
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![layer_norm, rms_norm, group_norm, a_large_mean_costs_no_digits, a_residual_gradient_is_added_in_place]
+    cases![layer_norm, rms_norm, group_norm, a_large_mean_costs_no_digits, equal_values_give_the_bias, a_residual_gradient_is_added_in_place]
 }
 
 const EPS: f32 = 0.01;
-/// Teams within a warp and across warps, odd widths, and enough rows to split the parameters' sums.
-const ROWS: [&[usize]; 9] =
-    [&[7], &[3, 1], &[2, 3, 16], &[0, 8], &[3, 0], &[37, 77], &[2, 9001], &[13, 4096], &[2200, 24]];
+/// Teams within a warp and across warps, idle threads, odd widths, rows too long for a block, and enough rows to split
+/// the parameters' sums.
+const ROWS: [&[usize]; 13] = [&[7], &[3, 1], &[2, 3, 16], &[0, 8], &[3, 0], &[37, 77], &[2, 9001], &[91, 576], &[13, 4096], &[2200, 24], &[13, 4104], &[1700, 31], &[1, 2100, 264]];
 
 /// `(x - mean) / sqrt(variance + eps)` within each run of `len` values.
 fn normalised(x: &Array, len: usize, centred: bool) -> Array {
@@ -50,7 +50,7 @@ fn layer_norm(device: &Device) {
 }
 
 fn rms_norm(device: &Device) {
-    for shape in &ROWS[..7] {
+    for shape in &ROWS[..9] {
         let vector = weight(&shape[shape.len() - 1..]);
         Check::new("rms_norm", [activation(shape), vector.clone()]).run(
             device,
@@ -67,6 +67,7 @@ fn group_norm(device: &Device) {
         ([3, 8, 2, 3], 8),
         ([2, 12, 1, 1], 2),
         ([2, 32, 48, 47], 4),
+        ([1, 600, 12, 11], 2),
         ([0, 4, 2, 2], 2),
     ];
     for (shape @ [_, channels, height, width], groups) in maps {
@@ -96,6 +97,14 @@ fn a_large_mean_costs_no_digits(device: &Device) {
     let (x, ones) = (Tensor::from_slice(&values, [2, 256], device), |len| Tensor::ones([len], DType::F32, device));
     assert_close(&x.clone().layer_norm(ones(256), None, EPS), &expected, 1e-3);
     assert_close(&x.reshape([1, 8, 8, 8]).group_norm(2, ones(8), None, EPS), &expected, 1e-3);
+}
+
+fn equal_values_give_the_bias(device: &Device) {
+    for width in [24, 77, 576, 768] {
+        let [x, weight, bias] = [(&[3, width][..], 7.0), (&[width], 1.0), (&[width], 0.5)]
+            .map(|(shape, value)| Tensor::full(shape, value, DType::F32, device));
+        assert_close(&x.layer_norm(weight, Some(bias), 1e-12), &vec![0.5; 3 * width], 0.0);
+    }
 }
 
 fn a_residual_gradient_is_added_in_place(device: &Device) {

@@ -4,7 +4,7 @@ use ebbtide_device::{
 };
 
 use super::as_caller;
-use super::copy::ALIGNMENT;
+use super::{copy::ALIGNMENT, rejoin::are_parts_of_one};
 use crate::{Call, Saved, TapeEntry, Tensor};
 
 /// Which keys each query of [`Tensor::attention`] sees, and how its scores are scaled. By default it sees all.
@@ -62,6 +62,13 @@ fn heads_inside(shape: [usize; 4]) -> Layout {
     Layout::in_order(shape.into(), &HEADS_INSIDE)
 }
 
+/// The layout of the one projection that the inputs were cut from, if they were. Gradients that lie likewise are the
+/// projection's as they are.
+fn joined_layout(sizes: &Attention, inputs: [&Tensor; 3]) -> Option<Layout> {
+    let joined = heads_inside(sizes.joined_shape());
+    are_parts_of_one(inputs.into_iter().zip(sizes.parts_of(joined)), joined).then_some(joined)
+}
+
 impl Tensor {
     /// `softmax(scale · q · kᵀ) · v` for these queries `[B, H, Q, D]`, and keys and values `[B, G, K, D]`. `G` divides
     /// `H`, and each `H / G` consecutive heads share one head of the keys and values.
@@ -82,9 +89,10 @@ impl Tensor {
     /// assert_eq!(mixed.dims(), [2, 100, 768]);
     /// ```
     ///
-    /// On a GPU from Ampere on, `bf16` and `f16` run in cuDNN's fused kernels if `D` is a multiple of 8 up to 128 and
-    /// both lengths are at least 64. Each new shape then compiles a kernel, so pad batches to a few lengths, and the
-    /// last bits of the queries' gradient vary from run to run. The rest runs in slower kernels, in full `f32`.
+    /// On an H100 or H200, `bf16` and `f16` with a `D` of 64 run on the tensor cores at any length, and give the same
+    /// bits on every run. Otherwise, from Ampere on, they run in cuDNN's fused kernels if `D` is a multiple of 8 up to
+    /// 128 and both lengths are at least 64. Each new shape then compiles a kernel, so pad batches to a few lengths, and
+    /// the last bits of the queries' gradient vary from run to run. The rest runs in slower kernels, in full `f32`.
     #[track_caller]
     pub fn attention(self, keys: Tensor, values: Tensor, options: AttentionOptions) -> Self {
         let sizes = options.describe(&self, &keys, &values);
@@ -100,15 +108,21 @@ impl Tensor {
             return y;
         }
         let (saved, lengths) = ([&q, &k, &v, &y, &lse].map(Self::save), lengths.as_ref().map(Self::save));
+        let joined = joined_layout(&sizes, [&q, &k, &v]).filter(|_| (0..3).all(|input| entry.wants(input)));
         entry.record(y, move |dy, slots| {
             let dy = dy.to_layout(query_layout);
             let call = Call::new(dy.device(), AttentionBackward(sizes)).inputs(&saved.map(Saved::take)).input(&dy);
-            let mut call = call.inputs(&lengths.map(Saved::take));
+            let call = call.inputs(&lengths.map(Saved::take));
             drop(dy);
-            for layout in [query_layout, key_layout, key_layout] {
-                call = call.output_with_layout(layout, sizes.dtype);
-            }
-            for (input, gradient) in call.run_vec().into_iter().enumerate() {
+            let output = |call: Call, layout| call.output_with_layout(layout, sizes.dtype);
+            let gradients = match joined {
+                Some(joined) => {
+                    let whole = output(call, joined).run();
+                    sizes.parts_of(joined).map(|part| whole.clone().with_layout(part))
+                }
+                None => [query_layout, key_layout, key_layout].into_iter().fold(call, output).run_array(),
+            };
+            for (input, gradient) in gradients.into_iter().enumerate() {
                 slots.add(input, gradient);
             }
         })

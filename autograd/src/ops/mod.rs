@@ -28,6 +28,7 @@ mod precision;
 mod print;
 mod range;
 mod reduce;
+mod rejoin;
 mod resize;
 mod row_norm;
 mod sort;

@@ -2,7 +2,7 @@
 
 use ebbtide_device::{
     DType, Layout,
-    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize, RunningMoments},
+    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize, ReluAndNormParamGrads, RunningMoments},
 };
 
 use super::{as_caller, map};
@@ -72,18 +72,26 @@ impl Tensor {
         // Without a residual, the input tells what the ReLU let through.
         let activated = (relu && residual.is_some()).then(|| y.save());
         let relu = relu && residual.is_none();
-        let y = entry.record(y, move |mut dy, slots| {
-            if let Some(y) = activated {
-                dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);
-            }
-            let (maps, vectors) = ([dy.channels_last(), x.take()], vectors.map(|saved| saved.take()));
-            let residual_gradient = slots.wants(3).then(|| maps[0].clone());
-            let call = Call::new(maps[0].device(), NormParamGrads { eps, relu }).inputs(&maps).inputs(&vectors);
-            let [dweight, dbias] = per_channel(call).run_array();
+        let layout = Layout::channels_last(shape.into());
+        let y = entry.record(y, move |dy, slots| {
+            let (dy, y) = (dy.channels_last(), activated.map(|y| y.take()));
+            let (x, vectors) = (x.take(), vectors.map(|saved| saved.take()));
+            let [dy, dweight, dbias] = if let Some(y) = y {
+                let maps = [dy, y];
+                let in_place = maps.iter().position(Self::can_overwrite);
+                let call = Call::new(x.device(), ReluAndNormParamGrads { eps, in_place });
+                let call = call.operands_and_output(maps, in_place, layout, dtype);
+                per_channel(call.input(&x).inputs(&vectors)).run_array()
+            } else {
+                let call = Call::new(x.device(), NormParamGrads { eps, relu }).inputs([&dy, &x]).inputs(&vectors);
+                let [dweight, dbias] = per_channel(call).run_array();
+                [dy, dweight, dbias]
+            };
+            let (residual_gradient, maps) = (slots.wants(3).then(|| dy.clone()), [dy, x]);
             if slots.wants(0) {
                 let in_place = maps.iter().position(Self::can_overwrite);
                 let call = Call::new(maps[0].device(), NormInputGrad { eps, relu, in_place });
-                let call = call.operands_and_output(maps, in_place, Layout::channels_last(shape.into()), dtype);
+                let call = call.operands_and_output(maps, in_place, layout, dtype);
                 slots.add(0, call.inputs(&vectors).inputs([&dweight, &dbias]).run());
             }
             slots.add(1, dweight);

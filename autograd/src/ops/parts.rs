@@ -10,7 +10,7 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
-use super::join::join_pair;
+use super::{join::join_pair, rejoin::rejoined};
 use crate::{Call, Slots, TapeEntry, Tensor};
 
 impl Tensor {
@@ -70,6 +70,10 @@ fn cut(whole: Layout, axis: usize, range: &Range<usize>) -> Layout {
 /// Writes each part of the whole's gradient once: a copy of the part's gradient, or zeros if it has none. If the whole
 /// has a gradient already, the parts add into it.
 fn join(gradients: Vec<Option<Tensor>>, whole: Layout, axis: usize, ranges: &[Range<usize>], slots: &mut Slots<'_>) {
+    if let Some(total) = rejoined(&gradients, ranges.iter().map(|range| cut(whole, axis, range)), whole) {
+        drop(gradients);
+        return slots.add(0, total);
+    }
     let gradients = Vec::from_iter(gradients.into_iter().map(|gradient| gradient.map(Tensor::unrounded)));
     let any = gradients.iter().flatten().next().expect("an entry runs only with a gradient");
     if any.shape() == whole.shape {

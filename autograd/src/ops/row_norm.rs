@@ -2,7 +2,7 @@
 
 use ebbtide_device::{
     DType, Layout,
-    kernels::{RowNorm, RowNormInputGrad, RowNormParamGrads},
+    kernels::{RowNorm, RowNormBackward, RowNormParamGrads},
 };
 
 use super::as_caller;
@@ -45,18 +45,18 @@ impl Tensor {
 
         entry.record(y, move |dy, slots| {
             let ([x, statistics, weight], dy) = (saved.map(|saved| saved.take()), dy.contiguous().reshape(matrix));
-            if slots.wants(1) || slots.wants(2) {
-                let call = Call::new(x.device(), RowNormParamGrads).inputs([&dy, &x, &statistics]);
-                let [dweight, dbias] = call.output([width], DType::F32).output([width], DType::F32).run_array();
-                slots.add(1, dweight);
-                slots.add(2, dbias);
-            }
-            if slots.wants(0) {
+            let parameters = if slots.wants(2) { 2 } else { usize::from(slots.wants(1)) };
+            let call = if slots.wants(0) {
                 let partial = slots.take(0).map(|partial| partial.reshape(matrix));
-                let kernel = RowNormInputGrad { centred: kernel.centred, accumulate: partial.is_some() };
+                let kernel = RowNormBackward { centred: kernel.centred, accumulate: partial.is_some(), parameters };
                 let call = Call::new(x.device(), kernel).inputs([&dy, &x, &statistics, &weight]);
-                let dx = call.update_or_output(partial, Layout::contiguous(matrix.into()), dtype).run();
-                slots.add(0, dx.reshape(shape));
+                call.update_or_output(partial, Layout::contiguous(matrix.into()), dtype)
+            } else {
+                Call::new(x.device(), RowNormParamGrads).inputs([&dy, &x, &statistics])
+            };
+            let gradients = (0..parameters).fold(call, |call, _| call.output([width], DType::F32)).run_vec();
+            for (input, gradient) in (usize::from(!slots.wants(0))..).zip(gradients) {
+                slots.add(input, if input == 0 { gradient.reshape(shape) } else { gradient });
             }
         })
     }

@@ -78,6 +78,11 @@ impl Handle {
         &self.device
     }
 
+    /// Whether both claim the same value.
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id && self.device == other.device
+    }
+
     /// It means nothing if the value has failed.
     pub fn bytes(&self) -> usize {
         self.bytes

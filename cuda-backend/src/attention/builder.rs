@@ -10,7 +10,7 @@ use cudarc::cudnn::sys::{
 
 use crate::cudnn::{CudnnResult, Descriptor};
 
-pub(super) const ALIGNMENT: usize = 16;
+const ALIGNMENT: usize = 16;
 
 /// What a tensor that exists in memory stands for.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -25,6 +25,7 @@ pub(super) struct Problem {
     pub key_shape: [usize; 4],
     /// Of `q`, `k` and `v`.
     pub strides: [[usize; 4]; 3],
+    pub gradient_strides: [[usize; 4]; 3],
     pub causal: bool,
     /// Whether the graph reads each sample's lengths.
     pub padded: bool,
@@ -94,10 +95,10 @@ impl Graph<'_> {
     }
 
     fn backward(&mut self) -> CudnnResult<()> {
-        let (Problem { query_shape, key_shape, .. }, scratch) = (*self.problem, self.problem.scratch());
+        let (query_shape, scratch) = (self.problem.query_shape, self.problem.scratch());
         let ([q, k, v], per_row) = (self.inputs(), self.per_row());
-        let [y, dy, dq] = [Binding::Y, Binding::Dy, Binding::Dq].map(|binding| self.dense(query_shape, binding));
-        let [dk, dv] = [Binding::Dk, Binding::Dv].map(|binding| self.dense(key_shape, binding));
+        let [y, dy] = [Binding::Y, Binding::Dy].map(|binding| self.dense(query_shape, binding));
+        let [dq, dk, dv] = self.like_inputs(self.problem.gradient_strides, [Binding::Dq, Binding::Dk, Binding::Dv]);
         let builder = &mut self.builder;
         let (q, k, v) = (builder.tensor(q)?, builder.tensor(k.transposed())?, builder.tensor(v.transposed())?);
         let (y, dy, lse) = (builder.tensor(y)?, builder.tensor(dy)?, builder.tensor(per_row.at(Binding::Lse))?);
@@ -133,9 +134,12 @@ impl Graph<'_> {
     }
 
     fn inputs(&self) -> [Spec; 3] {
-        let Problem { query_shape, key_shape, strides: [q, k, v], .. } = *self.problem;
-        [(query_shape, q, Binding::Q), (key_shape, k, Binding::K), (key_shape, v, Binding::V)]
-            .map(|(shape, strides, binding)| Spec { dtype: self.dtype, shape, strides, binding: Some(binding) })
+        self.like_inputs(self.problem.strides, [Binding::Q, Binding::K, Binding::V])
+    }
+
+    fn like_inputs(&self, strides: [[usize; 4]; 3], bindings: [Binding; 3]) -> [Spec; 3] {
+        let shapes = [self.problem.query_shape, self.problem.key_shape, self.problem.key_shape];
+        [0, 1, 2].map(|i| Spec { dtype: self.dtype, shape: shapes[i], strides: strides[i], binding: Some(bindings[i]) })
     }
 
     fn dense(&self, shape: [usize; 4], binding: Binding) -> Spec {

@@ -8,16 +8,16 @@ mod plan;
 
 use std::{num::NonZero, ptr, sync::OnceLock};
 
-use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::Attention};
+use ebbtide_device::{CudaCall, DType, Error, Result, kernels::Attention};
 use lru::LruCache;
 
 use crate::{
     cudnn::{CudnnResult, Descriptor, Handle, Pointer, Target, variant_pack},
-    kernels::{self, attention_job::Job, epilogue},
+    kernels::{self, attention_job::{Job, strides}, epilogue},
     libraries,
     stream::Stream,
 };
-use builder::{ALIGNMENT, Binding};
+use builder::Binding;
 use graph::Problem;
 use plan::Plan;
 
@@ -58,10 +58,6 @@ impl FusedAttention {
     /// Whether every cuDNN 9 should take the job on this card.
     pub fn suits(job: &Job, arch: u32) -> bool {
         let Attention { batch, heads, queries, keys, head_size, dtype, scale, .. } = job.sizes;
-        let is_plain = |view: &Array| {
-            let strides_align = strides(view)[..3].iter().all(|&stride| stride > 0 && stride.is_multiple_of(8));
-            strides_align && view.address.is_multiple_of(ALIGNMENT as u64) && view.layout().span() <= i32::MAX as usize
-        };
         arch >= FIRST_ARCH
             && dtype != DType::F32
             && scale > 0.0
@@ -69,7 +65,7 @@ impl FusedAttention {
             && head_size.is_multiple_of(8)
             && queries.min(keys) >= MIN_LENGTH
             && [batch, heads].iter().all(|blocks| (1..=65535).contains(blocks))
-            && [&job.q, &job.k, &job.v, &job.y].into_iter().all(is_plain)
+            && job.has_plain_rows()
     }
 
     /// The job [`suits`](Self::suits) cuDNN.
@@ -137,21 +133,12 @@ impl Problem {
             query_shape: sizes.query_shape(),
             key_shape: sizes.key_shape(),
             strides: [&job.q, &job.k, &job.v].map(strides),
+            gradient_strides: job.gradients.as_ref().map(|of| [&of.dq, &of.dk, &of.dv].map(strides)).unwrap_or_default(),
             causal: sizes.causal,
             padded: job.key_lengths.is_some() || backward && has_partial_tile,
             workspace_bytes,
         }
     }
-}
-
-/// The stride of an axis of size 1 may be anything here, and cuDNN checks it all the same.
-fn strides(view: &Array) -> [usize; 4] {
-    let (mut strides, mut reach) = ([1; 4], view.shape[3]);
-    for axis in [1, 2, 0] {
-        strides[axis] = if view.shape[axis] == 1 { reach } else { view.strides[axis] };
-        reach = reach.max(strides[axis] * view.shape[axis]);
-    }
-    strides
 }
 
 /// The result points into `job` and `bindings`, for the scalars.

@@ -13,12 +13,13 @@ extern "C" __global__ void write_lengths(
     key_lengths[sample] = (int)max(key_count(given, sample, keys), 1ll);
 }
 
-// Zeroes, in `[B, rows, width]`, the keys that no query sees, or else the queries that see no key.
+// Zeroes, in `[B, rows, width]` whose rows lie `pitch` apart, the keys that no query sees, or else the queries that see
+// no key.
 extern "C" __global__ void clear_unseen(
-    const int* given, long long max_keys, uint4* data, long long rows, long long width, int are_keys) {
+    const int* given, long long max_keys, uint4* data, long long rows, long long width, long long pitch, int are_keys) {
     long long sample = blockIdx.y, seen = key_count(given, sample, max_keys);
     long long first = are_keys || seen == 0 ? seen : rows;
     for (long long i = first * width + thread_index(); i < rows * width; i += thread_count()) {
-        data[sample * rows * width + i] = make_uint4(0, 0, 0, 0);
+        data[(sample * rows + i / width) * pitch + i % width] = make_uint4(0, 0, 0, 0);
     }
 }

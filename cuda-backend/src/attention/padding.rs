@@ -2,7 +2,7 @@
 
 use ebbtide_device::{Array, CudaCall, CudaGrid, CudaSource, Result};
 
-use crate::kernels::attention_job::Job;
+use crate::kernels::attention_job::{Job, strides};
 
 static SOURCE: CudaSource = CudaSource::new("padding.cu", include_str!("padding.cu"));
 
@@ -27,9 +27,10 @@ pub(super) fn clear_unseen(job: &Job, call: &CudaCall<'_>) -> Result<()> {
     let clear = |output: &Array, are_keys: bool| {
         let [batch, heads, rows, size] = output.dims();
         let (given, width) = (job.key_lengths_address().into(), heads * size * output.dtype.size() / 16);
-        let arguments = [given, max_keys.into(), output.address.into(), rows.into(), width.into(), are_keys.into()];
+        let [words, pitch] = [width, strides(output)[2] * output.dtype.size() / 16].map(Into::into);
+        let arguments = [given, max_keys.into(), output.address.into(), rows.into(), words, pitch, are_keys.into()];
         let grid = CudaGrid::new([(rows * width).div_ceil(4096), batch, 1], 256);
-        // SAFETY: a job's outputs are dense with the heads inside, and those that suit cuDNN have rows of whole words.
+        // SAFETY: a job's outputs have evenly spaced rows with the heads inside, which are whole words if it suits cuDNN.
         unsafe { call.launch(&SOURCE, "clear_unseen", grid, &arguments) }
     };
     match &job.gradients {

@@ -11,7 +11,7 @@ use crate::{
     conv::Convolutions,
     kernels::{
         self, attention_job::Job, depthwise, gather, lookup, map, norm, optimizer, order, pool, random, resize,
-        sample_norm, softmax, sum,
+        group_norm, hopper_attention, row_norm, softmax, sum,
     },
     matmul::MatMuls,
     nccl::{Collective, Written},
@@ -47,6 +47,7 @@ impl Cuda {
             BuiltIn::FoldNorm(kernel) => norm::fold(kernel, call),
             BuiltIn::Normalize(kernel) => norm::normalize(kernel, call),
             BuiltIn::NormParamGrads(kernel) => norm::param_grads(kernel, call),
+            BuiltIn::ReluAndNormParamGrads(kernel) => norm::relu_and_param_grads(kernel, call),
             BuiltIn::NormInputGrad(kernel) => norm::input_grad(kernel, call),
             BuiltIn::MaxPool(kernel) => pool::max_pool(kernel, call),
             BuiltIn::MaxPoolBackward(kernel) => pool::max_pool_backward(kernel, call),
@@ -58,10 +59,11 @@ impl Cuda {
             BuiltIn::ResizeBackward(kernel) => resize::backward(kernel, call),
             BuiltIn::AdaptiveMaxPool(kernel) => resize::max_pool(kernel, call),
             BuiltIn::AdaptiveMaxPoolBackward(kernel) => resize::max_pool_backward(kernel, call),
-            BuiltIn::RowNorm(kernel) => sample_norm::row_norm(kernel, call),
-            BuiltIn::RowNormInputGrad(kernel) => sample_norm::input_grad(kernel, call),
-            BuiltIn::RowNormParamGrads(kernel) => sample_norm::param_grads(kernel, call),
-            BuiltIn::GroupNormSums(kernel) => sample_norm::group_sums(kernel, call),
+            BuiltIn::RowNorm(kernel) => row_norm::forward(kernel, call),
+            BuiltIn::RowNormBackward(kernel) => row_norm::backward(kernel, call),
+            BuiltIn::RowNormParamGrads(kernel) => row_norm::param_grads(kernel, call),
+            BuiltIn::GroupNormFactors(kernel) => group_norm::factors(kernel, call),
+            BuiltIn::GroupNormGradFactors(kernel) => group_norm::grad_factors(kernel, call),
             BuiltIn::Softmax(kernel) => softmax::softmax(kernel, call),
             BuiltIn::LogSoftmax(kernel) => softmax::log_softmax(kernel, call),
             BuiltIn::CrossEntropy(kernel) => softmax::cross_entropy(kernel, call),
@@ -89,6 +91,9 @@ impl Cuda {
     }
 
     fn attend(&self, job: &Job, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
+        if hopper_attention::suits(job, self.arch) {
+            return hopper_attention::run(job, call);
+        }
         if !FusedAttention::suits(job, self.arch) {
             return kernels::attention(job, call);
         }

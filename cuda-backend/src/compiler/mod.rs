@@ -67,9 +67,11 @@ pub(crate) fn dtype_code(dtype: DType) -> u64 {
 }
 
 fn options(code: &str, arch: u32) -> [String; 4] {
-    let (arch, fmad) = (format!("--gpu-architecture=sm_{arch}"), format!("--fmad={}", !code.contains(NO_CONTRACTION)));
+    // Hopper's tensor cores need its own target.
+    let suffix = if arch == 90 { "a" } else { "" };
+    let fmad = format!("--fmad={}", !code.contains(NO_CONTRACTION));
     // Without the last, NVRTC takes a generic lambda for host code.
-    [arch, fmad, "--std=c++17".into(), "--device-as-default-execution-space".into()]
+    [format!("--gpu-architecture=sm_{arch}{suffix}"), fmad, "--std=c++17".into(), "--device-as-default-execution-space".into()]
 }
 
 fn check(status: nvrtcResult, doing: &str) -> Result<()> {

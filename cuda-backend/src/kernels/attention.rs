@@ -2,7 +2,7 @@
 
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
 
-use super::{attention_job::Job, tiling::BLOCK_THREADS, words};
+use super::{attention_job::{Job, view}, tiling::BLOCK_THREADS, words};
 
 static SOURCE: CudaSource = source!("attention.cu");
 
@@ -29,14 +29,8 @@ fn tiles_of(output: &Array) -> CudaGrid {
     grid(batch * heads * rows.div_ceil(TILE) * size.div_ceil(TILE))
 }
 
-fn view(array: &Array) -> [u64; 4] {
-    [array.address, array.strides[0] as u64, array.strides[1] as u64, array.strides[2] as u64]
-}
-
 pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
-    let Attention { batch, heads, key_heads, queries, keys, head_size, dtype, scale, causal } = job.sizes;
-    let mut sizes = [batch, heads, key_heads, queries, keys, head_size, causal.into()].map(|size| size as u64).to_vec();
-    sizes.push(job.key_lengths_address());
+    let (Attention { dtype, scale, .. }, sizes) = (job.sizes, job.size_words());
     let (sizes, scale, [q, k, v, y]) = (words(&sizes), scale.into(), [&job.q, &job.k, &job.v, &job.y].map(view));
     // SAFETY: a job's arrays have these sizes, the kernels clamp the key lengths, and backward's workspace has an `f32`
     // for each row.

@@ -1,6 +1,6 @@
 //! What launchers assert of their arrays. A failure is a bug in an op, which would otherwise corrupt memory.
 
-use ebbtide_device::{Array, DType};
+use ebbtide_device::{Array, CudaArg, DType};
 
 /// Exactly `N` inputs or outputs.
 #[track_caller]
@@ -17,6 +17,13 @@ pub(super) fn row_major(array: &Array, dtype: DType, shape: &[usize]) {
         array.dtype == dtype && *array.shape == *shape && array.is_contiguous(),
         "a kernel expected row-major {dtype} {shape:?}, got {array:?}"
     );
+}
+
+/// The `float*` argument for a row-major `f32` array of this shape.
+#[track_caller]
+pub(super) fn f32_pointer(array: &Array, shape: &[usize]) -> CudaArg<'static> {
+    row_major(array, DType::F32, shape);
+    array.address.into()
 }
 
 /// The shape of a row-major array of floats.

@@ -26,6 +26,8 @@ pub(crate) mod depthwise;
 mod divisor;
 pub(crate) mod epilogue;
 pub(crate) mod gather;
+pub(crate) mod group_norm;
+pub(crate) mod hopper_attention;
 pub(crate) mod lookup;
 pub(crate) mod map;
 mod maps;
@@ -36,8 +38,8 @@ mod pack;
 pub(crate) mod pool;
 pub(crate) mod random;
 pub(crate) mod resize;
+pub(crate) mod row_norm;
 mod row_team;
-pub(crate) mod sample_norm;
 pub(crate) mod softmax;
 pub(crate) mod sum;
 mod tiling;
@@ -59,4 +61,9 @@ pub(crate) fn only_variant(source: &CudaSource, function: &str) -> String {
 /// A struct whose fields are all 64 bits wide, so that it has no padding.
 fn words(words: &[u64]) -> CudaArg<'_> {
     CudaArg::Struct(bytemuck::cast_slice(words))
+}
+
+// TEMP
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
 }

@@ -1,7 +1,7 @@
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
     kernels::{
-        ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE, RunningMoments,
+        ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE, ReluAndNormParamGrads, RunningMoments,
     },
 };
 
@@ -31,7 +31,7 @@ impl Columns {
         }
         let pack = Pack::widest(channels, maps);
         let room = REDUCTION_WORKSPACE.checked_div(channels * partial_floats * size_of::<f32>()).unwrap_or(usize::MAX);
-        Self { channels, pack, tiling: Tiling::split([1, images * height * width, channels / pack.width()], room) }
+        Self { channels, pack, tiling: Tiling::wave([1, images * height * width, channels / pack.width()], 32, room) }
     }
 
     fn warp_for_each_channel(&self) -> CudaGrid {
@@ -41,10 +41,7 @@ impl Columns {
 
 /// `float*` arguments, to one value for each channel.
 fn per_channel<const N: usize>(channels: usize, arrays: [&Array; N]) -> [CudaArg<'static>; N] {
-    arrays.map(|array| {
-        check::row_major(array, DType::F32, &[channels]);
-        array.address.into()
-    })
+    arrays.map(|array| check::f32_pointer(array, &[channels]))
 }
 
 pub(crate) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
@@ -102,27 +99,51 @@ pub(crate) fn normalize(kernel: &Normalize, call: &CudaCall) -> Result<()> {
 }
 
 pub(crate) fn param_grads(kernel: &NormParamGrads, call: &CudaCall) -> Result<()> {
-    let ([dy, x, vectors @ ..], [dweight, dbias]) = (check::exactly::<6>(call.inputs), check::exactly(call.outputs));
-    let columns @ Columns { channels, pack, tiling } = Columns::new(&[dy, x], 2);
+    let [dy, x] = check::exactly(&call.inputs[..2]);
+    let (columns, own) = (Columns::new(&[dy, x], 2), [dy.into(), x.into(), kernel.relu.into()]);
+    // SAFETY: the columns are those of both maps.
+    unsafe { sum_gradients(packed!("param_grads", columns.pack), &own, &columns, kernel.eps, call) }
+}
+
+pub(crate) fn relu_and_param_grads(kernel: &ReluAndNormParamGrads, call: &CudaCall) -> Result<()> {
+    let ((maps, rest), passed) = (call.inputs.split_at(call.inputs.len() - 5), &call.outputs[0]);
+    let ([dy, y], x) = (with_in_place(maps, kernel.in_place, passed), &rest[0]);
+    let (columns, own) = (Columns::new(&[dy, y, x, passed], 2), [dy, y, x, passed].map(Into::into));
+    // SAFETY: the columns are those of all the maps, and each pack is one thread's.
+    unsafe { sum_gradients(packed!("relu_and_param_grads", columns.pack), &own, &columns, kernel.eps, call) }
+}
+
+/// Launches a kernel that ends in `leave_sums`, and adds up its splits. The call's last operands are the four vectors,
+/// and the two gradients.
+///
+/// # Safety
+/// `own` are the function's first arguments, whose maps have these columns.
+unsafe fn sum_gradients(function: &'static str, own: &[CudaArg], columns: &Columns, eps: f32, call: &CudaCall) -> Result<()> {
+    let Columns { channels, tiling, .. } = *columns;
+    let vectors = &call.inputs[call.inputs.len() - 4..];
+    let [dweight, dbias] = check::exactly(&call.outputs[call.outputs.len() - 2..]);
     let [variance, dweight, dbias] = per_channel(channels, [&vectors[3], dweight, dbias]);
-    let (vectors, fields) = (vector_addresses(channels, vectors), tiling.words());
-    let (partials, eps, relu) = (call.workspace.into(), kernel.eps.into(), kernel.relu.into());
-    let arguments = [dy.into(), x.into(), words(&vectors), dweight, dbias, partials, words(&fields), eps, relu];
-    // SAFETY: the tiling has the shape of both maps, and no more splits than the workspace has room for.
-    unsafe { call.launch(&SOURCE, packed!("param_grads", pack), tiling.grid(), &arguments) }?;
+    let (vectors, fields, partials) = (vector_addresses(channels, vectors), tiling.words(), call.workspace.into());
+    let arguments = [own, &[words(&vectors), dweight, dbias, partials, words(&fields), eps.into()]].concat();
+    // SAFETY: the caller vouches for the maps, and the tiling has no more splits than the workspace has room for.
+    unsafe { call.launch(&SOURCE, function, tiling.grid(), &arguments) }?;
     if tiling.splits == 1 {
         return Ok(());
     }
-    let arguments = [variance, dweight, dbias, partials, channels.into(), tiling.splits.into(), eps];
+    let arguments = [variance, dweight, dbias, partials, channels.into(), tiling.splits.into(), eps.into()];
     // SAFETY: it reads what the first kernel wrote, and one value for each channel.
     unsafe { call.launch(&SOURCE, "finish_param_grads", columns.warp_for_each_channel(), &arguments) }
 }
 
+/// Two maps, of which the one that `output` holds is not among `maps`.
+fn with_in_place<'a>(maps: &'a [Array], in_place: Option<usize>, output: &'a Array) -> [&'a Array; 2] {
+    let mut maps = maps.iter();
+    [0, 1].map(|at| if in_place == Some(at) { output } else { maps.next().expect("a map is missing") })
+}
+
 pub(crate) fn input_grad(kernel: &NormInputGrad, call: &CudaCall) -> Result<()> {
     let ((maps, vectors), [dx]) = (call.inputs.split_at(call.inputs.len() - 6), check::exactly(call.outputs));
-    let mut maps = maps.iter();
-    let [dy, x] =
-        [0, 1].map(|at| if kernel.in_place == Some(at) { dx } else { maps.next().expect("a map is missing") });
+    let [dy, x] = with_in_place(maps, kernel.in_place, dx);
     let Columns { channels, pack, tiling } = Columns::new(&[dy, x, dx], 0);
     let [dweight, dbias] = per_channel(channels, [&vectors[4], &vectors[5]]);
     let (vectors, fields) = (vector_addresses(channels, &vectors[..4]), tiling.words());

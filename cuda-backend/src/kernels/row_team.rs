@@ -29,9 +29,9 @@ impl RowTeams {
         Self { rows, width, pack: Pack::widest(8, matrices), max_lanes: BLOCK_THREADS }
     }
 
-    /// Twice the threads for a long row, so that fewer rows compete for the L2 cache. Each may use 128 registers.
+    /// For a `LONG_ROW_KERNEL`: more threads for a long row, so that fewer rows compete for the caches.
     pub fn wide(self) -> Self {
-        Self { max_lanes: 2 * BLOCK_THREADS, ..self }
+        Self { max_lanes: super::knob("WIDE", 1024), ..self }
     }
 
     fn lanes(&self) -> usize {

@@ -12,6 +12,9 @@ use super::divisor::divisor;
 pub(super) const BLOCK_THREADS: usize = 256;
 /// Enough to fill a large card a few times over.
 const WANTED_BLOCKS: usize = 2048;
+/// Two for each multiprocessor of an H100. Each has enough in flight for any card to reach its bandwidth.
+pub(super) const WAVE_BLOCKS: usize = 264;
+const ROWS_IN_FLIGHT: usize = 8;
 /// With fewer rows than these for each thread, sharing them out costs more than it gains.
 const ROWS_WORTH_A_THREAD: usize = 4;
 const ROWS_WORTH_A_SPLIT: usize = 16;
@@ -30,6 +33,14 @@ impl Tiling {
         let whole = Self::with_lanes(shape, 32);
         let worthwhile = shape[1] / (whole.depth * ROWS_WORTH_A_SPLIT);
         Self { splits: (WANTED_BLOCKS / whole.blocks().max(1)).min(worthwhile).min(max_splits).max(1), ..whole }
+    }
+
+    /// For a `WAVE_KERNEL`: few blocks that all run at once, and so pass over the rows together and in order. That
+    /// leaves few partial results, and lets one kernel find what another has left in the cache.
+    pub fn wave(shape: [usize; 3], max_lanes: usize, max_splits: usize) -> Self {
+        let whole = Self::with_lanes(shape, super::knob("LANES", max_lanes));
+        let worthwhile = shape[1] / (whole.depth * super::knob("WORTH", ROWS_IN_FLIGHT));
+        Self { splits: (super::knob("WAVE", WAVE_BLOCKS) / whole.blocks().max(1)).min(worthwhile).min(max_splits).max(1), ..whole }
     }
 
     /// Without splits. Narrow tiles make up for that with more blocks.
@@ -86,7 +97,7 @@ mod tests {
     #[test]
     fn every_pack_is_read_once() {
         for shape in [[1, 1, 1], [1, 20_011, 1], [700, 3, 1], [3, 1500, 37], [5, 49, 3], [1, 2, 1000]] {
-            for tiling in [Tiling::split(shape, usize::MAX), Tiling::split(shape, 3), Tiling::whole(shape)] {
+            for tiling in [Tiling::split(shape, usize::MAX), Tiling::wave(shape, 8, 3), Tiling::whole(shape)] {
                 assert!(visits(&tiling).iter().all(|&count| count == 1), "{tiling:?}");
             }
         }

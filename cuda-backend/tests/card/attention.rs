@@ -47,7 +47,8 @@ pub fn cudnn_takes_the_ordinary_shapes() {
         Attention { dtype: DType::F16, queries: 197, keys: 197, causal: false, ..gpt2 },
         Attention { keys: 77, causal: false, ..gpt2 },
         Attention { batch: 1, key_heads: 4, head_size: 128, ..gpt2 },
-        // Our own kernels, for comparison.
+        Attention { head_size: 32, queries: 197, keys: 197, causal: false, ..gpt2 },
+        // Our plain kernels, for comparison.
         Attention { dtype: DType::F32, ..gpt2 },
     ] {
         let dense = |shape: [usize; 4]| (sizes.dtype, Layout::in_order(shape.into(), &HEADS_INSIDE));

@@ -7,7 +7,7 @@
 //! A last input `i32 [B]`, if present, hides each sample's keys from that position on. A row that sees no key is zero,
 //! and its `lse` means nothing.
 
-use crate::{DType, Kernel, Shape};
+use crate::{DType, Kernel, Layout, Shape};
 
 /// The order in memory of the axes of `[B, H, S, D]`.
 pub const HEADS_INSIDE: [usize; 4] = [0, 2, 1, 3];
@@ -35,6 +35,8 @@ pub struct Attention {
 pub struct AttentionForward(pub Attention);
 
 /// `q`, `k`, `v`, `y`, `lse`, `dy`, then the key lengths if present → `dq`, `dk`, `dv`.
+///
+/// With as many keys as queries, it may have one output of the [joined shape](Attention::joined_shape) instead.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionBackward(pub Attention);
 
@@ -45,6 +47,17 @@ impl Attention {
 
     pub fn key_shape(&self) -> [usize; 4] {
         [self.batch, self.key_heads, self.keys, self.head_size]
+    }
+
+    /// Of the heads of `q`, `k` and `v` side by side, as one projection makes them.
+    pub fn joined_shape(&self) -> [usize; 4] {
+        [self.batch, self.heads + 2 * self.key_heads, self.queries, self.head_size]
+    }
+
+    /// Where those three lie in a layout of that shape.
+    pub fn parts_of(&self, joined: Layout) -> [Layout; 3] {
+        let Self { heads, key_heads, .. } = *self;
+        [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)].map(|(first, len)| joined.slice(1, first, len, 1))
     }
 
     pub fn lse_shape(&self) -> [usize; 3] {

@@ -36,6 +36,15 @@ pub struct NormParamGrads {
     pub relu: bool,
 }
 
+/// The maps `dy`, `y` and `x`, `weight`, `bias`, `mean`, `variance` → the map of `dy` where `y` is above 0 and of zeros
+/// elsewhere, and then the outputs of [`NormParamGrads`] for that map.
+#[derive(Clone, Copy, Debug)]
+pub struct ReluAndNormParamGrads {
+    pub eps: f32,
+    /// Which of `dy` and `y` is the first output's present contents. It is left out of the inputs.
+    pub in_place: Option<usize>,
+}
+
 /// The inputs of [`NormParamGrads`], then its outputs →
 /// the map `dx = weight / sqrt(variance + eps) * (dy - (dbias + x̂ * dweight) / (N * H * W))`.
 #[derive(Clone, Copy, Debug)]
@@ -51,4 +60,5 @@ super::built_in!(RunningMoments, "batch norm's running statistics");
 super::built_in!(FoldNorm, "batch norm's scale and shift");
 super::built_in!(Normalize, "batch norm");
 super::built_in!(NormParamGrads, "batch norm's parameter gradients", workspace = REDUCTION_WORKSPACE);
+super::built_in!(ReluAndNormParamGrads, "a ReLU's and batch norm's gradients", workspace = REDUCTION_WORKSPACE);
 super::built_in!(NormInputGrad, "batch norm's input gradient");

@@ -1,12 +1,12 @@
-//! The parts of layer, RMS and group norm.
+//! Layer and RMS norm.
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{GroupNormSums, RowNorm, RowNormInputGrad, RowNormParamGrads},
+    kernels::{RowNorm, RowNormBackward, RowNormParamGrads},
 };
 
 use crate::{
-    check::{MapShape, exactly, exactly_mut, per_channel, row_major},
+    check::{exactly, exactly_mut, per_channel, row_major},
     number::Number,
     parallel::edit_rows,
     sum::{sum_rows, sum_slice},
@@ -18,12 +18,7 @@ fn statistics_of<'a>(input: &HostInput<'a>, rows: usize) -> &'a [[f32; 2]] {
     input.slice().as_chunks().0
 }
 
-/// Rounds two runs of totals, which lie end to end.
-fn store_halves(totals: &[f64], first: &mut [f32], second: &mut [f32]) {
-    first.iter_mut().chain(second).zip(totals).for_each(|(value, total)| *value = *total as f32);
-}
-
-pub fn row_norm<T: Number>(kernel: &RowNorm, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+pub fn forward<T: Number>(kernel: &RowNorm, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ([x, weight], [y, statistics]) = (exactly(&inputs[..2]), exactly_mut(outputs));
     let [rows, width] = row_major(x);
     assert_eq!((row_major(y), row_major(statistics)), ([rows, width], [rows, 2]));
@@ -46,8 +41,12 @@ pub fn row_norm<T: Number>(kernel: &RowNorm, inputs: &[HostInput], outputs: &mut
     });
 }
 
-pub fn input_grad<T: Number>(kernel: &RowNormInputGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([dy, x, statistics, weight], [dx]) = (exactly(inputs), exactly_mut(outputs));
+pub fn backward<T: Number>(kernel: &RowNormBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
+    let (first, parameters) = outputs.split_at_mut(1);
+    let ([dy, x, statistics, weight], [dx]) = (exactly(inputs), exactly_mut(first));
+    if kernel.parameters > 0 {
+        param_grads::<T>(&RowNormParamGrads, &inputs[..3], parameters);
+    }
     let [rows, width] = row_major(x);
     assert_eq!([row_major(dy), row_major(dx)], [[rows, width]; 2]);
     let (dy, x) = (dy.slice::<T>(), x.slice::<T>());
@@ -67,9 +66,9 @@ pub fn input_grad<T: Number>(kernel: &RowNormInputGrad, inputs: &[HostInput], ou
 }
 
 pub fn param_grads<T: Number>(_: &RowNormParamGrads, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([dy, x, statistics], [dweight, dbias]) = (exactly(inputs), exactly_mut(outputs));
+    let [dy, x, statistics] = exactly(inputs);
     let [rows, width] = row_major(x);
-    assert_eq!((row_major(dy), row_major(dweight), row_major(dbias)), ([rows, width], [width], [width]));
+    assert_eq!(row_major(dy), [rows, width]);
     let (dy, x, statistics) = (dy.slice::<T>(), x.slice::<T>(), statistics_of(statistics, rows));
 
     let totals = sum_rows(rows, 2 * width, |row, totals| {
@@ -80,27 +79,8 @@ pub fn param_grads<T: Number>(_: &RowNormParamGrads, inputs: &[HostInput], outpu
             *sum += f64::from(dy.widen());
         }
     });
-    store_halves(&totals, dweight.slice(), dbias.slice());
-}
-
-pub fn group_sums<T: Number>(_: &GroupNormSums, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([x, centres], [products, sums]) = (exactly(&inputs[..2]), exactly_mut(outputs));
-    let shape @ MapShape { images, channels, size: [height, width] } = MapShape::of(x);
-    assert_eq!([row_major(centres), row_major(products), row_major(sums)], [[images, channels]; 3]);
-    let factors = inputs.get(2).inspect(|factors| assert_eq!(MapShape::of(factors), shape)).map(HostInput::slice::<T>);
-    let (x, centres, pixels) = (x.slice::<T>(), centres.slice::<f32>(), height * width);
-
-    let results = products.slice::<f32>().chunks_mut(channels).zip(sums.slice::<f32>().chunks_mut(channels));
-    for (image, (products, sums)) in results.enumerate() {
-        let totals = sum_rows(pixels, 2 * channels, |pixel, totals| {
-            let (start, (products, sums)) = ((image * pixels + pixel) * channels, totals.split_at_mut(channels));
-            for (channel, (product, sum)) in products.iter_mut().zip(sums).enumerate() {
-                let distance = f64::from(x[start + channel].widen() - centres[image * channels + channel]);
-                let factor = factors.map_or(distance, |factors| factors[start + channel].widen().into());
-                *product += factor * distance;
-                *sum += factor;
-            }
-        });
-        store_halves(&totals, products, sums);
+    for (index, output) in outputs.iter_mut().enumerate() {
+        assert_eq!(row_major(output), [width]);
+        output.slice::<f32>().iter_mut().zip(&totals[index * width..]).for_each(|(value, total)| *value = *total as f32);
     }
 }

@@ -1,0 +1,181 @@
+// Hopper's tensor cores, on tiles of 64 × 64 16-bit floats. A warpgroup is four warps that multiply together, and each
+// holds 16 rows of the result. The layouts are those that the PTX manual gives for `wgmma`.
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+namespace warpgroup {
+
+enum { THREADS = 128, SIDE = 64, ROW_BYTES = 2 * SIDE, TILE_BYTES = SIDE * ROW_BYTES };
+
+// A thread's part of a tile: elements `row_of(i)`, `column_of(i)`. `Factors` has the same, rounded and in pairs.
+typedef float Sums[32];
+typedef unsigned Factors[16];
+
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int first_row_of_warp() { return threadIdx.x % THREADS / 32 * 16; }
+// Which of a thread's two rows.
+constexpr int half_of(int i) { return i / 2 % 2; }
+DEVICE int row_of(int i) { return first_row_of_warp() + lane() / 4 + 8 * half_of(i); }
+DEVICE int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+
+// Through a shuffle, so that the compiler knows that a warp agrees on it.
+DEVICE int index() { return __shfl_sync(0xffffffffu, threadIdx.x / THREADS, 0); }
+
+// Over the four threads that share a row.
+DEVICE float row_sum(float value) {
+    value += __shfl_xor_sync(0xffffffffu, value, 1);
+    return value + __shfl_xor_sync(0xffffffffu, value, 2);
+}
+
+DEVICE float row_max(float value) {
+    value = fmaxf(value, __shfl_xor_sync(0xffffffffu, value, 1));
+    return fmaxf(value, __shfl_xor_sync(0xffffffffu, value, 2));
+}
+
+// Rows of 64 elements in global memory. Those from `count` on read as zeros, and are not written.
+struct Rows {
+    char* data;
+    unsigned pitch;
+    int count;
+};
+
+DEVICE void copy_chunk(unsigned to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Afterwards the block and the tensor cores see all but the last `PENDING` groups of copies.
+template <int PENDING>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+}
+
+// In shared memory, at a multiple of 1,024 bytes. A row's eight chunks are shuffled by its number, against conflicts.
+struct Tile {
+    unsigned address;
+
+    DEVICE Tile operator+(int tiles) const { return {address + tiles * TILE_BYTES}; }
+    DEVICE unsigned chunk(int row, int chunk) const { return address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4); }
+
+    // Starts to copy the rows from `first` on, as one of `COPIERS` neighbouring threads.
+    template <int COPIERS>
+    DEVICE void fill(const Rows& rows, int first) const {
+        int row = threadIdx.x % COPIERS / 8, column = threadIdx.x % 8;
+        unsigned to = chunk(row, column), from = (first + row) * rows.pitch + 16 * column;
+        UNROLLED(k, 8 * SIDE / COPIERS) {
+            int below = k * COPIERS / 8;
+            copy_chunk(to + below * ROW_BYTES, rows.data + (from + below * rows.pitch), below < rows.count - first - row);
+        }
+    }
+
+    // Where this lane points `ldmatrix` and `stmatrix` for the `k`th 16 columns of its warp's rows.
+    DEVICE unsigned matrices(int k) const { return chunk(first_row_of_warp() + lane() % 16, 2 * k + lane() / 16); }
+
+    DEVICE void read(Factors& f) const {
+        UNROLLED(k, 4) {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(f[4 * k]), "=r"(f[4 * k + 1]), "=r"(f[4 * k + 2]), "=r"(f[4 * k + 3])
+                         : "r"(matrices(k))
+                         : "memory");
+        }
+    }
+
+    // Writes `f` to the rows from `first` on. It passes through this tile, so that each row leaves in one piece.
+    DEVICE void pass_on(const Factors& f, const Rows& rows, int first) const {
+        UNROLLED(k, 4) {
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(matrices(k)),
+                         "r"(f[4 * k]), "r"(f[4 * k + 1]), "r"(f[4 * k + 2]), "r"(f[4 * k + 3])
+                         : "memory");
+        }
+        __syncwarp();
+        UNROLLED(k, 4) {
+            int row = first_row_of_warp() + 4 * k + lane() / 8, column = lane() % 8;
+            uint4 bits = *(const uint4*)__cvta_shared_to_generic(chunk(row, column));
+            if (first + row < rows.count) *(uint4*)(rows.data + ((first + row) * rows.pitch + 16 * column)) = bits;
+        }
+    }
+
+    // For the tensor cores, from `bytes` in: the 128-byte swizzle, with 1,024 bytes from eight rows to the next eight.
+    DEVICE unsigned long long descriptor(int bytes) const {
+        return 0x40000040ull << 32 | ((address >> 4) + (0x400000u + (bytes >> 4)));
+    }
+};
+
+#define EIGHT_SUMS(i) \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define WGMMA_OF(type, operands, ...)                                                                             \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %32, 0;"                                                   \
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                      \
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20," \
+                 "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands "; }"                        \
+                 : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                   \
+                 : __VA_ARGS__)
+#define WGMMA(...)                                              \
+    if constexpr (DTYPE == BF16) WGMMA_OF("bf16", __VA_ARGS__); \
+    else WGMMA_OF("f16", __VA_ARGS__)
+
+// Keeps the compiler from moving a use of these registers past this point, which the tensor cores would not notice.
+DEVICE void pin(Sums& d) { UNROLLED(i, 32) asm volatile("" : "+f"(d[i])::"memory"); }
+DEVICE void pin(Factors& f) { UNROLLED(i, 16) asm volatile("" : "+r"(f[i])::"memory"); }
+
+DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Starts `d = a · bᵀ`.
+template <int DTYPE>
+DEVICE void start_dots(Sums& d, const Factors& a, Tile b) {
+    begin_product();
+    UNROLLED(k, 4) {
+        WGMMA("{%33, %34, %35, %36}, %37, adds, 1, 1, 0", "r"(k), "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]),
+              "r"(a[4 * k + 3]), "l"(b.descriptor(32 * k)));
+    }
+    end_product();
+}
+
+template <int DTYPE>
+DEVICE void start_dots(Sums& d, Tile a, Tile b) {
+    begin_product();
+    UNROLLED(k, 4) {
+        WGMMA("%33, %34, adds, 1, 1, 0, 0", "r"(k), "l"(a.descriptor(32 * k)), "l"(b.descriptor(32 * k)));
+    }
+    end_product();
+}
+
+// Starts `d += a · b`.
+template <int DTYPE>
+DEVICE void start_mix(Sums& d, Factors& a, Tile b) {
+    pin(d), pin(a);
+    begin_product();
+    UNROLLED(k, 4) {
+        WGMMA("{%33, %34, %35, %36}, %37, adds, 1, 1, 1", "r"(1), "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]),
+              "r"(a[4 * k + 3]), "l"(b.descriptor(16 * ROW_BYTES * k)));
+    }
+    end_product();
+}
+
+// Waits for all but the last `PENDING` products, among them the one into `d`.
+template <int PENDING>
+DEVICE void finish(Sums& d) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    pin(d);
+}
+
+template <int DTYPE>
+DEVICE void narrow(const Sums& d, Factors& f) {
+    UNROLLED(i, 16) {
+        if constexpr (DTYPE == BF16) f[i] = detail::pack_bf16(d[2 * i], d[2 * i + 1]);
+        else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(f[i]) : "f"(d[2 * i + 1]), "f"(d[2 * i]));
+    }
+}
+
+template <int DTYPE>
+DEVICE float element(const Factors& f, int i) {
+    float pair[2];
+    detail::unpack_pair(DTYPE, f[i / 2], pair[0], pair[1]);
+    return pair[i % 2];
+}
+
+}  // namespace warpgroup
+#endif
