@@ -136,8 +136,9 @@ impl Call {
         }
     }
 
+    #[doc(hidden)]
     #[track_caller]
-    pub(crate) fn output_with_layout(self, layout: Layout, dtype: DType) -> Self {
+    pub fn output_with_layout(self, layout: Layout, dtype: DType) -> Self {
         self.output_part(layout, layout, dtype)
     }
 

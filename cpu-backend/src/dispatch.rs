@@ -3,7 +3,8 @@
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result, kernels::BuiltIn};
 
 use crate::{
-    attention, conv, group_norm, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize, row_norm, rows, softmax, sum,
+    attention, conv, group_norm, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize,
+    row_norm, rows, softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {

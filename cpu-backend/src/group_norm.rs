@@ -49,7 +49,8 @@ pub fn factors<T: Number>(kernel: &GroupNormFactors, inputs: &[HostInput], outpu
         for group in 0..groups {
             let own = group * members..(group + 1) * members;
             let mean = own.clone().map(of_channel).sum::<f64>() / members as f64;
-            let variance = own.clone().map(|c| within(c) + (of_channel(c) - mean).powi(2)).sum::<f64>() / members as f64;
+            let variance =
+                own.clone().map(|c| within(c) + (of_channel(c) - mean).powi(2)).sum::<f64>() / members as f64;
             let gain = (variance + f64::from(kernel.eps)).sqrt().recip();
             statistics[image * groups + group] = [mean as f32, gain as f32];
             for c in own {

@@ -21,8 +21,8 @@ mod parallel;
 mod pool;
 mod random;
 mod resize;
-mod rows;
 mod row_norm;
+mod rows;
 mod softmax;
 mod sum;
 

@@ -2,7 +2,9 @@
 
 use ebbtide_device::{
     HostInput, HostOutput,
-    kernels::{ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, ReluAndNormParamGrads, RunningMoments},
+    kernels::{
+        ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, ReluAndNormParamGrads, RunningMoments,
+    },
 };
 
 use crate::{

@@ -81,6 +81,10 @@ pub fn param_grads<T: Number>(_: &RowNormParamGrads, inputs: &[HostInput], outpu
     });
     for (index, output) in outputs.iter_mut().enumerate() {
         assert_eq!(row_major(output), [width]);
-        output.slice::<f32>().iter_mut().zip(&totals[index * width..]).for_each(|(value, total)| *value = *total as f32);
+        output
+            .slice::<f32>()
+            .iter_mut()
+            .zip(&totals[index * width..])
+            .for_each(|(value, total)| *value = *total as f32);
     }
 }

@@ -95,7 +95,10 @@ impl CudaLauncher for Launcher {
 impl Loaded {
     fn function(&mut self, source: &'static CudaSource, name: &'static str, arch: u32) -> Result<&mut Function> {
         let defs = std::env::var("K_DEFS").unwrap_or_default(); // TEMP
-        if defs != self.defs { self.functions.clear(); self.defs = defs.clone(); } // TEMP
+        if defs != self.defs {
+            self.functions.clear();
+            self.defs = defs.clone();
+        } // TEMP
         let defs = if defs.contains(&format!("/*{}*/", source.name())) { defs } else { String::new() }; // TEMP
         let slot = match self.functions.entry((source, name)) {
             Entry::Occupied(found) => return Ok(found.into_mut()),

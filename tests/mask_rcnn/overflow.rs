@@ -23,7 +23,7 @@ fn an_overflow_in_any_head_is_an_error_in_f16_alone(device: &Device) {
         "rpn.head.bbox_pred",
         "roi_heads.box_predictor.cls_score",
         "roi_heads.box_predictor.bbox_pred",
-        "roi_heads.mask_predictor.mask_fcn_logits",
+        "roi_heads.mask_predictor.conv5_mask",
     ] {
         let detect = |dtype| {
             let model = scene::model(small_options().dtype(dtype), device).unwrap();

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         a_batch_without_objects_gives_zero_gradients_not_none,
         a_loaded_model_is_the_saved_one,
         a_few_steps_lower_the_loss,
+        adapters_on_the_box_head_change_nothing_at_first_and_learn,
     ]
 }
 
@@ -120,4 +121,16 @@ fn a_few_steps_lower_the_loss(device: &Device) {
     for name in ["objectness", "rpn_box", "class", "mask"] {
         assert!(after[name] < before[name], "{name}: {before:?} became {after:?}");
     }
+}
+
+fn adapters_on_the_box_head_change_nothing_at_first_and_learn(device: &Device) {
+    let (model, batch) = (scene::model(small_options(), device).unwrap(), scene::batch(SMALL_SIZE, device));
+    let [expected, _] = step(&model, &batch);
+    let options = ebbtide::nn::lora::LoraOptions::new(2).targets(["fc7", "cls_score"]);
+    ebbtide::nn::lora::add(&model, &options, &mut Init::new(device, 0)).unwrap();
+    let [losses, gradients] = step(&model, &batch);
+    assert_each_within(&losses, &expected, 1e-5);
+    let learns =
+        |(name, gradient): &(&String, &Vec<f32>)| name.contains("lora_B") && gradient.iter().any(|&g| g != 0.0);
+    assert_eq!(gradients.iter().filter(learns).count(), 2);
 }

@@ -1,8 +1,8 @@
 //! On a GPU each new shape costs a plan, so the shapes are few, and each is a test of its own.
 
-use ebbtide::{ConvOptions, Device, Tensor};
+use ebbtide::{ConvOptions, DType, Device, Tensor};
 use ebbtide_autograd::ConvEpilogue;
-use ebbtide_testing::{Case, cases};
+use ebbtide_testing::{Case, cases, random_values};
 
 use crate::{
     check::{Check, split},
@@ -24,6 +24,8 @@ pub fn cases() -> Vec<Case> {
         every_epilogue,
         a_whole_epilogue_on_odd_channels,
         the_input_as_its_own_residual,
+        a_residual_of_half_the_size_is_upsampled,
+        the_last_reader_of_a_relu_gates_its_gradient,
         with_tf32,
         without_tf32_every_digit_counts,
         transposed_two_by_two,
@@ -222,6 +224,49 @@ fn the_input_as_its_own_residual(device: &Device) {
     };
     let reference = |x: &[Array]| WIDE.reference(&x[0], &x[1]).zip(&x[0], |y, x| y + x);
     Check::new("conv(x) + x", WIDE.inputs()).run(device, op, reference);
+}
+
+fn a_residual_of_half_the_size_is_upsampled(device: &Device) {
+    let conv = Conv { x: [2, 8, 4, 6], ..SMALL };
+    let op = |x| {
+        let [x, weight, residual] = split(x);
+        x.conv2d_fused(weight, conv.options(), ConvEpilogue { residual: Some(residual), ..ConvEpilogue::default() })
+    };
+    let reference = |x: &[Array]| {
+        let y = conv.reference(&x[0], &x[1]);
+        Array::from_fn(&y.shape, |i| y.at(i) + x[2].at(&[i[0], i[1], i[2] / 2, i[3] / 2]))
+    };
+    let inputs = conv.inputs().into_iter().chain([activation(&[2, 16, 2, 3])]);
+    Check::new("conv(x) + upsampled", inputs).rounds_within().run(device, op, reference);
+}
+
+fn the_last_reader_of_a_relu_gates_its_gradient(device: &Device) {
+    let draw = |shape: [usize; 4], seed| {
+        Tensor::from_slice(&random_values(shape.iter().product(), seed), shape, device).cast(DType::F16).tracked()
+    };
+    let (x, weight) = (draw([2, 64, 3, 5], 0), draw([64, 64, 1, 1], 1));
+    let convolve = |x: Tensor, residual, relu| {
+        x.conv2d_fused(weight.clone(), ConvOptions::new(), ConvEpilogue { residual, relu, ..ConvEpilogue::default() })
+    };
+    // What reads the ReLU's output, and how many passes that leaves its gradient. The oldest reader is the last.
+    let readers: [(&dyn Fn(Tensor) -> Tensor, usize); 6] = [
+        (&|h| convolve(h, None, false), 0),
+        (&|h| convolve(convolve(h.clone(), None, false), Some(h), false), 0),
+        (&|h| convolve(h.clone(), None, false) + h * 2.0, 0),
+        (&|h| h.clone() * 2.0 + convolve(h, None, false), 1),
+        (&|h| convolve(h.clone(), Some(h), false), 1),
+        (&|h| h.conv2d(weight.clone().detach(), None, ConvOptions::new()), 1),
+    ];
+    for (index, (read, passes)) in readers.into_iter().enumerate() {
+        let upstream = draw([2, 64, 3, 5], 2).detach();
+        let expected = read(convolve(x.clone(), None, false).relu()).backward_from(upstream.clone()).unwrap();
+        let (found, profile) =
+            device.profile(|| read(convolve(x.clone(), None, true)).backward_from(upstream)).unwrap();
+        let bits = |gradient: Option<&Tensor>| gradient.unwrap().to_vec::<f32>().unwrap();
+        assert_eq!(bits(found.of(&x)), bits(expected.of(&x)), "case {index}");
+        let rows = profile.by_op.iter().filter(|row| row.name.contains("ReLU"));
+        assert_eq!(rows.map(|row| row.launches).sum::<usize>(), passes, "case {index}");
+    }
 }
 
 fn with_tf32(device: &Device) {

@@ -80,7 +80,8 @@ fn parts_run_backward_apart(device: &Device) {
 /// The gradient of a `cat` is cut into views, which lie as the split's parts only if it kept their order.
 fn gradients_that_lie_in_order_are_joined_without_a_copy(device: &Device) {
     let x = Tensor::zeros([2, 3], DType::F32, device).tracked();
-    for (order, expected) in [([0, 1, 2], [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]), ([0, 2, 1], [0.0, 2.0, 1.0, 3.0, 5.0, 4.0])] {
+    for (order, expected) in [([0, 1, 2], [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]), ([0, 2, 1], [0.0, 2.0, 1.0, 3.0, 5.0, 4.0])]
+    {
         let parts = x.clone().chunk(1, 3);
         let y = Tensor::cat(order.map(|part| parts[part].clone()), 1);
         let dy = Tensor::from_slice(&[0.0_f32, 1.0, 2.0, 3.0, 4.0, 5.0], [2, 3], device);

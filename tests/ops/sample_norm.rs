@@ -8,13 +8,34 @@ use crate::{
 };
 
 pub fn cases() -> Vec<Case> {
-    cases![layer_norm, rms_norm, group_norm, a_large_mean_costs_no_digits, equal_values_give_the_bias, a_residual_gradient_is_added_in_place]
+    cases![
+        layer_norm,
+        rms_norm,
+        group_norm,
+        a_large_mean_costs_no_digits,
+        equal_values_give_the_bias,
+        a_residual_gradient_is_added_in_place
+    ]
 }
 
 const EPS: f32 = 0.01;
 /// Teams within a warp and across warps, idle threads, odd widths, rows too long for a block, and enough rows to split
 /// the parameters' sums.
-const ROWS: [&[usize]; 13] = [&[7], &[3, 1], &[2, 3, 16], &[0, 8], &[3, 0], &[37, 77], &[2, 9001], &[91, 576], &[13, 4096], &[2200, 24], &[13, 4104], &[1700, 31], &[1, 2100, 264]];
+const ROWS: [&[usize]; 13] = [
+    &[7],
+    &[3, 1],
+    &[2, 3, 16],
+    &[0, 8],
+    &[3, 0],
+    &[37, 77],
+    &[2, 9001],
+    &[91, 576],
+    &[13, 4096],
+    &[2200, 24],
+    &[13, 4104],
+    &[1700, 31],
+    &[1, 2100, 264],
+];
 
 /// `(x - mean) / sqrt(variance + eps)` within each run of `len` values.
 fn normalised(x: &Array, len: usize, centred: bool) -> Array {

@@ -1,10 +1,10 @@
 use ebbtide_device::{
     Layout,
-    kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, MapOp},
+    kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, UpsampleNearestBackward},
 };
 
-use super::{Pair, as_caller, map, pair::window_count};
-use crate::{Call, TapeEntry, Tensor};
+use super::{Pair, as_caller, pair::window_count};
+use crate::{Call, Saved, TapeEntry, Tensor};
 
 /// How a convolution steps over its input. By default the stride, the dilation and the groups are 1, and there is no
 /// padding.
@@ -68,7 +68,8 @@ impl ConvOptions {
     }
 }
 
-/// `relu?(conv * scale + bias + residual)`, with one scale and bias an output channel.
+/// `relu?(conv * scale + bias + residual)`, with one scale and bias an output channel. Without groups, the residual may
+/// have half the output's height and width, and is then upsampled.
 #[derive(Default)]
 #[allow(missing_docs, reason = "hidden from the manual")]
 pub struct ConvEpilogue {
@@ -88,8 +89,15 @@ fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: [usize; 4])
 }
 
 #[track_caller]
-fn data_grad(settings: ConvSettings, dy: Tensor, weight: Tensor, shape: [usize; 4], partial: Option<Tensor>) -> Tensor {
-    let call = Call::new(dy.device(), ConvDataGrad { settings, accumulate: partial.is_some() }).inputs([&dy, &weight]);
+fn data_grad(
+    settings: ConvSettings,
+    [dy, weight]: [Tensor; 2],
+    gate: Option<Tensor>,
+    shape: [usize; 4],
+    partial: Option<Tensor>,
+) -> Tensor {
+    let kernel = ConvDataGrad { settings, accumulate: partial.is_some(), gated: gate.is_some() };
+    let call = Call::new(dy.device(), kernel).inputs([&dy, &weight]).inputs(&gate);
     call.update_or_output(partial, Layout::channels_last(shape.into()), dy.dtype()).run()
 }
 
@@ -119,8 +127,10 @@ impl Tensor {
             assert!(vector.shape() == [k], "conv2d: {vector:?} is not one value for each of {k} output channels");
         }
         let (shape, dtype, settings) = ([n, k, p, q], self.dtype(), options.settings_for(&self));
+        let halved = (options.groups == 1 && p > 0 && p % 2 == 0 && q % 2 == 0).then_some([n, k, p / 2, q / 2]);
+        let halved = halved.filter(|&halved| residual.as_ref().is_some_and(|residual| residual.shape() == halved));
         if let Some(residual) = &residual {
-            let fits = residual.shape() == shape && residual.dtype() == dtype;
+            let fits = residual.shape() == halved.unwrap_or(shape) && residual.dtype() == dtype;
             assert!(fits, "conv2d: cannot add {residual:?} to its output of {dtype}{shape:?}");
         }
 
@@ -137,25 +147,32 @@ impl Tensor {
         let kernel = ConvForward { settings, bias: bias.is_some(), residual: residual.is_some(), relu };
         let y = forward(kernel, &[Some(&x), Some(&weight), bias.as_ref(), residual.as_ref()], shape);
         let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
-        let activated = (relu && entry.wants_any()).then(|| y.save());
 
-        entry.record(y, move |mut dy, slots| {
-            if let Some(y) = activated {
-                dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);
-            }
+        entry.record_with_relu(y, relu, move |dy, slots| {
             let dy = dy.channels_last();
             if slots.wants(2) {
                 slots.add(2, dy.clone().sum_to([k, 1, 1].into(), bias_dtype).reshape([k]));
             }
-            // The saved input goes before the input's gradient is allocated.
-            if let Some(x) = for_weight {
-                slots.add(1, weight_grad(settings, &dy, &x.take(), weight_shape));
+            let x = for_weight.map(Saved::take);
+            if let Some(x) = &x {
+                slots.add(1, weight_grad(settings, &dy, x, weight_shape));
             }
             if let Some(weight) = for_x {
                 let partial = slots.take(0);
-                slots.add(0, data_grad(settings, dy.clone(), weight.take(), x_shape, partial));
+                // Unless it gates, the saved input goes before the input's gradient is allocated.
+                let gate = x.filter(|_| slots.can_gate(0));
+                let is_gated = gate.is_some();
+                slots.add_gated(0, data_grad(settings, [dy.clone(), weight.take()], gate, x_shape, partial), is_gated);
             }
-            slots.add(3, dy);
+            match halved.filter(|_| slots.wants(3)) {
+                Some(halved) => {
+                    let partial = slots.take(3);
+                    let call =
+                        Call::new(dy.device(), UpsampleNearestBackward { accumulate: partial.is_some() }).input(&dy);
+                    slots.add(3, call.update_or_output(partial, Layout::channels_last(halved.into()), dtype).run());
+                }
+                None => slots.add(3, dy),
+            }
         })
     }
 
@@ -180,7 +197,7 @@ impl Tensor {
 
         let entry = TapeEntry::new([&x, &weight]);
         let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
-        let y = entry.record(data_grad(settings, x, weight, [n, k, p, q], None), move |dy, slots| {
+        let y = entry.record(data_grad(settings, [x, weight], None, [n, k, p, q], None), move |dy, slots| {
             let dy = dy.channels_last();
             if let Some(x) = for_weight {
                 slots.add(1, weight_grad(settings, &x.take(), &dy, weight_shape));

@@ -27,7 +27,8 @@ impl Tensor {
                 .chain([weight])
                 .fold(self, |y, vector| y + vector.cast(dtype).reshape([channels, 1, 1]));
         }
-        let per_image = move |call: Call, count| (0..count).fold(call, |call, _| call.output([images, channels], DType::F32));
+        let per_image =
+            move |call: Call, count| (0..count).fold(call, |call, _| call.output([images, channels], DType::F32));
         let spread = move |factors: Tensor| factors.reshape([images, channels, 1, 1]);
 
         let entry = TapeEntry::new([Some(&self), Some(&weight), bias.as_ref()]);

@@ -2,7 +2,10 @@
 
 use ebbtide_device::{
     DType, Layout,
-    kernels::{ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize, ReluAndNormParamGrads, RunningMoments},
+    kernels::{
+        ChannelMoments, FoldNorm, MapOp, NormInputGrad, NormParamGrads, Normalize, ReluAndNormParamGrads,
+        RunningMoments,
+    },
 };
 
 use super::{as_caller, map};

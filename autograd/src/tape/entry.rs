@@ -1,16 +1,16 @@
 //! How an op gets on the tape.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
-use ebbtide_device::{Phase, Place};
+use ebbtide_device::{Phase, Place, kernels::MapOp};
 
 use super::{
     Slots, is_grad_enabled,
-    node::{Edge, Entry, Input, Leaf, Pending, Renewal, Rule},
+    node::{Edge, Entry, Gate, Input, Leaf, Pending, Renewal, Rule},
     second_order::ReadingGradient,
     version::Version,
 };
-use crate::{Tensor, recompute::EntrySpan};
+use crate::{Tensor, ops::map, recompute::EntrySpan};
 
 /// Puts an op on the tape. Make it from the op's inputs, [`save`](Tensor::save) the least that the wanted gradients
 /// need, compute the result with a [`Call`](crate::Call), and then `record` the backward rule.
@@ -39,14 +39,21 @@ pub struct TapeEntry {
     pub(super) retained: Option<Leaf>,
     /// Whether its rule is one elementwise op.
     pub(crate) is_elementwise: bool,
+    gate: Option<Gate>,
 }
 
 impl TapeEntry {
     /// An entry for an op of these inputs, which are numbered from 0. An optional input may be `None`.
     #[track_caller]
     pub fn new<'a>(inputs: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Self {
-        let mut entry =
-            Self { inputs: Vec::new(), opened: None, reading_gradient: None, retained: None, is_elementwise: false };
+        let mut entry = Self {
+            inputs: Vec::new(),
+            opened: None,
+            reading_gradient: None,
+            retained: None,
+            is_elementwise: false,
+            gate: None,
+        };
         if !is_grad_enabled() {
             return entry;
         }
@@ -92,6 +99,25 @@ impl TapeEntry {
             rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
         };
         Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule), None), 0)), ..output }
+    }
+
+    /// Like `record`, for an op that ends in a ReLU if `relu`. It then saves `output`, and `rule` gets the gradient from
+    /// before the ReLU. That takes no pass of its own if the output's last reader [gates](Slots::can_gate) it.
+    pub(crate) fn record_with_relu(
+        mut self,
+        output: Tensor,
+        relu: bool,
+        rule: impl FnOnce(Tensor, &mut Slots<'_>) + Send + 'static,
+    ) -> Tensor {
+        if !relu || !self.wants_any() {
+            return self.record(output, rule);
+        }
+        let (saved, dtype, is_gated) = (output.save(), output.dtype(), self.gate.insert(Gate::default()).clone());
+        self.record(output, move |dy, slots| {
+            let output = (!is_gated.load(Ordering::Relaxed)).then_some(saved);
+            let dy = output.into_iter().fold(dy, |dy, output| map(MapOp::ReluBackward, [dy, output.take()], dtype));
+            rule(dy, slots);
+        })
     }
 
     /// Like `record`, for several outputs. An output that did not reach the loss has no gradient.
@@ -147,7 +173,7 @@ impl TapeEntry {
     fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
         let small_operands = span.take_small_operands();
-        let Self { inputs, retained, is_elementwise, .. } = self;
-        Entry::new(outputs, retained, Pending { inputs, rule, place, small_operands, renewal, is_elementwise })
+        let Self { inputs, retained, is_elementwise, gate, .. } = self;
+        Entry::new(outputs, retained, gate, Pending { inputs, rule, place, small_operands, renewal, is_elementwise })
     }
 }

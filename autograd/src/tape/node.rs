@@ -5,7 +5,7 @@ use std::{
     mem,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -69,12 +69,16 @@ pub(crate) struct Entry {
     version: Option<Version>,
     /// Where its output's gradient is kept for the user: see [`Tensor::tracked`].
     pub(super) retained: Option<Leaf>,
+    /// For an op that ends in a ReLU.
+    pub(super) gate: Option<Gate>,
     /// Gone once backward has run it, or one of the entries that its gradients lead to.
     pub(super) pending: Mutex<Option<Pending>>,
     /// The later entries that have one of its outputs as an input. Some may be gone.
     readers: Mutex<Vec<Weak<Entry>>>,
 }
 
+/// Whether the gradient of a ReLU's output is already zero where that output is: see [`Slots::can_gate`].
+pub(super) type Gate = Arc<AtomicBool>;
 pub(super) type Rule = Box<dyn FnOnce(Vec<Option<Tensor>>, &mut Slots<'_>) + Send>;
 pub(super) type Renewal = Arc<dyn Fn() -> Rule + Send + Sync>;
 
@@ -109,12 +113,12 @@ impl Input {
 }
 
 impl Entry {
-    pub(super) fn new(outputs: usize, retained: Option<Leaf>, pending: Pending) -> Arc<Self> {
+    pub(super) fn new(outputs: usize, retained: Option<Leaf>, gate: Option<Gate>, pending: Pending) -> Arc<Self> {
         let viewed = pending.inputs[0].as_ref().filter(|_| pending.renewal.is_some());
         let version = viewed.and_then(|input| input.edge.version()).cloned();
         let (slot, readers) = Default::default();
         let (sequence, turn) = (next_id(), next_turn());
-        let entry = Arc::new(Self { sequence, turn, outputs, version, retained, pending: slot, readers });
+        let entry = Arc::new(Self { sequence, turn, outputs, version, retained, gate, pending: slot, readers });
         let mut can_run = true;
         for input in pending.inputs.iter().flatten() {
             if let Edge::Output(earlier, _) = &input.edge {
@@ -147,6 +151,12 @@ impl Entry {
         reader.turn.abs_diff(self.turn) <= NEAR
             && has_one_reader(self)
             && self.pending.lock().as_ref().is_some_and(is_link)
+    }
+
+    /// Whether a rule that has yet to start may still add to its outputs' gradients.
+    pub(super) fn has_unrun_readers(&self) -> bool {
+        let readers: Vec<_> = self.readers.lock().iter().filter_map(Weak::upgrade).collect();
+        readers.iter().any(|reader| reader.pending.lock().is_some())
     }
 
     /// Uses the entry up, unless it can renew its rule.

@@ -1,4 +1,7 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+};
 
 use ebbtide_device::{Checks, DType, Device, Error, kernels::MapOp};
 
@@ -94,6 +97,34 @@ impl Slots<'_> {
             self.frontier.error.get_or_insert(error);
         }
         *self.frontier.slot(edge) = Some(total.detach().standing_for(input.dtype));
+        self.mark_gated(edge, false);
+    }
+
+    /// Whether this input is a ReLU's output, and this rule, after its [`take`](Self::take), has the whole of that
+    /// output's gradient. A kernel that reads the input anyway can then zero the total where the input is not positive,
+    /// and hand it to [`add_gated`](Self::add_gated). That spares the ReLU a pass, and changes no bit.
+    #[doc(hidden)]
+    pub fn can_gate(&mut self, input: usize) -> bool {
+        let Some(Some(Input { edge: edge @ Edge::Output(entry, _), .. })) = self.inputs.get(input) else {
+            return false;
+        };
+        entry.gate.is_some() && !entry.has_unrun_readers() && self.frontier.slot(edge).is_none()
+    }
+
+    /// Like `add`. `is_gated` says that the gradient is zero where the input is not positive.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn add_gated(&mut self, input: usize, gradient: Tensor, is_gated: bool) {
+        let Some(Some(Input { edge, .. })) = self.inputs.get(input) else { return };
+        let is_whole = self.frontier.slot(edge).is_none();
+        self.add(input, gradient);
+        self.mark_gated(edge, is_gated && is_whole);
+    }
+
+    fn mark_gated(&self, edge: &Edge, is_gated: bool) {
+        if let Edge::Output(entry, _) = edge {
+            entry.gate.iter().for_each(|gate| gate.store(is_gated, Ordering::Relaxed));
+        }
     }
 
     /// Takes what other rules have added to an input's gradient so far, so that a kernel can add into it with

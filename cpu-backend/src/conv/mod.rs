@@ -5,7 +5,7 @@ mod depthwise;
 mod geometry;
 mod groups;
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use ebbtide_device::{
     HostInput, HostOutput,
@@ -19,7 +19,7 @@ use crate::{
     matmul::finish,
     matrix::{Matrix, multiply},
     number::{Number, add_to},
-    parallel::{edit_tiles, pieces, reduce},
+    parallel::{edit_rows, edit_tiles, pieces, reduce},
 };
 
 /// The weight gradient is a sum of partial ones, which threads compute apart. These bound their number and elements.
@@ -52,10 +52,8 @@ pub fn forward<T: Number>(kernel: &ConvForward, inputs: &[HostInput], outputs: &
         assert_eq!(row_major(&inputs[2]), [filters]);
         inputs[2].to_f32()
     });
-    let residual = inputs.last().filter(|_| kernel.residual).map(|residual| {
-        assert_eq!(MapShape::of(residual), geometry.y);
-        residual.slice::<T>()
-    });
+    let residual = inputs.last().filter(|_| kernel.residual).map(|residual| at_size(residual, geometry.y));
+    let residual = residual.as_deref();
 
     let (x, w, y) = (x.slice::<T>(), w.slice::<T>(), y.slice::<T>());
     if geometry.is_depthwise() {
@@ -70,16 +68,39 @@ pub fn forward<T: Number>(kernel: &ConvForward, inputs: &[HostInput], outputs: &
     }
 }
 
+/// The residual, upsampled if it has half the size of `y`.
+fn at_size<'a, T: Number>(residual: &HostInput<'a>, y: MapShape) -> Cow<'a, [T]> {
+    let (own, values) = (MapShape::of(residual), residual.slice::<T>());
+    if own == y {
+        return values.into();
+    }
+    assert_eq!(MapShape { size: own.size.map(|side| 2 * side), ..own }, y);
+    let rows = values.chunks((own.size[1] * own.channels).max(1)).flat_map(|row| [row; 2]);
+    rows.flat_map(|row| row.chunks(own.channels)).flat_map(|pixel| [pixel; 2]).flatten().copied().collect()
+}
+
 pub fn data_grad<T: Number>(kernel: &ConvDataGrad, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let ([dy, w], [dx]) = (exactly(inputs), exactly_mut(outputs));
+    assert_eq!(inputs.len(), 2 + usize::from(kernel.gated));
+    let (dy, w, [dx]) = (&inputs[0], &inputs[1], exactly_mut(outputs));
     let geometry = Geometry::new(kernel.settings, dx, w, dy);
     let (dy, w, dx) = (dy.slice::<T>(), w.slice::<T>(), dx.slice::<T>());
     if geometry.is_depthwise() {
-        return depthwise::data_grad(&geometry, dy, w, kernel.accumulate, dx);
+        depthwise::data_grad(&geometry, dy, w, kernel.accumulate, dx);
+    } else {
+        for group in Group::all(geometry.groups) {
+            let (dy, w) = (group.read(dy, geometry.y.channels), &w[group.range(w.len())]);
+            let dense = geometry.of_one_group();
+            group.edit(dx, geometry.x.channels, |dx| data_grad::dense(&dense, &dy, w, kernel.accumulate, dx));
+        }
     }
-    for group in Group::all(geometry.groups) {
-        let (dy, w, dense) = (group.read(dy, geometry.y.channels), &w[group.range(w.len())], geometry.of_one_group());
-        group.edit(dx, geometry.x.channels, |dx| data_grad::dense(&dense, &dy, w, kernel.accumulate, dx));
+    if let Some(x) = inputs.get(2) {
+        assert_eq!(MapShape::of(x), geometry.x);
+        let (x, channels) = (x.slice::<T>(), geometry.x.channels);
+        edit_rows(dx, channels, channels, |pixel, dx| {
+            for (dx, x) in dx.iter_mut().zip(&x[pixel * channels..]) {
+                *dx = if x.widen() > 0.0 { *dx } else { 0.0 };
+            }
+        });
     }
 }
 

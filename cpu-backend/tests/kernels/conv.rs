@@ -54,11 +54,11 @@ fn check<T: Element + PartialEq + std::fmt::Debug>(
     compare(got, &y, "y");
 
     let mut got = stale(x_shape);
-    launch(&device, ConvDataGrad { settings, accumulate: false }, &[&dy, &weights], [&mut got]);
+    launch(&device, ConvDataGrad { settings, accumulate: false, gated: false }, &[&dy, &weights], [&mut got]);
     compare(got, &dx, "dx");
 
     let mut got = map(&dx_before, x_shape);
-    launch(&device, ConvDataGrad { settings, accumulate: true }, &[&dy, &weights], [&mut got]);
+    launch(&device, ConvDataGrad { settings, accumulate: true, gated: false }, &[&dy, &weights], [&mut got]);
     compare(got, &dx.iter().zip(dx_before).map(|(a, b)| a + b).collect::<Vec<_>>(), "accumulated dx");
 
     let mut got = stale(w_shape);

@@ -13,7 +13,11 @@ use lru::LruCache;
 
 use crate::{
     cudnn::{CudnnResult, Descriptor, Handle, Pointer, Target, variant_pack},
-    kernels::{self, attention_job::{Job, strides}, epilogue},
+    kernels::{
+        self,
+        attention_job::{Job, strides},
+        epilogue,
+    },
     libraries,
     stream::Stream,
 };
@@ -133,7 +137,11 @@ impl Problem {
             query_shape: sizes.query_shape(),
             key_shape: sizes.key_shape(),
             strides: [&job.q, &job.k, &job.v].map(strides),
-            gradient_strides: job.gradients.as_ref().map(|of| [&of.dq, &of.dk, &of.dv].map(strides)).unwrap_or_default(),
+            gradient_strides: job
+                .gradients
+                .as_ref()
+                .map(|of| [&of.dq, &of.dk, &of.dv].map(strides))
+                .unwrap_or_default(),
             causal: sizes.causal,
             padded: job.key_lengths.is_some() || backward && has_partial_tile,
             workspace_bytes,

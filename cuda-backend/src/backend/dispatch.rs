@@ -10,8 +10,8 @@ use crate::{
     attention::FusedAttention,
     conv::Convolutions,
     kernels::{
-        self, attention_job::Job, depthwise, gather, lookup, map, norm, optimizer, order, pool, random, resize,
-        group_norm, hopper_attention, row_norm, softmax, sum,
+        self, attention_job::Job, conv, depthwise, epilogue, gather, group_norm, hopper_attention, lookup, map, norm,
+        optimizer, order, pool, random, resize, row_norm, softmax, sum,
     },
     matmul::MatMuls,
     nccl::{Collective, Written},
@@ -33,15 +33,16 @@ impl Cuda {
             BuiltIn::Sum(kernel) => sum::sum(kernel, call),
             BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),
             BuiltIn::AttentionBackward(kernel) => self.attend(&Job::backward(kernel.0, call), kernel, call),
-            BuiltIn::ConvForward(kernel) => {
-                depthwise::forward(kernel, call).unwrap_or_else(|| convolutions()?.forward(kernel, call))
-            }
-            BuiltIn::ConvDataGrad(kernel) => {
-                depthwise::data_grad(kernel, call).unwrap_or_else(|| convolutions()?.data_grad(kernel, call))
-            }
-            BuiltIn::ConvWeightGrad(kernel) => {
-                depthwise::weight_grad(kernel, call).unwrap_or_else(|| convolutions()?.weight_grad(kernel, call))
-            }
+            BuiltIn::ConvForward(kernel) => conv::forward(kernel, call, self.arch)
+                .or_else(|| depthwise::forward(kernel, call))
+                .unwrap_or_else(|| convolutions()?.forward(kernel, call)),
+            BuiltIn::ConvDataGrad(kernel) => conv::data_grad(kernel, call, self.arch).unwrap_or_else(|| {
+                depthwise::data_grad(kernel, call).unwrap_or_else(|| convolutions()?.data_grad(kernel, call))?;
+                if kernel.gated { epilogue::gate(&call.outputs[0], call.inputs[2], call) } else { Ok(()) }
+            }),
+            BuiltIn::ConvWeightGrad(kernel) => conv::weight_grad(kernel, call, self.arch)
+                .or_else(|| depthwise::weight_grad(kernel, call))
+                .unwrap_or_else(|| convolutions()?.weight_grad(kernel, call)),
             BuiltIn::ChannelMoments(kernel) => norm::moments(kernel, call),
             BuiltIn::RunningMoments(kernel) => norm::running_moments(kernel, call),
             BuiltIn::FoldNorm(kernel) => norm::fold(kernel, call),

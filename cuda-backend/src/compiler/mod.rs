@@ -71,7 +71,12 @@ fn options(code: &str, arch: u32) -> [String; 4] {
     let suffix = if arch == 90 { "a" } else { "" };
     let fmad = format!("--fmad={}", !code.contains(NO_CONTRACTION));
     // Without the last, NVRTC takes a generic lambda for host code.
-    [format!("--gpu-architecture=sm_{arch}{suffix}"), fmad, "--std=c++17".into(), "--device-as-default-execution-space".into()]
+    [
+        format!("--gpu-architecture=sm_{arch}{suffix}"),
+        fmad,
+        "--std=c++17".into(),
+        "--device-as-default-execution-space".into(),
+    ]
 }
 
 fn check(status: nvrtcResult, doing: &str) -> Result<()> {

@@ -62,20 +62,29 @@ impl Convolutions {
         let mut job = Job::new(Direction::Forward, kernel.settings, [call.inputs[0], call.inputs[1], call.outputs[0]]);
         job.bias = kernel.bias.then(|| call.inputs[2]);
         job.residual = kernel.residual.then(|| call.inputs[2 + usize::from(kernel.bias)]);
+        let Some(halved) = job.residual.take_if(|residual| residual.shape != job.y.shape) else {
+            return self.run_forward(job, kernel.relu, call);
+        };
+        self.run_forward(job, false, call)?;
+        epilogue::add_upsampled_then_relu(job.y, halved, kernel.relu, call)
+    }
+
+    fn run_forward(&mut self, mut job: Job, relu: bool, call: &CudaCall<'_>) -> Result<()> {
+        let residual = job.residual.is_some();
         if job.is_empty() {
             epilogue::fill_with_zeros(&job.y, call)?;
-            return job.finish_unfused(kernel.relu, call);
+            return job.finish_unfused(relu, call);
         }
-        if !kernel.bias && (kernel.residual || kernel.relu) {
+        if job.bias.is_none() && (residual || relu) {
             let mut zeros = job.y;
             (zeros.shape, zeros.strides) = ([job.y.shape[1]].into(), [1].into());
             job.bias = job.take_from_workspace(zeros, call);
             job.bias.iter().try_for_each(|zeros| epilogue::fill_with_zeros(zeros, call))?;
         }
         if job.bias.is_none() {
-            return self.run_unfused(&job, kernel.relu, call);
+            return self.run_unfused(&job, relu, call);
         }
-        self.run(&Job { direction: Direction::Fused { residual: kernel.residual, relu: kernel.relu }, ..job }, call)
+        self.run(&Job { direction: Direction::Fused { residual, relu }, ..job }, call)
     }
 
     pub fn data_grad(&mut self, kernel: &ConvDataGrad, call: &CudaCall<'_>) -> Result<()> {

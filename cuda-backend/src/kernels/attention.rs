@@ -2,7 +2,11 @@
 
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
 
-use super::{attention_job::{Job, view}, tiling::BLOCK_THREADS, words};
+use super::{
+    attention_job::{Job, view},
+    tiling::BLOCK_THREADS,
+    words,
+};
 
 static SOURCE: CudaSource = source!("attention.cu");
 

@@ -45,7 +45,8 @@ impl Job {
             assert!(sizes.keys == sizes.queries, "the gradients of {sizes:?} cannot be joined");
             sizes.parts_of(joined.layout()).map(|layout| {
                 let mut part = joined;
-                (part.address, part.shape) = (joined.address + (layout.offset * joined.dtype.size()) as u64, layout.shape);
+                (part.address, part.shape) =
+                    (joined.address + (layout.offset * joined.dtype.size()) as u64, layout.shape);
                 part
             })
         } else {

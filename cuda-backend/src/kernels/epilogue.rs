@@ -22,6 +22,26 @@ pub(crate) fn add_then_relu(output: &Array, terms: &[Array], relu: bool, call: &
     if relu { update(MapOp::Relu, &[]) } else { Ok(()) }
 }
 
+/// `output` becomes zero where `by` is not positive.
+pub(crate) fn gate(output: &Array, by: Array, call: &CudaCall<'_>) -> Result<()> {
+    map(Map { op: MapOp::ReluBackward, in_place: Some(0) }, &[by], output, call)
+}
+
+/// [`add_then_relu`] for channels-last maps, where each pixel of `term` serves 2 × 2 of `output`.
+pub(crate) fn add_upsampled_then_relu(
+    mut output: Array,
+    mut term: Array,
+    relu: bool,
+    call: &CudaCall<'_>,
+) -> Result<()> {
+    let [images, channels, height, width] = term.dims();
+    assert!(output.shape == [images, channels, 2 * height, 2 * width], "{term:?} is not half of {output:?}");
+    let (shape, row) = ([images * height, 2, width, 2, channels].into(), width * channels);
+    (output.shape, output.strides) = (shape, [4 * row, 2 * row, 2 * channels, channels, 1].into());
+    (term.shape, term.strides) = (shape, [row, 0, channels, 0, 1].into());
+    add_then_relu(&output, &[term], relu, call)
+}
+
 /// A bias with the shape of `output`, which runs along `axis` and repeats along the others.
 pub(crate) fn spread(mut bias: Array, output: &Array, axis: usize) -> Array {
     bias.shape = output.shape;

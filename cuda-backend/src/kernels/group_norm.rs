@@ -11,8 +11,7 @@ use super::{
     words,
 };
 
-static SOURCE: CudaSource =
-    source!("group_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
+static SOURCE: CudaSource = source!("group_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
 
 /// Maps of one shape and dtype that are not empty, with their statistics.
 struct Grouping {
@@ -49,13 +48,19 @@ impl Grouping {
         let room = HALF / size_of::<f32>() / (images * channels);
         let tiling = Tiling::wave([images, pixels, channels / pack.width()], 32, room);
         let totals = self.per_image::<2>(&call.outputs[call.outputs.len() - 2..]);
-        let partials = if tiling.splits == 1 { totals } else { [0, HALF].map(|at| (call.workspace + at as u64).into()) };
+        let partials =
+            if tiling.splits == 1 { totals } else { [0, HALF].map(|at| (call.workspace + at as u64).into()) };
         let sizes = [images, groups, channels / groups, pixels, tiling.splits].map(|size| size as u64);
         let block_for_each_group = CudaGrid::new([images * groups, 1, 1], BLOCK_THREADS);
         // SAFETY: the caller vouches for the operands, and each half of the workspace has room for every split's sums.
         unsafe {
             call.launch(&SOURCE, sum.0, tiling.grid(), &[sum.1, &partials, &[words(&tiling.words())]].concat())?;
-            call.launch(&SOURCE, finish.0, block_for_each_group, &[finish.1, &partials, &totals, &[words(&sizes)]].concat())
+            call.launch(
+                &SOURCE,
+                finish.0,
+                block_for_each_group,
+                &[finish.1, &partials, &totals, &[words(&sizes)]].concat(),
+            )
         }
     }
 }
@@ -70,7 +75,8 @@ pub(crate) fn factors(kernel: &GroupNormFactors, call: &CudaCall) -> Result<()> 
 }
 
 pub(crate) fn grad_factors(_: &GroupNormGradFactors, call: &CudaCall) -> Result<()> {
-    let ([dy, x, statistics, weight], [factors @ .., _, _]) = (check::exactly(call.inputs), check::exactly::<5>(call.outputs));
+    let ([dy, x, statistics, weight], [factors @ .., _, _]) =
+        (check::exactly(call.inputs), check::exactly::<5>(call.outputs));
     let grouping @ Grouping { channels, groups, pack, statistics, .. } = Grouping::new(&[dy, x], statistics);
     let (members, [scale, slope, level]) = (divisor(channels / groups), grouping.per_image(factors));
     let sum = [dy.into(), x.into(), statistics, words(&members)];

@@ -50,7 +50,8 @@ struct Blocks {
 const STAGES: usize = 3;
 const FORWARD: Blocks =
     Blocks { functions: ["forward_bf16", "forward_f16"], warpgroups: 1, own_tiles: 1, stage_bytes: 2 * TILE_BYTES };
-const QUERY_GRADIENT: Blocks = Blocks { functions: ["query_gradient_bf16", "query_gradient_f16"], own_tiles: 2, ..FORWARD };
+const QUERY_GRADIENT: Blocks =
+    Blocks { functions: ["query_gradient_bf16", "query_gradient_f16"], own_tiles: 2, ..FORWARD };
 const KEY_GRADIENTS: Blocks = Blocks {
     functions: ["key_gradients_bf16", "key_gradients_f16"],
     warpgroups: 1,

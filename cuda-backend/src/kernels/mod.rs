@@ -22,6 +22,7 @@ mod attention;
 pub(crate) mod attention_job;
 pub(crate) mod chain_code;
 mod check;
+pub(crate) mod conv;
 pub(crate) mod depthwise;
 mod divisor;
 pub(crate) mod epilogue;

@@ -1,7 +1,8 @@
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
     kernels::{
-        ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE, ReluAndNormParamGrads, RunningMoments,
+        ChannelMoments, FoldNorm, NormInputGrad, NormParamGrads, Normalize, REDUCTION_WORKSPACE, ReluAndNormParamGrads,
+        RunningMoments,
     },
 };
 
@@ -118,7 +119,13 @@ pub(crate) fn relu_and_param_grads(kernel: &ReluAndNormParamGrads, call: &CudaCa
 ///
 /// # Safety
 /// `own` are the function's first arguments, whose maps have these columns.
-unsafe fn sum_gradients(function: &'static str, own: &[CudaArg], columns: &Columns, eps: f32, call: &CudaCall) -> Result<()> {
+unsafe fn sum_gradients(
+    function: &'static str,
+    own: &[CudaArg],
+    columns: &Columns,
+    eps: f32,
+    call: &CudaCall,
+) -> Result<()> {
     let Columns { channels, tiling, .. } = *columns;
     let vectors = &call.inputs[call.inputs.len() - 4..];
     let [dweight, dbias] = check::exactly(&call.outputs[call.outputs.len() - 2..]);

@@ -11,8 +11,7 @@ use super::{
     words,
 };
 
-static SOURCE: CudaSource =
-    source!("row_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
+static SOURCE: CudaSource = source!("row_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
 
 /// `MAX_HOLDERS` in the kernels.
 const MAX_HOLDERS: usize = 512;
@@ -103,7 +102,11 @@ pub(crate) fn forward(kernel: &RowNorm, call: &CudaCall) -> Result<()> {
     let bias = call.inputs.get(2).map_or(NULL, |bias| f32_pointer(bias, &[width]));
     let own = [x.into(), weight, bias, y.into(), statistics, kernel.centred.into(), kernel.eps.into()];
     let (function, grid, arguments) = match Holders::of(&teams) {
-        Some(holders) => (packed!("held_forward", pack), holders.grid(super::knob("FT", BLOCK_THREADS), super::knob("FB", 8 * WAVE_BLOCKS)), holders.after(&own)),
+        Some(holders) => (
+            packed!("held_forward", pack),
+            holders.grid(super::knob("FT", BLOCK_THREADS), super::knob("FB", 8 * WAVE_BLOCKS)),
+            holders.after(&own),
+        ),
         None => (packed!("swept_forward", pack), teams.grid(), teams.after(&own)),
     };
     // SAFETY: the shapes agree, and neither kernel follows a null bias.

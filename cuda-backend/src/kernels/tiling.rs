@@ -40,7 +40,10 @@ impl Tiling {
     pub fn wave(shape: [usize; 3], max_lanes: usize, max_splits: usize) -> Self {
         let whole = Self::with_lanes(shape, super::knob("LANES", max_lanes));
         let worthwhile = shape[1] / (whole.depth * super::knob("WORTH", ROWS_IN_FLIGHT));
-        Self { splits: (super::knob("WAVE", WAVE_BLOCKS) / whole.blocks().max(1)).min(worthwhile).min(max_splits).max(1), ..whole }
+        Self {
+            splits: (super::knob("WAVE", WAVE_BLOCKS) / whole.blocks().max(1)).min(worthwhile).min(max_splits).max(1),
+            ..whole
+        }
     }
 
     /// Without splits. Narrow tiles make up for that with more blocks.

@@ -21,8 +21,15 @@ fn check(comparison: &mut Comparison, case: Case, (dtype, tf32, tolerance): (DTy
         let arrays: Vec<_> = arrays.into_iter().flatten().collect();
         comparison.check(ConvForward { settings, bias, residual, relu }, &arrays, false, tolerance);
     }
+    let [images, channels, height, width] = y.1.shape[..].try_into().unwrap();
+    if height % 2 == 0 && width % 2 == 0 {
+        let halved = (dtype, Layout::channels_last([images, channels, height / 2, width / 2].into()));
+        let kernel = ConvForward { settings, bias: true, residual: true, relu: true };
+        comparison.check(kernel, &[x, w, biases, halved, y], false, tolerance);
+    }
     for accumulate in [false, true] {
-        comparison.check(ConvDataGrad { settings, accumulate }, &[y, w, x], accumulate, tolerance);
+        comparison.check(ConvDataGrad { settings, accumulate, gated: false }, &[y, w, x], accumulate, tolerance);
+        comparison.check(ConvDataGrad { settings, accumulate, gated: true }, &[y, w, x, x], accumulate, tolerance);
     }
     comparison.check(ConvWeightGrad { settings }, &[y, x, w], false, tolerance);
 }
@@ -45,6 +52,24 @@ pub fn convolutions_match_the_cpu() {
         for precision in PRECISIONS {
             check(&mut comparison, case, precision, &[0, 1, 2, 3, 4, 5, 6, 7]);
         }
+    }
+    comparison.finish();
+}
+
+pub fn whole_tiles_of_channels_match_the_cpu() {
+    let mut comparison = Comparison::new();
+    let cases = [
+        ([1, 64, 1, 1], [64, 64, 3, 3], [2, 2], [1, 1]),
+        ([3, 128, 9, 13], [192, 128, 3, 3], [2, 2], [1, 1]),
+        ([2, 192, 11, 7], [64, 192, 1, 1], [2, 2], [0, 0]),
+        ([2, 64, 12, 10], [64, 64, 4, 4], [2, 2], [1, 1]),
+        ([2, 64, 7, 9], [128, 64, 5, 2], [1, 2], [3, 0]),
+        // Enough pixels for the wide tiles.
+        ([3, 256, 54, 58], [256, 256, 1, 1], [1, 1], [0, 0]),
+        ([2, 128, 94, 92], [128, 128, 3, 3], [1, 1], [1, 1]),
+    ];
+    for case in cases {
+        check(&mut comparison, case, PRECISIONS[2], &[0, 5, 7]);
     }
     comparison.finish();
 }

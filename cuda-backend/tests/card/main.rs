@@ -32,6 +32,7 @@ fn main() {
         has_ampere => attention::cudnn_takes_the_ordinary_shapes,
         has_nccl => collective::a_collective_waits_for_moves_though_its_block_has_the_same_address,
         has_card => conv::convolutions_match_the_cpu,
+        has_ampere => conv::whole_tiles_of_channels_match_the_cpu,
         has_card => conv::a_batch_that_is_split_to_fit_the_workspace_matches_the_cpu,
         has_card => conv::an_image_that_is_cut_into_bands_matches_the_cpu,
         has_card => launch::a_kernel_gets_the_shared_memory_that_the_card_has,

@@ -57,7 +57,8 @@ impl Attention {
     /// Where those three lie in a layout of that shape.
     pub fn parts_of(&self, joined: Layout) -> [Layout; 3] {
         let Self { heads, key_heads, .. } = *self;
-        [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)].map(|(first, len)| joined.slice(1, first, len, 1))
+        [(0, heads), (heads, key_heads), (heads + key_heads, key_heads)]
+            .map(|(first, len)| joined.slice(1, first, len, 1))
     }
 
     pub fn lse_shape(&self) -> [usize; 3] {

@@ -15,7 +15,9 @@ pub struct ConvSettings {
     pub tf32: bool,
 }
 
-/// `x`, `w`, then `bias [K]` and `residual` (a map like `y`) if present → the map `y = relu?(x ⋆ w + residual + bias)`.
+/// `x`, `w`, then `bias [K]` and `residual` if present → the map `y = relu?(x ⋆ w + residual + bias)`.
+///
+/// The residual is a map like `y`. Without groups it may have half the height and width, and each pixel then serves four.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvForward {
     pub settings: ConvSettings,
@@ -24,11 +26,13 @@ pub struct ConvForward {
     pub relu: bool,
 }
 
-/// `dy`, `w` → `dx`. It is also the forward pass of a transposed convolution.
+/// `dy`, `w`, then `x` if gated → `dx`. It is also the forward pass of a transposed convolution.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvDataGrad {
     pub settings: ConvSettings,
     pub accumulate: bool,
+    /// Whether `dx`, with what it held before, becomes zero where `x` is not positive: the gradient of a ReLU that made `x`.
+    pub gated: bool,
 }
 
 /// `dy`, `x` → `dw`.

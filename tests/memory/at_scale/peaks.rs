@@ -16,27 +16,35 @@ fn assert_within(gib: f64, step: StandardStep) {
 
 #[test]
 fn bf16_plain() {
-    assert_within(10.0, PLAIN);
+    assert_within(7.8, PLAIN);
+}
+
+#[test]
+fn bf16_plain_evicts_nothing_within_7_and_a_half_gib() {
+    let device = Device::dry();
+    device.set_budget(Bytes(15 * GIB / 2)).unwrap();
+    PLAIN.run_twice(&device).unwrap();
+    assert_eq!(device.memory_stats().evicted, Bytes(0));
 }
 
 #[test]
 fn bf16_checkpointed() {
-    assert_within(5.5, CHECKPOINTED);
+    assert_within(4.2, CHECKPOINTED);
 }
 
 #[test]
 fn bf16_checkpointed_and_crowded() {
-    assert_within(6.0, StandardStep { mask_rois: CROWDED, ..CHECKPOINTED });
+    assert_within(4.2, StandardStep { mask_rois: CROWDED, ..CHECKPOINTED });
 }
 
 #[test]
 fn f32_plain() {
-    assert_within(18.0, StandardStep { dtype: DType::F32, ..PLAIN });
+    assert_within(15.2, StandardStep { dtype: DType::F32, ..PLAIN });
 }
 
 #[test]
 fn f32_checkpointed() {
-    assert_within(9.5, StandardStep { dtype: DType::F32, ..CHECKPOINTED });
+    assert_within(7.8, StandardStep { dtype: DType::F32, ..CHECKPOINTED });
 }
 
 #[test]

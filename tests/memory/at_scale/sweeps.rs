@@ -38,32 +38,32 @@ fn sweep(standard: StandardStep, from: usize, fine_until: usize) {
 
 #[test]
 fn plain() {
-    sweep(PLAIN, 3 * GIB, 5 * GIB);
+    sweep(PLAIN, 2 * GIB, 5 * GIB);
 }
 
 #[test]
 fn checkpointed() {
-    sweep(CHECKPOINTED, 3 * GIB, 5 * GIB);
+    sweep(CHECKPOINTED, 2 * GIB, 5 * GIB);
 }
 
 #[test]
 fn in_f32() {
-    sweep(StandardStep { dtype: DType::F32, ..PLAIN }, 5 * GIB, 8 * GIB);
+    sweep(StandardStep { dtype: DType::F32, ..PLAIN }, 4 * GIB, 8 * GIB);
 }
 
 #[test]
 fn crowded() {
     for mask_rois in [CROWDED / 4, CROWDED / 2, CROWDED * 3 / 4, CROWDED] {
-        sweep(StandardStep { mask_rois, ..PLAIN }, 3 * GIB, 5 * GIB);
+        sweep(StandardStep { mask_rois, ..PLAIN }, 2 * GIB, 5 * GIB);
     }
 }
 
 #[test]
 fn crowded_and_checkpointed() {
-    sweep(StandardStep { mask_rois: CROWDED, ..CHECKPOINTED }, 3 * GIB, 6 * GIB);
+    sweep(StandardStep { mask_rois: CROWDED, ..CHECKPOINTED }, 2 * GIB, 6 * GIB);
 }
 
 #[test]
 fn crowded_in_f32() {
-    sweep(StandardStep { mask_rois: CROWDED, dtype: DType::F32, ..PLAIN }, 6 * GIB, 9 * GIB);
+    sweep(StandardStep { mask_rois: CROWDED, dtype: DType::F32, ..PLAIN }, 4 * GIB, 9 * GIB);
 }

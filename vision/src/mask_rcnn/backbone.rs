@@ -10,7 +10,7 @@ use crate::{
     Depth, MobileNetV3, ResNet,
     casts::Casts,
     mobilenet::{self, Trunk},
-    resnet::EPS,
+    ops::weights::EPS,
 };
 
 /// Which network a [`MaskRcnn`](super::MaskRcnn) sees images through. A [`Depth`] converts to it.

@@ -1,21 +1,25 @@
 //! Classifies RoIs and refines their boxes. RoIs are independent, so it runs in chunks of bounded size.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use ebbtide_autograd::Tensor;
 use ebbtide_device::DType;
 use ebbtide_nn::{Epilogue, Init, Linear, Module};
 
 use super::{
-    MaskRcnnOptions, OverflowWatch, Pyramid, box_loss_sum,
-    samples::{PositiveRoi, pick, within},
+    MaskRcnnOptions, OverflowWatch, Pyramid,
+    pyramid::{Features, Rois},
+    samples::join,
 };
 use crate::{
     casts::Casts,
-    ops::boxes::{Proposals, RoiSamples},
+    ops::{
+        boxes::{Proposals, RoiSamples, roi_losses},
+        weights::{Weight, Weights, weight_and_bias},
+    },
 };
 
-const POOLED: usize = 7;
+pub(super) const POOLED: usize = 7;
 /// Enough rows to fill a large GPU, and at 256 channels 110 MiB of pooled features in bf16.
 const CHUNK: usize = 4608;
 
@@ -34,11 +38,10 @@ pub(super) struct BoxHead {
 /// What the chunks of one forward pass share.
 struct ChunkedForward<'a> {
     head: &'a BoxHead,
-    pyramid: &'a Pyramid,
-    boxes: Tensor,
-    per_image: usize,
-    /// fc6's weight with its columns in the order of channels-last features, which spares transposing those.
-    fc6_weight: Tensor,
+    weights: Weights,
+    casts: Vec<Tensor>,
+    /// Whether the layers after fc6 must run as layers, since one has an adapter.
+    is_adapted: bool,
 }
 
 impl BoxHead {
@@ -52,74 +55,86 @@ impl BoxHead {
         }
     }
 
-    /// The class loss and the box loss, summed over the RoIs.
-    pub fn loss_sums(
+    /// The features of boxes `[N, P, 4]`, in chunks. Those that are pooled at once are one.
+    pub fn features(pyramid: &Pyramid, boxes: &Tensor, at_once: bool) -> Vec<(Range<usize>, Features)> {
+        let [images, per_image, _] = boxes.dims();
+        let (count, boxes) = (images * per_image, boxes.clone().reshape([images * per_image, 4]));
+        let chunk = if at_once { count } else { CHUNK };
+        let features = |rows: Range<usize>| {
+            let images = rows.clone().map(|row| (row / per_image) as i32).collect();
+            let rois = Rois { boxes: boxes.clone().narrow(0, rows.start, rows.len()), images, size: POOLED };
+            (rows, pyramid.features(rois, at_once))
+        };
+        (0..count).step_by(chunk).map(|start| features(start..count.min(start + chunk))).collect()
+    }
+
+    /// The class loss and the box loss, summed over the RoIs and divided by `divisor`.
+    pub fn losses(
         &self,
-        pyramid: &Pyramid,
+        chunks: Vec<(Range<usize>, Features)>,
         rois: &RoiSamples,
-        positives: &[PositiveRoi],
+        divisor: f32,
         options: &MaskRcnnOptions,
         casts: Option<&Casts>,
     ) -> [Tensor; 2] {
-        let (forward, classes) = (self.chunked(pyramid, &rois.boxes, casts), options.classes_with_background);
-        let (labels, targets) = (rois.labels.clone().flatten(0), rois.targets.clone().reshape(forward.boxes.shape()));
-        let chunk_losses = |rows: Range<usize>| {
-            let [logits, deltas] = forward.predict(rows.clone());
-            let class_loss = logits.cross_entropy_each(labels.clone().narrow(0, rows.start, rows.len())).sum_all();
-            let positives = within(positives, &rows, |roi| roi.row);
-            let of_true_class = positives.iter().map(|roi| (roi.row - rows.start) * classes + roi.label);
-            let deltas = pick(deltas.reshape([rows.len() * classes, 4]), of_true_class);
-            [class_loss, box_loss_sum(deltas, pick(targets.clone(), positives.iter().map(|roi| roi.row)))]
+        let forward = self.chunked(options.dtype, casts);
+        let (labels, targets) =
+            (rois.labels.clone().flatten(0), rois.targets.clone().reshape([rois.labels.count(), 4]));
+        let chunk_losses = |rows: Range<usize>, features| {
+            let [labels, targets] = [&labels, &targets].map(|all| all.clone().narrow(0, rows.start, rows.len()));
+            roi_losses(forward.predict(features), &labels, &targets, options.classes_with_background, divisor)
         };
-        let sums = forward.chunks().map(|rows| options.region(|| chunk_losses(rows)));
+        let sums = chunks.into_iter().map(|(rows, features)| options.region(|| chunk_losses(rows, features)));
         sums.reduce(|[a, b], [c, d]| [a + c, b + d]).expect("a batch has an image")
     }
 
     /// For proposals `[N, P, 4]`: class probabilities `f32 [N, P, K]` and deltas `[N, P, 4K]`.
     pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals, overflow: &mut OverflowWatch) -> [Tensor; 2] {
-        let ([images, per_image, _], forward) = (proposals.boxes.dims(), self.chunked(pyramid, &proposals.boxes, None));
-        let (logits, deltas): (Vec<_>, Vec<_>) = forward.chunks().map(|rows| forward.predict(rows).into()).unzip();
-        logits.iter().chain(&deltas).for_each(|outputs| overflow.watch(outputs));
-        [Tensor::cat(logits, 0).cast(DType::F32).softmax(1), Tensor::cat(deltas, 0)].map(|rows| {
+        let ([images, per_image, _], classes) = (proposals.boxes.dims(), self.cls_score.weight.tensor().shape()[0]);
+        let (forward, chunks) =
+            (self.chunked(pyramid.0[0].dtype(), None), Self::features(pyramid, &proposals.boxes, false));
+        let outputs = join(chunks.into_iter().map(|(_, features)| forward.predict(features)).collect());
+        overflow.watch(slice::from_ref(&outputs));
+        let probabilities = outputs.clone().narrow(1, 4 * classes, classes).cast(DType::F32).softmax(1);
+        [probabilities, outputs.narrow(1, 0, 4 * classes)].map(|rows| {
             let [_, width] = rows.dims();
             rows.reshape([images, per_image, width])
         })
     }
 
-    fn chunked<'a>(&'a self, pyramid: &'a Pyramid, boxes: &Tensor, casts: Option<&Casts>) -> ChunkedForward<'a> {
-        let ([images, per_image, _], weight) = (boxes.dims(), self.fc6.weight.tensor());
-        let [width, inputs] = weight.dims();
-        let shape = [width, inputs / (POOLED * POOLED), POOLED, POOLED];
-        let unscaled = || (Tensor::ones([width], DType::F32, boxes.device()), None);
-        let filters = match casts {
-            Some(casts) => casts.get(&self.fc6.weight, shape, pyramid.0[0].dtype(), unscaled).0,
-            None => weight.reshape(shape),
-        };
-        let fc6_weight = filters.permute([0, 2, 3, 1]).flatten(1);
-        ChunkedForward {
-            head: self,
-            pyramid,
-            boxes: boxes.clone().reshape([images * per_image, 4]),
-            per_image,
-            fc6_weight,
+    fn chunked(&self, dtype: DType, casts: Option<&Casts>) -> ChunkedForward<'_> {
+        let layers = [&self.fc6, &self.fc7, &self.bbox_pred, &self.cls_score];
+        let is_adapted = layers[1..].iter().any(|layer| layer.parameters().len() > 2);
+        let [[fc6, fc6_bias], fc7, deltas, logits] = layers.map(|layer| weight_and_bias(&layer.weight, &layer.bias));
+        // As filters, fc6's columns come to lie as channels-last features do, which spares transposing those.
+        let [width, inputs] = fc6.dims();
+        let mut list =
+            Vec::from([fc6.reshape([width, inputs / (POOLED * POOLED), POOLED, POOLED]), fc6_bias].map(Weight::from));
+        if !is_adapted {
+            // Both predictors as one product, padded since tensor cores want a multiple of 8.
+            let outputs = (5 * logits[1].count()).next_multiple_of(8);
+            list.extend(fc7.map(Weight::from));
+            list.extend(
+                deltas.into_iter().zip(logits).map(|(deltas, logits)| Weight::stacked(vec![deltas, logits], outputs)),
+            );
         }
+        let weights = Weights::new(list, dtype);
+        ChunkedForward { head: self, casts: Casts::of(casts, &self.fc6.weight, &weights), weights, is_adapted }
     }
 }
 
 impl ChunkedForward<'_> {
-    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
-        let rows = self.boxes.shape()[0];
-        (0..rows).step_by(CHUNK).map(move |start| start..rows.min(start + CHUNK))
-    }
-
-    /// Logits `[R, K]` and deltas `[R, 4K]`.
-    fn predict(&self, rows: Range<usize>) -> [Tensor; 2] {
-        let BoxHead { fc6, fc7, cls_score, bbox_pred } = self.head;
-        let images: Vec<_> = rows.clone().map(|row| (row / self.per_image) as i32).collect();
-        let pooled = self.pyramid.pool(&self.boxes.clone().narrow(0, rows.start, rows.len()), &images, POOLED);
-        let features = pooled.permute([0, 2, 3, 1]).flatten(1);
-        let hidden = features.linear_relu(self.fc6_weight.clone(), fc6.bias.as_ref().map(|bias| bias.tensor()));
-        let hidden = fc7.forward_with(hidden, Epilogue::new().relu());
-        [cls_score.forward(hidden.clone()), bbox_pred.forward(hidden)]
+    /// For each RoI: four deltas for each class, the classes' logits, and any padding.
+    fn predict(&self, features: Features) -> Tensor {
+        let mut weights = self.weights.attach(self.casts.clone()).into_iter();
+        let mut next = || weights.next().expect("each layer has a weight and a bias");
+        let as_rows = |maps: Tensor| maps.permute([0, 2, 3, 1]).flatten(1);
+        let hidden = as_rows(features.take()).linear_relu(as_rows(next()), Some(next()));
+        if self.is_adapted {
+            let BoxHead { fc7, cls_score, bbox_pred, .. } = self.head;
+            let hidden = fc7.forward_with(hidden, Epilogue::new().relu());
+            return Tensor::cat([bbox_pred.forward(hidden.clone()), cls_score.forward(hidden)], 1);
+        }
+        hidden.linear_relu(next(), Some(next())).linear(next(), Some(next()))
     }
 }

@@ -1,6 +1,6 @@
 //! The inference pass.
 
-use std::ops::ControlFlow;
+use std::{ops::ControlFlow, slice};
 
 use ebbtide_autograd::no_grad;
 use ebbtide_device::{DeviceKind, Result};
@@ -70,7 +70,7 @@ impl MaskRcnn {
         if self.device.kind() == DeviceKind::Dry {
             let (rows, roi) = (found.labels.count(), PositiveRoi { row: 0, image: 0, object: 0, label: 0 });
             let masks = self.mask_head.predict(&pyramid, &found.boxes.reshape([rows, 4]), &vec![roi; rows.min(CHUNK)]);
-            overflow.watch(&masks);
+            overflow.watch(slice::from_ref(&masks));
             return masks.sigmoid().check().map(|()| vec![Vec::new(); images.len()]);
         }
 
@@ -83,7 +83,7 @@ impl MaskRcnn {
         let mut detections = vec![Vec::new(); images.len()];
         for rois in rois.chunks(CHUNK) {
             let logits = self.mask_head.predict(&pyramid, &boxes, rois);
-            overflow.watch(&logits);
+            overflow.watch(slice::from_ref(&logits));
             let masks = logits.sigmoid().to_vec::<f32>()?;
             for (&PositiveRoi { row, image, label, .. }, mask) in rois.iter().zip(masks.chunks(MASK_SIDE * MASK_SIDE)) {
                 let bbox = framing.to_original(image, edges.as_chunks().0[row]);

@@ -3,8 +3,12 @@
 use ebbtide_autograd::{Generator, Tensor};
 use ebbtide_device::{Result, scope};
 
-use super::{GivenSamples, MaskRcnn, SampledBatch, Share, framing::object_slots, mask_head::MASK_SIDE};
-use crate::Batch;
+use super::{
+    BoxHead, GivenSamples, MaskRcnn, SampledBatch, Share, box_head,
+    framing::object_slots,
+    mask_head::{self, MASK_SIDE, MaskChunk},
+};
+use crate::{Batch, ops::features::anchor_patches};
 
 /// Mask R-CNN's five losses, each an `f32` scalar on the tape.
 #[derive(Clone, Debug)]
@@ -72,27 +76,27 @@ impl SampledBatch<'_> {
             let pyramid = model.pyramid(&self.batch.images[part.clone()], &framing, casts);
             (pyramid, scope("proposals", || framing.masks(targets, device)))
         });
-        let (drawn, samples) = (self.drawn.of(&part), self.samples.of(&part));
-        let [anchors, rois, mask_rois] = counts.map(|count| count.max(1));
+        let (drawn, positives) = (self.drawn.of(&part), self.samples.positives_of(&part));
         // Ranks average their gradients, and do not add them.
-        let mean = |sum: Tensor, count: usize| sum / (count as f32 / self.ranks as f32);
+        let [anchors, rois, mask_rois] = counts.map(|count| count.max(1) as f32 / self.ranks as f32);
+
+        // Where the features are smaller than the pyramid, all are pooled first, and it goes before the heads grow.
+        let pixels = drawn.rois.labels.count() * box_head::POOLED.pow(2) + positives.len() * mask_head::POOLED.pow(2);
+        let at_once = pyramid.outweighs(pixels);
+        let patches = scope("rpn", || anchor_patches(&pyramid.0, &drawn.anchors.indices));
+        let boxes = drawn.rois.boxes.clone().reshape([part.len() * options.rois_per_image, 4]);
+        let mask_chunks = scope("mask_head", || MaskChunk::all(&pyramid, &boxes, &positives, at_once));
+        let box_chunks = scope("box_head", || BoxHead::features(&pyramid, &drawn.rois.boxes, at_once));
+        drop(pyramid);
 
         // The box head goes first: its long kernels let the host get ahead of the device again.
-        let [class, roi_box] = scope("box_head", || {
-            model
-                .box_head
-                .loss_sums(&pyramid, &drawn.rois, &samples.positives, options, casts)
-                .map(|sum| mean(sum, rois))
-        });
-        let [objectness, rpn_box] = scope("rpn", || {
-            model.rpn.loss_sums(&pyramid, &drawn.anchors, &samples.anchors).map(|sum| mean(sum, anchors))
-        });
-        let boxes = drawn.rois.boxes.reshape([part.len() * options.rois_per_image, 4]);
+        let [class, roi_box] =
+            scope("box_head", || model.box_head.losses(box_chunks, &drawn.rois, rois, options, casts));
+        let [objectness, rpn_box] = scope("rpn", || model.rpn.losses(patches, &drawn.anchors, anchors));
         let mask = scope("mask_head", || {
-            let masks = (&masks, object_slots(targets));
-            let sum = model.mask_head.loss_sum(&pyramid, &boxes, &samples.positives, masks, options);
-            mean(sum, mask_rois * MASK_SIDE * MASK_SIDE)
+            let sum = model.mask_head.loss_sum(mask_chunks, (&masks, object_slots(targets)), options);
+            sum * (mask_rois * (MASK_SIDE * MASK_SIDE) as f32).recip()
         });
-        Losses { objectness, rpn_box, class, roi_box, mask, mask_rois: samples.positives.len() }
+        Losses { objectness, rpn_box, class, roi_box, mask, mask_rois: positives.len() }
     }
 }

@@ -1,20 +1,24 @@
 //! Draws a mask in each RoI. Only the channel of the RoI's own class is ever read, so only that one is computed.
 
-use ebbtide_autograd::{Param, Tensor};
+use ebbtide_autograd::{ConvEpilogue, ConvOptions, Tensor};
 use ebbtide_device::DType;
-use ebbtide_nn::{Conv2d, ConvTranspose2d, Epilogue, Init, Module};
+use ebbtide_nn::{Conv2d, ConvTranspose2d, Init, Module};
 
 use super::{
     MaskRcnnOptions, Pyramid,
-    samples::{PositiveRoi, pick},
+    pyramid::{Features, Rois},
+    samples::PositiveRoi,
     upload,
 };
 use crate::{
     init::WeightInit,
-    ops::features::{PackedMasks, mask_targets},
+    ops::{
+        features::{PackedMasks, mask_logits, mask_targets},
+        weights::{Weights, weight_and_bias},
+    },
 };
 
-const POOLED: usize = 14;
+pub(super) const POOLED: usize = 14;
 pub(super) const MASK_SIDE: usize = 2 * POOLED;
 /// The most RoIs at once, so that a crowded batch does not set the checkpointed peak.
 pub(super) const CHUNK: usize = 512;
@@ -31,6 +35,34 @@ pub(super) struct MaskHead {
     logits: Conv2d,
 }
 
+/// At most [`CHUNK`] RoIs, padded to a bucket.
+pub(super) struct MaskChunk<'a> {
+    rois: &'a [PositiveRoi],
+    boxes: Tensor,
+    features: Features,
+}
+
+impl<'a> MaskChunk<'a> {
+    /// The RoIs' rows index `boxes [R, 4]`.
+    pub fn new(pyramid: &Pyramid, boxes: &Tensor, rois: &'a [PositiveRoi], at_once: bool) -> Self {
+        let boxes = boxes.clone().select_rows(upload(&column(rois, |roi| roi.row), boxes.device()));
+        let padded = Rois { boxes: boxes.clone(), images: column(rois, |roi| roi.image), size: POOLED };
+        Self { rois, boxes, features: pyramid.features(padded, at_once) }
+    }
+
+    /// Without any RoI there is still one, so that the head's weights get a zero gradient and decay as they should.
+    pub fn all(pyramid: &Pyramid, boxes: &Tensor, rois: &'a [PositiveRoi], at_once: bool) -> Vec<Self> {
+        let chunks = rois.chunks(CHUNK).chain(rois.is_empty().then_some(rois));
+        chunks.map(|rois| Self::new(pyramid, boxes, rois, at_once)).collect()
+    }
+}
+
+/// One field of each RoI, and then -1 up to a bucket.
+fn column(rois: &[PositiveRoi], of: fn(&PositiveRoi) -> usize) -> Vec<i32> {
+    let padded = rois.len().max(1).next_multiple_of(BUCKET);
+    rois.iter().map(|roi| of(roi) as i32).chain(std::iter::repeat(-1)).take(padded).collect()
+}
+
 impl MaskHead {
     pub fn new(channels: usize, classes: usize, init: &mut Init) -> Self {
         let convs = [(); 4].map(|()| [WeightInit::FanOut.conv(channels, channels, 3, init)]);
@@ -41,48 +73,49 @@ impl MaskHead {
         Self { convs, enlarge, logits }
     }
 
-    /// The loss, summed over the pixels of `rois`, whose rows index `boxes [R, 4]`. Each image has `slots` masks.
+    /// The loss, summed over the pixels of the chunks' RoIs. Each image has `slots` masks.
     pub fn loss_sum(
         &self,
-        pyramid: &Pyramid,
-        boxes: &Tensor,
-        rois: &[PositiveRoi],
+        chunks: Vec<MaskChunk<'_>>,
         (masks, slots): (&PackedMasks, usize),
         options: &MaskRcnnOptions,
     ) -> Tensor {
-        let chunk_loss = |rois: &[PositiveRoi]| {
-            let objects: Vec<_> = rois.iter().map(|roi| (roi.image * slots + roi.object) as i32).collect();
-            let own_boxes = pick(boxes.clone(), rois.iter().map(|roi| roi.row));
-            let targets = mask_targets(masks, &own_boxes, &upload(&objects, boxes.device()), MASK_SIDE);
-            options.region(|| self.predict(pyramid, boxes, rois).bce_with_logits_each(targets).sum_all())
+        let weights = self.weights(options.dtype);
+        let casts = weights.cast();
+        let chunk_loss = |chunk: MaskChunk<'_>| {
+            let objects: Vec<_> = chunk.rois.iter().map(|roi| (roi.image * slots + roi.object) as i32).collect();
+            let boxes = chunk.boxes.clone().narrow(0, 0, objects.len());
+            let targets = mask_targets(masks, &boxes, &upload(&objects, boxes.device()), MASK_SIDE);
+            options
+                .region(|| self.forward(chunk, weights.attach(casts.clone())).bce_with_logits_each(targets).sum_all())
         };
-        // Without any RoI the head still runs, so that its weights get a zero gradient and decay as they should.
-        rois.chunks(CHUNK).map(chunk_loss).reduce(|a, b| a + b).unwrap_or_else(|| chunk_loss(&[]))
+        chunks.into_iter().map(chunk_loss).reduce(|a, b| a + b).expect("there is a chunk")
     }
 
-    /// Logits `f32 [rois, 28, 28]`, for one chunk.
+    /// Logits `f32 [rois, 28, 28]`, for at most [`CHUNK`] RoIs, whose rows index `boxes [R, 4]`.
     pub fn predict(&self, pyramid: &Pyramid, boxes: &Tensor, rois: &[PositiveRoi]) -> Tensor {
-        let (padded, device) = (rois.len().max(1).next_multiple_of(BUCKET), boxes.device());
-        let column = |of: fn(&PositiveRoi) -> usize| {
-            rois.iter().map(|roi| of(roi) as i32).chain(std::iter::repeat(-1)).take(padded).collect::<Vec<_>>()
+        self.forward(MaskChunk::new(pyramid, boxes, rois, true), self.weights(pyramid.0[0].dtype()).prepare())
+    }
+
+    /// The weight and the bias of each layer that has a ReLU.
+    fn weights(&self, dtype: DType) -> Weights {
+        // The transposed convolution's 2×2 windows do not overlap, so it is a 1×1 convolution that gives four pixels for
+        // each. Only the one-channel logits are then put in order.
+        let [weight, bias] = weight_and_bias(&self.enlarge.weight, &self.enlarge.bias);
+        let channels = bias.count();
+        let weight = weight.permute([2, 3, 1, 0]).reshape([4 * channels, channels, 1, 1]);
+        let convs = self.convs.iter().flat_map(|[conv]| weight_and_bias(&conv.weight, &conv.bias));
+        Weights::new(convs.chain([weight, bias.broadcast_to([4, channels]).flatten(0)]), dtype)
+    }
+
+    fn forward(&self, MaskChunk { rois, features, .. }: MaskChunk<'_>, weights: Vec<Tensor>) -> Tensor {
+        let convolve = |x: Tensor, [weight, bias]: [Tensor; 2]| {
+            let options = ConvOptions::new().padding(weight.shape()[2] / 2);
+            x.conv2d_fused(weight, options, ConvEpilogue { bias: Some(bias), relu: true, ..Default::default() })
         };
-        let boxes = boxes.clone().select_rows(upload(&column(|roi| roi.row), device));
-        let pooled = pyramid.pool(&boxes, &column(|roi| roi.image), POOLED);
-        let hidden = self.convs.iter().fold(pooled, |x, [conv]| conv.forward_with(x, Epilogue::new().relu()));
-
-        // The transposed convolution's 2×2 windows do not overlap, so it is a linear layer that gives four pixels for
-        // each, with its ReLU in the same kernel. Only the one-channel logits are then put in order.
-        let ([_, channels, _, _], labels) = (hidden.dims(), upload(&column(|roi| roi.label), device));
-        let bias_of = |bias: &Option<Param>| bias.as_ref().expect("it was made with a bias").tensor();
-        let weight = self.enlarge.weight.tensor().permute([2, 3, 1, 0]).reshape([4 * channels, channels]);
-        let bias = bias_of(&self.enlarge.bias).broadcast_to([4, channels]).flatten(0);
-        let pixels = hidden.permute([0, 2, 3, 1]).linear_relu(weight, Some(bias));
-        let pixels = pixels.reshape([padded, MASK_SIDE * MASK_SIDE, channels]);
-
-        let weights = self.logits.weight.tensor().select_rows(labels.clone()).cast(pixels.dtype());
-        let logits = pixels.matmul(weights.reshape([padded, channels, 1])).cast(DType::F32);
-        let logits =
-            logits.reshape([padded, POOLED, POOLED, 2, 2]).transpose(2, 3).reshape([padded, MASK_SIDE, MASK_SIDE]);
-        (logits + bias_of(&self.logits.bias).select_rows(labels).reshape([padded, 1, 1])).narrow(0, 0, rois.len())
+        let map = weights.as_chunks().0.iter().cloned().fold(features.take(), convolve);
+        let [weight, bias] = weight_and_bias(&self.logits.weight, &self.logits.bias);
+        let labels = upload(&column(rois, |roi| roi.label), map.device());
+        mask_logits(map, weight, bias, &labels).narrow(0, 0, rois.len())
     }
 }

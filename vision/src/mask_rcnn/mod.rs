@@ -10,6 +10,7 @@ mod mask_head;
 mod micro_batch;
 mod options;
 mod overflow;
+mod pyramid;
 mod rpn;
 mod samples;
 mod sampling;
@@ -28,11 +29,12 @@ pub use losses::Losses;
 use mask_head::MaskHead;
 pub use options::MaskRcnnOptions;
 use overflow::OverflowWatch;
+use pyramid::Pyramid;
 use rpn::Rpn;
 pub use samples::GivenSamples;
 pub use sampling::{SampledBatch, Share};
 
-use crate::{Fpn, Image, casts::Casts, ops::features::roi_align};
+use crate::{Fpn, Image, casts::Casts};
 
 /// Finds objects, with a box and a mask for each. Train it with [`losses`](Self::losses), and use it with
 /// [`detect`](Self::detect). Its parameters have torchvision's names and shapes.
@@ -53,9 +55,6 @@ pub struct MaskRcnn {
     #[module(skip)]
     device: Device,
 }
-
-/// P2 to P5, which the heads pool from, and P6, which only proposes.
-struct Pyramid(Vec<Tensor>);
 
 impl MaskRcnn {
     /// With random weights.
@@ -104,18 +103,6 @@ impl MaskRcnn {
             Pyramid(levels)
         })
     }
-}
-
-impl Pyramid {
-    /// Boxes `[R, 4]` of the images with these indices → `[R, C, size, size]`.
-    fn pool(&self, boxes: &Tensor, images: &[i32], size: usize) -> Tensor {
-        let scales = [4.0, 8.0, 16.0, 32.0].map(f32::recip);
-        roi_align(&self.0[..4], &scales, boxes, &upload(images, boxes.device()), size)
-    }
-}
-
-fn box_loss_sum(deltas: Tensor, targets: Tensor) -> Tensor {
-    deltas.smooth_l1_each(targets, 1.0 / 9.0).sum_all()
 }
 
 fn upload<T: ebbtide_device::Element>(values: &[T], device: &Device) -> Tensor {

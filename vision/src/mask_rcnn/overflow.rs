@@ -1,7 +1,7 @@
 //! Notices outputs that are not finite, at inference. The box ops drop NaNs, so they would pass for fewer objects.
 
-use ebbtide_autograd::Tensor;
-use ebbtide_device::{DType, Error, Result};
+use ebbtide_autograd::{Call, Tensor};
+use ebbtide_device::{DType, Error, Result, kernels::FindNotFinite};
 
 use crate::Image;
 
@@ -9,7 +9,7 @@ use crate::Image;
 #[derive(Default)]
 pub(super) struct OverflowWatch {
     dtype: Option<DType>,
-    /// For each watched tensor: zero, or NaN if any of its values is not finite.
+    /// For each list that was watched: zero, or NaN if any of its values is not finite.
     marks: Vec<Tensor>,
 }
 
@@ -18,15 +18,15 @@ impl OverflowWatch {
         Self { dtype: Some(dtype), marks: Vec::new() }
     }
 
-    pub fn watch(&mut self, outputs: &Tensor) {
+    pub fn watch(&mut self, outputs: &[Tensor]) {
         if self.dtype.is_some() {
-            self.marks.push((outputs.clone() * 0.0).sum_all().cast(DType::F32));
+            self.marks.push(mark(outputs));
         }
     }
 
     /// Waits for the device, if anything was watched.
     pub fn check(self, images: &[Image]) -> Result<()> {
-        if self.marks.is_empty() || Tensor::stack(self.marks, 0).sum_all().item::<f32>()?.is_finite() {
+        if self.marks.is_empty() || mark(&self.marks).item::<f32>()?.is_finite() {
             return Ok(());
         }
         let cause = match self.dtype {
@@ -35,4 +35,9 @@ impl OverflowWatch {
         };
         Err(Error::invalid(format!("{}: {cause}", Vec::from_iter(images.iter().map(Image::name)).join(", "))))
     }
+}
+
+fn mark(tensors: &[Tensor]) -> Tensor {
+    let dense: Vec<_> = tensors.iter().map(|tensor| tensor.clone().to_layout(tensor.layout().packed())).collect();
+    Call::new(dense[0].device(), FindNotFinite).inputs(&dense).output([], DType::F32).run()
 }

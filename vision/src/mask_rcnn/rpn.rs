@@ -3,20 +3,16 @@
 //! Only 256 anchors an image reach its loss. So its head runs twice: over the whole pyramid and off the tape, to
 //! propose, and with gradients on just the sampled anchors' 3×3 patches. The losses and gradients are the dense ones.
 
-use ebbtide_autograd::{ConvOptions, Tensor, no_grad};
+use ebbtide_autograd::{ConvEpilogue, ConvOptions, Tensor, no_grad};
 use ebbtide_device::DType;
-use ebbtide_nn::{Conv2d, Epilogue, Init, Module};
+use ebbtide_nn::{Conv2d, Init, Module};
 
-use super::{
-    Framing, OverflowWatch, Pyramid, box_loss_sum,
-    samples::{SampledAnchor, pick},
-    upload,
-};
+use super::{Framing, OverflowWatch, Pyramid, samples::join};
 use crate::{
     init::WeightInit,
     ops::{
-        boxes::{self, AnchorSamples, Proposals, RATIOS},
-        features::anchor_patches,
+        boxes::{self, AnchorSamples, Proposals, RATIOS, anchor_losses},
+        weights::{Weight, Weights, weight_and_bias},
     },
 };
 
@@ -24,6 +20,8 @@ const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
 const NMS_IOU: f32 = 0.7;
 /// A logit and four deltas for each ratio, and one more, since tensor cores want a multiple of 8.
 const OUTPUTS: usize = 16;
+/// A level's hidden map is as large as the level, and comes near a step's peak. So it is made in parts of about this size.
+const HIDDEN_BYTES: usize = 256 << 20;
 
 #[derive(Module)]
 pub(super) struct Rpn {
@@ -58,47 +56,41 @@ impl Rpn {
     /// Every anchor's logit and deltas, as a map for each level, off the tape.
     pub fn heads(&self, pyramid: &Pyramid, overflow: &mut OverflowWatch) -> Vec<Tensor> {
         no_grad(|| {
-            let (weight, bias) = self.predictor();
-            let [weight, bias] = [weight, bias].map(|tensor| tensor.cast(pyramid.0[0].dtype()));
-            let head = |level: &Tensor| {
-                let hidden = self.conv.forward_with(level.clone(), Epilogue::new().relu());
-                hidden.conv2d(weight.clone(), Some(bias.clone()), ConvOptions::new())
+            let [conv, conv_bias, predictor, predictor_bias] = self.weights(pyramid.0[0].dtype());
+            let predict = |maps: Tensor| {
+                let epilogue = ConvEpilogue { bias: Some(conv_bias.clone()), relu: true, ..Default::default() };
+                let hidden = maps.conv2d_fused(conv.clone(), ConvOptions::new().padding(1), epilogue);
+                hidden.conv2d(predictor.clone(), Some(predictor_bias.clone()), ConvOptions::new())
             };
-            pyramid.0.iter().map(head).inspect(|head| overflow.watch(head)).collect()
+            let head = |level: &Tensor| {
+                let images = level.shape()[0];
+                let at_once = images.div_ceil((level.count() * level.dtype().size()).div_ceil(HIDDEN_BYTES));
+                let part = |first: usize| predict(level.clone().narrow(0, first, at_once.min(images - first)));
+                join((0..images).step_by(at_once).map(part).collect())
+            };
+            let heads: Vec<_> = pyramid.0.iter().map(head).collect();
+            overflow.watch(&heads);
+            heads
         })
     }
 
-    /// The objectness loss and the box loss, summed over the anchors.
-    pub fn loss_sums(&self, pyramid: &Pyramid, sampled: &AnchorSamples, anchors: &[SampledAnchor]) -> [Tensor; 2] {
-        let (rows, device) = (sampled.indices.count(), sampled.indices.device());
+    /// The objectness loss and the box loss of the sampled anchors' patches, summed and divided by `divisor`.
+    pub fn losses(&self, patches: Tensor, sampled: &AnchorSamples, divisor: f32) -> [Tensor; 2] {
+        let [conv, conv_bias, predictor, predictor_bias] = self.weights(patches.dtype());
         let as_matrix = |weight: Tensor| weight.permute([0, 2, 3, 1]).flatten(1);
-        let (weight, bias) = self.predictor();
-        let outputs = anchor_patches(&pyramid.0, &sampled.indices)
-            .linear_relu(as_matrix(self.conv.weight.tensor()), self.conv.bias.as_ref().map(|bias| bias.tensor()))
-            .linear(as_matrix(weight), Some(bias))
-            .cast(DType::F32);
-        let place = |anchor: &SampledAnchor| anchor.row * RATIOS + anchor.ratio;
-
-        let logits = pick(outputs.clone().narrow(1, 0, RATIOS).flatten(0), anchors.iter().map(place));
-        let truths: Vec<_> = anchors.iter().map(|anchor| f32::from(anchor.is_object)).collect();
-        let objectness = logits.bce_with_logits_each(upload(&truths, device)).sum_all();
-
-        let objects = || anchors.iter().filter(|anchor| anchor.is_object);
-        let deltas = pick(outputs.narrow(1, RATIOS, 4 * RATIOS).reshape([rows * RATIOS, 4]), objects().map(place));
-        let targets = pick(sampled.targets.clone().reshape([rows, 4]), objects().map(|anchor| anchor.row));
-        [objectness, box_loss_sum(deltas, targets)]
+        let outputs =
+            patches.linear_relu(as_matrix(conv), Some(conv_bias)).linear(as_matrix(predictor), Some(predictor_bias));
+        let [labels, indices] = [&sampled.labels, &sampled.indices].map(|field| field.clone().flatten(0));
+        anchor_losses(outputs, &labels, &sampled.targets.clone().reshape([labels.count(), 4]), &indices, divisor)
     }
 
-    /// Both 1×1 convolutions as one weight and bias, so that the hidden map is read once.
-    fn predictor(&self) -> (Tensor, Tensor) {
-        let join = |[logits, deltas]: [Tensor; 2]| {
-            let mut spare = logits.shape();
-            spare[0] = OUTPUTS - 5 * RATIOS;
-            let spare = Tensor::zeros(spare, logits.dtype(), logits.device());
-            Tensor::cat([logits, deltas, spare], 0)
-        };
-        let convs = [&self.cls_logits, &self.bbox_pred];
-        let bias = |conv: &Conv2d| conv.bias.as_ref().expect("it was made with a bias").tensor();
-        (join(convs.map(|conv| conv.weight.tensor())), join(convs.map(bias)))
+    /// The 3×3 convolution's weight and bias. Then those of both 1×1 convolutions as one, which reads the hidden map once.
+    fn weights(&self, dtype: DType) -> [Tensor; 4] {
+        let [conv, logits, deltas] =
+            [&self.conv, &self.cls_logits, &self.bbox_pred].map(|conv| weight_and_bias(&conv.weight, &conv.bias));
+        let predictor =
+            logits.into_iter().zip(deltas).map(|(logits, deltas)| Weight::stacked(vec![logits, deltas], OUTPUTS));
+        let weights = Weights::new(conv.map(Weight::from).into_iter().chain(predictor), dtype);
+        weights.prepare().try_into().expect("two layers have four")
     }
 }

@@ -6,7 +6,7 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, DeviceKind, Result};
 
 use super::{MaskRcnnOptions, upload};
-use crate::ops::boxes::{AnchorSamples, Proposals, RATIOS, RoiSamples};
+use crate::ops::boxes::{AnchorSamples, Proposals, RoiSamples};
 
 /// What was sampled for some images, with those as the first axis.
 pub(super) struct Drawn {
@@ -46,15 +46,6 @@ pub(super) fn join(mut parts: Vec<Tensor>) -> Tensor {
     if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 0) }
 }
 
-/// An anchor that reaches the loss.
-#[derive(Clone, Copy)]
-pub(super) struct SampledAnchor {
-    /// Its place among the batch's sampled anchors, padding included.
-    pub row: usize,
-    pub ratio: usize,
-    pub is_object: bool,
-}
-
 /// A RoI that covers an object.
 #[derive(Clone, Copy)]
 pub(super) struct PositiveRoi {
@@ -66,86 +57,59 @@ pub(super) struct PositiveRoi {
     pub label: usize,
 }
 
-/// Both lists are in the order of their rows.
 pub(super) struct Samples {
-    pub anchors: Vec<SampledAnchor>,
-    pub positives: Vec<PositiveRoi>,
-    /// Each image's positive and background RoIs together.
-    rois: Vec<usize>,
-    /// An image's rows of anchors, and of RoIs.
-    rows: [usize; 2],
+    /// The anchors that reach the loss, and the positive and background RoIs together.
+    anchors: usize,
+    rois: usize,
+    /// In the order of their rows.
+    positives: Vec<PositiveRoi>,
+    rois_per_image: usize,
 }
 
 impl Samples {
     pub fn read(Drawn { anchors, rois }: &Drawn, options: &MaskRcnnOptions) -> Result<Self> {
-        let rows = [anchors.labels.shape()[1], options.rois_per_image];
+        let rois_per_image = options.rois_per_image;
         if rois.labels.device().kind() == DeviceKind::Dry {
             anchors.labels.check().and(rois.labels.check())?;
-            return Ok(Self::assume(rois.labels.shape()[0], rows, options));
+            let positives = assume_positives(rois.labels.shape()[0], options);
+            return Ok(Self { anchors: anchors.labels.count(), rois: rois.labels.count(), positives, rois_per_image });
         }
-        let (indices, anchor_labels) = (anchors.indices.to_vec::<i32>()?, anchors.labels.to_vec::<i32>()?);
-        let (labels, objects) = (rois.labels.to_vec::<i32>()?, rois.objects.to_vec::<i32>()?);
-        let anchor = |row: usize| SampledAnchor {
-            row,
-            ratio: indices[row] as usize % RATIOS,
-            is_object: anchor_labels[row] > 0,
-        };
+        let (anchor_labels, labels) = (anchors.labels.to_vec::<i32>()?, rois.labels.to_vec::<i32>()?);
+        let objects = rois.objects.to_vec::<i32>()?;
         let positive = |row: usize| PositiveRoi {
             row,
-            image: row / options.rois_per_image,
+            image: row / rois_per_image,
             object: objects[row] as usize,
             label: labels[row] as usize,
         };
-        Ok(Self {
-            anchors: (0..indices.len()).filter(|&row| anchor_labels[row] >= 0).map(anchor).collect(),
-            positives: (0..labels.len()).filter(|&row| labels[row] > 0).map(positive).collect(),
-            rois: labels.chunks(rows[1]).map(|labels| labels.iter().filter(|&&label| label >= 0).count()).collect(),
-            rows,
-        })
+        let positives = (0..labels.len()).filter(|&row| labels[row] > 0).map(positive).collect();
+        let [anchors, rois] = [anchor_labels, labels].map(|labels| labels.iter().filter(|&&label| label >= 0).count());
+        Ok(Self { anchors, rois, positives, rois_per_image })
     }
 
     /// The anchors, the RoIs and the positive ones among those.
     pub fn counts(&self) -> [usize; 3] {
-        [self.anchors.len(), self.rois.iter().sum(), self.positives.len()]
+        [self.anchors, self.rois, self.positives.len()]
     }
 
     /// Those of some images, numbered from the first of them.
-    pub fn of(&self, images: &Range<usize>) -> Self {
-        let [anchor_rows, roi_rows] = self.rows.map(|rows| images.start * rows..images.end * rows);
-        let anchor = |anchor: &SampledAnchor| SampledAnchor { row: anchor.row - anchor_rows.start, ..*anchor };
-        let positive =
-            |roi: &PositiveRoi| PositiveRoi { row: roi.row - roi_rows.start, image: roi.image - images.start, ..*roi };
-        Self {
-            anchors: within(&self.anchors, &anchor_rows, |anchor| anchor.row).iter().map(anchor).collect(),
-            positives: within(&self.positives, &roi_rows, |roi| roi.row).iter().map(positive).collect(),
-            rois: self.rois[images.clone()].to_vec(),
-            rows: self.rows,
-        }
-    }
-
-    /// Full samples, with the positive RoIs spread evenly over the images.
-    fn assume(images: usize, rows @ [anchors, rois_per_image]: [usize; 2], options: &MaskRcnnOptions) -> Self {
-        let most = images * options.max_mask_rois_per_image();
-        let count = options.dry_mask_rois.map_or(most, |count| most.min(count));
-        let in_image = |image: usize| {
-            let positive = move |slot| PositiveRoi { row: image * rois_per_image + slot, image, object: 0, label: 1 };
-            (0..(count + image) / images).map(positive)
-        };
-        Self {
-            anchors: (0..images * anchors)
-                .map(|row| SampledAnchor { row, ratio: 0, is_object: row % 2 == 0 })
-                .collect(),
-            positives: (0..images).flat_map(in_image).collect(),
-            rois: vec![rois_per_image; images],
-            rows,
-        }
+    pub fn positives_of(&self, images: &Range<usize>) -> Vec<PositiveRoi> {
+        let first_row = images.start * self.rois_per_image;
+        let renumber =
+            |roi: &PositiveRoi| PositiveRoi { row: roi.row - first_row, image: roi.image - images.start, ..*roi };
+        self.positives.iter().filter(|roi| images.contains(&roi.image)).map(renumber).collect()
     }
 }
 
-/// The samples in these rows, from a list in the order of its rows.
-pub(super) fn within<'a, T>(samples: &'a [T], rows: &Range<usize>, row_of: impl Fn(&T) -> usize) -> &'a [T] {
-    let [first, end] = [rows.start, rows.end].map(|row| samples.partition_point(|sample| row_of(sample) < row));
-    &samples[first..end]
+/// Spread evenly over the images.
+fn assume_positives(images: usize, options: &MaskRcnnOptions) -> Vec<PositiveRoi> {
+    let (most, rois_per_image) = (images * options.max_mask_rois_per_image(), options.rois_per_image);
+    let count = options.dry_mask_rois.map_or(most, |count| most.min(count));
+    let in_image = |image: usize| {
+        let positive = move |slot| PositiveRoi { row: image * rois_per_image + slot, image, object: 0, label: 1 };
+        (0..(count + image) / images).map(positive)
+    };
+    (0..images).flat_map(in_image).collect()
 }
 
 /// Samples to use instead of drawing them, so that another implementation's losses can be compared.
@@ -174,10 +138,4 @@ impl GivenSamples {
 fn padded<T: Copy>(lists: &[Vec<T>], slots: usize, padding: T) -> Vec<T> {
     assert!(lists.iter().all(|list| list.len() <= slots), "more than {slots} samples were given for one image");
     lists.iter().flat_map(|list| list.iter().copied().chain(std::iter::repeat(padding)).take(slots)).collect()
-}
-
-/// The rows of `table` at these indices.
-pub(super) fn pick(table: Tensor, indices: impl IntoIterator<Item = usize>) -> Tensor {
-    let indices = upload(&indices.into_iter().map(|index| index as i32).collect::<Vec<_>>(), table.device());
-    table.select_rows(indices)
 }

@@ -1,12 +1,21 @@
-mod normed_conv;
+mod pairs;
 
-use ebbtide_autograd::{Param, PoolOptions, Tensor, checkpoint};
-use ebbtide_device::scope;
+use ebbtide_autograd::{Param, PoolOptions, Tensor, checkpoint, is_grad_enabled};
+use ebbtide_device::{DType, DeviceKind, scope};
 use ebbtide_nn::{BatchNorm2d, Conv2d, Init, Linear, Module};
-pub(crate) use normed_conv::EPS;
-use normed_conv::NormedConv;
+use pairs::{Pair, Pairs};
 
-use crate::{casts::Casts, init::WeightInit};
+use crate::{
+    casts::Casts,
+    init::WeightInit,
+    ops::{
+        features::{stem, suits_stem},
+        weights::EPS,
+    },
+};
+
+/// Blocks have their frozen norms folded together, up to about so many weights: few launches, and little memory.
+const FOLDED_TOGETHER: usize = 8 << 20;
 
 /// Which ResNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,21 +134,27 @@ impl Layers<'_> {
 }
 
 impl Block {
-    fn forward(&self, x: Tensor, casts: Option<&Casts>) -> Tensor {
-        let pair = |conv, norm, stride| NormedConv { conv, norm, stride, casts };
-        let first_stride = if self.expand.is_some() { 1 } else { self.stride };
-        // Backward runs newest first, so the skip's gradient is in its slot by the time that conv1 adds to it.
-        let mut y = pair(&self.conv1, &self.bn1, first_stride).forward(x.clone(), None, true);
-        let (mut conv, mut norm) = (&self.conv2, &self.bn2);
-        if let Some(Expand { conv3, bn3 }) = &self.expand {
-            y = pair(conv, norm, self.stride).forward(y, None, true);
-            (conv, norm) = (conv3, bn3);
-        }
-        let skip = match &self.downsample {
-            Some(Downsample(conv, norm)) => pair(conv, norm, self.stride).forward(x, None, false),
-            None => x,
+    /// In the order in which they run.
+    fn pairs(&self) -> impl Iterator<Item = Pair<'_>> {
+        let (second, last) = match &self.expand {
+            Some(Expand { conv3, bn3 }) => (Some((&self.conv2, &self.bn2)), (conv3, bn3)),
+            None => (None, (&self.conv2, &self.bn2)),
         };
-        pair(conv, norm, 1).forward(y, Some(skip), true)
+        let downsample = self.downsample.as_ref().map(|Downsample(conv, norm)| (conv, norm));
+        [Some((&self.conv1, &self.bn1)), second, downsample, Some(last)].into_iter().flatten()
+    }
+
+    fn forward(&self, x: Tensor, pairs: &mut Pairs) -> Tensor {
+        let mut own = self.pairs();
+        let mut next =
+            |stride, x, residual, relu| pairs.forward(own.next().expect("it lists each"), stride, x, residual, relu);
+        // Backward runs newest first, so the skip's gradient is in its slot by the time that conv1 adds to it.
+        let mut y = next(if self.expand.is_some() { 1 } else { self.stride }, x.clone(), None, true);
+        if self.expand.is_some() {
+            y = next(self.stride, y, None, true);
+        }
+        let skip = if self.downsample.is_some() { next(self.stride, x, None, false) } else { x };
+        next(1, y, Some(skip), true)
     }
 }
 
@@ -208,7 +223,6 @@ impl ResNet {
     /// Frozen norms are folded only if `casts` lacks the result.
     #[track_caller]
     pub(crate) fn features_with(&self, images: Tensor, casts: Option<&Casts>) -> [Tensor; 4] {
-        let casts = casts.filter(|_| self.frozen_norms);
         let mut x = Some(self.stem(images));
         self.stages().map(|stage| {
             x = x.take().map(|x| self.stage(stage, x, casts));
@@ -230,10 +244,21 @@ impl ResNet {
     #[track_caller]
     fn stem(&self, images: Tensor) -> Tensor {
         scope("stem", || {
-            let pair = NormedConv { conv: &self.conv1, norm: &self.bn1, stride: 2, casts: None };
-            let x = if self.frozen_norms { pair.forward_as_stem(images) } else { pair.forward(images, None, true) };
+            let pair = (&self.conv1, &self.bn1);
+            let is_frozen = self.frozen_norms && !(self.conv1.weight.is_trainable() && is_grad_enabled());
+            // A CPU is faster with its products of matrices.
+            if is_frozen && images.device().kind() != DeviceKind::Cpu && suits_stem(&images) {
+                let [weight, shift] = pairs::fold(&[pair], images.dtype(), None).try_into().expect("one pair has two");
+                return stem(images, weight, shift);
+            }
+            let x = self.pairs(&[pair], images.dtype(), None).forward(pair, 2, images, None, true);
             x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))
         })
+    }
+
+    #[track_caller]
+    fn pairs(&self, pairs: &[Pair<'_>], dtype: DType, casts: Option<&Casts>) -> Pairs {
+        if self.frozen_norms { Pairs::Folded(pairs::fold(pairs, dtype, casts).into_iter()) } else { Pairs::Live }
     }
 
     fn stages(&self) -> [(&'static str, &[Block]); 4] {
@@ -241,7 +266,12 @@ impl ResNet {
     }
 
     fn stage(&self, (name, blocks): (&str, &[Block]), x: Tensor, casts: Option<&Casts>) -> Tensor {
-        let run = || scope(name, || blocks.iter().fold(x, |x, block| block.forward(x, casts)));
+        let weights: usize = blocks[blocks.len() - 1].pairs().map(|(conv, _)| conv.weight.tensor().count()).sum();
+        let run_together = |x: Tensor, blocks: &[Block]| {
+            let mut pairs = self.pairs(&Vec::from_iter(blocks.iter().flat_map(Block::pairs)), x.dtype(), casts);
+            blocks.iter().fold(x, |x, block| block.forward(x, &mut pairs))
+        };
+        let run = || scope(name, || blocks.chunks((FOLDED_TOGETHER / weights).max(1)).fold(x, run_together));
         if self.checkpointed { checkpoint(run) } else { run() }
     }
 }

@@ -1,5 +1,6 @@
 //! The box ops against plain references, on every device.
 
+mod losses;
 mod predictions;
 mod reference;
 mod samples;
@@ -7,5 +8,5 @@ mod scene;
 mod shapes;
 
 fn main() {
-    ebbtide_testing::run([predictions::all(), samples::all(), shapes::all()].concat());
+    ebbtide_testing::run([losses::all(), predictions::all(), samples::all(), shapes::all()].concat());
 }

@@ -5,7 +5,7 @@ use ebbtide_device::Result;
 use ebbtide_nn::Weights;
 
 use super::{MAX_CHANNELS, MAX_CLASSES};
-use crate::{Backbone, Depth, MaskRcnnOptions, resnet::EPS};
+use crate::{Backbone, Depth, MaskRcnnOptions, ops::weights::EPS};
 
 const STEM: &str = "backbone.body.conv1.weight";
 const MOBILENET_STEM: &str = "backbone.body.0.0.weight";

@@ -133,14 +133,22 @@ top_scores(const float* __restrict__ scores, int* indices, long long length, lon
     top_k(s, [=](int i) { return scores[i]; }, (int)length, (int)keep, indices + blockIdx.x * keep);
 }
 
-// One level of `indices`, which is [images, levels, keep]. The first 3 of a pixel's 16 channels are scores.
+// The maps of some consecutive levels.
+struct Heads {
+    void* data[8];
+    long long pixels[8];
+};
+
+// Levels of `indices`, which is [images, levels, keep], from `first_level` on. The first 3 of a pixel's 16 channels are scores.
 extern "C" __global__ void __launch_bounds__(THREADS)
-top_anchors(Array head, int* indices, long long pixels, long long level, long long levels, long long keep) {
+top_anchors(const __grid_constant__ Heads heads, int dtype, int* indices, long long first_level, long long levels, long long keep) {
     __shared__ Selection s;
+    Array head{heads.data[blockIdx.y], dtype};
+    long long pixels = heads.pixels[blockIdx.y];
     auto scores_as = [=](int dtype) {
         return [=](int i) { return load(Array{head.data, dtype}, (blockIdx.x * pixels + i / 3) * 16 + i % 3); };
     };
-    indices += (blockIdx.x * levels + level) * keep;
+    indices += (blockIdx.x * levels + first_level + blockIdx.y) * keep;
     // A constant dtype leaves no branch between the loads of a batch.
     if (head.dtype == F32) top_k(s, scores_as(F32), (int)pixels * 3, (int)keep, indices);
     else if (head.dtype == F16) top_k(s, scores_as(F16), (int)pixels * 3, (int)keep, indices);

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use ebbtide_device::{
-    CudaCall, CudaGrid, CudaSource,
+    CudaArg, CudaCall, CudaGrid, CudaSource,
     DType::{F32, I32},
     HostInput, HostOutput, Kernel, Result,
     kernels::random_bits,
@@ -16,11 +16,14 @@ use super::{
     launch::{HEAD_CHANNELS, RATIOS, head_pixels, list, pointer},
     overlap::BACKGROUND,
 };
+use crate::ops::dtype_code;
 
 static SOURCE: CudaSource = CudaSource::new("select.cu", include_str!("select.cu"));
 
 /// The longest list to pick from: on a GPU, a key has 28 bits for the index.
 pub const LONGEST_LIST: usize = (1 << 28) - 1;
+/// The room in the kernel's `Heads`.
+const LEVELS_AT_ONCE: usize = 8;
 
 fn block_a_list(lists: usize, length: usize, wanted: usize) -> CudaGrid {
     assert!(length <= LONGEST_LIST && wanted <= MAX_KEPT, "cannot pick {wanted} of {length}");
@@ -104,11 +107,19 @@ impl Kernel for TopAnchors {
     fn cuda(&self, call: &CudaCall<'_>) -> Result<()> {
         let ([images, _, keep], levels) = (call.outputs[0].dims(), call.inputs.len());
         let indices = pointer(&call.outputs[0], I32, &[images, levels, keep]);
-        for (level, head) in call.inputs.iter().enumerate() {
-            let pixels = head_pixels(head, images);
-            let arguments = [head.into(), indices, pixels.into(), level.into(), levels.into(), keep.into()];
-            // SAFETY: the arguments match, and each block reads one image of the map and writes one list.
-            unsafe { call.launch(&SOURCE, "top_anchors", block_a_list(images, pixels * RATIOS, keep), &arguments)? };
+        let mut first_level = 0_usize;
+        for heads in call.inputs.chunk_by(|a, b| a.dtype == b.dtype).flat_map(|heads| heads.chunks(LEVELS_AT_ONCE)) {
+            let mut maps = [[0; LEVELS_AT_ONCE]; 2];
+            for (level, head) in heads.iter().enumerate() {
+                (maps[0][level], maps[1][level]) = (head.address, head_pixels(head, images) as u64);
+            }
+            let mut grid = block_a_list(images, maps[1].into_iter().fold(0, u64::max) as usize * RATIOS, keep);
+            grid.blocks[1] = heads.len();
+            let (maps, dtype) = (CudaArg::Struct(bytemuck::bytes_of(&maps)), dtype_code(heads[0].dtype).into());
+            let arguments = [maps, dtype, indices, first_level.into(), levels.into(), keep.into()];
+            // SAFETY: the arguments match, and each block reads one image of one map and writes one list.
+            unsafe { call.launch(&SOURCE, "top_anchors", grid, &arguments)? };
+            first_level += heads.len();
         }
         Ok(())
     }

@@ -38,7 +38,7 @@ pub fn anchor_patches(levels: &[Tensor], indices: &Tensor) -> Tensor {
     let indices = indices.save();
     entry.record(patches, move |gradient, slots| {
         let inputs = [indices.take(), gradient.contiguous()];
-        pyramid.add_gradients(slots, &inputs, |levels| PatchesBackward { forward, levels });
+        pyramid.add_gradients(slots, &inputs, false, |levels, _| PatchesBackward { forward, levels });
     })
 }
 

@@ -4,6 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use ebbtide_autograd::{Call, Slots, Tensor};
 use ebbtide_device::{Array, CudaArg, DType, Kernel};
 
+use crate::ops::dtype_code;
+
 const MAX_LEVELS: usize = 8;
 /// With this many channels, a RoI's bins still have 32-bit offsets.
 const MAX_CHANNELS: usize = 1 << 16;
@@ -53,21 +55,26 @@ impl Pyramid {
         (y * self.sizes[level][1] + x) * self.channels
     }
 
-    /// Runs a kernel that adds into the gradients of the levels that want one. `kernel` is told which those are.
+    /// Runs a kernel that adds into the gradients of the levels that want one. `kernel` is told which those are, and gets a
+    /// bit for each level whose gradient is new. That holds zeros, unless the kernel `fills` it.
     pub(super) fn add_gradients<K: Kernel>(
         &self,
         slots: &mut Slots<'_>,
         inputs: &[Tensor],
-        kernel: impl FnOnce(Vec<usize>) -> K,
+        fills: bool,
+        kernel: impl FnOnce(Vec<usize>, i32) -> K,
     ) {
         let wanted: Vec<_> = (0..self.sizes.len()).filter(|&level| slots.wants(level)).collect();
+        let partials: Vec<_> = wanted.iter().map(|&level| (level, slots.take(level))).collect();
+        let fresh = partials.iter().map(|(level, partial)| i32::from(partial.is_none()) << level).sum();
         let device = inputs[0].device();
-        let mut call = Call::new(device, kernel(wanted.clone())).inputs(inputs);
-        for &level in &wanted {
-            call = call.update(match slots.take(level) {
-                Some(partial) => partial.channels_last(),
-                None => Tensor::zeros_channels_last(self.shape(level), self.dtype, device),
-            });
+        let mut call = Call::new(device, kernel(wanted.clone(), fresh)).inputs(inputs);
+        for (level, partial) in partials {
+            call = match partial {
+                Some(partial) => call.update(partial.channels_last()),
+                None if fills => call.output_channels_last(self.shape(level), self.dtype),
+                None => call.update(Tensor::zeros_channels_last(self.shape(level), self.dtype, device)),
+            };
         }
         for (level, gradient) in wanted.into_iter().zip(call.run_vec()) {
             slots.add(level, gradient);
@@ -86,11 +93,7 @@ impl Pyramid {
             count: self.sizes.len() as i32,
             images: self.images as i32,
             channels: self.channels as i32,
-            dtype: match self.dtype {
-                DType::BF16 => 1,
-                DType::F16 => 4,
-                _ => 0,
-            },
+            dtype: dtype_code(self.dtype),
             ..Zeroable::zeroed()
         };
         for (level, size) in pyramid.levels.iter_mut().zip(&self.sizes) {

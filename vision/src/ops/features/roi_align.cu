@@ -7,46 +7,76 @@ __device__ __forceinline__ int level_of(const Pyramid& pyramid, float4 box) {
     return level;
 }
 
-// A thread makes one run of channels of one bin. `parts` consecutive blocks share a RoI.
+// A warp makes one row of bins. It blends the rows of the map that those read, a column at a time from left to right,
+// and keeps the last two columns, since neighbouring samples share most. Along y, blocks share the channels.
 template <typename Access>
 __device__ __forceinline__ void pool(const Pyramid& pyramid, const float4* boxes, const int* images, Array pooled,
-                                     int size, int parts) {
+                                     int count, int size) {
     constexpr int WIDTH = Access::WIDTH;
-    int roi = blockIdx.x / parts, item = blockIdx.x % parts * blockDim.x + threadIdx.x;
-    int runs = pyramid.channels / WIDTH, bin = item / runs, channel = item % runs * WIDTH;
-    if (bin >= size * size) return;
-
-    float sum[WIDTH] = {};
+    long long warp = thread_index() / 32;
+    int roi = warp / size, channel = (blockIdx.y * 32 + threadIdx.x % 32) * WIDTH;
+    if (roi >= count || channel >= pyramid.channels) return;
+    long long first_bin = warp * size * pyramid.channels + channel;
     int image = images[roi];
-    if (image >= 0 && image < pyramid.images) {
-        float4 box = boxes[roi];
-        const Level& level = pyramid.levels[level_of(pyramid, box)];
-        Array map{level.data, pyramid.dtype};
-        Bins rows = make_bins(box.y, box.w, level.scale, size, level.height);
-        Bins columns = make_bins(box.x, box.z, level.scale, size, level.width);
-#pragma unroll
-        for (int sample = 0; sample < 4; sample++) {
-            Tap y = tap_at(rows, sample_position(rows, bin / size, sample / 2, rows.step * 0.5f));
-            Tap x = tap_at(columns, sample_position(columns, bin % size, sample % 2, columns.step * 0.5f));
-#pragma unroll
-            for (int corner = 0; corner < 4; corner++) {
-                bool below = corner / 2, right = corner % 2;
-                long long pixel = pixel_offset(pyramid, level, image, below ? y.far : y.near, right ? x.far : x.near);
-                float weight = (below ? y.far_weight : y.near_weight) * (right ? x.far_weight : x.near_weight);
-                float values[WIDTH];
-                Access::read(map, pixel + channel, values);
-                add_scaled(sum, 0.25f * weight, values);
-            }
-        }
+    if (image < 0 || image >= pyramid.images) {
+        for (int bin = 0; bin < size; bin++) Access::write(pooled, first_bin + bin * pyramid.channels, {});
+        return;
     }
-    Access::write(pooled, ((long long)roi * size * size + bin) * pyramid.channels + channel, sum);
+    float4 box = boxes[roi];
+    const Level& level = pyramid.levels[level_of(pyramid, box)];
+    Bins rows = make_bins(box.y, box.w, level.scale, size, level.height);
+    Bins columns = make_bins(box.x, box.z, level.scale, size, level.width);
+
+    Tap upper = tap_at(rows, sample_position(rows, warp % size, 0, rows.step * 0.5f));
+    Tap lower = tap_at(rows, sample_position(rows, warp % size, 1, rows.step * 0.5f));
+    int ys[4] = {upper.near, upper.far, lower.near, lower.far};
+    float weights[4] = {upper.near_weight, upper.far_weight, lower.near_weight, lower.far_weight};
+    // A row that comes twice is read once.
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++) {
+        int earlier = pair % 2, later = 2 + pair / 2;
+        if (ys[earlier] == ys[later]) weights[earlier] += weights[later], weights[later] = 0.0f;
+    }
+    long long start = pixel_offset(pyramid, level, image, 0, 0) + channel;
+    auto blend = [&](int x, float (&sum)[WIDTH]) {
+        float values[4][WIDTH] = {};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            long long offset = start + (long long)(ys[i] * level.width + x) * pyramid.channels;
+            if (i < 2 || weights[i] != 0.0f) Access::read(Array{level.data, pyramid.dtype}, offset, values[i]);
+        }
+#pragma unroll
+        for (int c = 0; c < WIDTH; c++) sum[c] = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 4; i++) add_scaled(sum, weights[i], values[i]);
+    };
+
+    float near[WIDTH], far[WIDTH] = {};
+    int near_x = -1, far_x = -1;
+    for (int bin = 0; bin < size; bin++) {
+        float sum[WIDTH] = {};
+#pragma unroll
+        for (int sample = 0; sample < 2; sample++) {
+            Tap x = tap_at(columns, sample_position(columns, bin, sample, columns.step * 0.5f));
+            if (x.near != near_x) {
+#pragma unroll
+                for (int c = 0; c < WIDTH; c++) near[c] = far[c];
+                if (x.near != far_x) blend(x.near, near);
+                blend(x.far, far);
+                near_x = x.near, far_x = x.far;
+            }
+            add_scaled(sum, 0.25f * x.near_weight, near);
+            add_scaled(sum, 0.25f * x.far_weight, far);
+        }
+        Access::write(pooled, first_bin + bin * pyramid.channels, sum);
+    }
 }
 
 #define POOL(suffix, Access)                                                                                        \
-    extern "C" __global__ void __launch_bounds__(256, 2) roi_align_##suffix(                                        \
-        const __grid_constant__ Pyramid pyramid, const float4* boxes, const int* images, Array pooled, int size,    \
-        int parts) {                                                                                                \
-        pool<Access>(pyramid, boxes, images, pooled, size, parts);                                                  \
+    extern "C" __global__ void __launch_bounds__(256) roi_align_##suffix(                                           \
+        const __grid_constant__ Pyramid pyramid, const float4* boxes, const int* images, Array pooled, int count,   \
+        int size) {                                                                                                 \
+        pool<Access>(pyramid, boxes, images, pooled, count, size);                                                  \
     }
 FOR_EACH_ACCESS(POOL)
 
@@ -70,21 +100,50 @@ __device__ __forceinline__ float bin_weight(Bins bins, int bin, int first, int l
     return weight;
 }
 
-// A cheap test that passes every side of a box whose samples reach a pixel from `first` to `last`.
-__device__ __forceinline__ bool may_reach(float from, float to, float scale, int first, int last) {
-    float start = from * scale;
-    return start <= last + 1.0f && start + side_of(from, to, scale) >= first - 1.0f;
+// What the gradient's kernel asks of each RoI many times.
+struct Places {
+    // The first and the last of the rows, and of the columns, that it may reach. Rows count on from level to level.
+    uint4* reaches;
+    // The start and the step of its rows of bins, and of its columns.
+    float4* bins;
+    // For each image and for the end: the first RoI that is not of an earlier image.
+    int* firsts;
+
+    __device__ Places(void* workspace, int count)
+        : reaches((uint4*)workspace), bins((float4*)(reaches + count)), firsts((int*)(bins + count)) {}
+};
+
+__device__ __forceinline__ unsigned rows_before(const Pyramid& pyramid, int level) {
+    unsigned rows = 0;
+    for (int i = 0; i < level; i++) rows += pyramid.levels[i].height;
+    return rows;
 }
 
-// The first RoI whose image is at least `image`, by a 32-way search. Read as unsigned, the pads sort last.
-__device__ __forceinline__ int first_roi(const unsigned* images, int count, unsigned image, int lane) {
+extern "C" __global__ void place_rois(const __grid_constant__ Pyramid pyramid, const float4* boxes,
+                                      const unsigned* images, void* workspace, int count, int size) {
+    Places places(workspace, count);
+    long long own = thread_index();
+    if (own < count) {
+        float4 box = boxes[own];
+        int index = level_of(pyramid, box);
+        const Level& level = pyramid.levels[index];
+        Bins rows = make_bins(box.y, box.w, level.scale, size, level.height);
+        Bins columns = make_bins(box.x, box.z, level.scale, size, level.width);
+        auto first = [&](Bins bins) { return tap_at(bins, sample_position(bins, 0, 0, bins.step * 0.5f)).near; };
+        auto last = [&](Bins bins) { return tap_at(bins, sample_position(bins, size - 1, 1, bins.step * 0.5f)).far; };
+        unsigned above = rows_before(pyramid, index);
+        places.reaches[own] = make_uint4(above + first(rows), above + last(rows), first(columns), last(columns));
+        places.bins[own] = make_float4(rows.start, rows.step, columns.start, columns.step);
+    }
+    if (own > pyramid.images) return;
+    // Read as unsigned, the pads sort last.
     int low = 0, high = count;
     while (low < high) {
-        int step = (high - low + 31) / 32, probe = low + lane * step + step - 1;
-        low += step * __popc(__ballot_sync(ALL_LANES, probe < high && images[probe] < image));
-        high = min(high, low + step - 1);
+        int middle = (low + high) / 2;
+        if (images[middle] < own) low = middle + 1;
+        else high = middle;
     }
-    return low;
+    places.firsts[own] = low;
 }
 
 // Adds one RoI's share to the strip at (y, left). `offset` is where this lane's channels of its first bin lie.
@@ -130,12 +189,13 @@ __device__ __forceinline__ unsigned gather_roi(float (&sums)[STRIP][Access::WIDT
     return reached;
 }
 
-// Along x, `turns` consecutive blocks share a tile and take the call's images in turn, so images without RoIs cost
-// no blocks. Coarse levels come first, because their tiles have the most RoIs. Along y, blocks share the channels.
+// Along x, `turns` consecutive blocks share a tile and take the images in turn, so images without RoIs cost few blocks.
+// Coarse levels come first, because their tiles have the most RoIs. Along y, blocks share the channels.
+// A level whose bit is set in `fresh` holds nothing yet, and all its pixels are written.
 template <typename Access>
-__device__ __forceinline__ void gather(const Pyramid& pyramid, const float4* boxes, const unsigned* images,
-                                       Array gradient, int count, int size, int turns) {
-    constexpr int WIDTH = Access::WIDTH;
+__device__ __forceinline__ void gather(const Pyramid& pyramid, Places places, Array gradient, int size, int turns,
+                                       int fresh) {
+    constexpr int WIDTH = Access::WIDTH, SCANNED = 8;
     int tile = blockIdx.x / turns, index = pyramid.count - 1, across = 1;
     for (; index >= 0; index--) {
         const Level& level = pyramid.levels[index];
@@ -147,30 +207,31 @@ __device__ __forceinline__ void gather(const Pyramid& pyramid, const float4* box
     if (index < 0) return;
     const Level& level = pyramid.levels[index];
     int lane = threadIdx.x % 32, y = tile / across * BLOCK_ROWS + threadIdx.x / 32, left = tile % across * STRIP;
-    if (y >= level.height || images[0] >= pyramid.images) return;
+    if (y >= level.height) return;
     // Lanes past the channels stay for the votes: they read channel 0 and write nothing.
     int channel = (blockIdx.y * 32 + lane) * WIDTH;
-    bool writes = channel < pyramid.channels;
+    bool writes = channel < pyramid.channels, is_fresh = fresh >> index & 1;
     if (!writes) channel = 0;
+    unsigned row = rows_before(pyramid, index) + y, on_map = (1u << min(level.width - left, STRIP)) - 1;
 
-    for (unsigned image = images[0] + blockIdx.x % turns; image < pyramid.images; image += turns) {
-        int base = first_roi(images, count, image, lane);
-        if (base >= count || images[base] >= pyramid.images) return;
-
+    for (int image = blockIdx.x % turns; image < pyramid.images; image += turns) {
+        int first = places.firsts[image], end = places.firsts[image + 1];
         float sums[STRIP][WIDTH] = {};
-        unsigned reached = 0;
-        for (bool more = true; more; base += 32) {
-            int roi = min(base + lane, count - 1);
-            float4 box = boxes[roi];
-            bool ours = images[roi] == image && base + lane < count;
-            more = __all_sync(ALL_LANES, ours);
-            bool near = ours && may_reach(box.y, box.w, level.scale, y, y) &&
-                        may_reach(box.x, box.z, level.scale, left, left + STRIP - 1) && level_of(pyramid, box) == index;
-            for (unsigned rest = __ballot_sync(ALL_LANES, near); rest; rest &= rest - 1) {
-                int chosen = base + __ffs(rest) - 1;
-                float4 edges = boxes[chosen];
-                Bins rows = make_bins(edges.y, edges.w, level.scale, size, level.height);
-                Bins columns = make_bins(edges.x, edges.z, level.scale, size, level.width);
+        unsigned reached = is_fresh ? on_map : 0;
+        for (int base = first; base < end; base += 32 * SCANNED) {
+            // A lane tests several RoIs, so that their loads are in flight together.
+            unsigned near = 0;
+#pragma unroll
+            for (int i = 0; i < SCANNED; i++) {
+                int roi = base + 32 * i + lane;
+                uint4 reach = roi < end ? places.reaches[roi] : make_uint4(1u, 0u, 0u, 0u);
+                near |= (reach.x <= row & row <= reach.y & reach.z < left + STRIP & left <= reach.w) << i;
+            }
+            while (unsigned lanes = __ballot_sync(ALL_LANES, near)) {
+                int voter = __ffs(lanes) - 1, chosen = base + 32 * (__ffs(__shfl_sync(ALL_LANES, near, voter)) - 1) + voter;
+                if (lane == voter) near &= near - 1;
+                float4 bins = places.bins[chosen];
+                Bins rows{bins.x, bins.y, level.height}, columns{bins.z, bins.w, level.width};
                 long long offset = (long long)chosen * size * size * pyramid.channels + channel;
                 reached |= gather_roi<Access>(sums, rows, columns, y, left, gradient, offset, pyramid.channels, size);
             }
@@ -181,12 +242,13 @@ __device__ __forceinline__ void gather(const Pyramid& pyramid, const float4* box
         // so no pixel past its width is reached.
         Array map{level.data, pyramid.dtype};
         long long offset = pixel_offset(pyramid, level, image, y, left) + channel;
-        int first = __ffs(reached) - 1;
+        if (!is_fresh) {
 #pragma unroll
-        for (int x = 0; x < STRIP; x++) {
-            float values[WIDTH];
-            Access::read(map, offset + (reached >> x & 1 ? x : first) * pyramid.channels, values);
-            add_scaled(sums[x], 1.0f, values);
+            for (int x = 0; x < STRIP; x++) {
+                float values[WIDTH];
+                Access::read(map, offset + (reached >> x & 1 ? x : __ffs(reached) - 1) * pyramid.channels, values);
+                add_scaled(sums[x], 1.0f, values);
+            }
         }
 #pragma unroll
         for (int x = 0; x < STRIP; x++) {
@@ -197,8 +259,8 @@ __device__ __forceinline__ void gather(const Pyramid& pyramid, const float4* box
 
 #define GATHER(suffix, Access)                                                                                      \
     extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS, 1) roi_align_backward_##suffix(                   \
-        const __grid_constant__ Pyramid pyramid, const float4* boxes, const unsigned* images, Array gradient,       \
-        int count, int size, int turns) {                                                                           \
-        gather<Access>(pyramid, boxes, images, gradient, count, size, turns);                                       \
+        const __grid_constant__ Pyramid pyramid, void* workspace, Array gradient, int count, int size, int turns,   \
+        int fresh) {                                                                                                \
+        gather<Access>(pyramid, Places(workspace, count), gradient, size, turns, fresh);                            \
     }
 FOR_EACH_ACCESS(GATHER)

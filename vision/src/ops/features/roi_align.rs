@@ -60,7 +60,7 @@ pub fn roi_align(levels: &[Tensor], scales: &[f32], boxes: &Tensor, images: &Ten
     let [boxes, images] = rois.map(|tensor| tensor.save());
     entry.record(pooled, move |gradient, slots| {
         let inputs = [boxes.take(), images.take(), gradient.channels_last()];
-        pyramid.add_gradients(slots, &inputs, |levels| RoiAlignBackward { forward, levels });
+        pyramid.add_gradients(slots, &inputs, true, |levels, fresh| RoiAlignBackward { forward, levels, fresh, count });
     })
 }
 
@@ -151,16 +151,10 @@ impl Kernel for RoiAlign {
     fn cuda(&self, call: &CudaCall<'_>) -> Result<()> {
         let ([boxes, images, maps @ ..], [pooled]) = (call.inputs, call.outputs) else { unreachable!() };
         let (pyramid, access) = self.for_cuda([boxes, images, pooled], 0..self.scales.len(), maps);
-        let parts = (self.roi_len() / access.width()).div_ceil(256);
-        let arguments = [
-            (&pyramid).into(),
-            boxes.address.into(),
-            images.address.into(),
-            pooled.into(),
-            (self.size as i32).into(),
-            (parts as i32).into(),
-        ];
-        let grid = CudaGrid::new([images.count() * parts, 1, 1], 256);
+        let [count, size] = [images.count(), self.size].map(|number| (number as i32).into());
+        let arguments = [(&pyramid).into(), boxes.address.into(), images.address.into(), pooled.into(), count, size];
+        let groups = self.pyramid.channels.div_ceil(32 * access.width());
+        let grid = CudaGrid::new([(32 * images.count() * self.size).div_ceil(256), groups, 1], 256);
         // SAFETY: `for_cuda` checked the arrays. The kernel checks each image's index and clamps samples to the map.
         unsafe { call.launch(&SOURCE, variant!("roi_align", access), grid, &arguments) }
     }
@@ -170,6 +164,10 @@ impl Kernel for RoiAlign {
 struct RoiAlignBackward {
     forward: RoiAlign,
     levels: Vec<usize>,
+    /// A bit for each level whose gradient holds nothing yet.
+    fresh: i32,
+    /// The RoIs.
+    count: usize,
 }
 
 impl Kernel for RoiAlignBackward {
@@ -177,11 +175,19 @@ impl Kernel for RoiAlignBackward {
         "roi_align's gradient"
     }
 
+    /// For the kernel's `Places`.
+    fn workspace_bytes(&self) -> usize {
+        self.count * 32 + (self.forward.pyramid.images + 1) * size_of::<i32>()
+    }
+
     fn cpu(&self, inputs: &[HostInput<'_>], outputs: &mut [HostOutput<'_>]) -> Result<()> {
         let (boxes, images) = (inputs[0].slice::<f32>().as_chunks().0, inputs[1].slice::<i32>());
         let (forward, gradient) = (&self.forward, inputs[2].to_f32());
         for (&level, output) in self.levels.iter().zip(outputs) {
             output.with_f32(|maps| {
+                if self.fresh >> level & 1 == 1 {
+                    maps.fill(0.0);
+                }
                 maps.par_chunks_mut(forward.pyramid.image_len(level)).enumerate().for_each(|(image, map)| {
                     // The GPU's search, so that RoIs out of order are wrong here too. The pads sort last.
                     let first = images.partition_point(|&other| (other.cast_unsigned() as usize) < image);
@@ -208,19 +214,18 @@ impl Kernel for RoiAlignBackward {
             height.div_ceil(TILE_HEIGHT) * width.div_ceil(TILE_WIDTH)
         };
         let tiles: usize = self.levels.iter().map(tiles_of).sum();
-        // Without RoIs there are no blocks, so the kernel may read the first.
-        let turns = IMAGES_AT_ONCE.min(shapes.images).min(images.count());
-        let arguments = [
-            (&pyramid).into(),
-            boxes.address.into(),
-            images.address.into(),
-            gradient.into(),
-            (images.count() as i32).into(),
-            (*size as i32).into(),
-            (turns as i32).into(),
-        ];
+        let turns = IMAGES_AT_ONCE.min(shapes.images);
+        assert_eq!(images.count(), self.count);
+        let (maps, places) = ((&pyramid).into(), call.workspace.into());
+        let [count, size, turn_count] = [self.count, *size, turns].map(|number| (number as i32).into());
+        let first = [maps, boxes.address.into(), images.address.into(), places, count, size];
+        let second = [maps, places, gradient.into(), count, size, turn_count, self.fresh.into()];
         let grid = CudaGrid::new([tiles * turns, shapes.channels.div_ceil(32 * access.width()), 1], 32 * TILE_HEIGHT);
-        // SAFETY: `for_cuda` checked the arrays. Each warp writes only the pixels of its strip that are on the map.
-        unsafe { call.launch(&SOURCE, variant!("roi_align_backward", access), grid, &arguments) }
+        // SAFETY: `for_cuda` checked the arrays, and the workspace has room for the places. Each warp writes only the
+        // pixels of its strip that are on the map.
+        unsafe {
+            call.launch(&SOURCE, "place_rois", CudaGrid::covering(self.count.max(shapes.images + 1)), &first)?;
+            call.launch(&SOURCE, variant!("roi_align_backward", access), grid, &second)
+        }
     }
 }
