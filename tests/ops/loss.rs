@@ -23,7 +23,7 @@ pub fn cases() -> Vec<Case> {
 const SHAPES: [&[usize]; 4] = [&[], &[5, 3], &[2, 8, 2, 4], &[70, 41]];
 
 fn cross_entropy(device: &Device) {
-    let batches: [(usize, Vec<i32>); 8] = [
+    let batches: [(usize, Vec<i32>); 9] = [
         (2, vec![0, 1]),
         (3, vec![2, -1, 0, 1, -100]),
         (16, vec![15, 0, 7]),

@@ -6,10 +6,10 @@
 use bytemuck::{Pod, Zeroable};
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, Sum},
+    kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
 };
 
-use super::{check, divisor::divisor, sum::add_up_splits};
+use super::{check, divisor::divisor, sum::add_up_workspace};
 
 static SOURCE: CudaSource = source!("conv.cu");
 
@@ -124,11 +124,10 @@ pub(crate) fn weight_grad(kernel: &ConvWeightGrad, call: &CudaCall, arch: u32) -
     let [x, dy, partials] = [x.address, dy.address, call.workspace].map(Into::into);
     let arguments = [x, dy, partials, CudaArg::Struct(bytemuck::bytes_of(&geometry))];
     let name = if dw.dtype == DType::BF16 { "weight_grad_bf16" } else { "weight_grad_f16" };
-    let sum = Sum { divisor: 1, squares: false, accumulate: false };
     // SAFETY: the arrays were checked, and are whole tiles of channels. The kernel skips the taps outside `x` and the
     // pixels past the last. The workspace has room for a gradient from each part.
     Some(unsafe {
-        call.launch(&SOURCE, name, grid, &arguments).and_then(|()| add_up_splits(sum, call.workspace, parts, dw, call))
+        call.launch(&SOURCE, name, grid, &arguments).and_then(|()| add_up_workspace(parts, dw, call))
     })
 }
 

@@ -24,7 +24,7 @@ pub(crate) fn add_then_relu(output: &Array, terms: &[Array], relu: bool, call: &
 
 /// `output` becomes zero where `by` is not positive.
 pub(crate) fn gate(output: &Array, by: Array, call: &CudaCall<'_>) -> Result<()> {
-    map(Map { op: MapOp::ReluBackward, in_place: Some(0) }, &[by], output, call)
+    run_one(Map { op: MapOp::ReluBackward, in_place: Some(0) }, &[by], output, call)
 }
 
 /// [`add_then_relu`] for channels-last maps, where each pixel of `term` serves 2 × 2 of `output`.

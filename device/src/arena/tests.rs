@@ -72,7 +72,7 @@ fn random_use_keeps_contents_and_exact_statistics_and_never_fails_from_fragmenta
     for seed in 0..8 {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let (backend, mut arena) = (model(if seed % 2 == 0 { 128 * MIB } else { usize::MAX }), Arena::default());
-        arena.set_budget((seed % 2 == 1).then_some(Bytes(128 * MIB)));
+        arena.set_budget((seed % 2 == 1).then_some(Bytes(128 * MIB)), &backend);
         let (mut live, mut allocated, mut refusals) = (Vec::new(), 0, 0);
         for tag in 1..1500 {
             if rng.random_bool(0.6) {
