@@ -94,7 +94,8 @@ fn the_other_models_fit_half_of_their_peak_with_little_recomputation() {
     for (model, batch, size, max_gib) in [("resnet50", 256, 224, 10.5), ("gpt2", 16, 1024, 7.0)] {
         let (plain, plain_ms) = run(&format!("--model {model}"));
         assert_eq!([&plain["config"]["batch"], &plain["config"]["size"]], [batch, size]);
-        let half = number(&plain, "peak_reserved_gib") / 2.0;
+        // The report has three decimals.
+        let half = (number(&plain, "peak_reserved_gib") * 500.0).floor() / 1000.0;
         let (budgeted, ms) = run(&format!("--model {model} --budget {half}GiB"));
         assert!(2.0 * half < max_gib && number(&budgeted, "peak_reserved_gib") <= half, "{plain} {budgeted}");
         assert!(ms < 1.2 * plain_ms, "{model}: {ms} ms by count, against {plain_ms}");

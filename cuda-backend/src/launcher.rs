@@ -36,7 +36,8 @@ unsafe impl Sync for Launcher {}
 
 #[derive(Default)]
 struct Loaded {
-    defs: String, // TEMP
+    defs: String,  // TEMP
+    number: usize, // TEMP
     /// By their code, since a source that is a `const` has an address for each use, and by what was put before it.
     modules: HashMap<(&'static str, String), Module>,
     /// By the source's address, so that a launch hashes no code.
@@ -94,12 +95,19 @@ impl CudaLauncher for Launcher {
 
 impl Loaded {
     fn function(&mut self, source: &'static CudaSource, name: &'static str, arch: u32) -> Result<&mut Function> {
-        let defs = std::env::var("K_DEFS").unwrap_or_default(); // TEMP
+        let number = crate::kernels::knob("DEFS", 0);
+        let defs = match number {
+            0 => String::new(),
+            n if n == self.number => self.defs.clone(),
+            n => std::fs::read_to_string(format!("/tmp/defs/{n}")).unwrap(),
+        }; // TEMP
+        self.number = number; // TEMP
         if defs != self.defs {
             self.functions.clear();
             self.defs = defs.clone();
         } // TEMP
-        let defs = if defs.contains(&format!("/*{}*/", source.name())) { defs } else { String::new() }; // TEMP
+        let defs =
+            if !defs.is_empty() && defs.contains(&format!("/*{}*/", source.name())) { defs } else { String::new() }; // TEMP
         let slot = match self.functions.entry((source, name)) {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,

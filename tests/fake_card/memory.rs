@@ -49,7 +49,7 @@ fn a_card_that_stays_not_ready_is_full() {
         let device = Device::best().unwrap();
         device.set_host_limit(Bytes(0)).unwrap();
         let x = Tensor::uniform([16 * MIB], -1.0, 1.0, &mut Generator::new(1), &device).tracked();
-        let step = || (0..32).fold(x.clone(), |x, _| x.tanh()).sum_all().backward().map(drop);
+        let step = || (0..128).fold(x.clone(), |x, _| x.tanh()).sum_all().backward().map(drop);
         step().unwrap();
         assert!(device.memory_stats().evicted.0 > 0);
         assert_eq!(device.memory_limit(), Bytes(1024 * MIB));

@@ -241,6 +241,8 @@ fn a_residual_of_half_the_size_is_upsampled(device: &Device) {
 }
 
 fn the_last_reader_of_a_relu_gates_its_gradient(device: &Device) {
+    // A fused pass would go by another name.
+    device.set_fusion(false);
     let draw = |shape: [usize; 4], seed| {
         Tensor::from_slice(&random_values(shape.iter().product(), seed), shape, device).cast(DType::F16).tracked()
     };

@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod link;
+mod tune; // TEMP
 
 use std::{
     sync::{
@@ -137,6 +138,7 @@ unsafe impl Backend for Cuda {
 
     unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
         self.stream.make_current()?;
+        self.tune(kernel, &CudaCall::new(launch, &self.launcher))?; // TEMP
         let run = |launch: Launch<'_>| self.dispatch(kernel, &CudaCall::new(launch, &self.launcher));
         let result = if self.operands_apart {
             // SAFETY: the caller gives the same guarantees.

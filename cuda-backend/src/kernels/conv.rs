@@ -84,11 +84,6 @@ struct Product<'a> {
     is_gradient: bool,
 }
 
-fn knob(name: &str) -> usize {
-    static KNOBS: std::sync::OnceLock<String> = std::sync::OnceLock::new();
-    usize::from(KNOBS.get_or_init(|| std::env::var("KNOBS").unwrap_or_default()).contains(name))
-}
-
 pub(crate) fn forward(kernel: &ConvForward, call: &CudaCall, arch: u32) -> Option<Result<()>> {
     let (x, w, y) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
     let product = Product { source: x, weight: w, target: y, is_gradient: false };
@@ -119,16 +114,15 @@ pub(crate) fn weight_grad(kernel: &ConvWeightGrad, call: &CudaCall, arch: u32) -
         return None;
     }
     let (geometry, tiles) = (product.geometry(product.forward_axes(kernel.settings)), dw.count() / (ROWS * ROWS));
-    let parts = (WEIGHT_BLOCKS / tiles).min(geometry.rows as usize / MIN_PART_PIXELS).clamp(1, max_parts);
+    let parts =
+        (super::knob("WB", WEIGHT_BLOCKS) / tiles).min(geometry.rows as usize / MIN_PART_PIXELS).clamp(1, max_parts);
     let grid = CudaGrid::new([tiles, parts, 1], 256).shared_bytes(stage_bytes(ROWS));
     let [x, dy, partials] = [x.address, dy.address, call.workspace].map(Into::into);
     let arguments = [x, dy, partials, CudaArg::Struct(bytemuck::bytes_of(&geometry))];
     let name = if dw.dtype == DType::BF16 { "weight_grad_bf16" } else { "weight_grad_f16" };
     // SAFETY: the arrays were checked, and are whole tiles of channels. The kernel skips the taps outside `x` and the
     // pixels past the last. The workspace has room for a gradient from each part.
-    Some(unsafe {
-        call.launch(&SOURCE, name, grid, &arguments).and_then(|()| add_up_workspace(parts, dw, call))
-    })
+    Some(unsafe { call.launch(&SOURCE, name, grid, &arguments).and_then(|()| add_up_workspace(parts, dw, call)) })
 }
 
 /// The shared memory for the tiles that are in flight.
@@ -195,7 +189,7 @@ impl Product<'_> {
     fn pays(&self, y: &Array) -> bool {
         let operations = 2 * y.count() / y.shape[1] * self.weight.count();
         let pointwise = self.weight.shape[2..] == [1, 1];
-        knob("cudnn") == 0 && (knob("all") == 1 || pointwise || operations < 30_000_000_000)
+        super::knob("CUDNN", 0) == 0 && (super::knob("ALL", 0) == 1 || pointwise || operations < 30_000_000_000)
     }
 
     fn forward_axes(&self, ConvSettings { stride, padding, dilation, .. }: ConvSettings) -> [Axis; 2] {
@@ -245,7 +239,7 @@ impl Product<'_> {
         let (Self { source, weight, target, is_gradient }, geometry) = (*self, self.geometry(axes));
         let (rows, channels) = (geometry.rows as usize, target.shape[1]);
         let is_wide = channels.is_multiple_of(128) && rows.div_ceil(ROWS) * (channels / 128) >= MIN_WIDE_BLOCKS;
-        let is_wide = is_wide && knob("narrow") == 0;
+        let is_wide = is_wide && super::knob("NARROW", 0) == 0;
         let (columns, [bf16, f16]) = match (is_gradient, is_wide) {
             (false, false) => (64, ["forward_64_bf16", "forward_64_f16"]),
             (false, true) => (128, ["forward_128_bf16", "forward_128_f16"]),

@@ -64,9 +64,10 @@ impl Blocks {
     fn grid(&self, output: &Array, causal: bool) -> CudaGrid {
         let [batch, heads, rows, _] = output.dims();
         let bands = (batch * heads).div_ceil(if causal { CAUSAL_BAND } else { 1 }).min(MAX_BLOCKS);
-        let blocks = [(batch * heads).div_ceil(bands), rows.div_ceil(self.warpgroups * SIDE), bands];
-        let shared_bytes = self.warpgroups * self.own_tiles * TILE_BYTES + STAGES * self.stage_bytes;
-        CudaGrid::new(blocks, self.warpgroups * WARPGROUP_THREADS).shared_bytes(shared_bytes)
+        let warpgroups = super::knob("GROUPS", self.warpgroups);
+        let blocks = [(batch * heads).div_ceil(bands), rows.div_ceil(warpgroups * SIDE), bands];
+        let shared_bytes = warpgroups * self.own_tiles * TILE_BYTES + super::knob("STAGES", STAGES) * self.stage_bytes;
+        CudaGrid::new(blocks, warpgroups * WARPGROUP_THREADS).shared_bytes(shared_bytes)
     }
 }
 

@@ -1,7 +1,7 @@
 mod pairs;
 
 use ebbtide_autograd::{Param, PoolOptions, Tensor, checkpoint, is_grad_enabled};
-use ebbtide_device::{DType, DeviceKind, scope};
+use ebbtide_device::{DeviceKind, scope};
 use ebbtide_nn::{BatchNorm2d, Conv2d, Init, Linear, Module};
 use pairs::{Pair, Pairs};
 
@@ -13,9 +13,6 @@ use crate::{
         weights::EPS,
     },
 };
-
-/// Blocks have their frozen norms folded together, up to about so many weights: few launches, and little memory.
-const FOLDED_TOGETHER: usize = 8 << 20;
 
 /// Which ResNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,17 +141,14 @@ impl Block {
         [Some((&self.conv1, &self.bn1)), second, downsample, Some(last)].into_iter().flatten()
     }
 
-    fn forward(&self, x: Tensor, pairs: &mut Pairs) -> Tensor {
-        let mut own = self.pairs();
-        let mut next =
-            |stride, x, residual, relu| pairs.forward(own.next().expect("it lists each"), stride, x, residual, relu);
+    fn forward(&self, x: Tensor, pairs: &mut Pairs<'_>) -> Tensor {
         // Backward runs newest first, so the skip's gradient is in its slot by the time that conv1 adds to it.
-        let mut y = next(if self.expand.is_some() { 1 } else { self.stride }, x.clone(), None, true);
+        let mut y = pairs.forward(if self.expand.is_some() { 1 } else { self.stride }, x.clone(), None, true);
         if self.expand.is_some() {
-            y = next(self.stride, y, None, true);
+            y = pairs.forward(self.stride, y, None, true);
         }
-        let skip = if self.downsample.is_some() { next(self.stride, x, None, false) } else { x };
-        next(1, y, Some(skip), true)
+        let skip = if self.downsample.is_some() { pairs.forward(self.stride, x, None, false) } else { x };
+        pairs.forward(1, y, Some(skip), true)
     }
 }
 
@@ -251,14 +245,9 @@ impl ResNet {
                 let [weight, shift] = pairs::fold(&[pair], images.dtype(), None).try_into().expect("one pair has two");
                 return stem(images, weight, shift);
             }
-            let x = self.pairs(&[pair], images.dtype(), None).forward(pair, 2, images, None, true);
+            let x = Pairs::new([pair], self.frozen_norms, None).forward(2, images, None, true);
             x.max_pool2d(PoolOptions::new(3).stride(2).padding(1))
         })
-    }
-
-    #[track_caller]
-    fn pairs(&self, pairs: &[Pair<'_>], dtype: DType, casts: Option<&Casts>) -> Pairs {
-        if self.frozen_norms { Pairs::Folded(pairs::fold(pairs, dtype, casts).into_iter()) } else { Pairs::Live }
     }
 
     fn stages(&self) -> [(&'static str, &[Block]); 4] {
@@ -266,12 +255,8 @@ impl ResNet {
     }
 
     fn stage(&self, (name, blocks): (&str, &[Block]), x: Tensor, casts: Option<&Casts>) -> Tensor {
-        let weights: usize = blocks[blocks.len() - 1].pairs().map(|(conv, _)| conv.weight.tensor().count()).sum();
-        let run_together = |x: Tensor, blocks: &[Block]| {
-            let mut pairs = self.pairs(&Vec::from_iter(blocks.iter().flat_map(Block::pairs)), x.dtype(), casts);
-            blocks.iter().fold(x, |x, block| block.forward(x, &mut pairs))
-        };
-        let run = || scope(name, || blocks.chunks((FOLDED_TOGETHER / weights).max(1)).fold(x, run_together));
+        let mut pairs = Pairs::new(blocks.iter().flat_map(Block::pairs), self.frozen_norms, casts);
+        let run = || scope(name, || blocks.iter().fold(x, |x, block| block.forward(x, &mut pairs)));
         if self.checkpointed { checkpoint(run) } else { run() }
     }
 }
