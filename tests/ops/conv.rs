@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         three_by_three,
         stem_of_seven_by_seven_with_stride_two,
+        strides_over_few_channels,
         three_by_three_with_stride_two,
         one_by_one_with_stride_two,
         one_by_one_to_three_channels,
@@ -176,6 +177,14 @@ fn three_by_three(device: &Device) {
 fn stem_of_seven_by_seven_with_stride_two(device: &Device) {
     let stem = Conv { x: [2, 3, 17, 20], weight: [16, 3, 7, 7], stride: [2, 2], padding: [3, 3], ..SMALL };
     stem.check(Parts { scale: true, relu: true, ..BIASED }, device);
+}
+
+/// In 16 bits they run over stacked blocks of pixels.
+fn strides_over_few_channels(device: &Device) {
+    let patches = Conv { x: [2, 3, 9, 8], weight: [8, 3, 4, 4], stride: [4, 4], padding: [0, 0], ..SMALL };
+    patches.check(BIASED, device);
+    Conv { x: [1, 5, 6, 11], weight: [8, 5, 3, 5], stride: [2, 4], padding: [4, 1], ..SMALL }.check(WHOLE, device);
+    Conv { x: [1, 3, 1, 2], padding: [3, 1], stride: [4, 2], ..patches }.check(PLAIN, device);
 }
 
 fn three_by_three_with_stride_two(device: &Device) {

@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, UpsampleNearestBackward},
 };
 
-use super::{Pair, as_caller, pair::window_count};
+use super::{Pair, as_caller, pair::window_count, space_to_depth::Windows};
 use crate::{Call, Saved, TapeEntry, Tensor};
 
 /// How a convolution steps over its input. By default the stride, the dilation and the groups are 1, and there is no
@@ -132,6 +132,16 @@ impl Tensor {
         if let Some(residual) = &residual {
             let fits = residual.shape() == halved.unwrap_or(shape) && residual.dtype() == dtype;
             assert!(fits, "conv2d: cannot add {residual:?} to its output of {dtype}{shape:?}");
+        }
+
+        let windows = Windows { stride: options.stride, padding: options.padding, count: [p, q] };
+        if options.groups == 1
+            && options.dilation == [1; 2]
+            && windows.gain_from_stacking(&self, &weight)
+            && std::env::var_os("NO_S2D").is_none()
+        {
+            let [x, weight] = windows.stack(self, weight);
+            return x.conv2d_fused(weight, ConvOptions::new(), ConvEpilogue { scale, bias, residual, relu });
         }
 
         // Scaling the weight is the same as scaling the output, and far smaller.

@@ -32,6 +32,7 @@ mod rejoin;
 mod resize;
 mod row_norm;
 mod sort;
+mod space_to_depth;
 mod transfer;
 mod view;
 
