@@ -57,14 +57,32 @@ struct Eight {
     }
 };
 
+// From Hopper on, a variant's blocks start while the kernel before still runs, which hides the launch. They wait here for
+// that kernel and its writes, and then let the next kernel's blocks start.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifndef LATE
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+#endif
+}
+
 // A file's variants together take seconds to compile, and a program uses few. So each is a module of its own, in which
 // `ONLY_VARIANT` names it and the others are empty.
 constexpr bool are_equal(const char* a, const char* b) { return *a == *b && (*a == 0 || are_equal(a + 1, b + 1)); }
 #ifdef ONLY_VARIANT
-#define VARIANT(name, parameters, call) name parameters { if constexpr (are_equal(#name, ONLY_VARIANT)) call; }
+#define IS_WANTED(name) are_equal(#name, ONLY_VARIANT)
 #else
-#define VARIANT(name, parameters, call) name parameters { call; }
+#define IS_WANTED(name) true
 #endif
+#define VARIANT(name, parameters, call) name parameters { if constexpr (IS_WANTED(name)) await_earlier_kernels(), call; }
+
+// Heads the body of a variant that serves every dtype, and is launched as `NAME_any`.
+#define ANY_KERNEL(name, parameters, arguments)            \
+    DEVICE void name parameters;                           \
+    KERNEL VARIANT(name##_any, parameters, name arguments) \
+    DEVICE void name parameters
 
 // Heads a function body that uses the type `Pack`, and makes one kernel of it for each kind of pack. See `pack.rs`.
 #define PACKED_KERNEL(name, parameters, arguments) BOUNDED_KERNEL(, name, parameters, arguments)

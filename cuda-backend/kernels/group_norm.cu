@@ -74,8 +74,9 @@ struct Group {
 };
 
 // `scale` and `shift` first hold the sums. `bias` may be null.
-KERNEL finish_factors(Array x, const float* weight, const float* bias, float eps, Statistics* statistics,
-                      const float* products, const float* sums, float* scale, float* shift, Grouping sizes) {
+ANY_KERNEL(finish_factors, (Array x, const float* weight, const float* bias, float eps, Statistics* statistics,
+                            const float* products, const float* sums, float* scale, float* shift, Grouping sizes),
+           (x, weight, bias, eps, statistics, products, sums, scale, shift, sizes)) {
     Group group(sizes);
     group.gather({products, sums}, {scale, shift});
     long long first_pixel = blockIdx.x / (unsigned)sizes.groups * sizes.pixels * sizes.groups * sizes.members;
@@ -94,8 +95,10 @@ KERNEL finish_factors(Array x, const float* weight, const float* bias, float eps
     });
 }
 
-KERNEL finish_gradients(const Statistics* statistics, const float* weight, float* scale, float* slope, float* level,
-                        const float* products, const float* sums, float* dweight, float* dbias, Grouping sizes) {
+ANY_KERNEL(finish_gradients, (const Statistics* statistics, const float* weight, float* scale, float* slope,
+                              float* level, const float* products, const float* sums, float* dweight, float* dbias,
+                              Grouping sizes),
+           (statistics, weight, scale, slope, level, products, sums, dweight, dbias, sizes)) {
     Group group(sizes);
     group.gather({products, sums}, {dweight, dbias});
     Statistics own = statistics[blockIdx.x];

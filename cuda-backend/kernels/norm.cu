@@ -42,8 +42,9 @@ WAVE_KERNEL(moments, (Array x, float* mean, float* variance, Moments* partials, 
     }
 }
 
-KERNEL finish_moments(Array x, float* mean, float* variance, const Moments* partials, long long channels,
-                      long long splits) {
+ANY_KERNEL(finish_moments, (Array x, float* mean, float* variance, const Moments* partials, long long channels,
+                            long long splits),
+           (x, mean, variance, partials, channels, splits)) {
     long long channel = thread_index() / 32;
     if (channel >= channels) return;
     Moments own = {};
@@ -58,8 +59,10 @@ KERNEL finish_moments(Array x, float* mean, float* variance, const Moments* part
 }
 
 // One block, so that all channels agree on whether the batch counts.
-KERNEL running_moments(const float* old_mean, const float* old_variance, const float* mean, const float* variance,
-                       float* new_mean, float* new_variance, long long channels, float momentum, float correction) {
+ANY_KERNEL(running_moments, (const float* old_mean, const float* old_variance, const float* mean, const float* variance,
+                             float* new_mean, float* new_variance, long long channels, float momentum,
+                             float correction),
+           (old_mean, old_variance, mean, variance, new_mean, new_variance, channels, momentum, correction)) {
     bool is_finite = true;
     for (long long i = threadIdx.x; i < channels; i += blockDim.x) {
         is_finite &= isfinite(mean[i]) && isfinite(variance[i] * correction);
@@ -72,8 +75,9 @@ KERNEL running_moments(const float* old_mean, const float* old_variance, const f
     }
 }
 
-KERNEL fold_norm(const float* weight, const float* bias, const float* mean, const float* variance, float* scale,
-                 float* shift, long long channels, float eps) {
+ANY_KERNEL(fold_norm, (const float* weight, const float* bias, const float* mean, const float* variance, float* scale,
+                       float* shift, long long channels, float eps),
+           (weight, bias, mean, variance, scale, shift, channels, eps)) {
     long long i = thread_index();
     if (i >= channels) return;
     float factor = weight[i] / sqrtf(variance[i] + eps);
@@ -183,8 +187,9 @@ WAVE_KERNEL(relu_and_param_grads,
     leave_sums(totals, vectors, eps, dweight, dbias, partials, tiling, column);
 }
 
-KERNEL finish_param_grads(const float* variance, float* dweight, float* dbias, const GradSums* partials,
-                          long long channels, long long splits, float eps) {
+ANY_KERNEL(finish_param_grads, (const float* variance, float* dweight, float* dbias, const GradSums* partials,
+                                long long channels, long long splits, float eps),
+           (variance, dweight, dbias, partials, channels, splits, eps)) {
     long long channel = thread_index() / 32;
     if (channel >= channels) return;
     GradSums own = {};

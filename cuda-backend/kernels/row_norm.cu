@@ -211,8 +211,9 @@ WAVE_KERNEL(param_grads, (Array dy, Array x, const Statistics* statistics, float
 }
 
 // Adds up `sets` rows of partial sums, with the grid's y choosing between the two gradients. A block has eight columns.
-KERNEL finish_param_grads(const float* products, const float* sums, float* dweight, float* dbias, long long sets,
-                          long long width) {
+ANY_KERNEL(finish_param_grads, (const float* products, const float* sums, float* dweight, float* dbias, long long sets,
+                                long long width),
+           (products, sums, dweight, dbias, sets, width)) {
     __shared__ float cells[BLOCK_THREADS / 32][8];
     const float* partials = blockIdx.y ? sums : products;
     long long column = blockIdx.x * 8ll + threadIdx.x % 8;

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     ffi::{CString, c_void},
+    ptr,
 };
 
 use cudarc::driver::{
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{
     compiler::{compile_cached, dtype_code},
-    kernels::only_variant,
+    kernels::{is_variant, only_variant},
     libraries,
     stream::{During, Stream},
 };
@@ -22,6 +23,7 @@ use crate::{
 /// The limits of every card since Kepler.
 const MAX_BLOCKS: [usize; 3] = [i32::MAX as usize, 65535, 65535];
 const MAX_THREADS: usize = 1024;
+const FIRST_EARLY_START_ARCH: u32 = 90;
 
 pub(crate) struct Launcher {
     stream: sys::CUstream,
@@ -52,6 +54,8 @@ struct Function {
     shared_bytes: usize,
     /// The size of each parameter. Empty if the driver does not tell.
     parameters: Vec<usize>,
+    /// Whether it waits for the kernel before by itself: see `await_earlier_kernels` in `common.cuh`.
+    starts_early: bool,
 }
 
 impl Launcher {
@@ -76,19 +80,34 @@ impl CudaLauncher for Launcher {
         let failed = |cause: Error| Error::Driver(format!("{name} of {} with {grid:?}: {cause}", source.name()));
         check_grid(grid).map_err(failed)?;
         let values: Vec<_> = arguments.iter().map(Value::new).collect();
-        let function = {
+        let (function, starts_early) = {
             let mut loaded = self.loaded.lock();
             let function = loaded.function(source, name, self.arch)?;
             check_arguments(&function.parameters, &values).map_err(failed)?;
             function.allow_shared(grid.shared_bytes).map_err(failed)?;
-            function.raw
+            (function.raw, function.starts_early)
         };
         let mut pointers: Vec<_> = values.iter().map(|value| value.bytes().as_ptr() as *mut c_void).collect();
-        let blocks = grid.blocks.map(|blocks| blocks as u32).into();
-        let (threads, shared_bytes) = ((grid.threads as u32, 1, 1), grid.shared_bytes as u32);
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks[0] as u32,
+            gridDimY: grid.blocks[1] as u32,
+            gridDimZ: grid.blocks[2] as u32,
+            blockDimX: grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: self.stream,
+            attrs: &raw mut early_start,
+            numAttrs: starts_early.into(),
+        };
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        unsafe { result::launch_kernel(function, blocks, threads, shared_bytes, self.stream, &mut pointers) }
-            .during("cuLaunchKernel")
+        unsafe { sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), ptr::null_mut()) }
+            .during("cuLaunchKernelEx")
             .map_err(failed)
     }
 }
@@ -106,8 +125,12 @@ impl Loaded {
             self.functions.clear();
             self.defs = defs.clone();
         } // TEMP
-        let defs =
-            if !defs.is_empty() && defs.contains(&format!("/*{}*/", source.name())) { defs } else { String::new() }; // TEMP
+        let defs = if !defs.is_empty() && (defs.contains("/*all*/") || defs.contains(&format!("/*{}*/", source.name())))
+        {
+            defs
+        } else {
+            String::new()
+        }; // TEMP
         let slot = match self.functions.entry((source, name)) {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,
@@ -125,7 +148,9 @@ impl Loaded {
             .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
         // SAFETY: the function has just been loaded.
         let parameters = unsafe { libraries::parameter_sizes(raw) };
-        Ok(slot.insert(Function { raw, shared_bytes: 0, parameters }))
+        let starts_early =
+            arch >= FIRST_EARLY_START_ARCH && is_variant(source, name) && crate::kernels::knob("PDL", 1) == 1;
+        Ok(slot.insert(Function { raw, shared_bytes: 0, parameters, starts_early }))
     }
 }
 

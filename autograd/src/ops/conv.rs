@@ -4,7 +4,7 @@ use ebbtide_device::{
 };
 
 use super::{Pair, as_caller, pair::window_count, space_to_depth::Windows};
-use crate::{Call, Saved, TapeEntry, Tensor};
+use crate::{Call, Saved, TapeEntry, Tensor, checkpoint};
 
 /// How a convolution steps over its input. By default the stride, the dilation and the groups are 1, and there is no
 /// padding.
@@ -140,8 +140,12 @@ impl Tensor {
             && windows.gain_from_stacking(&self, &weight)
             && std::env::var_os("NO_S2D").is_none()
         {
-            let [x, weight] = windows.stack(self, weight);
-            return x.conv2d_fused(weight, ConvOptions::new(), ConvEpilogue { scale, bias, residual, relu });
+            let run = || {
+                let [x, weight] = windows.stack(self, weight);
+                x.conv2d_fused(weight, ConvOptions::new(), ConvEpilogue { scale, bias, residual, relu })
+            };
+            // Stacking again costs less than keeping the copy. A ReLU's saved output would be dropped too.
+            return if relu { run() } else { checkpoint(run) };
         }
 
         // Scaling the weight is the same as scaling the output, and far smaller.

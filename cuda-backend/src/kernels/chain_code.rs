@@ -30,7 +30,7 @@ pub fn chain_code(chain: &Chain, is_wide: bool) -> String {
     let index = if is_wide { "long long" } else { "unsigned" };
     format!(
         "{parts}{NO_CONTRACTION}namespace formulas {{\n{functions}}}\n\
-         KERNEL chain(Job<{index}, {arrays}, {settings}> job) {{\n\
+         ANY_KERNEL(chain, (const Job<{index}, {arrays}, {settings}> job), (job)) {{\n\
          if (thread_index() >= job.walk.count) return;\n\
          Share<{index}, {arrays}> share(job);\n\
          {before}UNROLLED(j, 8) {{\n{for_each}}}\n{after}}}\n"

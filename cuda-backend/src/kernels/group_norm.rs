@@ -71,7 +71,7 @@ pub(crate) fn factors(kernel: &GroupNormFactors, call: &CudaCall) -> Result<()> 
     let bias = call.inputs.get(2).map_or(0_u64.into(), |bias| f32_pointer(bias, &[channels]));
     let finish = [x.into(), f32_pointer(weight, &[channels]), bias, kernel.eps.into(), statistics];
     // SAFETY: the shapes agree, and the kernel does not follow a null bias.
-    unsafe { grouping.launch([(packed!("sum_moments", pack), &[x.into()]), ("finish_factors", &finish)], call) }
+    unsafe { grouping.launch([(packed!("sum_moments", pack), &[x.into()]), ("finish_factors_any", &finish)], call) }
 }
 
 pub(crate) fn grad_factors(_: &GroupNormGradFactors, call: &CudaCall) -> Result<()> {
@@ -82,5 +82,5 @@ pub(crate) fn grad_factors(_: &GroupNormGradFactors, call: &CudaCall) -> Result<
     let sum = [dy.into(), x.into(), statistics, words(&members)];
     let finish = [statistics, f32_pointer(weight, &[channels]), scale, slope, level];
     // SAFETY: the shapes agree.
-    unsafe { grouping.launch([(packed!("sum_gradients", pack), &sum), ("finish_gradients", &finish)], call) }
+    unsafe { grouping.launch([(packed!("sum_gradients", pack), &sum), ("finish_gradients_any", &finish)], call) }
 }

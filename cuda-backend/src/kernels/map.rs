@@ -58,7 +58,7 @@ fn run(chain: &Chain, inputs: &[Array], outputs: &[Array], call: &CudaCall) -> R
     job.extend(arrays.iter().map(|array| array.address).chain(settings).chain([0]));
     // SAFETY: the walk follows each array's own strides over their common shape, and reaches an array eight elements at
     // a time only where it is aligned. A thread alone reads and writes its elements of the outputs, and reads first.
-    unsafe { call.launch(source, "chain", CudaGrid::covering(walk.count()), &[words(&job)]) }
+    unsafe { call.launch(source, "chain_any", CudaGrid::covering(walk.count()), &[words(&job)]) }
 }
 
 /// The arrays and the settings, in the order in which [`chain_code`] numbers them.

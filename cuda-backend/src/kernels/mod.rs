@@ -50,13 +50,19 @@ use ebbtide_device::{CudaArg, CudaSource};
 
 pub(crate) use self::attention::attention;
 
-/// What to put before `source` so that, of its variants, only `function` is compiled. See `VARIANT` in `common.cuh`.
+fn is_built_in(source: &CudaSource) -> bool {
+    source.code().starts_with(include_str!("../../kernels/common.cuh"))
+}
+
+/// Whether `VARIANT` in `common.cuh` made the function. No other built-in one has such a name.
+pub(crate) fn is_variant(source: &CudaSource, function: &str) -> bool {
+    is_built_in(source) && ["_any", "_single", "_f32", "_bf16", "_f16"].iter().any(|suffix| function.ends_with(suffix))
+}
+
+/// What to put before `source` so that, of its variants, only `function` is compiled.
 pub(crate) fn only_variant(source: &CudaSource, function: &str) -> String {
-    if !source.code().starts_with(include_str!("../../kernels/common.cuh")) {
-        return String::new();
-    }
-    let is_variant = ["_single", "_f32", "_bf16", "_f16"].iter().any(|suffix| function.ends_with(suffix));
-    format!("#define ONLY_VARIANT {:?}\n", if is_variant { function } else { "" })
+    let only = if is_variant(source, function) { function } else { "" };
+    if is_built_in(source) { format!("#define ONLY_VARIANT {only:?}\n") } else { String::new() }
 }
 
 /// A struct whose fields are all 64 bits wide, so that it has no padding.

@@ -58,7 +58,7 @@ pub(crate) fn moments(_: &ChannelMoments, call: &CudaCall) -> Result<()> {
     }
     let arguments = [x.into(), mean, variance, partials, channels.into(), tiling.splits.into()];
     // SAFETY: it reads what the first kernel wrote, and the first pixel of `x`, which has many.
-    unsafe { call.launch(&SOURCE, "finish_moments", columns.warp_for_each_channel(), &arguments) }
+    unsafe { call.launch(&SOURCE, "finish_moments_any", columns.warp_for_each_channel(), &arguments) }
 }
 
 pub(crate) fn running_moments(kernel: &RunningMoments, call: &CudaCall) -> Result<()> {
@@ -67,7 +67,7 @@ pub(crate) fn running_moments(kernel: &RunningMoments, call: &CudaCall) -> Resul
     let outputs: [_; 2] = per_channel(channels, check::exactly(call.outputs).each_ref());
     let arguments = [&inputs[..], &outputs, &[channels.into(), kernel.momentum.into(), kernel.correction.into()]];
     // SAFETY: each array holds `channels` floats.
-    unsafe { call.launch(&SOURCE, "running_moments", CudaGrid::new([1; 3], 1024), &arguments.concat()) }
+    unsafe { call.launch(&SOURCE, "running_moments_any", CudaGrid::new([1; 3], 1024), &arguments.concat()) }
 }
 
 pub(crate) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {
@@ -76,7 +76,7 @@ pub(crate) fn fold(kernel: &FoldNorm, call: &CudaCall) -> Result<()> {
     let [scale, shift] = per_channel(channels, check::exactly(call.outputs).each_ref());
     let arguments = [weight, bias, mean, variance, scale, shift, channels.into(), kernel.eps.into()];
     // SAFETY: each array holds `channels` floats.
-    unsafe { call.launch(&SOURCE, "fold_norm", CudaGrid::covering(channels), &arguments) }
+    unsafe { call.launch(&SOURCE, "fold_norm_any", CudaGrid::covering(channels), &arguments) }
 }
 
 /// The kernels' `Vectors`.
@@ -139,7 +139,7 @@ unsafe fn sum_gradients(
     }
     let arguments = [variance, dweight, dbias, partials, channels.into(), tiling.splits.into(), eps.into()];
     // SAFETY: it reads what the first kernel wrote, and one value for each channel.
-    unsafe { call.launch(&SOURCE, "finish_param_grads", columns.warp_for_each_channel(), &arguments) }
+    unsafe { call.launch(&SOURCE, "finish_param_grads_any", columns.warp_for_each_channel(), &arguments) }
 }
 
 /// Two maps, of which the one that `output` holds is not among `maps`.

@@ -78,7 +78,7 @@ impl ParamGrads<'_> {
         let arguments = [self.parts(parts), self.parts(1), [parts.into(), self.width.into()]];
         let grid = CudaGrid::new([self.width.div_ceil(8), self.outputs.len(), 1], BLOCK_THREADS);
         // SAFETY: the parts lie in the workspace, and the grid has a layer for each output that exists.
-        unsafe { self.call.launch(&SOURCE, "finish_param_grads", grid, arguments.as_flattened()) }
+        unsafe { self.call.launch(&SOURCE, "finish_param_grads_any", grid, arguments.as_flattened()) }
     }
 
     /// In a pass of their own.

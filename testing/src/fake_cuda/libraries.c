@@ -76,8 +76,8 @@ int cuMemSetAccess() {
 // Loading kernels takes memory, as it does on a card.
 int cuModuleLoadData(void** module) { return kernels = 48 << 20, *module = &kernels, 0; }
 int cuModuleGetFunction(const char** function, void* module, const char* name) { return *function = strdup(name), 0; }
-int cuLaunchKernel(const char* function) { return busy = 1, note(function); }
-int cuLaunchCooperativeKernel(const char* function) { return cuLaunchKernel(function); }
+int cuLaunchKernelEx(void* config, const char* function) { return busy = 1, note(function); }
+int cuLaunchCooperativeKernel(const char* function) { return cuLaunchKernelEx(NULL, function); }
 int cuStreamSynchronize() { return busy = 0; }
 int cuEventElapsedTime(float* milliseconds) { return *milliseconds = 2, 0; }
 
