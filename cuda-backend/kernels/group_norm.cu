@@ -4,12 +4,20 @@ struct Grouping {
     long long images, groups, members, pixels, splits;
 };
 
-// Σ (x - origin)² and Σ (x - origin), where a channel's origin is its first pixel. Distances from that are of the size
-// of the spread, so a large mean does not use up the digits.
+// The median of three of a channel's pixels, so that no outlier is taken. Distances from it are of the size of the
+// spread, so a large mean does not use up the digits.
+DEVICE float origin_of(Array x, long long first, long long pixels, long long channels) {
+    auto at = [&](int sevenths) { return load(x, first + pixels * sevenths / 7 * channels); };
+    float a = at(1), b = at(3), c = at(5);
+    return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+}
+
+// Σ (x - origin)² and Σ (x - origin).
 WAVE_KERNEL(sum_moments, (Array x, float* products, float* sums, Tiling tiling), (x, products, sums, tiling)) {
     Column column(tiling);
     float origins[Pack::WIDTH] = {};
-    if (column.exists) Pack::read(x, (column.outer * tiling.rows * tiling.packs + column.pack) * Pack::WIDTH, origins);
+    long long first = (column.outer * tiling.rows * tiling.packs + column.pack) * Pack::WIDTH;
+    if (column.exists) EACH(j) origins[j] = origin_of(x, first + j, tiling.rows, tiling.packs * Pack::WIDTH);
     sum_products<Pack>({x}, products, sums, tiling, column, [&](long long, auto& values, auto& a, auto& b) {
         EACH(j) a[j] = b[j] = values[0][j] - origins[j];
     });
@@ -81,7 +89,9 @@ ANY_KERNEL(finish_factors, (Array x, const float* weight, const float* bias, flo
     group.gather({products, sums}, {scale, shift});
     long long first_pixel = blockIdx.x / (unsigned)sizes.groups * sizes.pixels * sizes.groups * sizes.members;
     auto offset = [&](long long place) { return shift[place] / sizes.pixels; };
-    auto of_channel = [&](long long place, long long channel) { return load(x, first_pixel + channel) + offset(place); };
+    auto of_channel = [&](long long place, long long channel) {
+        return origin_of(x, first_pixel + channel, sizes.pixels, sizes.groups * sizes.members) + offset(place);
+    };
     float mean = group.mean_of(of_channel);
     float variance = group.mean_of([&](long long place, long long channel) {
         float within = scale[place] / sizes.pixels - offset(place) * offset(place), gap = of_channel(place, channel) - mean;

@@ -13,6 +13,8 @@ pub fn cases() -> Vec<Case> {
         rms_norm,
         group_norm,
         a_large_mean_costs_no_digits,
+        an_outlier_costs_no_digits,
+        many_rows_match_a_few_at_a_time,
         equal_values_give_the_bias,
         a_residual_gradient_is_added_in_place
     ]
@@ -118,6 +120,26 @@ fn a_large_mean_costs_no_digits(device: &Device) {
     let (x, ones) = (Tensor::from_slice(&values, [2, 256], device), |len| Tensor::ones([len], DType::F32, device));
     assert_close(&x.clone().layer_norm(ones(256), None, EPS), &expected, 1e-3);
     assert_close(&x.reshape([1, 8, 8, 8]).group_norm(2, ones(8), None, EPS), &expected, 1e-3);
+}
+
+fn an_outlier_costs_no_digits(device: &Device) {
+    let mut values = random_values(512 * 512, 1);
+    values[0] = 1000.0;
+    let expected = normalised(&Array::new(&[values.len()], &values), values.len(), true).to_f32();
+    let x = Tensor::from_slice(&values, [1, 1, 512, 512], device);
+    assert_close(&x.group_norm(1, Tensor::ones([1], DType::F32, device), None, EPS), &expected, 1e-4);
+}
+
+/// On a card, a block then takes several turns.
+fn many_rows_match_a_few_at_a_time(device: &Device) {
+    let draw = |shape: &[usize], seed| Tensor::from_slice(&random_values(shape.iter().product(), seed), shape, device);
+    let (x, weight, dy) = (draw(&[17_000, 264], 0).tracked(), draw(&[264], 1).tracked(), draw(&[17_000, 264], 2));
+    let [whole, in_parts] = [1, 17].map(|parts| {
+        let y = Tensor::cat(x.clone().chunk(0, parts).into_iter().map(|x| x.layer_norm(weight.clone(), None, EPS)), 0);
+        let (values, gradients) = (y.clone().detach(), y.backward_from(dy.clone()).unwrap());
+        [values, gradients.of(&x).unwrap().clone(), gradients.of(&weight).unwrap().clone()]
+    });
+    whole.iter().zip(in_parts).for_each(|(whole, parts)| assert_close(whole, &parts.to_vec::<f32>().unwrap(), 1e-3));
 }
 
 fn equal_values_give_the_bias(device: &Device) {

@@ -28,7 +28,7 @@ fn time(card: &Device, kernel: &dyn Kernel, inputs: &[(DType, Layout)], outputs:
     run(ROUNDS)
 }
 
-pub fn cudnn_takes_the_ordinary_shapes() {
+pub fn tensor_cores_take_the_ordinary_shapes() {
     let card = crate::card();
     let (dtype, scale, causal) = (DType::BF16, 0.125, true);
     let gpt2 = Attention {

@@ -9,12 +9,23 @@ use crate::compare::{Comparison, PRECISIONS};
 type Case = ([usize; 4], [usize; 4], [usize; 2], [usize; 2]);
 
 /// Each epilogue is a bit for the bias, the residual and the ReLU.
-fn check(comparison: &mut Comparison, case: Case, (dtype, tf32, tolerance): (DType, bool, f32), epilogues: &[u8]) {
+fn check(comparison: &mut Comparison, case: Case, precision: (DType, bool, f32), epilogues: &[u8]) {
+    check_dilated(comparison, case, [1, 1], precision, epilogues);
+}
+
+fn check_dilated(
+    comparison: &mut Comparison,
+    case: Case,
+    dilation: [usize; 2],
+    (dtype, tf32, tolerance): (DType, bool, f32),
+    epilogues: &[u8],
+) {
     let (x, w, stride, padding) = case;
-    let size = |axis: usize| (x[2 + axis] + 2 * padding[axis] - w[2 + axis]) / stride[axis] + 1;
+    let size =
+        |axis: usize| (x[2 + axis] + 2 * padding[axis] - (w[2 + axis] - 1) * dilation[axis] - 1) / stride[axis] + 1;
     let biases = (dtype, Layout::contiguous([w[0]].into()));
     let [x, w, y] = [x, w, [x[0], w[0], size(0), size(1)]].map(|shape| (dtype, Layout::channels_last(shape.into())));
-    let settings = ConvSettings { stride, padding, dilation: [1, 1], groups: 1, tf32 };
+    let settings = ConvSettings { stride, padding, dilation, groups: 1, tf32 };
     for epilogue in epilogues {
         let [bias, residual, relu] = [1, 2, 4].map(|bit| epilogue & bit != 0);
         let arrays = [Some(x), Some(w), bias.then_some(biases), residual.then_some(y), Some(y)];
@@ -64,13 +75,17 @@ pub fn whole_tiles_of_channels_match_the_cpu() {
         ([2, 192, 11, 7], [64, 192, 1, 1], [2, 2], [0, 0]),
         ([2, 64, 12, 10], [64, 64, 4, 4], [2, 2], [1, 1]),
         ([2, 64, 7, 9], [128, 64, 5, 2], [1, 2], [3, 0]),
+        ([2, 128, 9, 13], [128, 128, 3, 2], [2, 2], [1, 0]),
         // Enough pixels for the wide tiles.
+        ([2, 256, 130, 134], [256, 256, 1, 1], [2, 2], [0, 0]),
         ([3, 256, 54, 58], [256, 256, 1, 1], [1, 1], [0, 0]),
         ([2, 128, 94, 92], [128, 128, 3, 3], [1, 1], [1, 1]),
     ];
     for case in cases {
         check(&mut comparison, case, PRECISIONS[2], &[0, 5, 7]);
     }
+    check(&mut comparison, cases[7], (DType::F16, true, 2e-3), &[7]);
+    check_dilated(&mut comparison, ([2, 128, 12, 10], [128, 128, 3, 3], [1, 1], [2, 1]), [2, 3], PRECISIONS[2], &[7]);
     comparison.finish();
 }
 

@@ -29,7 +29,7 @@ fn main() {
     }
     let trials = trials![
         true => a_card_that_is_not_there_is_unavailable,
-        has_ampere => attention::cudnn_takes_the_ordinary_shapes,
+        has_ampere => attention::tensor_cores_take_the_ordinary_shapes,
         has_nccl => collective::a_collective_waits_for_moves_though_its_block_has_the_same_address,
         has_card => conv::convolutions_match_the_cpu,
         has_ampere => conv::whole_tiles_of_channels_match_the_cpu,

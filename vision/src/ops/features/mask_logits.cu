@@ -75,7 +75,7 @@ __device__ __forceinline__ void backward(Array map, const float* weight, const i
                 for (int i = 0; i < IN_FLIGHT; i++) {
                     int own = min(pixel + i * WARPS, share.end - 1);
                     load8(Array{map.data, DTYPE}, (share.roi_start + own) * sizes.channels + channel, values[i]);
-                    from_logit[i] = gradient[share.place_in_mask(own, sizes.side)];
+                    from_logit[i] = share.label < 0 ? 0.0f : gradient[share.place_in_mask(own, sizes.side)];
                 }
 #pragma unroll
                 for (int i = 0; i < IN_FLIGHT; i++) {

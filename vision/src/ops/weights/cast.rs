@@ -96,7 +96,8 @@ impl Kernel for CastWeights {
             }
             if rest.count() > 0 {
                 let mut zeros = rest;
-                (zeros.address, zeros.shape) = (0, [0, 2, 1].map(|axis| rest.shape[axis]).into());
+                let layout = rest.layout().permute(&[0, 2, 1]);
+                (zeros.address, zeros.shape, zeros.strides) = (0, layout.shape, layout.strides);
                 pieces.push(Piece::new(&zeros, &rest, &[]));
             }
         }
