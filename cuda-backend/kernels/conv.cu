@@ -23,13 +23,9 @@ struct Epilogue {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+using namespace warpgroup;
 
 enum { ROWS = 128, DEPTH = 64, LINE_BYTES = 2 * DEPTH, STAGES = 3 };
-
-// 16 bytes, or zeros if `present` is false.
-DEVICE void copy_async(unsigned to, const void* from, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
 
 // A tile is lines of 128 bytes, whose 16-byte pieces are swizzled within each 8 lines. A transposed tile has 64 lines
 // for each 64 columns.
@@ -38,12 +34,6 @@ DEVICE unsigned long long describe_tile(unsigned address) {
     return SWIZZLED << 62 | EIGHT_LINES << 32 | NEXT_COLUMNS << 16 | (address & 0x3ffff) / 16;
 }
 
-#define SUMS_8(i) \
-    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
-#define FIRST_32                                                             \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SECOND_32                                                                      \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -78,25 +68,23 @@ DEVICE void multiply_tiles(float (&sums)[SUMS], int steps, Fetch fetch, Meanwhil
     unsigned base = __cvta_generic_to_shared(stages), own = base + line * LINE_BYTES + (piece ^ line % 8) * 16;
     auto fetch_step = [&](int step, int stage) {
         if (step < steps) fetch(own + stage * STAGE_BYTES);
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_copies();
     };
     UNROLLED(step, STAGES - 1) fetch_step(step, step);
     meanwhile();
     for (int step = 0, stage = 0; step < steps; step++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-        asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(STAGES - 2) : "memory");
         // Past this, the step's tiles are whole, and all warps are done with those of the step before.
-        __syncthreads();
+        await_copies<STAGES - 2>();
         unsigned a = base + stage * STAGE_BYTES + threadIdx.x / 128 * 64 * LINE_BYTES;
         unsigned b = base + stage * STAGE_BYTES + ROWS * LINE_BYTES;
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_product();
         UNROLLED(k, DEPTH / 16) {
             auto at = [=](unsigned tile, bool transposed) { return describe_tile(tile + k * 16 * (transposed ? LINE_BYTES : 2)); };
             multiply_async<DTYPE, A_TRANSPOSED, B_TRANSPOSED>(sums, at(a, A_TRANSPOSED), at(b, B_TRANSPOSED));
         }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        end_product();
         fetch_step(step + STAGES - 1, stage == 0 ? STAGES - 1 : stage - 1);
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-        UNROLLED(i, SUMS) asm volatile("" : "+f"(sums[i])::"memory");
+        finish<0>(sums);
     }
 }
 
@@ -148,12 +136,12 @@ DEVICE void convolve(const unsigned short* source, const unsigned short* weight,
             filters = weight + (g.weight_start + tap_y * g.weight_tap_step[0] + tap_x * g.weight_tap_step[1] +
                                 line * g.filter_len + piece * 8 + first_column * (TRANSPOSED ? 1 : g.filter_len));
         }
-        UNROLLED(i, ROWS / LINES_AT_ONCE) copy_async(to + i * LINES_AT_ONCE * LINE_BYTES, from[i] + channel, inside[i]);
+        UNROLLED(i, ROWS / LINES_AT_ONCE) copy_chunk(to + i * LINES_AT_ONCE * LINE_BYTES, from[i] + channel, inside[i]);
         UNROLLED(i, COLUMNS / LINES_AT_ONCE) {
             int first = i * LINES_AT_ONCE;
             int offset = TRANSPOSED ? (channel + first % DEPTH) * g.filter_len + first / DEPTH * DEPTH
                                     : first * g.filter_len + channel;
-            copy_async(to + (ROWS + first) * LINE_BYTES, filters + offset, true);
+            copy_chunk(to + (ROWS + first) * LINE_BYTES, filters + offset, true);
         }
         if ((channel += DEPTH) == g.source_channels) {
             channel = 0;
@@ -227,8 +215,8 @@ DEVICE void weight_grad(const unsigned short* x, const unsigned short* dy, float
             long long read = inside ? (image * g.source[0] + row) * g.source[1] + column : 0;
             UNROLLED(half, 2) {
                 unsigned at = to + (half * DEPTH + i * LINES_AT_ONCE) * LINE_BYTES;
-                copy_async(at, dy + (pixel < g.rows ? pixel : 0) * g.target_channels + half * DEPTH, pixel < g.rows);
-                copy_async(at + ROWS * LINE_BYTES, x + read * g.source_channels + half * DEPTH, inside);
+                copy_chunk(at, dy + (pixel < g.rows ? pixel : 0) * g.target_channels + half * DEPTH, pixel < g.rows);
+                copy_chunk(at + ROWS * LINE_BYTES, x + read * g.source_channels + half * DEPTH, inside);
             }
         }
         next += gridDim.y * DEPTH;

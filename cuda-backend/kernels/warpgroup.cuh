@@ -38,6 +38,7 @@ struct Rows {
     int count;
 };
 
+// 16 bytes, or zeros unless it `exists`.
 DEVICE void copy_chunk(unsigned to, const void* from, bool exists) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
@@ -103,21 +104,24 @@ struct Tile {
     }
 };
 
-#define EIGHT_SUMS(i) \
+// The sums as operands of `asm`.
+#define SUMS_8(i) \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define WGMMA_OF(type, operands, ...)                                                                             \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %32, 0;"                                                   \
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                      \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20," \
-                 "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands "; }"                        \
-                 : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                   \
-                 : __VA_ARGS__)
+#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
+#define FIRST_32                                                             \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define WGMMA_OF(type, operands, ...)                                                                            \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %32, 0;"                                                  \
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type "{" FIRST_32 "}, " operands "; }" \
+                 : SUMS_32(0) : __VA_ARGS__)
 #define WGMMA(...)                                              \
     if constexpr (DTYPE == BF16) WGMMA_OF("bf16", __VA_ARGS__); \
     else WGMMA_OF("f16", __VA_ARGS__)
 
 // Keeps the compiler from moving a use of these registers past this point, which the tensor cores would not notice.
-DEVICE void pin(Sums& d) { UNROLLED(i, 32) asm volatile("" : "+f"(d[i])::"memory"); }
+template <int COUNT>
+DEVICE void pin(float (&d)[COUNT]) { UNROLLED(i, COUNT) asm volatile("" : "+f"(d[i])::"memory"); }
 DEVICE void pin(Factors& f) { UNROLLED(i, 16) asm volatile("" : "+r"(f[i])::"memory"); }
 
 DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -156,8 +160,8 @@ DEVICE void start_mix(Sums& d, Factors& a, Tile b) {
 }
 
 // Waits for all but the last `PENDING` products, among them the one into `d`.
-template <int PENDING>
-DEVICE void finish(Sums& d) {
+template <int PENDING, int COUNT>
+DEVICE void finish(float (&d)[COUNT]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     pin(d);
 }

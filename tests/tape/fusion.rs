@@ -1,6 +1,10 @@
 //! Deferred ops: what runs as one kernel, what that holds, and that it changes no bits.
 
-use std::{sync::Barrier, thread};
+use std::{
+    hint,
+    sync::{Barrier, mpsc},
+    thread,
+};
 
 use ebbtide::{
     Bytes, DType, Device, DeviceKind, Error, Generator, Param, Result, Tensor, checkpoint,
@@ -10,6 +14,7 @@ use ebbtide::{
 use ebbtide_testing::{Case, assert_values_close, cases, new_device_like, tolerance};
 
 use crate::{
+    offloading::confine,
     random_chain::RandomChain,
     support::{MIB, UNIT, allocated, backward_from_ones, checkpoint_if, input, peak_of, random, read},
 };
@@ -26,6 +31,10 @@ pub fn cases() -> Vec<Case> {
         an_error_names_the_line_of_a_deferred_op,
         a_deferred_op_reads_the_weight_from_before_a_step,
         threads_share_a_deferred_value,
+        a_product_that_another_thread_makes_still_gets_its_scale_and_sum,
+        a_product_rounds_alike_whatever_is_done_with_the_gradients,
+        an_error_that_was_read_is_not_reported_again,
+        what_an_ended_thread_deferred_frees_its_operands,
     ]
 }
 
@@ -193,4 +202,57 @@ fn threads_share_a_deferred_value(device: &Device) {
             }
         });
     }
+}
+
+fn a_product_that_another_thread_makes_still_gets_its_scale_and_sum(device: &Device) {
+    let [ones, tens] = [1.0, 10.0].map(|value| Tensor::from_slice(&[value as f32; 4], [2, 2], device));
+    let (sender, products) = mpsc::sync_channel(1);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            for turn in 0..5000 {
+                sender.send(ones.clone().matmul(ones.clone())).unwrap();
+                (0..turn % 200).for_each(|_| hint::spin_loop());
+                // An upload makes this thread's product.
+                drop(Tensor::from_slice(&[0], [1], device));
+            }
+        });
+        products.into_iter().for_each(|product| assert_eq!(read(&(product * 3.0 + tens.clone())), [16.0; 4]));
+    });
+}
+
+fn a_product_rounds_alike_whatever_is_done_with_the_gradients(device: &Device) {
+    let trained = |is_offloaded: bool, is_during_backward: bool| {
+        let device = &new_device_like(device);
+        if is_offloaded {
+            confine(2 * MIB, device).unwrap();
+        }
+        let mut weights = Vec::from_iter((0..12).map(|seed| Param::new(random([256, 256], seed, device) * 0.1)));
+        let layer = |x: Tensor, weight: &Param| ((x.clone() * 0.3).linear(weight.tensor(), None) + x).tanh();
+        let loss = weights.iter().fold(random([8, 256], 99, device).cast(DType::BF16), layer).sum_all();
+        match is_during_backward {
+            true => drop(Sgd::new(0.1).step_during_backward(&mut weights, loss).unwrap()),
+            false => Sgd::new(0.1).step(&mut weights, loss.backward().unwrap()).unwrap(),
+        }
+        assert_eq!(device.memory_stats().peak_on_host.0 > 0, is_offloaded);
+        Vec::from_iter(weights.iter().flat_map(|weight| bits(&weight.tensor())))
+    };
+    let plain = trained(false, false);
+    assert!(trained(true, false) == plain && trained(false, true) == plain && trained(true, true) == plain);
+}
+
+fn an_error_that_was_read_is_not_reported_again(device: &Device) {
+    device.set_host_limit(Bytes(0)).unwrap();
+    device.set_budget(Bytes(2 * MIB)).unwrap();
+    let large = random([1024, 1], 0, device) + random([1024], 1, device);
+    let later = large.clone().tanh();
+    assert!(matches!(large.check(), Err(Error::OutOfMemory(_))));
+    device.sync().unwrap();
+    assert!(later.check().is_err());
+}
+
+fn what_an_ended_thread_deferred_frees_its_operands(device: &Device) {
+    let first_row = |device: Device| thread::spawn(move || random([256, 1024], 0, &device).slice(0, ..1) * 2.0);
+    let _rows = [(); 8].map(|()| first_row(device.clone()).join().unwrap());
+    device.sync().unwrap();
+    assert!(device.memory_stats().allocated < Bytes(MIB));
 }

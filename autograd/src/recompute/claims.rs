@@ -7,6 +7,7 @@ use ebbtide_device::{Buffer, Device, Error, Result};
 use super::{
     defer::{Also, Ids, make_before},
     graph::Graph,
+    listed::is_aside,
     records::{State, Urgency, Value, ValueId},
     region::Region,
     replay::make_again,
@@ -161,6 +162,8 @@ impl Handle {
             let is_in_the_way = value.pending_readers > 0 && value.handles == 1;
             let readers = value.readers.iter().filter(|_| is_in_the_way).filter_map(|&id| graph.recipes.get(id));
             let pending = readers.filter(|reader| reader.urgency == Urgency::Pending).map(|reader| reader.outputs[0]);
+            let may_take_a_sum = |id| graph.op_of(id).is_none() && graph.values[id].readers.is_empty();
+            let pending = pending.filter(|&id| !(is_aside() && may_take_a_sum(id)));
             pending.chain(value.is_deferred.then_some(self.id)).collect::<Ids>()
         });
         if !waiting.is_empty() {

@@ -6,7 +6,7 @@
 //! Waiting must not cost memory. So before any other kernel allocates, each value that holds more bytes than it would
 //! take is made too. One that only a save wants, and that is cheap to compute from fewer bytes, is never made.
 
-use std::{any::Any, cell::RefCell};
+use std::any::Any;
 
 use ebbtide_device::{
     Device, Error, Result,
@@ -18,6 +18,7 @@ use super::{
     Handle, KernelCall,
     fuse::{Draft, Fusing},
     graph::Graph,
+    listed::is_aside,
     recording,
     records::{State, ValueId},
     region::Region,
@@ -31,16 +32,10 @@ const MAX_OPS: usize = 24;
 const MAX_OPS_FOR_A_SAVE: usize = 4;
 /// Small operands, such as biases, may add this share to the bytes that a value holds.
 const SLACK_DIVISOR: usize = 16;
-/// The most values that a thread keeps track of, and the most that wait across other kernels.
-const MAX_LISTED: usize = 64;
+/// The most values that wait across other kernels.
 const MAX_WAITING: usize = 32;
 
 pub(super) type Ids = SmallVec<[ValueId; 8]>;
-
-thread_local! {
-    /// This thread's deferred values, oldest first, each with its graph's number. Some may have been made, or be gone.
-    static LISTED: RefCell<Vec<(u64, ValueId)>> = RefCell::default();
-}
 
 /// Which of a thread's deferred values are made, beside those that are needed.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,8 +64,8 @@ pub(crate) fn defer(device: &Device, call: KernelCall, operands: Vec<Handle>) ->
         let ops = op.map_or(0, |_| 1 + graph.ops_behind(&ids));
         graph.values[value.id].ops = ops;
         graph.record_deferred(call, op, &ids, value.id, is_recorded.then_some(region.as_ref()));
-        list(graph, value.id);
-        Ok((value, ops >= MAX_OPS || !device.fuses(), is_crowded(graph)))
+        graph.listed.push(value.id);
+        Ok((value, ops >= MAX_OPS || !device.fuses(), graph.listed.is_crowded()))
     });
     drop(operands);
     let (value, is_at_once, is_crowded) = match deferred {
@@ -83,23 +78,6 @@ pub(crate) fn defer(device: &Device, call: KernelCall, operands: Vec<Handle>) ->
     value
 }
 
-pub(super) fn list(graph: &Graph, id: ValueId) {
-    // A thread that is ending makes its values only when they are read.
-    let _ = LISTED.try_with(|listed| {
-        let mut listed = listed.borrow_mut();
-        // Only devices that this thread no longer uses can fill it so far.
-        if listed.len() >= 3 * MAX_LISTED {
-            listed.remove(0);
-        }
-        listed.push((graph.number.0, id));
-    });
-}
-
-fn is_crowded(graph: &Graph) -> bool {
-    let own = |listed: &[(u64, _)]| listed.iter().filter(|(number, _)| *number == graph.number.0).count();
-    LISTED.try_with(|listed| own(&listed.borrow()) >= MAX_LISTED).unwrap_or(false)
-}
-
 /// Makes this thread's deferred values that should not wait while something else is allocated.
 pub(crate) fn make_room(device: &Device) {
     make_before(device, &[], Also::HeavyAndProduct);
@@ -107,9 +85,6 @@ pub(crate) fn make_room(device: &Device) {
 
 /// Makes those of `needed` that are deferred, and `also` others. A value that cannot be made carries the error.
 pub(super) fn make_before(device: &Device, needed: &[ValueId], also: Also) {
-    if needed.is_empty() && LISTED.try_with(|listed| listed.borrow().is_empty()).unwrap_or(true) {
-        return;
-    }
     let (product, chosen) = with_graph(device, |graph| choose(graph, needed, also));
     // Newest first, since a chain can give the older ones on its way.
     for &id in product.iter().chain(chosen.iter().rev()) {
@@ -124,23 +99,20 @@ fn choose(graph: &mut Graph, needed: &[ValueId], also: Also) -> (Ids, Ids) {
     for &id in needed.iter().filter(|&&id| graph.is_to_be_made(id)) {
         if is_product(graph, id) { &mut products } else { &mut chosen }.push(id);
     }
-    let _ = LISTED.try_with(|listed| {
-        let mut listed = listed.borrow_mut();
-        let own = listed.extract_if(.., |(number, _)| *number == graph.number.0).map(|(_, id)| id);
-        let own: Ids = own.filter(|&id| graph.is_to_be_made(id) && !needed.contains(&id)).collect();
-        for (index, &id) in own.iter().enumerate() {
-            let value = &graph.values[id];
-            let is_overdue = also == Also::AllThatAreHeld || own.len() - index > MAX_WAITING;
-            if is_product(graph, id) {
-                if also == Also::Heavy { &mut waiting } else { &mut products }.push(id);
-            } else if also != Also::Product && ((value.handles > 0 && is_overdue) || is_heavy(graph, id, &chosen)) {
-                chosen.push(id);
-            } else if (value.is_held() && own.len() - index <= MAX_WAITING) || also == Also::Product {
-                waiting.push(id);
-            }
+    let mut own = graph.listed.take();
+    own.retain(|id| graph.is_to_be_made(*id) && !needed.contains(id));
+    for (index, &id) in own.iter().enumerate() {
+        let value = &graph.values[id];
+        let is_overdue = also == Also::AllThatAreHeld || own.len() - index > MAX_WAITING;
+        if is_product(graph, id) {
+            if also == Also::Heavy || is_aside() { &mut waiting } else { &mut products }.push(id);
+        } else if also != Also::Product && ((value.handles > 0 && is_overdue) || is_heavy(graph, id, &chosen)) {
+            chosen.push(id);
+        } else if (value.is_held() && own.len() - index <= MAX_WAITING) || also == Also::Product {
+            waiting.push(id);
         }
-        listed.extend(waiting.iter().map(|&id| (graph.number.0, id)));
-    });
+    }
+    waiting.into_iter().for_each(|id| graph.listed.push(id));
     chosen.sort_unstable_by_key(|&id| graph.recipe_of(id).serial);
     (products, chosen)
 }
@@ -189,11 +161,7 @@ fn make(device: &Device, id: ValueId, fusing: Fusing) {
     };
     if let Err((error, _)) = outcome {
         device.defer_error(&error);
-        with_graph(device, |graph| {
-            if graph.is_to_be_made(id) {
-                graph.fail(id, error);
-            }
-        });
+        with_graph(device, |graph| graph.fail_if_wanted(id, error));
     }
 }
 
@@ -211,6 +179,11 @@ fn try_to_make(device: &Device, id: ValueId, fusing: Fusing) -> Result<(), (Erro
         return try_to_make(device, id, Fusing::Off);
     }
     absent.into_iter().for_each(|operand| make(device, operand, fusing));
+    // An operand's error is reported where it arose, and the program may have dealt with it since.
+    if let Some(error) = with_graph(device, |graph| step.operands().find_map(|id| graph.values[id].error())) {
+        with_graph(device, |graph| graph.fail_if_wanted(id, error));
+        return Ok(());
+    }
     let is_fused = step.is_fused();
     step.run(device).map_err(|error| (error, is_fused && with_graph(device, |graph| graph.is_to_be_made(id))))
 }
@@ -229,6 +202,12 @@ impl Graph {
 
     fn ops_behind(&self, operands: &[ValueId]) -> usize {
         operands.iter().map(|&id| &self.values[id]).filter(|value| value.is_deferred).map(|value| value.ops).sum()
+    }
+
+    fn fail_if_wanted(&mut self, id: ValueId, error: Error) {
+        if self.is_to_be_made(id) {
+            self.fail(id, error);
+        }
     }
 
     /// Lets a value without bytes carry an error.

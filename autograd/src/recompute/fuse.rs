@@ -12,7 +12,7 @@ use super::{
     KernelCall, View,
     defer::Ids,
     graph::Graph,
-    records::{RecipeId, ValueId},
+    records::{RecipeId, State, ValueId},
 };
 
 /// The last op that joins may pass these by its own operands.
@@ -123,7 +123,8 @@ impl<'a> Builder<'a> {
             _ => false,
         });
         // A sibling must not bring the kernel an operand that has yet to be made, or a slower shape.
-        let is_ready = self.operands[mark[2]..].iter().all(|&operand| !self.graph.values[operand].is_absent());
+        let is_ready =
+            self.operands[mark[2]..].iter().all(|&id| matches!(self.graph.values[id].state, State::Ready(_)));
         if self.finer.take().is_some() || !(is_in && shares && is_ready) {
             self.roll_back(mark);
         }

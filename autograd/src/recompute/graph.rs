@@ -1,12 +1,6 @@
 //! A device's values and recipes, and the rules for which of them keep their bytes and their records.
 
-use std::{
-    mem,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{mem, sync::Arc};
 
 use ebbtide_device::{Buffer, Category};
 use slotmap::{DenseSlotMap, SlotMap};
@@ -14,23 +8,14 @@ use slotmap::{DenseSlotMap, SlotMap};
 use super::{
     KernelCall,
     forms::Forms,
+    listed::Listed,
     records::{Recipe, RecipeId, State, Urgency, Value, ValueId},
     stretch::Stretches,
 };
 
-/// Tells the graphs of a process apart.
-pub(super) struct Number(pub u64);
-
-impl Default for Number {
-    fn default() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Graph {
-    pub number: Number,
+    pub listed: Listed,
     pub forms: Forms,
     /// How many recipes there have been.
     pub serial: u64,

@@ -42,15 +42,19 @@ impl Handle {
         recording::save_operands(&call, slice::from_ref(addend));
         let region = recording::region();
         with_graph(&self.device, |graph| {
-            graph.replace_call(self.id, call);
-            graph.add_operand(self.id, addend.id, region.as_ref());
-        });
-        true
+            // Another thread may have made it since.
+            let is_open = self.open_product(graph).is_some();
+            if is_open {
+                graph.replace_call(self.id, call);
+                graph.add_operand(self.id, addend.id, region.as_ref());
+            }
+            is_open
+        })
     }
 
     fn open_product(&self, graph: &Graph) -> Option<(MatMul, Arc<KernelCall>)> {
         let value = &graph.values[self.id];
-        let is_unseen = value.handles == 1 && value.saves == 0 && value.readers.is_empty();
+        let is_unseen = value.handles == 1 && value.saves == 0 && value.readers.is_empty() && !value.is_claimed;
         let call = &graph.recipes[value.recipe.filter(|_| is_unseen && value.is_deferred && value.is_absent())?].call;
         let kernel: &dyn Any = &*call.kernel;
         let kernel = kernel.downcast_ref::<MatMul>().filter(|it| !it.addend && !it.accumulate && !it.relu)?;

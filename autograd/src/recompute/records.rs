@@ -40,6 +40,8 @@ pub(super) struct Value {
     pub is_deferred: bool,
     /// While it is, at most this many elementwise ops compute it.
     pub ops: usize,
+    /// Whether a thread has set out to run its call, which therefore must not change.
+    pub is_claimed: bool,
     /// Whether its recipe counts it as missing.
     pub is_missing: bool,
     /// The innermost region around its making and all of its uses.
@@ -110,6 +112,7 @@ impl Value {
             pending_readers: 0,
             is_deferred: false,
             ops: 0,
+            is_claimed: false,
             is_missing: false,
             region: None,
             is_region_input: false,

@@ -4,7 +4,7 @@ use ebbtide_device::{Device, Error, Need, Result};
 
 use super::{
     Handle, Save,
-    defer::{Also, Ids, list, make_before},
+    defer::{Also, Ids, make_before},
     fuse::{Draft, Fusing},
     graph::Graph,
     records::{RecipeId, ValueId},
@@ -32,7 +32,7 @@ pub(crate) fn restore(save: &Save) -> Handle {
     if let Err(error) = dropped.into_iter().try_for_each(|id| make_again(device, id)) {
         return Handle::new(device, Err(error));
     }
-    with_graph(device, |graph| graph.values[save.id].is_deferred.then(|| list(graph, save.id)));
+    with_graph(device, |graph| graph.values[save.id].is_deferred.then(|| graph.listed.push(save.id)));
     handle
 }
 

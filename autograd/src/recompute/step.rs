@@ -28,6 +28,7 @@ pub(super) struct Step {
 
 impl Step {
     pub fn claim(device: &Device, graph: &mut Graph, Draft { call, fused, operands, outputs, .. }: Draft) -> Self {
+        graph.values.get_mut(outputs[0]).into_iter().for_each(|value| value.is_claimed = true);
         Self {
             call,
             fused,

@@ -155,8 +155,9 @@ impl Entry {
 
     /// Whether a rule that has yet to start may still add to its outputs' gradients.
     pub(super) fn has_unrun_readers(&self) -> bool {
-        let readers: Vec<_> = self.readers.lock().iter().filter_map(Weak::upgrade).collect();
-        readers.iter().any(|reader| reader.pending.lock().is_some())
+        // Oldest first, since those run last. No reader is locked or dropped under the list's lock.
+        let readers = (0..).map_while(|index| self.readers.lock().get(index).map(Weak::upgrade));
+        readers.flatten().any(|reader| reader.pending.lock().is_some())
     }
 
     /// Uses the entry up, unless it can renew its rule.

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    mem,
+    iter, mem,
 };
 
 use ebbtide_device::Result;
@@ -14,7 +14,7 @@ use super::{
     off_the_tape,
     slots::Frontier,
 };
-use crate::Tensor;
+use crate::{Tensor, recompute::aside};
 
 /// A backward pass that has not run yet. Dropping it frees the graph.
 pub struct BackwardPass {
@@ -57,15 +57,27 @@ impl BackwardPass {
 
     /// Calls `on_final` with each id of [`order`](Self::order) and its gradient, which it may take. An error from it
     /// ends the pass.
-    pub fn run(mut self, mut on_final: impl FnMut(u64, &mut Option<Tensor>) -> Result<()>) -> Result<Gradients> {
+    pub fn run(self, mut on_final: impl FnMut(u64, &mut Option<Tensor>) -> Result<()>) -> Result<Gradients> {
+        self.run_with_pauses(|finals| finals.iter_mut().try_for_each(|(id, gradient)| on_final(*id, gradient)))
+    }
+
+    /// Like `run`, with one call between any two entries, for all the gradients that have become final, if any.
+    pub fn run_with_pauses(
+        mut self,
+        mut pause: impl FnMut(&mut [(u64, Option<Tensor>)]) -> Result<()>,
+    ) -> Result<Gradients> {
         let frontier = mem::take(&mut self.frontier);
         let hand_over = |frontier: &mut Frontier| {
-            let next = frontier.entries.last_key_value().map(|(&sequence, _)| sequence);
-            while frontier.error.is_none()
-                && let Some((_, leaf)) = self.finals.pop_if(|(oldest, _)| next < Some(*oldest))
-            {
-                frontier.error = on_final(leaf.id, frontier.leaves.entry(leaf).or_default()).err();
+            if frontier.error.is_some() {
+                return;
             }
+            let next = frontier.entries.last_key_value().map(|(&sequence, _)| sequence);
+            let leaves =
+                Vec::from_iter(iter::from_fn(|| Some(self.finals.pop_if(|(oldest, _)| next < Some(*oldest))?.1)));
+            let mut finals =
+                Vec::from_iter(leaves.iter().map(|leaf| (leaf.id, frontier.leaves.remove(leaf).flatten())));
+            frontier.error = aside(|| pause(&mut finals)).err();
+            frontier.leaves.extend(leaves.into_iter().zip(finals.into_iter().map(|(_, gradient)| gradient)));
         };
         off_the_tape(|| run(frontier, hand_over))
     }

@@ -11,7 +11,7 @@ use ebbtide_device::{
 
 use super::{check, divisor::divisor, sum::add_up_workspace};
 
-static SOURCE: CudaSource = source!("conv.cu");
+static SOURCE: CudaSource = source!("warpgroup.cuh", "conv.cu");
 
 const HOPPER: u32 = 90;
 /// `ROWS`, `DEPTH` and `STAGES` of the kernel, and the size of its `Row`.

@@ -7,15 +7,15 @@ use super::{Llama, block::Cache};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct GenerateOptions {
-    most_tokens: usize,
+    max_tokens: usize,
     temperature: f32,
     seed: u64,
 }
 
 impl GenerateOptions {
     /// Up to this many new tokens, each the likeliest one.
-    pub fn new(most_tokens: usize) -> Self {
-        Self { most_tokens, temperature: 0.0, seed: 0 }
+    pub fn new(max_tokens: usize) -> Self {
+        Self { max_tokens, temperature: 0.0, seed: 0 }
     }
 
     /// Draws each token from the softmax of the logits over `temperature`. At 0 it takes the likeliest.
@@ -40,7 +40,7 @@ impl Llama {
         }
         let (mut caches, mut generator) = (vec![None; self.blocks.len()], Generator::new(options.seed));
         let mut written = Vec::new();
-        while written.len() < options.most_tokens.min(context - length) {
+        while written.len() < options.max_tokens.min(context - length) {
             let unread = written.last().map_or(prompt, std::slice::from_ref);
             let token = draw(&self.next_logits(unread, dtype, &mut caches)?, options.temperature, &mut generator)?;
             written.push(token);

@@ -43,25 +43,35 @@ impl States {
     ) -> Result<Gradients> {
         // The updates whose weights are still held by a tensor, a rule or a replay to come.
         let (mut waiting, mut trains) = (Vec::new(), false);
-        let rest = pass.run(|id, gradient| {
-            let Some((name, param)) = weights.remove(&id) else { return Ok(()) };
-            let Some(gradient) = gradient.take() else { return Ok(()) };
-            trains = true;
-            waiting.push(self.prepare_update(name, param, gradient, rule)?);
-            for update in mem::take(&mut waiting) {
-                if update.param.lock().try_make_exclusive() {
-                    self.apply_alone(update)?;
-                } else {
-                    waiting.push(update);
-                }
+        let rest = pass.run_with_pauses(|finals| {
+            for (id, gradient) in finals {
+                let Some((name, param)) = weights.remove(id) else { continue };
+                let Some(gradient) = gradient.take() else { continue };
+                trains = true;
+                waiting.push(self.prepare_update(name, param, gradient, rule)?);
+                self.apply_unheld(&mut waiting, 0)?;
             }
-            Ok(())
+            // The newest may have waited only for the product that gave its input's gradient.
+            let newest = waiting.len().saturating_sub(1);
+            self.apply_unheld(&mut waiting, newest)
         })?;
         if !trains {
             return Err(nothing_to_train(rest.len()));
         }
         // What holds these outlasts the pass, so they are copied, as in any step.
         waiting.into_iter().try_for_each(|update| self.apply_alone(update)).map(|()| rest)
+    }
+
+    /// Applies those from `first` on whose weights nothing else holds.
+    fn apply_unheld(&mut self, waiting: &mut Vec<Update>, first: usize) -> Result<()> {
+        for update in waiting.split_off(first) {
+            if update.param.lock().try_make_exclusive() {
+                self.apply_alone(update)?;
+            } else {
+                waiting.push(update);
+            }
+        }
+        Ok(())
     }
 
     fn apply_alone(&mut self, mut update: Update) -> Result<()> {
