@@ -51,7 +51,7 @@ pub mod burn;
 pub mod plan;
 
 pub use ebbtide_autograd::{
-    AttentionOptions, ConvOptions, Generator, Gradients, Operand, Order, Pair, Param, PoolOptions, Tensor,
+    AttentionOptions, ConvOptions, Generator, Gradients, KvCache, Operand, Order, Pair, Param, PoolOptions, Tensor,
 };
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};

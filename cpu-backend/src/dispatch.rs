@@ -26,6 +26,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::Sum(kernel) => float!(sum::sum, kernel),
         BuiltIn::AttentionForward(kernel) => float!(attention::forward, kernel),
         BuiltIn::AttentionBackward(kernel) => float!(attention::backward, kernel),
+        BuiltIn::AttentionBiasGrad(kernel) => float!(attention::bias_grad, kernel),
         BuiltIn::ConvForward(kernel) => float!(conv::forward, kernel),
         BuiltIn::ConvDataGrad(kernel) => float!(conv::data_grad, kernel),
         BuiltIn::ConvWeightGrad(kernel) => float!(conv::weight_grad, kernel),

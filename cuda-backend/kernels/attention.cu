@@ -3,6 +3,8 @@
 // A block makes a tile of an output: TILE rows, and TILE of a head's columns. Wider heads take more blocks, and each
 // of those makes the scores anew. A thread holds a 4×4 patch of each tile.
 
+using namespace scoring;
+
 // The pitch keeps rows 16-byte aligned, and spreads a column over the banks.
 enum { TILE = 64, PITCH = TILE + 4 };
 
@@ -29,21 +31,10 @@ struct Rows {
 struct View {
     void* data;
     long long sample_stride, head_stride, row_stride;
-};
-
-struct Sizes {
-    long long batch, heads, key_heads, queries, keys, size, causal;
-    const int* key_lengths;
-
-    DEVICE long long keys_of(long long sample) const {
-        return key_lengths ? min((long long)max(key_lengths[sample], 0), keys) : keys;
-    }
-
-    DEVICE bool hides(long long query, long long key) const { return causal && key > query; }
 
     template <int DTYPE>
-    DEVICE Rows<DTYPE> rows(const View& view, long long sample, long long head, long long count) const {
-        return {view.data, sample * view.sample_stride + head * view.head_stride, view.row_stride, count, size};
+    DEVICE Rows<DTYPE> rows(long long sample, long long head, long long count, long long size) const {
+        return {data, sample * sample_stride + head * head_stride, row_stride, count, size};
     }
 };
 
@@ -62,9 +53,9 @@ struct Task {
     }
 };
 
-#define EACH_TASK(index, sizes, heads, length)                                                                     \
-    for (long long index = blockIdx.x, end = sizes.batch * heads * tiles(length) * tiles(sizes.size); index < end; \
-         index += gridDim.x)
+#define EACH_TASK(task, batch, heads, length, size)                                                                  \
+    for (long long index = blockIdx.x; index < batch * heads * tiles(length) * tiles(size); index += gridDim.x) \
+        if (Task task(index, heads, length, size); true)
 
 DEVICE void add_product(Patch& sum, const Factors& factors, int depth) {
     __syncthreads();
@@ -114,136 +105,199 @@ DEVICE void write_tile(Rows<DTYPE> to, const Task& task, const Patch& values) {
     }
 }
 
-// Heads a function body that uses the constant `DTYPE`, and makes one kernel of it for each float type.
-#define FLOAT_KERNEL(name, parameters, arguments)                                                  \
-    template <int DTYPE>                                                                           \
-    DEVICE void name parameters;                                                                   \
-    KERNEL __launch_bounds__(BLOCK_THREADS) VARIANT(name##_f32, parameters, name<F32> arguments)   \
-    KERNEL __launch_bounds__(BLOCK_THREADS) VARIANT(name##_bf16, parameters, name<BF16> arguments) \
-    KERNEL __launch_bounds__(BLOCK_THREADS) VARIANT(name##_f16, parameters, name<F16> arguments)   \
-    template <int DTYPE>                                                                           \
-    DEVICE void name parameters
+// Heads a function body that uses `s`, `scale` and the constant `DTYPE`, and makes one kernel of it for each float type.
+#define FLOAT_KERNEL(name, parameters, arguments)                                              \
+    template <int DTYPE>                                                                       \
+    DEVICE void name(const Sizes& s, float scale, LIST parameters);                            \
+    ATTENTION_VARIANT((BLOCK_THREADS, 2), name##_f32, name<F32>, parameters, arguments)   \
+    ATTENTION_VARIANT((BLOCK_THREADS, 2), name##_bf16, name<BF16>, parameters, arguments) \
+    ATTENTION_VARIANT((BLOCK_THREADS, 2), name##_f16, name<F16>, parameters, arguments)   \
+    template <int DTYPE>                                                                       \
+    DEVICE void name(const Sizes& s, float scale, LIST parameters)
+
+// Sixteen copies of these would crowd the registers of the plain case.
+static __device__ __noinline__ float with_extras(const Sizes& s, float score, long long sample, long long head,
+                                                 long long query, long long key) {
+    return s.with_extras(score, sample, head, query, key);
+}
+
+static __device__ __noinline__ float dropout_factor(const Sizes& s, long long sample, long long head, long long query,
+                                                    long long key) {
+    return s.dropout.factor(s.dropout.start(s.row(sample, head, query)), key);
+}
+
+// One head's queries, and the keys that it may see.
+template <int DTYPE>
+struct Head {
+    const Sizes& s;
+    long long sample, head, keys;
+
+    DEVICE Head(const Sizes& s, long long sample, long long head) : s(s), sample(sample), head(head), keys(s.keys_of(sample)) {}
+
+    DEVICE Rows<DTYPE> of_queries(const View& view, long long size) const { return view.rows<DTYPE>(sample, head, s.queries, size); }
+    DEVICE Rows<DTYPE> of_keys(const View& view, long long size) const {
+        return view.rows<DTYPE>(sample, head / (s.heads / s.key_heads), keys, size);
+    }
+
+    // Leaves out the keys past the band of a tile of queries, and gives the first key in it.
+    DEVICE long long narrow_to(long long first_query) {
+        keys = min(keys, first_query + TILE + s.last);
+        return max(first_query + s.first, 0ll);
+    }
+
+    // Minus infinity if the query does not see the key.
+    DEVICE float score(float scaled_dot, long long query, long long key) const {
+        bool is_in_band = query < s.queries && key < keys && key - query >= s.first && key - query <= s.last;
+        if (!is_in_band) return -INFINITY;
+        return s.has_extras() ? with_extras(s, scaled_dot, sample, head, query, key) : scaled_dot;
+    }
+
+    DEVICE float dropout(long long query, long long key) const {
+        return s.dropout.is_on ? dropout_factor(s, sample, head, query, key) : 1.0f;
+    }
+};
 
 // The softmax is online: what has been summed so far shrinks whenever a row's greatest score grows.
-FLOAT_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, float* lse), (s, scale, q, k, v, y, lse)) {
+FLOAT_KERNEL(forward, (View q, View k, View v, View y, float* lse), (q, k, v, y, lse)) {
     __shared__ Factors factors;
-    EACH_TASK(index, s, s.heads, s.queries) {
-        Task task(index, s.heads, s.queries, s.size);
-        long long key_head = task.head / (s.heads / s.key_heads), keys = s.keys_of(task.sample);
-        if (s.causal) keys = min(keys, task.row + TILE);
-        auto qs = s.rows<DTYPE>(q, task.sample, task.head, s.queries);
-        auto ks = s.rows<DTYPE>(k, task.sample, key_head, keys), vs = s.rows<DTYPE>(v, task.sample, key_head, keys);
+    EACH_TASK(task, s.batch, s.heads, s.queries, max(s.value_size, 1ll)) {
+        Head<DTYPE> head(s, task.sample, task.head);
         Patch mixed = {};
-        float most[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, total[4] = {};
-        for (long long first = 0; first < keys; first += TILE) {
+        float peaks[4] = {LOWEST, LOWEST, LOWEST, LOWEST}, total[4] = {};
+        for (long long first = head.narrow_to(task.row); first < head.keys; first += TILE) {
             Patch scores = {};
-            add_dots(scores, factors, qs, task.row, ks, first);
+            add_dots(scores, factors, head.of_queries(q, s.size), task.row, head.of_keys(k, s.size), first);
             UNROLLED(i, 4) {
-                float top = most[i];
-                UNROLLED(j, 4) {
-                    long long key = first + patch_column() + j;
-                    bool is_seen = key < keys && !s.hides(task.row + patch_row() + i, key);
-                    scores[i][j] = is_seen ? scores[i][j] * scale : -INFINITY;
-                    top = fmaxf(top, scores[i][j]);
-                }
+                long long query = task.row + patch_row() + i, key = first + patch_column();
+                float top = peaks[i];
+                UNROLLED(j, 4) scores[i][j] = head.score(__fmul_rn(scores[i][j], scale), query, key + j), top = fmaxf(top, scores[i][j]);
                 // Half a warp shares a row.
                 UNROLLED(bit, 4) top = fmaxf(top, __shfl_xor_sync(0xffffffffu, top, 1 << bit));
-                float shrink = expf(most[i] - top);
-                most[i] = top, total[i] *= shrink;
-                UNROLLED(j, 4) mixed[i][j] *= shrink;
-                UNROLLED(j, 4) scores[i][j] = expf(scores[i][j] - top), total[i] += scores[i][j];
+                float shrink = expf(peaks[i] - top);
+                peaks[i] = top, total[i] *= shrink;
+                UNROLLED(j, 4) {
+                    float weight = expf(scores[i][j] - top);
+                    mixed[i][j] *= shrink, total[i] += weight;
+                    scores[i][j] = weight * head.dropout(query, key + j);
+                }
             }
-            add_mix(mixed, factors, scores, vs, first, task.column);
+            add_mix(mixed, factors, scores, head.of_keys(v, s.value_size), first, task.column);
         }
         UNROLLED(i, 4) {
             UNROLLED(bit, 4) total[i] += __shfl_xor_sync(0xffffffffu, total[i], 1 << bit);
-            if (keys > 0) UNROLLED(j, 4) mixed[i][j] /= total[i];
+            bool sees_any = total[i] != 0.0f;
+            if (sees_any) UNROLLED(j, 4) mixed[i][j] /= total[i];
             long long query = task.row + patch_row() + i;
             if (task.column + patch_column() == 0 && query < s.queries) {
-                long long row = (task.sample * s.heads + task.head) * s.queries + query;
-                lse[row] = keys > 0 ? most[i] + logf(total[i]) : 0.0f;
+                s.write(lse, s.row(task.sample, task.head, query), sees_any ? LogTotal{peaks[i], logf(total[i])} : LogTotal{});
             }
         }
-        write_tile(s.rows<DTYPE>(y, task.sample, task.head, s.queries), task, mixed);
+        write_tile(head.of_queries(y, s.value_size), task, mixed);
     }
 }
 
 // FlashAttention's delta: `Σ y · dy` of each row, which is the weighted mean of its weights' gradients. A warp takes a row.
-FLOAT_KERNEL(deltas, (Sizes s, View y, View dy, float* means), (s, y, dy, means)) {
+FLOAT_KERNEL(deltas, (View y, View dy, float* means), (y, dy, means)) {
     for (long long row = thread_index() / 32; row < s.batch * s.heads * s.queries; row += thread_count() / 32) {
         long long query = row % s.queries, head = row / s.queries % s.heads, sample = row / s.queries / s.heads;
-        auto ys = s.rows<DTYPE>(y, sample, head, s.queries), dys = s.rows<DTYPE>(dy, sample, head, s.queries);
+        auto ys = y.rows<DTYPE>(sample, head, s.queries, s.value_size), dys = dy.rows<DTYPE>(sample, head, s.queries, s.value_size);
         float sum = 0.0f;
-        for (long long d = threadIdx.x % 32; d < s.size; d += 32) sum += ys.at(query, d) * dys.at(query, d);
+        for (long long d = threadIdx.x % 32; d < s.value_size; d += 32) sum += ys.at(query, d) * dys.at(query, d);
         sum = warp_sum(sum);
         if (threadIdx.x % 32 == 0) means[row] = sum;
     }
 }
 
-// What both gradient kernels read.
+// What the gradients' kernels read.
 struct Saved {
     View q, k, v, dy;
     const float *lse, *means;
 
-    // Turns a dot product into its weight, and that weight's gradient into the dot product's.
-    DEVICE void differentiate(float& dot, float& dscore, bool is_seen, long long row, float scale) const {
-        dot = is_seen ? expf(dot * scale - lse[row]) : 0.0f;
-        dscore = is_seen ? dot * (dscore - means[row]) * scale : 0.0f;
+    // Gives a tile's weights after dropout, and `gain` times its scores' gradients. With BY_KEY, the tile's rows are keys.
+    template <bool BY_KEY, int DTYPE>
+    DEVICE void differentiate(Patch& weights, Patch& dscores, Factors& factors, const Head<DTYPE>& head, long long first_query,
+                              long long first_key, float scale, float gain) const {
+        const Sizes& s = head.s;
+        auto dots = [&](Patch& sum, const View& by_query, const View& by_key, long long size) {
+            UNROLLED(i, 4) UNROLLED(j, 4) sum[i][j] = 0.0f;
+            if (BY_KEY) add_dots(sum, factors, head.of_keys(by_key, size), first_key, head.of_queries(by_query, size), first_query);
+            else add_dots(sum, factors, head.of_queries(by_query, size), first_query, head.of_keys(by_key, size), first_key);
+        };
+        dots(weights, q, k, s.size), dots(dscores, dy, v, s.value_size);
+        UNROLLED(i, 4) UNROLLED(j, 4) {
+            int row = patch_row() + i, column = patch_column() + j;
+            long long query = first_query + (BY_KEY ? column : row), key = first_key + (BY_KEY ? row : column);
+            float score = head.score(__fmul_rn(weights[i][j], scale), query, key), dweight = dscores[i][j];
+            weights[i][j] = dscores[i][j] = 0.0f;
+            if (score == -INFINITY) continue;
+            long long place = s.row(head.sample, head.head, query);
+            LogTotal total = s.read(lse, place);
+            float weight = expf(score - total.peak - total.rest), kept = head.dropout(query, key);
+            weights[i][j] = weight * kept, dscores[i][j] = weight * (dweight * kept - means[place]) * gain;
+        }
     }
 };
 
-FLOAT_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View dq), (s, scale, x, dq)) {
+FLOAT_KERNEL(query_gradient, (Saved x, View dq), (x, dq)) {
     __shared__ Factors factors;
-    EACH_TASK(index, s, s.heads, s.queries) {
-        Task task(index, s.heads, s.queries, s.size);
-        long long key_head = task.head / (s.heads / s.key_heads), keys = s.keys_of(task.sample);
-        if (s.causal) keys = min(keys, task.row + TILE);
-        auto of_queries = [&](const View& view) { return s.rows<DTYPE>(view, task.sample, task.head, s.queries); };
-        auto ks = s.rows<DTYPE>(x.k, task.sample, key_head, keys), vs = s.rows<DTYPE>(x.v, task.sample, key_head, keys);
-        long long rows_before = (task.sample * s.heads + task.head) * s.queries;
-        Patch sum = {};
-        for (long long first = 0; first < keys; first += TILE) {
-            Patch weights = {}, dscores = {};
-            add_dots(weights, factors, of_queries(x.q), task.row, ks, first);
-            add_dots(dscores, factors, of_queries(x.dy), task.row, vs, first);
-            UNROLLED(i, 4) UNROLLED(j, 4) {
-                long long query = task.row + patch_row() + i, key = first + patch_column() + j;
-                bool is_seen = query < s.queries && key < keys && !s.hides(query, key);
-                x.differentiate(weights[i][j], dscores[i][j], is_seen, rows_before + query, scale);
-            }
-            add_mix(sum, factors, dscores, ks, first, task.column);
+    EACH_TASK(task, s.batch, s.heads, s.queries, s.size) {
+        Head<DTYPE> head(s, task.sample, task.head);
+        Patch sum = {}, weights, ddots;
+        for (long long first = head.narrow_to(task.row); first < head.keys; first += TILE) {
+            x.differentiate<false>(weights, ddots, factors, head, task.row, first, scale, scale);
+            add_mix(sum, factors, ddots, head.of_keys(x.k, s.size), first, task.column);
         }
-        write_tile(of_queries(dq), task, sum);
+        write_tile(head.of_queries(dq, s.size), task, sum);
     }
 }
 
-// Here the rows of a tile of scores are keys.
-FLOAT_KERNEL(key_gradients, (Sizes s, float scale, Saved x, View dk, View dv), (s, scale, x, dk, dv)) {
+FLOAT_KERNEL(key_gradients, (Saved x, View dk, View dv), (x, dk, dv)) {
     __shared__ Factors factors;
-    EACH_TASK(index, s, s.key_heads, s.keys) {
-        Task task(index, s.key_heads, s.keys, s.size);
-        long long keys = s.keys_of(task.sample), group = s.heads / s.key_heads;
-        auto ks = s.rows<DTYPE>(x.k, task.sample, task.head, keys);
-        auto vs = s.rows<DTYPE>(x.v, task.sample, task.head, keys);
-        Patch dk_sum = {}, dv_sum = {};
-        for (long long head = task.head * group; head < (task.head + 1) * group && task.row < keys; head++) {
-            auto qs = s.rows<DTYPE>(x.q, task.sample, head, s.queries);
-            auto dys = s.rows<DTYPE>(x.dy, task.sample, head, s.queries);
-            long long rows_before = (task.sample * s.heads + head) * s.queries;
-            for (long long first = s.causal ? task.row : 0; first < s.queries; first += TILE) {
-                Patch weights = {}, dscores = {};
-                add_dots(weights, factors, ks, task.row, qs, first);
-                add_dots(dscores, factors, vs, task.row, dys, first);
-                UNROLLED(i, 4) UNROLLED(j, 4) {
-                    long long key = task.row + patch_row() + i, query = first + patch_column() + j;
-                    bool is_seen = query < s.queries && key < keys && !s.hides(query, key);
-                    x.differentiate(weights[i][j], dscores[i][j], is_seen, rows_before + query, scale);
-                }
-                add_mix(dv_sum, factors, weights, dys, first, task.column);
-                add_mix(dk_sum, factors, dscores, qs, first, task.column);
+    EACH_TASK(task, s.batch, s.key_heads, s.keys, max(s.size, s.value_size)) {
+        long long group = s.heads / s.key_heads, end = min(s.queries, task.row + TILE - s.first);
+        Patch dk_sum = {}, dv_sum = {}, weights, ddots;
+        for (long long member = 0; member < group; member++) {
+            Head<DTYPE> head(s, task.sample, task.head * group + member);
+            for (long long first = max(task.row - s.last, 0ll); first < end && task.row < head.keys; first += TILE) {
+                x.differentiate<true>(weights, ddots, factors, head, first, task.row, scale, scale);
+                add_mix(dv_sum, factors, weights, head.of_queries(x.dy, s.value_size), first, task.column);
+                add_mix(dk_sum, factors, ddots, head.of_queries(x.q, s.size), first, task.column);
             }
         }
-        write_tile(s.rows<DTYPE>(dk, task.sample, task.head, s.keys), task, dk_sum);
-        write_tile(s.rows<DTYPE>(dv, task.sample, task.head, s.keys), task, dv_sum);
+        write_tile(dk.rows<DTYPE>(task.sample, task.head, s.keys, s.size), task, dk_sum);
+        write_tile(dv.rows<DTYPE>(task.sample, task.head, s.keys, s.value_size), task, dv_sum);
+    }
+}
+
+struct Shape {
+    long long samples, heads, rows, columns;
+};
+
+// A block adds up all the tiles of scores that one tile of the bias is broadcast to. Along an axis that is not broadcast,
+// each loop has one turn.
+FLOAT_KERNEL(bias_gradient, (Saved x, Array dbias, Shape own), (x, dbias, own)) {
+    __shared__ Factors factors;
+    EACH_TASK(task, own.samples, own.heads, own.rows, own.columns) {
+        Patch sum = {}, weights, dscores;
+        for (long long sample = task.sample; sample < s.batch; sample += own.samples)
+            for (long long number = task.head; number < s.heads; number += own.heads)
+                for (long long query = task.row; query < s.queries; query += max(own.rows, (long long)TILE))
+                    for (long long key = task.column; key < s.keys; key += max(own.columns, (long long)TILE)) {
+                        Head<DTYPE> head(s, sample, number);
+                        if (key + TILE <= head.narrow_to(query) || key >= head.keys) continue;
+                        x.differentiate<false>(weights, dscores, factors, head, query, key, scale, 1.0f);
+                        UNROLLED(i, 4) UNROLLED(j, 4) sum[i][j] += dscores[i][j];
+                    }
+        UNROLLED(i, 4) UNROLLED(j, 4) factors.left[patch_row() + i][patch_column() + j] = sum[i][j];
+        __syncthreads();
+        for (int cell = threadIdx.x; cell < TILE * TILE; cell += BLOCK_THREADS) {
+            long long row = task.row + cell / TILE, column = task.column + cell % TILE;
+            if (row >= own.rows || column >= own.columns) continue;
+            float total = 0.0f;
+            for (int i = cell / TILE; i < TILE; i += own.rows == 1 ? 1 : TILE)
+                for (int j = cell % TILE; j < TILE; j += own.columns == 1 ? 1 : TILE) total += factors.left[i][j];
+            store(dbias, ((task.sample * own.heads + task.head) * own.rows + row) * own.columns + column, total);
+        }
+        __syncthreads();
     }
 }

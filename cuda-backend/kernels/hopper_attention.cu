@@ -3,8 +3,11 @@
 // A warpgroup owns a tile of 64 queries or keys, and the tiles of the other side stream past it through shared memory.
 // Backward is two such kernels, which both make the scores again. That takes seven products where five would do, but
 // each gradient is summed in registers and written once: there is no atomic, and no pass before or after.
+//
+// Each kernel has a GENERAL variant, for a window, the extras or dropout. It looks at every score of every tile.
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+using namespace scoring;
 using namespace warpgroup;
 
 #ifndef GROUPS
@@ -25,14 +28,7 @@ struct View {
     }
 };
 
-struct Sizes {
-    long long batch, heads, key_heads, queries, keys, size, causal;
-    const int* key_lengths;
-
-    DEVICE int keys_of(int sample) const { return key_lengths ? min(max(key_lengths[sample], 0), (int)keys) : keys; }
-    DEVICE int heads_per_key_head() const { return (unsigned)heads / (unsigned)key_heads; }
-};
-
+DEVICE int heads_per_key_head(const Sizes& s) { return (unsigned)s.heads / (unsigned)s.key_heads; }
 DEVICE int tiles(int length) { return (length + SIDE - 1) / SIDE; }
 
 DEVICE float power_of_two(float x) {
@@ -88,21 +84,56 @@ struct Stream {
     }
 };
 
-// The keys and values that a block of queries sees.
+// For the GENERAL variants: turns a tile's dot products into scores, which are minus infinity where a key is not seen.
+// With BY_KEY, its rows are keys.
+template <bool BY_KEY>
+DEVICE void make_scores(Sums& dots, const Sizes& s, float scale, int sample, int head, int first_query, int first_key, int keys) {
+    auto query = [&](int i) { return first_query + (BY_KEY ? column_of(i) : row_of(i)); };
+    auto key = [&](int i) { return first_key + (BY_KEY ? row_of(i) : column_of(i)); };
+    int queries = s.queries, first = s.first, last = s.last, distance = first_key - first_query;
+    UNROLLED(i, 32) dots[i] = __fmul_rn(dots[i], scale);
+    if (s.has_extras()) UNROLLED(i, 32) dots[i] = s.with_extras(dots[i], sample, head, min(query(i), queries - 1), min(key(i), keys - 1));
+    if (first_query + SIDE <= queries && first_key + SIDE <= keys && distance - SIDE >= first && distance + SIDE <= last) return;
+    UNROLLED(i, 32) {
+        bool is_seen = query(i) < queries && key(i) < keys && key(i) - query(i) >= first && key(i) - query(i) <= last;
+        dots[i] = is_seen ? dots[i] : -INFINITY;
+    }
+}
+
+// Dropout for a tile of queries.
+struct Draws {
+    const Dropout& dropout;
+    unsigned starts[2];
+
+    DEVICE Draws(const Sizes& s, const Task& task) : dropout(s.dropout) {
+        UNROLLED(half, 2) starts[half] = dropout.start(s.row(task.sample, task.head, task.tile * SIDE + row_of(2 * half)));
+    }
+
+    DEVICE void apply(Sums& weights, int first_key) const {
+        if (dropout.is_on) UNROLLED(i, 32) weights[i] *= dropout.factor(starts[half_of(i)], first_key + column_of(i));
+    }
+};
+
+// The keys and values that a block of queries sees, from `start` on.
+template <bool GENERAL>
 struct Keys {
     Rows k, v;
-    int causal, own_tile, block_steps, own_steps;
+    int causal, own_tile, start = 0, block_steps, own_steps;
 
     DEVICE Keys(const Sizes& s, const Task& task, const View& keys, const View& values) {
-        int head = task.head / s.heads_per_key_head(), count = s.keys_of(task.sample);
+        int head = task.head / heads_per_key_head(s), count = s.keys_of(task.sample);
         k = keys.rows(task.sample, head, count), v = values.rows(task.sample, head, count);
-        causal = s.causal, own_tile = task.tile;
+        causal = !GENERAL && s.causal, own_tile = task.tile;
         block_steps = causal ? min(tiles(count), task.first_tile + GROUPS) : tiles(count);
+        if (GENERAL) {
+            start = max(task.first_tile * SIDE + (int)s.first, 0);
+            block_steps = tiles(max(min(count, (task.first_tile + GROUPS) * SIDE + (int)s.last) - start, 0));
+        }
         own_steps = own_tile >= tiles(s.queries) ? 0 : causal ? min(block_steps, own_tile + 1) : block_steps;
     }
 
     DEVICE auto stream(Tile stages) const {
-        return Stream(stages, block_steps, [this, first = 0](Tile pair, int) mutable {
+        return Stream(stages, block_steps, [this, first = start](Tile pair, int) mutable {
             pair.fill<GROUPS * THREADS>(k, first), (pair + 1).fill<GROUPS * THREADS>(v, first);
             first += SIDE;
         });
@@ -120,22 +151,25 @@ struct Keys {
     }
 };
 
-#define HALF_KERNEL(name, parameters, arguments)                                                          \
-    template <int DTYPE>                                                                                  \
-    DEVICE void name parameters;                                                                          \
-    KERNEL __launch_bounds__(GROUPS * THREADS, BLOCKS) VARIANT(name##_bf16, parameters, name<BF16> arguments) \
-    KERNEL __launch_bounds__(GROUPS * THREADS, BLOCKS) VARIANT(name##_f16, parameters, name<F16> arguments)   \
-    template <int DTYPE>                                                                                  \
-    DEVICE void name parameters
+// Heads a function body that uses `s`, `scale` and the constants `DTYPE` and `GENERAL`.
+#define HALF_KERNEL(name, parameters, arguments)                                                                 \
+    template <int DTYPE, bool GENERAL>                                                                           \
+    DEVICE void name(const Sizes& s, float scale, LIST parameters);                                              \
+    ATTENTION_VARIANT((GROUPS * THREADS, BLOCKS), name##_bf16, (name<BF16, false>), parameters, arguments)       \
+    ATTENTION_VARIANT((GROUPS * THREADS, BLOCKS), name##_f16, (name<F16, false>), parameters, arguments)         \
+    ATTENTION_VARIANT((GROUPS * THREADS, 2), name##_general_bf16, (name<BF16, true>), parameters, arguments)     \
+    ATTENTION_VARIANT((GROUPS * THREADS, 2), name##_general_f16, (name<F16, true>), parameters, arguments)       \
+    template <int DTYPE, bool GENERAL>                                                                           \
+    DEVICE void name(const Sizes& s, float scale, LIST parameters)
 
-HALF_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, float* lse), (s, scale, q, k, v, y, lse)) {
+HALF_KERNEL(forward, (View q, View k, View v, View y, float* lse), (q, k, v, y, lse)) {
     // Later queries see more keys, so they start first.
     Task task(s.heads, gridDim.y - 1 - blockIdx.y);
     if (task.sample >= s.batch) return;
     int first = task.tile * SIDE;
     Tile own = shared_tiles() + index(), stages = shared_tiles() + GROUPS;
     own.fill<THREADS>(q.rows(task.sample, task.head, s.queries), first);
-    Keys keys(s, task, k, v);
+    Keys<GENERAL> keys(s, task, k, v);
     auto stream = keys.stream(stages);
 #if HELD
     Factors queries;
@@ -145,14 +179,18 @@ HALF_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, floa
 #endif
 
     Sums mixed = {};
-    float peaks[2] = {-3.402823466e38f, -3.402823466e38f}, totals[2] = {}, rate = scale * LOG2_E;
+    Draws draws(s, task);
+    // The factor that the scores still lack.
+    float peaks[2] = {LOWEST, LOWEST}, totals[2] = {}, unit = GENERAL ? 1.0f : scale, rate = unit * LOG2_E;
     for (int step = 0; step < keys.own_steps; step++) {
         Tile pair = stages + 2 * stream.next();
         Sums scores;
         start_dots<DTYPE>(scores, queries, pair);
         stream.fetch();
         finish<0>(scores);
-        keys.hide(scores, step);
+        int first_key = keys.start + step * SIDE;
+        if (GENERAL) make_scores<false>(scores, s, scale, task.sample, task.head, first, first_key, keys.k.count);
+        else keys.hide(scores, step);
         float before[2] = {peaks[0], peaks[1]}, decays[2];
         UNROLLED(i, 32) peaks[half_of(i)] = fmaxf(peaks[half_of(i)], scores[i]);
         UNROLLED(half, 2) {
@@ -161,10 +199,12 @@ HALF_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, floa
             totals[half] *= decays[half];
         }
         UNROLLED(i, 32) {
-            scores[i] = power_of_two(fmaf(scores[i], rate, -peaks[half_of(i)] * rate));
+            float peak = peaks[half_of(i)];
+            scores[i] = power_of_two(GENERAL ? (scores[i] - peak) * rate : fmaf(scores[i], rate, -peak * rate));
             totals[half_of(i)] += scores[i];
             mixed[i] *= decays[half_of(i)];
         }
+        if (GENERAL) draws.apply(scores, first_key);
         Factors weights;
         narrow<DTYPE>(scores, weights);
         start_mix<DTYPE>(mixed, weights, pair + 1);
@@ -175,10 +215,10 @@ HALF_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, floa
     float shares[2];
     UNROLLED(half, 2) {
         float total = row_sum(totals[half]);
-        shares[half] = keys.own_steps > 0 ? 1.0f / total : 0.0f;
+        shares[half] = total != 0.0f ? 1.0f / total : 0.0f;
         int row = first + row_of(2 * half);
         if (lane() % 4 == 0 && row < s.queries) {
-            lse[(task.sample * s.heads + task.head) * s.queries + row] = peaks[half] * scale + logf(total);
+            s.write(lse, s.row(task.sample, task.head, row), total != 0.0f ? LogTotal{peaks[half] * unit, logf(total)} : LogTotal{});
         }
     }
     UNROLLED(i, 32) mixed[i] *= shares[half_of(i)];
@@ -190,7 +230,16 @@ HALF_KERNEL(forward, (Sizes s, float scale, View q, View k, View v, View y, floa
 // What `query_gradient` leaves for `key_gradients`, about one tile of queries. Past the last query it holds zeros.
 struct Notes {
     float log2_totals[SIDE], deltas[SIDE];
+    // Only for the GENERAL variants, whose `log2_totals` leave out the peaks.
+    float peaks[SIDE];
+    unsigned starts[SIDE];
 };
+
+// From a score if GENERAL, or else from a dot product.
+template <bool GENERAL>
+DEVICE float weight_of(float score, float rate, float peak, float log2_total) {
+    return power_of_two(GENERAL ? fmaf(score - peak, LOG2_E, -log2_total) : fmaf(score, rate, -log2_total));
+}
 
 struct Saved {
     View q, k, v, dy;
@@ -202,7 +251,7 @@ struct Saved {
     }
 };
 
-HALF_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View y, View dq), (s, scale, x, y, dq)) {
+HALF_KERNEL(query_gradient, (Saved x, View y, View dq), (x, y, dq)) {
     Task task(s.heads, gridDim.y - 1 - blockIdx.y);
     if (task.sample >= s.batch) return;
     int first = task.tile * SIDE;
@@ -213,12 +262,14 @@ HALF_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View y, View dq), (s
     own.fill<THREADS>(of_queries(x.q), first);
     (own + 1).fill<THREADS>(of_queries(x.dy), first);
     outputs.fill<THREADS>(of_queries(y), first);
-    float log2_totals[2], deltas[2] = {}, rate = scale * LOG2_E;
+    float log2_totals[2], peaks[2], deltas[2] = {}, rate = scale * LOG2_E;
     UNROLLED(half, 2) {
         int row = first + row_of(2 * half);
-        log2_totals[half] = row < s.queries ? x.lse[(task.sample * s.heads + task.head) * s.queries + row] : 0.0f;
+        LogTotal total = row < s.queries ? s.read(x.lse, s.row(task.sample, task.head, row)) : LogTotal{};
+        peaks[half] = total.peak, log2_totals[half] = GENERAL ? total.rest : total.peak;
     }
-    Keys keys(s, task, x.k, x.v);
+    Draws draws(s, task);
+    Keys<GENERAL> keys(s, task, x.k, x.v);
     auto stream = keys.stream(stages);
 
     Factors dys, ys;
@@ -229,6 +280,7 @@ HALF_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View y, View dq), (s
         if (lane() % 4 == 0 && first < s.queries) {
             Notes* notes = x.notes_of(s, task.sample, task.head, task.tile);
             notes->log2_totals[row_of(2 * half)] = log2_totals[half], notes->deltas[row_of(2 * half)] = deltas[half];
+            if (GENERAL) notes->peaks[row_of(2 * half)] = peaks[half], notes->starts[row_of(2 * half)] = draws.starts[half];
         }
     }
 #if HELD
@@ -247,9 +299,12 @@ HALF_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View y, View dq), (s
         start_dots<DTYPE>(dweights, grads, pair + 1);
         stream.fetch();
         finish<1>(weights);
-        keys.hide(weights, step);
-        UNROLLED(i, 32) weights[i] = power_of_two(fmaf(weights[i], rate, -log2_totals[half_of(i)]));
+        int first_key = keys.start + step * SIDE;
+        if (GENERAL) make_scores<false>(weights, s, scale, task.sample, task.head, first, first_key, keys.k.count);
+        else keys.hide(weights, step);
+        UNROLLED(i, 32) weights[i] = weight_of<GENERAL>(weights[i], rate, peaks[half_of(i)], log2_totals[half_of(i)]);
         finish<0>(dweights);
+        if (GENERAL) draws.apply(dweights, first_key);
         UNROLLED(i, 32) weights[i] *= dweights[i] - deltas[half_of(i)];
         Factors dscores;
         narrow<DTYPE>(weights, dscores);
@@ -266,26 +321,28 @@ HALF_KERNEL(query_gradient, (Sizes s, float scale, Saved x, View y, View dq), (s
 
 // Its scores are transposed: a row is a key. So a key past the sample's last spoils only its own row, and a query past
 // the last adds zeros.
-HALF_KERNEL(key_gradients, (Sizes s, float scale, Saved x, View dk, View dv), (s, scale, x, dk, dv)) {
+HALF_KERNEL(key_gradients, (Saved x, View dk, View dv), (x, dk, dv)) {
     Task task(s.key_heads, blockIdx.y);
     if (task.sample >= s.batch) return;
-    int first = task.tile * SIDE, count = s.keys_of(task.sample), members = s.heads_per_key_head();
+    int first = task.tile * SIDE, count = s.keys_of(task.sample), members = heads_per_key_head(s);
     Tile own = shared_tiles() + 2 * index(), stages = shared_tiles() + 2 * GROUPS;
     Tile notes = stages + 2 * STAGES;
     own.fill<THREADS>(x.k.rows(task.sample, task.head, count), first);
     (own + 1).fill<THREADS>(x.v.rows(task.sample, task.head, count), first);
 
     // From the last queries down, so that a head's blocks read the same ones at about the same time.
+    int end = GENERAL ? tiles(max(min(s.queries, (task.first_tile + GROUPS) * SIDE - s.first), 0ll)) : tiles(s.queries);
     auto steps_of = [&](int tile) {
-        return tile * SIDE < count ? max(tiles(s.queries) - (s.causal ? tile : 0), 0) * members : 0;
+        int begin = GENERAL ? max(tile * SIDE - (int)s.last, 0) / SIDE : s.causal ? tile : 0;
+        return tile * SIDE < count ? max(end - begin, 0) * members : 0;
     };
     int block_steps = steps_of(task.first_tile), own_steps = steps_of(task.tile);
     int plain_steps = s.causal ? own_steps - members : own_steps;
-    Stream stream(stages, block_steps, [&, tile = tiles(s.queries) - 1, member = 0](Tile pair, int stage) mutable {
+    Stream stream(stages, block_steps, [&, tile = end - 1, member = 0](Tile pair, int stage) mutable {
         int head = task.head * members + member;
         pair.fill<GROUPS * THREADS>(x.q.rows(task.sample, head, s.queries), tile * SIDE);
         (pair + 1).fill<GROUPS * THREADS>(x.dy.rows(task.sample, head, s.queries), tile * SIDE);
-        if (threadIdx.x < sizeof(Notes) / 16) {
+        if (threadIdx.x < sizeof(Notes) / (GENERAL ? 16 : 32)) {
             const char* from = (const char*)x.notes_of(s, task.sample, head, tile);
             copy_chunk(notes.address + stage * sizeof(Notes) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
         }
@@ -315,10 +372,22 @@ HALF_KERNEL(key_gradients, (Sizes s, float scale, Saved x, View dk, View dv), (s
 #endif
         stream.fetch();
         finish<HELD != 2>(weights);
-        if (step >= plain_steps) UNROLLED(i, 32) weights[i] = column_of(i) >= row_of(i) ? weights[i] : -INFINITY;
-        UNROLLED(i, 32) weights[i] = power_of_two(fmaf(weights[i], rate, -noted(of_queries->log2_totals, i)));
+        if (GENERAL) {
+            int head = task.head * members + step % members, first_query = (end - 1 - step / members) * SIDE;
+            make_scores<true>(weights, s, scale, task.sample, head, first_query, first, count);
+        } else if (step >= plain_steps) {
+            UNROLLED(i, 32) weights[i] = column_of(i) >= row_of(i) ? weights[i] : -INFINITY;
+        }
+        UNROLLED(i, 32) {
+            weights[i] = weight_of<GENERAL>(weights[i], rate, noted(of_queries->peaks, i), noted(of_queries->log2_totals, i));
+        }
+        Sums kept;
+        UNROLLED(i, 32) kept[i] = 1.0f;
+        if (GENERAL && s.dropout.is_on) UNROLLED(i, 32) kept[i] = s.dropout.factor(of_queries->starts[column_of(i)], first + row_of(i));
+        Sums dropped;
+        UNROLLED(i, 32) dropped[i] = weights[i] * kept[i];
         Factors rounded, dscores;
-        narrow<DTYPE>(weights, rounded);
+        narrow<DTYPE>(dropped, rounded);
 #if HELD == 2
         pin(rounded);
         start_dots<DTYPE>(dweights, values, pair + 1);
@@ -328,7 +397,7 @@ HALF_KERNEL(key_gradients, (Sizes s, float scale, Saved x, View dk, View dv), (s
 #if HELD == 2
         UNROLLED(i, 32) weights[i] = element<DTYPE>(rounded, i);
 #endif
-        UNROLLED(i, 32) weights[i] *= dweights[i] - noted(of_queries->deltas, i);
+        UNROLLED(i, 32) weights[i] *= dweights[i] * kept[i] - noted(of_queries->deltas, i);
         narrow<DTYPE>(weights, dscores);
         start_mix<DTYPE>(key_sums, dscores, pair);
         finish<0>(key_sums);

@@ -2,6 +2,7 @@
 
 mod attention;
 mod attention_memory;
+mod attention_options;
 #[cfg(feature = "burn")]
 mod burn_data;
 #[cfg(feature = "burn-flex")]
@@ -64,6 +65,7 @@ fn main() {
         matmul::cases(),
         attention::cases(),
         attention_memory::cases(),
+        attention_options::cases(),
         conv::cases(),
         gradients::cases(),
         grad_check::cases(),

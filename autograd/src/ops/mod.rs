@@ -36,7 +36,7 @@ mod space_to_depth;
 mod transfer;
 mod view;
 
-pub use attention::AttentionOptions;
+pub use attention::{AttentionOptions, KvCache};
 pub(crate) use caller::as_caller;
 pub use conv::{ConvEpilogue, ConvOptions};
 pub(crate) use elementwise::map;

@@ -65,6 +65,8 @@ impl FusedAttention {
         arch >= FIRST_ARCH
             && dtype != DType::F32
             && scale > 0.0
+            && job.sizes.is_plain()
+            && job.sizes.value_size == head_size
             && (8..=128).contains(&head_size)
             && head_size.is_multiple_of(8)
             && queries.min(keys) >= MIN_LENGTH
@@ -142,8 +144,8 @@ impl Problem {
                 .as_ref()
                 .map(|of| [&of.dq, &of.dk, &of.dv].map(strides))
                 .unwrap_or_default(),
-            causal: sizes.causal,
-            padded: job.key_lengths.is_some() || backward && has_partial_tile,
+            causal: sizes.is_causal(),
+            padded: job.extras.key_lengths.is_some() || backward && has_partial_tile,
             workspace_bytes,
         }
     }

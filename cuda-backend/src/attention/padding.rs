@@ -20,8 +20,8 @@ pub(super) unsafe fn write_lengths(job: &Job, [queries, keys]: [u64; 2], call: &
 /// Zeroes the rows of the outputs that take no part. cuDNN does not promise to write them.
 pub(super) fn clear_unseen(job: &Job, call: &CudaCall<'_>) -> Result<()> {
     let sizes = &job.sizes;
-    let max_keys = if sizes.causal { sizes.keys.min(sizes.queries) } else { sizes.keys };
-    if job.key_lengths.is_none() && max_keys == sizes.keys {
+    let max_keys = if sizes.is_causal() { sizes.keys.min(sizes.queries) } else { sizes.keys };
+    if job.extras.key_lengths.is_none() && max_keys == sizes.keys {
         return Ok(());
     }
     let clear = |output: &Array, are_keys: bool| {

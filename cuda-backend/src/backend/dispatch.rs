@@ -33,6 +33,7 @@ impl Cuda {
             BuiltIn::Sum(kernel) => sum::sum(kernel, call),
             BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),
             BuiltIn::AttentionBackward(kernel) => self.attend(&Job::backward(kernel.0, call), kernel, call),
+            BuiltIn::AttentionBiasGrad(kernel) => kernels::attention::bias_grad(&Job::saved(kernel.0, call), call),
             BuiltIn::ConvForward(kernel) => conv::forward(kernel, call, self.arch)
                 .or_else(|| depthwise::forward(kernel, call))
                 .unwrap_or_else(|| convolutions()?.forward(kernel, call)),

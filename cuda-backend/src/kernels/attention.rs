@@ -3,12 +3,13 @@
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
 
 use super::{
-    attention_job::{Job, view},
+    attention_job::{Job, expect_broadcast, view},
+    check,
     tiling::BLOCK_THREADS,
     words,
 };
 
-static SOURCE: CudaSource = source!("attention.cu");
+static SOURCE: CudaSource = source!("scoring.cuh", "attention.cu");
 
 const TILE: usize = 64;
 
@@ -28,27 +29,47 @@ fn grid(tasks: usize) -> CudaGrid {
     CudaGrid::new([tasks.min(1 << 24), 1, 1], BLOCK_THREADS)
 }
 
-fn tiles_of(output: &Array) -> CudaGrid {
-    let [batch, heads, rows, size] = output.dims();
-    grid(batch * heads * rows.div_ceil(TILE) * size.div_ceil(TILE))
+/// For rows of an output, and so many columns.
+fn tiles_of(output: &Array, columns: usize) -> CudaGrid {
+    let [batch, heads, rows, _] = output.dims();
+    grid(batch * heads * rows.div_ceil(TILE) * columns.div_ceil(TILE))
+}
+
+fn launch(function: &'static str, grid: CudaGrid, job: &Job, own: &[CudaArg], call: &CudaCall) -> Result<()> {
+    let sizes = job.size_words();
+    // SAFETY: a job's arrays have these sizes, the kernels clamp the key lengths, and backward's workspace has an `f32`
+    // for each row.
+    unsafe { call.launch(&SOURCE, function, grid, &[&[words(&sizes), job.sizes.scale.into()], own].concat()) }
 }
 
 pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
-    let (Attention { dtype, scale, .. }, sizes) = (job.sizes, job.size_words());
-    let (sizes, scale, [q, k, v, y]) = (words(&sizes), scale.into(), [&job.q, &job.k, &job.v, &job.y].map(view));
-    // SAFETY: a job's arrays have these sizes, the kernels clamp the key lengths, and backward's workspace has an `f32`
-    // for each row.
-    let launch = |function, grid, arguments: &[CudaArg]| unsafe { call.launch(&SOURCE, function, grid, arguments) };
-
+    let Attention { dtype, head_size, value_size, .. } = job.sizes;
     let Some(gradients) = &job.gradients else {
-        let arguments = [sizes, scale, words(&q), words(&k), words(&v), words(&y), job.lse.address.into()];
-        return launch(of_dtype!("forward", dtype), tiles_of(&job.y), &arguments);
+        let [q, k, v, y] = [&job.q, &job.k, &job.v, &job.y].map(view);
+        let arguments = [words(&q), words(&k), words(&v), words(&y), job.lse.address.into()];
+        return launch(of_dtype!("forward", dtype), tiles_of(&job.y, value_size.max(1)), job, &arguments, call);
     };
-    let [dy, dq, dk, dv] = [&gradients.dy, &gradients.dq, &gradients.dk, &gradients.dv].map(view);
-    let warps = grid(job.lse.count().div_ceil(BLOCK_THREADS / 32));
-    launch(of_dtype!("deltas", dtype), warps, &[sizes, words(&y), words(&dy), call.workspace.into()])?;
-    let saved = [[q, k, v, dy].as_flattened(), &[job.lse.address, call.workspace]].concat();
-    let saved = words(&saved);
-    launch(of_dtype!("query_gradient", dtype), tiles_of(&gradients.dq), &[sizes, scale, saved, words(&dq)])?;
-    launch(of_dtype!("key_gradients", dtype), tiles_of(&gradients.dk), &[sizes, scale, saved, words(&dk), words(&dv)])
+    let (saved, [dq, dk, dv]) =
+        (saved(job, &gradients.dy, call)?, [&gradients.dq, &gradients.dk, &gradients.dv].map(view));
+    let [of_queries, of_keys] = [tiles_of(&job.q, head_size), tiles_of(&job.k, head_size.max(value_size))];
+    launch(of_dtype!("query_gradient", dtype), of_queries, job, &[words(&saved), words(&dq)], call)?;
+    launch(of_dtype!("key_gradients", dtype), of_keys, job, &[words(&saved), words(&dk), words(&dv)], call)
+}
+
+pub(crate) fn bias_grad(job: &Job, call: &CudaCall) -> Result<()> {
+    let [dbias] = check::exactly(call.outputs);
+    let shape = check::floats::<4>(dbias);
+    expect_broadcast(dbias, &job.sizes);
+    let (saved, sizes) = (saved(job, &call.inputs[5], call)?, shape.map(|size| size as u64));
+    let arguments = [words(&saved), dbias.into(), words(&sizes)];
+    launch(of_dtype!("bias_gradient", job.sizes.dtype), tiles_of(dbias, shape[3]), job, &arguments, call)
+}
+
+/// Leaves each row's delta in the workspace, and gives the kernels' `Saved`.
+fn saved(job: &Job, dy: &Array, call: &CudaCall) -> Result<Vec<u64>> {
+    let ([q, k, v, y, dy], rows) =
+        ([&job.q, &job.k, &job.v, &job.y, dy].map(view), job.lse.shape[..3].iter().product());
+    let warps = grid(usize::div_ceil(rows, BLOCK_THREADS / 32));
+    launch(of_dtype!("deltas", job.sizes.dtype), warps, job, &[words(&y), words(&dy), call.workspace.into()], call)?;
+    Ok([[q, k, v, dy].as_flattened(), &[job.lse.address, call.workspace]].concat())
 }

@@ -2,10 +2,11 @@
 
 use ebbtide_device::{
     Array, CudaCall, DType, Layout,
-    kernels::{Attention, HEADS_INSIDE},
+    kernels::{Attention, Extras, HEADS_INSIDE},
 };
 
 use super::check;
+use crate::compiler::dtype_code;
 
 /// One pass of attention with its arrays, which have been checked against its sizes.
 pub(crate) struct Job {
@@ -15,7 +16,7 @@ pub(crate) struct Job {
     pub v: Array,
     pub y: Array,
     pub lse: Array,
-    pub key_lengths: Option<Array>,
+    pub extras: Extras<Array>,
     /// In backward.
     pub gradients: Option<Gradients>,
 }
@@ -33,16 +34,13 @@ impl Job {
         let (&[q, k, v, ref rest @ ..], &[y, lse]) = (call.inputs, call.outputs) else {
             panic!("attention got the wrong number of arrays")
         };
-        Self { sizes, q, k, v, y, lse, key_lengths: rest.first().copied(), gradients: None }.checked()
+        Self { sizes, q, k, v, y, lse, extras: sizes.extras.of(rest).map(|extra| *extra), gradients: None }.checked()
     }
 
     pub fn backward(sizes: Attention, call: &CudaCall<'_>) -> Self {
-        let &[q, k, v, y, lse, dy, ref rest @ ..] = call.inputs else {
-            panic!("attention's gradient got the wrong number of arrays")
-        };
         let [dq, dk, dv] = if let &[joined] = call.outputs {
             expect_heads_inside(&joined, sizes.dtype, sizes.joined_shape());
-            assert!(sizes.keys == sizes.queries, "the gradients of {sizes:?} cannot be joined");
+            assert!(sizes.can_join(), "the gradients of {sizes:?} cannot be joined");
             sizes.parts_of(joined.layout()).map(|layout| {
                 let mut part = joined;
                 (part.address, part.shape) =
@@ -50,25 +48,43 @@ impl Job {
                 part
             })
         } else {
-            let shapes = [sizes.query_shape(), sizes.key_shape(), sizes.key_shape()];
+            let shapes = [sizes.query_shape(), sizes.key_shape(), sizes.value_shape()];
             call.outputs.iter().zip(shapes).for_each(|(output, shape)| expect_heads_inside(output, sizes.dtype, shape));
             *check::exactly(call.outputs)
         };
-        let gradients = Some(Gradients { dy, dq, dk, dv });
-        Self { sizes, q, k, v, y, lse, key_lengths: rest.first().copied(), gradients }.checked()
+        Self { gradients: Some(Gradients { dy: call.inputs[5], dq, dk, dv }), ..Self::saved(sizes, call) }
+    }
+
+    /// From the inputs of a kernel of backward, among which `dy` is the sixth.
+    pub fn saved(sizes: Attention, call: &CudaCall<'_>) -> Self {
+        let &[q, k, v, y, lse, dy, ref rest @ ..] = call.inputs else {
+            panic!("attention's gradient got the wrong number of arrays")
+        };
+        expect_heads_inside(&dy, sizes.dtype, sizes.output_shape());
+        Self { sizes, q, k, v, y, lse, extras: sizes.extras.of(rest).map(|extra| *extra), gradients: None }.checked()
     }
 
     /// Null if there are none.
     pub fn key_lengths_address(&self) -> u64 {
-        self.key_lengths.map_or(0, |lengths| lengths.address)
+        self.extras.key_lengths.map_or(0, |lengths| lengths.address)
     }
 
     /// The kernels' `Sizes`.
-    pub fn size_words(&self) -> [u64; 8] {
-        let Attention { batch, heads, key_heads, queries, keys, head_size, causal, .. } = self.sizes;
-        let mut words = [batch, heads, key_heads, queries, keys, head_size, causal.into(), 0].map(|size| size as u64);
-        words[7] = self.key_lengths_address();
-        words
+    pub fn size_words(&self) -> Vec<u64> {
+        let sizes @ Attention { batch, heads, key_heads, queries, keys, head_size, value_size, band, .. } = self.sizes;
+        let counts = [batch, heads, key_heads, queries, keys, head_size, value_size, sizes.is_causal().into()];
+        let segments = self.extras.segments.map_or(0, |segments| segments.address);
+        let [mask, bias] = [self.extras.mask, self.extras.bias].map(|extra| {
+            extra.map_or([0; 6], |array| {
+                let stride = |axis: usize| if array.shape[axis] == 1 { 0 } else { array.strides[axis] as u64 };
+                [array.address, dtype_code(array.dtype), stride(0), stride(1), stride(2), stride(3)]
+            })
+        });
+        let dropout = sizes.dropout.map_or([0; 3], |dropout| {
+            [1, dropout.seed, u64::from(dropout.gain().to_bits()) << 32 | u64::from(dropout.threshold())]
+        });
+        let rest = [band.first as u64, band.last as u64, self.key_lengths_address(), segments];
+        [&counts.map(|count| count as u64)[..], &rest, &mask, &bias, &dropout].concat()
     }
 
     /// Whether all rows of 16-bit elements start at multiples of 16 bytes, and an `i32` counts the elements of any array.
@@ -85,18 +101,20 @@ impl Job {
     fn checked(self) -> Self {
         let sizes = &self.sizes;
         assert!(sizes.dtype.is_float() && sizes.heads.is_multiple_of(sizes.key_heads), "attention cannot be {sizes:?}");
-        let (queries, keys) = (sizes.query_shape(), sizes.key_shape());
-        for (view, shape) in [(&self.q, queries), (&self.k, keys), (&self.v, keys)] {
+        for (view, shape) in
+            [(&self.q, sizes.query_shape()), (&self.k, sizes.key_shape()), (&self.v, sizes.value_shape())]
+        {
             let has_rows = view.shape == shape && (view.strides[3] == 1 || shape[3] == 1 || view.count() == 0);
             assert!(has_rows && view.dtype == sizes.dtype, "attention expected rows of {shape:?}, got {view:?}");
         }
-        for array in self.gradients.iter().map(|gradients| &gradients.dy).chain([&self.y]) {
-            expect_heads_inside(array, sizes.dtype, queries);
-        }
+        expect_heads_inside(&self.y, sizes.dtype, sizes.output_shape());
         expect(&self.lse, DType::F32, Layout::contiguous(sizes.lse_shape().into()));
-        if let Some(lengths) = &self.key_lengths {
-            expect(lengths, DType::I32, Layout::contiguous([sizes.batch].into()));
+        let Extras { key_lengths, segments, mask, bias } = &self.extras;
+        key_lengths.inspect(|lengths| expect(lengths, DType::I32, Layout::contiguous([sizes.batch].into())));
+        for length in [sizes.queries, sizes.keys] {
+            segments.inspect(|numbers| expect(numbers, DType::I32, Layout::contiguous([sizes.batch, length].into())));
         }
+        mask.iter().chain(bias).for_each(|extra| expect_broadcast(extra, sizes));
         self
     }
 }
@@ -104,6 +122,11 @@ impl Job {
 fn expect(array: &Array, dtype: DType, layout: Layout) {
     let fits = array.dtype == dtype && array.layout().matches(&layout);
     assert!(fits, "attention expected {dtype} {layout:?}, got {array:?}");
+}
+
+pub(super) fn expect_broadcast(array: &Array, sizes: &Attention) {
+    let fits = array.dims::<4>().into_iter().zip(sizes.score_shape()).all(|(own, all)| own == 1 || own == all);
+    assert!(fits, "{array:?} does not broadcast to the scores of {sizes:?}");
 }
 
 fn expect_heads_inside(array: &Array, dtype: DType, shape: [usize; 4]) {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::libraries;
 
-static SOURCE: CudaSource = source!("warpgroup.cuh", "hopper_attention.cu");
+static SOURCE: CudaSource = source!("hopper_attention.cu" after concat!(include_str!("../../kernels/scoring.cuh"), include_str!("../../kernels/warpgroup.cuh")));
 
 const ARCH: u32 = 90;
 /// Earlier compilers know the instructions, but are untried with them.
@@ -17,7 +17,7 @@ const FIRST_NVRTC: [i32; 2] = [12, 3];
 const SIDE: usize = 64;
 const TILE_BYTES: usize = 2 * SIDE * SIDE;
 /// The kernels' `Notes`.
-const NOTES_BYTES: usize = 2 * SIDE * size_of::<f32>();
+const NOTES_BYTES: usize = 4 * SIDE * size_of::<f32>();
 const WARPGROUP_THREADS: usize = 128;
 /// The limit of a grid's y and z.
 const MAX_BLOCKS: usize = 65535;
@@ -26,11 +26,11 @@ const MAX_BLOCKS: usize = 65535;
 const CAUSAL_BAND: usize = 64;
 
 pub(crate) fn suits(job: &Job, arch: u32) -> bool {
-    let Attention { batch, heads, queries, keys, head_size, dtype, scale, .. } = job.sizes;
+    let Attention { batch, heads, queries, keys, head_size, value_size, dtype, scale, .. } = job.sizes;
     arch == ARCH
         && super::knob("OWN", 1) == 1
         && dtype != DType::F32
-        && head_size == SIDE
+        && [head_size, value_size] == [SIDE; 2]
         && scale > 0.0
         && batch * heads > 0
         && [queries, keys].iter().all(|length| (1..=MAX_BLOCKS * SIDE).contains(length))
@@ -40,7 +40,8 @@ pub(crate) fn suits(job: &Job, arch: u32) -> bool {
 
 /// How one of the kernels is built.
 struct Blocks {
-    functions: [&'static str; 2],
+    /// In `bf16` and in `f16`, and then the general variants.
+    functions: [&'static str; 4],
     warpgroups: usize,
     /// The tiles that each warpgroup keeps in shared memory.
     own_tiles: usize,
@@ -48,12 +49,24 @@ struct Blocks {
 }
 
 const STAGES: usize = 3;
-const FORWARD: Blocks =
-    Blocks { functions: ["forward_bf16", "forward_f16"], warpgroups: 1, own_tiles: 1, stage_bytes: 2 * TILE_BYTES };
-const QUERY_GRADIENT: Blocks =
-    Blocks { functions: ["query_gradient_bf16", "query_gradient_f16"], own_tiles: 2, ..FORWARD };
+const FORWARD: Blocks = Blocks {
+    functions: ["forward_bf16", "forward_f16", "forward_general_bf16", "forward_general_f16"],
+    warpgroups: 1,
+    own_tiles: 1,
+    stage_bytes: 2 * TILE_BYTES,
+};
+const QUERY_GRADIENT: Blocks = Blocks {
+    functions: [
+        "query_gradient_bf16",
+        "query_gradient_f16",
+        "query_gradient_general_bf16",
+        "query_gradient_general_f16",
+    ],
+    own_tiles: 2,
+    ..FORWARD
+};
 const KEY_GRADIENTS: Blocks = Blocks {
-    functions: ["key_gradients_bf16", "key_gradients_f16"],
+    functions: ["key_gradients_bf16", "key_gradients_f16", "key_gradients_general_bf16", "key_gradients_general_f16"],
     warpgroups: 1,
     own_tiles: 2,
     stage_bytes: 2 * TILE_BYTES + NOTES_BYTES,
@@ -73,9 +86,9 @@ impl Blocks {
 
 /// The job [`suits`] these kernels.
 pub(crate) fn run(job: &Job, call: &CudaCall) -> Result<()> {
-    let (Attention { dtype, scale, causal, .. }, sizes) = (job.sizes, job.size_words());
+    let (Attention { dtype, scale, .. }, causal, sizes) = (job.sizes, job.sizes.is_causal(), job.size_words());
     let launch = |blocks: &Blocks, output: &Array, own: &[CudaArg]| {
-        let function = blocks.functions[usize::from(dtype == DType::F16)];
+        let function = blocks.functions[usize::from(dtype == DType::F16) + 2 * usize::from(!job.sizes.is_plain())];
         let arguments = [&[words(&sizes), scale.into()], own].concat();
         // SAFETY: a job's arrays have these sizes, and plain rows. The kernels clamp the key lengths, and backward's
         // workspace has room for the notes of each tile of queries.

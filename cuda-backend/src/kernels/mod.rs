@@ -18,7 +18,7 @@ macro_rules! source {
     };
 }
 
-mod attention;
+pub(crate) mod attention;
 pub(crate) mod attention_job;
 pub(crate) mod chain_code;
 mod check;

@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use ebbtide_device::{
     Buffer, DType, Device, Kernel, Layout, Operand,
-    kernels::{Attention, AttentionBackward, AttentionForward, HEADS_INSIDE},
+    kernels::{Attention, AttentionBackward, AttentionForward, Band, Extras, HEADS_INSIDE, WeightDropout},
 };
 
 const ROUNDS: u32 = 20;
@@ -30,7 +30,7 @@ fn time(card: &Device, kernel: &dyn Kernel, inputs: &[(DType, Layout)], outputs:
 
 pub fn tensor_cores_take_the_ordinary_shapes() {
     let card = crate::card();
-    let (dtype, scale, causal) = (DType::BF16, 0.125, true);
+    let (dtype, scale, all) = (DType::BF16, 0.125, |queries: isize, last| Band { first: -queries, last });
     let gpt2 = Attention {
         batch: 16,
         heads: 12,
@@ -40,14 +40,18 @@ pub fn tensor_cores_take_the_ordinary_shapes() {
         head_size: 64,
         dtype,
         scale,
-        causal,
+        value_size: 64,
+        band: all(1024, 0),
+        extras: Extras::default(),
+        dropout: None,
     };
     for sizes in [
         gpt2,
-        Attention { dtype: DType::F16, queries: 197, keys: 197, causal: false, ..gpt2 },
-        Attention { keys: 77, causal: false, ..gpt2 },
-        Attention { batch: 1, key_heads: 4, head_size: 128, ..gpt2 },
-        Attention { head_size: 32, queries: 197, keys: 197, causal: false, ..gpt2 },
+        Attention { dtype: DType::F16, queries: 197, keys: 197, band: all(197, 197), ..gpt2 },
+        Attention { keys: 77, band: all(1024, 77), ..gpt2 },
+        Attention { batch: 1, key_heads: 4, head_size: 128, value_size: 128, ..gpt2 },
+        Attention { head_size: 32, value_size: 32, queries: 197, keys: 197, band: all(197, 197), ..gpt2 },
+        Attention { dropout: Some(WeightDropout { seed: 0, probability: 0.1 }), ..gpt2 },
         // Our plain kernels, for comparison.
         Attention { dtype: DType::F32, ..gpt2 },
     ] {

@@ -37,6 +37,7 @@ list! {
     Sum,
     AttentionForward,
     AttentionBackward,
+    AttentionBiasGrad,
     ConvForward,
     ConvDataGrad,
     ConvWeightGrad,

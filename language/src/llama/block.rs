@@ -1,13 +1,10 @@
-use ebbtide_autograd::{AttentionOptions, Param, Tensor};
+use ebbtide_autograd::{AttentionOptions, KvCache, Param, Tensor};
 use ebbtide_device::scope;
 use ebbtide_nn::{Init, Linear, Module, RmsNorm};
 
 use super::{config::LlamaConfig, rope::Rotation};
 
 pub(super) const WEIGHT_STD: f32 = 0.02;
-
-/// A block's keys and values so far, each `[B, S, key_heads, head_size]`.
-pub(super) type Cache = Option<[Tensor; 2]>;
 
 #[derive(Debug, Module)]
 pub(super) struct Block {
@@ -50,8 +47,8 @@ impl Block {
         }
     }
 
-    /// `[B, S, width]` to the same shape. A cache that holds anything takes one more token at a time.
-    pub fn forward(&self, x: Tensor, rotation: &Rotation, cache: Option<&mut Cache>) -> Tensor {
+    /// `[B, S, width]` to the same shape.
+    pub fn forward(&self, x: Tensor, rotation: &Rotation, cache: Option<&mut KvCache>) -> Tensor {
         let x = scope("self_attn", || self.attend(self.attention_norm.forward(x.clone()), rotation, cache) + x);
         scope("mlp", || {
             let normed = self.mlp_norm.forward(x.clone());
@@ -59,24 +56,20 @@ impl Block {
         })
     }
 
-    fn attend(&self, x: Tensor, rotation: &Rotation, cache: Option<&mut Cache>) -> Tensor {
+    fn attend(&self, x: Tensor, rotation: &Rotation, cache: Option<&mut KvCache>) -> Tensor {
         let heads = |layer: &Linear| {
             let all = layer.forward(x.clone());
             let [batch, length, features] = all.dims();
             all.reshape([batch, length, features / self.head_size, self.head_size])
         };
-        let [queries, mut keys] = [&self.queries, &self.keys].map(|layer| rotation.apply(heads(layer)));
-        let (mut values, mut options) = (heads(&self.values), AttentionOptions::new().causal());
+        let [queries, keys] = [&self.queries, &self.keys].map(|layer| rotation.apply(heads(layer)).transpose(1, 2));
+        let values = heads(&self.values).transpose(1, 2);
         drop(x);
-        if let Some(cache) = cache {
-            if let Some([earlier_keys, earlier_values]) = cache.take() {
-                (keys, values) = (Tensor::cat([earlier_keys, keys], 1), Tensor::cat([earlier_values, values], 1));
-                // The one new query sees every key.
-                options = AttentionOptions::new();
-            }
-            *cache = Some([keys.clone(), values.clone()]);
-        }
-        let mixed = queries.transpose(1, 2).attention(keys.transpose(1, 2), values.transpose(1, 2), options);
+        let (keys, values) = match cache {
+            Some(cache) => cache.append(keys, values),
+            None => (keys, values),
+        };
+        let mixed = queries.attention(keys, values, AttentionOptions::new().causal_lower_right());
         self.attention_out.forward(mixed.transpose(1, 2).flatten(2))
     }
 }

@@ -1,7 +1,7 @@
-use ebbtide_autograd::{Generator, Tensor, no_grad};
+use ebbtide_autograd::{Generator, KvCache, Tensor, no_grad};
 use ebbtide_device::{DType, Error, Result};
 
-use super::{Llama, block::Cache};
+use super::Llama;
 
 /// How [`Llama::generate`] writes.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ impl Llama {
             let most = context.saturating_sub(1);
             return Err(Error::invalid(format!("the prompt has {length} tokens, and this Llama takes 1 to {most}")));
         }
-        let (mut caches, mut generator) = (vec![None; self.blocks.len()], Generator::new(options.seed));
+        let (mut caches, mut generator) = (vec![KvCache::new(); self.blocks.len()], Generator::new(options.seed));
         let mut written = Vec::new();
         while written.len() < options.max_tokens.min(context - length) {
             let unread = written.last().map_or(prompt, std::slice::from_ref);
@@ -51,7 +51,7 @@ impl Llama {
         Ok(written)
     }
 
-    fn next_logits(&self, tokens: &[i32], dtype: DType, caches: &mut [Cache]) -> Result<Vec<f32>> {
+    fn next_logits(&self, tokens: &[i32], dtype: DType, caches: &mut [KvCache]) -> Result<Vec<f32>> {
         let row = Tensor::from_slice(tokens, [1, tokens.len()], self.head.tensor().device());
         no_grad(|| self.project(self.features(row, dtype, caches).slice(1, tokens.len() - 1..))).to_vec()
     }

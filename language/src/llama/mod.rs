@@ -5,9 +5,9 @@ mod rope;
 
 use std::path::Path;
 
-use block::{Block, Cache, WEIGHT_STD};
+use block::{Block, WEIGHT_STD};
 pub use config::LlamaConfig;
-use ebbtide_autograd::{Param, Tensor, checkpoint};
+use ebbtide_autograd::{KvCache, Param, Tensor, checkpoint};
 use ebbtide_device::{Bytes, DType, Error, Result, scope};
 use ebbtide_nn::{Embedding, Init, Module, RmsNorm, Selection, Weights, save_shards};
 pub use generate::GenerateOptions;
@@ -123,12 +123,12 @@ impl Llama {
 
     /// `caches` has one for each block, or none at all.
     #[track_caller]
-    fn features(&self, tokens: Tensor, dtype: DType, caches: &mut [Cache]) -> Tensor {
+    fn features(&self, tokens: Tensor, dtype: DType, caches: &mut [KvCache]) -> Tensor {
         let LlamaConfig { context, head_size, rope_theta, rope_scaling, .. } = self.config;
         let fits = matches!(tokens.shape()[..], [_, length] if length <= context) && tokens.dtype() == DType::I32;
         assert!(fits, "Llama needs i32 tokens [B, S] with S at most {context}, got {tokens:?}");
         assert!(dtype.is_float(), "Llama cannot compute in {dtype}");
-        let start = caches.first().and_then(Option::as_ref).map_or(0, |[keys, _]| keys.shape()[1]);
+        let start = caches.first().map_or(0, KvCache::len);
         let frequencies = rope::frequencies(head_size, rope_theta, rope_scaling);
         let rotation = Rotation::new(&frequencies, start..start + tokens.shape()[1], dtype, tokens.device());
         let mut x = scope("embed_tokens", || self.tokens.forward(tokens, dtype));

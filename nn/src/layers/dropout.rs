@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ebbtide_autograd::Tensor;
+use ebbtide_autograd::{AttentionOptions, Tensor};
 use parking_lot::Mutex;
 
 use crate::{Init, Module, Visitor, dropout_rng::DropoutRng, module::Members};
@@ -30,10 +30,15 @@ impl Dropout {
         Self { probability, rng: Arc::new(Mutex::new(rng)), training: true }
     }
 
-    /// Draws a new mask for each call, and saves it: a byte an element.
+    /// Draws a new mask for each call. Backward draws it again, so it takes no memory.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         if self.training { x.dropout(self.probability, &mut self.rng.lock().generator) } else { x }
+    }
+
+    /// In training, adds this dropout to the weights of one [attention](Tensor::attention).
+    pub fn on_attention(&self, options: AttentionOptions) -> AttentionOptions {
+        if self.training { options.dropout(self.probability, &mut self.rng.lock().generator) } else { options }
     }
 }
 
