@@ -53,6 +53,7 @@ pub mod plan;
 pub use ebbtide_autograd::{
     AttentionOptions, ConvOptions, Generator, Gradients, KvCache, Operand, Order, Pair, Param, PoolOptions, Tensor,
 };
+pub use ebbtide_autograd::{GridPadding, GridSampleOptions};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 #[cfg(feature = "hub")]
@@ -60,7 +61,7 @@ pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
 pub use ebbtide_data::hub;
 pub use ebbtide_data::{DataLoader, Epoch};
 pub use ebbtide_device::{
-    Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16, f16,
+    Axes, Axis, Bytes, DType, Device, DeviceKind, Element, Error, MemoryStats, OutOfMemory, Result, Shape, bf16, f16,
 };
 pub use ebbtide_device::{
     Category, Ceilings, Holder, MemoryReport, Phase, Profile, ProfileRow, Timeline, TimelinePoint, scope,
@@ -115,4 +116,5 @@ pub mod prelude {
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
     pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
+    pub use crate::{GridPadding, GridSampleOptions};
 }

@@ -22,6 +22,7 @@ pub use grad_check::grad_check;
 pub use ops::{AttentionOptions, ConvOptions, KvCache, Operand, Order, Pair, PoolOptions};
 #[doc(hidden)]
 pub use ops::{ConvEpilogue, embed, fold_norm, running_moments};
+pub use ops::{GridPadding, GridSampleOptions};
 pub use param::Param;
 #[doc(hidden)]
 pub use param::{ParamLock, WeakParam};

@@ -10,6 +10,7 @@ use crate::{
 /// An immutable array on a device, with its place on the tape.
 ///
 /// Ops take tensors by value and overwrite a buffer that nobody else holds. `clone` copies no data: it marks a fork.
+/// Operators take references too, as in `&a + &b`. A negative axis counts from the end.
 /// Elementwise ops wait until their result is needed, and then run as one kernel.
 ///
 /// A mistake of shape or dtype panics at the caller's line. An op that runs out of memory does not: its output keeps
@@ -21,7 +22,7 @@ use crate::{
 /// # use ebbtide_device::{DType, Device};
 /// # let device = Device::dry();
 /// let x = Tensor::from_slice(&[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], &device);
-/// let centred = x.clone() - x.mean_keep_axes([1]);
+/// let centred = &x - x.clone().mean_keep_axes([-1]);
 /// let products = centred.clone().matmul(centred.transpose(0, 1)) / 3.0;
 /// assert_eq!(products.dims(), [2, 2]);
 /// println!("{products}");

@@ -22,6 +22,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::ScatterAdd(kernel) => map::scatter_add(kernel, inputs, outputs),
         BuiltIn::Reduce(kernel) => order::reduce(kernel, inputs, outputs),
         BuiltIn::Sort(kernel) => order::sort(kernel, inputs, outputs),
+        BuiltIn::Scan(kernel) => crate::scan::scan(kernel, inputs, outputs),
         BuiltIn::MatMul(kernel) => matmul::matmul(kernel, inputs, outputs),
         BuiltIn::Sum(kernel) => float!(sum::sum, kernel),
         BuiltIn::AttentionForward(kernel) => float!(attention::forward, kernel),

@@ -23,6 +23,7 @@ mod random;
 mod resize;
 mod row_norm;
 mod rows;
+mod scan;
 mod softmax;
 mod sum;
 

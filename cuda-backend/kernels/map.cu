@@ -10,6 +10,7 @@ DEVICE int truth(bool condition) { return condition; }
 DEVICE bool is_nan(float x) { return x != x; }
 DEVICE float abs(float x) { return fabsf(x); }
 DEVICE float exp(float x) { return expf(x); }
+DEVICE float exp_m1(float x) { return expm1f(x); }
 DEVICE float ln(float x) { return logf(x); }
 DEVICE float ln_1p(float x) { return log1pf(x); }
 DEVICE float sqrt(float x) { return sqrtf(x); }
@@ -21,6 +22,8 @@ static __device__ __noinline__ float general_pow(float x, float exponent) { retu
 DEVICE float pow(float x, float exponent) {
     return exponent == 1.0f ? x : exponent == 2.0f ? x * x : general_pow(x, exponent);
 }
+DEVICE float floor(float x) { return floorf(x); }
+DEVICE float round_ties_even(float x) { return rintf(x); }
 DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
 DEVICE float sign(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x; }
 DEVICE float sixth(float x) { return x * (1.0f / 6.0f); }
@@ -59,12 +62,28 @@ DEVICE float gelu_gate(float x) { return quick_sigmoid(x * fmaf(4 * NORMAL_PEAK 
 DEVICE float gelu_gate_rate(float x) { return fmaf(12 * NORMAL_PEAK * GELU_CUBIC, x * x, 4 * NORMAL_PEAK); }
 DEVICE float gated_slope(float x, float gate, float rate) { return fmaf(x * gate * (1.0f - gate), rate, gate); }
 
+template <class T>
+DEVICE bool is_rounded_up(T rest, T b) { return rest != 0 && (rest < 0) != (b < 0); }
+static __device__ __noinline__ float rest_of(float a, float b) { return fmodf(a, b); }
+DEVICE float floor_remainder(float a, float b) {
+    float rest = rest_of(a, b);
+    return is_rounded_up(rest, b) ? rest + b : rest;
+}
+DEVICE float floor_quotient(float a, float b) {
+    float rest = rest_of(a, b);
+    return b == 0.0f ? a / b : rintf((a - rest) / b) - truth(is_rounded_up(rest, b));
+}
+
 // Unsigned arithmetic wraps around.
 DEVICE int wrapping_abs(int x) { return x < 0 ? 0u - x : x; }
 DEVICE int wrapping_add(int a, int b) { return (unsigned)a + b; }
 DEVICE int wrapping_sub(int a, int b) { return (unsigned)a - b; }
 DEVICE int wrapping_mul(int a, int b) { return (unsigned)a * b; }
 DEVICE int quotient(int a, int b) { return b == 0 ? 0 : b == -1 ? 0u - a : a / b; }
+DEVICE int exact_floor_quotient(int a, int b) {
+    return quotient(a, b) - truth(b != 0 && b != -1 && is_rounded_up(a % b, b));
+}
+DEVICE int exact_floor_remainder(int a, int b) { return wrapping_sub(a, wrapping_mul(exact_floor_quotient(a, b), b)); }
 
 }  // namespace formulas
 

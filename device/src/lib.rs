@@ -4,6 +4,7 @@
 mod allocate;
 mod arena;
 mod atomic_file;
+mod axis;
 #[allow(missing_docs, reason = "hidden from the manual")]
 mod backend;
 #[allow(missing_docs, reason = "hidden from the manual")]
@@ -39,6 +40,7 @@ pub use allocate::{Need, Reclaim};
 pub use arena::{block_size, next_budget};
 #[doc(hidden)]
 pub use atomic_file::AtomicFile;
+pub use axis::{Axes, Axis};
 #[doc(hidden)]
 pub use backend::{Backend, Launch, READ_SLOTS, Readback};
 #[doc(hidden)]

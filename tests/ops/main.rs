@@ -10,12 +10,14 @@ mod burn_oracle;
 mod check;
 mod conv;
 mod create;
+mod edge_cases;
 mod elementwise;
 mod failure;
 mod functions;
 mod gather;
 mod grad_check;
 mod gradients;
+mod habits;
 mod index;
 mod input;
 mod linear_loss;
@@ -30,6 +32,7 @@ mod places;
 mod pool;
 mod precision;
 mod print;
+mod pytorch;
 mod random;
 mod rearrange;
 mod reduce;
@@ -51,6 +54,9 @@ fn main() {
         rearrange::cases(),
         create::cases(),
         print::cases(),
+        habits::cases(),
+        pytorch::cases(),
+        edge_cases::cases(),
         reduce::cases(),
         statistics::cases(),
         masks::cases(),

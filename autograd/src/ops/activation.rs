@@ -1,5 +1,5 @@
 use ebbtide_device::{
-    DType, Kernel,
+    Axis, DType, Kernel,
     kernels::{LogSoftmax, MapOp, Reads, Softmax},
 };
 
@@ -11,6 +11,24 @@ impl Tensor {
     #[track_caller]
     pub fn relu(self) -> Self {
         self.unary(MapOp::Relu)
+    }
+
+    /// `x` where it is positive, and `slope * x` elsewhere. PyTorch's default slope is 0.01. Saves its input.
+    #[track_caller]
+    pub fn leaky_relu(self, slope: f32) -> Self {
+        self.unary(MapOp::LeakyRelu { slope })
+    }
+
+    /// `x` where it is positive, and `alpha * (eˣ - 1)` elsewhere. PyTorch's default alpha is 1. Saves its input.
+    #[track_caller]
+    pub fn elu(self, alpha: f32) -> Self {
+        self.unary(MapOp::Elu { alpha })
+    }
+
+    /// `ln(1 + eˣ)`, and `x` itself past 20. Saves its input.
+    #[track_caller]
+    pub fn softplus(self) -> Self {
+        self.unary(MapOp::Softplus)
     }
 
     /// `1 / (1 + e⁻ˣ)`. Saves its output.
@@ -69,7 +87,6 @@ impl Tensor {
     }
 
     /// `x` to this power. Saves its input.
-    #[doc(alias = "pow")]
     #[track_caller]
     pub fn powf(self, exponent: f32) -> Self {
         self.unary(MapOp::Pow { exponent })
@@ -102,6 +119,12 @@ impl Tensor {
         self.unary(MapOp::Sqrt)
     }
 
+    /// `1 / sqrt(x)`. Saves its output.
+    #[track_caller]
+    pub fn rsqrt(self) -> Self {
+        self.unary(MapOp::Rsqrt)
+    }
+
     /// Limits floats to `min..=max`. The whole gradient passes at either bound, and none at a NaN, which stays NaN.
     /// Saves its input. For integers, use [`maximum`](Self::maximum) and [`minimum`](Self::minimum).
     #[track_caller]
@@ -112,7 +135,8 @@ impl Tensor {
 
     /// The softmax along `axis`. Saves its output.
     #[track_caller]
-    pub fn softmax(self, axis: usize) -> Self {
+    pub fn softmax(self, axis: impl Axis) -> Self {
+        let axis = self.axis("softmax", axis);
         let entry = TapeEntry::new([&self]);
         let dtype = self.dtype();
         let y = self.along_rows(Softmax, axis, dtype);
@@ -131,7 +155,8 @@ impl Tensor {
     ///
     /// Like a [`sum`](Self::sum), a 16-bit result keeps its values in `f32`.
     #[track_caller]
-    pub fn log_softmax(self, axis: usize) -> Self {
+    pub fn log_softmax(self, axis: impl Axis) -> Self {
+        let axis = self.axis("log_softmax", axis);
         let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
         let y = self.along_rows(LogSoftmax, axis, DType::F32);
         let Some(saved) = entry.save_for(0, &y) else { return y.standing_for(dtype) };
@@ -165,7 +190,7 @@ impl Tensor {
     #[track_caller]
     fn along_rows(self, kernel: impl Kernel, axis: usize, dtype: DType) -> Self {
         self.expect_float(kernel.name());
-        let (size, last) = (self.expect_axis(kernel.name(), axis), self.shape().len() - 1);
+        let (size, last) = (self.shape()[axis], self.shape().len() - 1);
         let x = if dtype == DType::F32 { self.unrounded() } else { self.detach() };
         let x = x.transpose(axis, last).contiguous();
         let (shape, rows) = (x.shape(), [x.shape()[..last].iter().product(), size]);

@@ -114,7 +114,7 @@ impl Div for Tensor {
     #[track_caller]
     fn div(self, divisor: Self) -> Self {
         let (dtype, entry) = (shared_dtype("/", &self, &divisor), TapeEntry::new([&self, &divisor]));
-        let divisor = if dtype.is_float() { divisor } else { divisor.checked_as_divisor() };
+        let divisor = if dtype.is_float() { divisor } else { divisor.checked_as_divisor("/") };
         let saved = entry.wants_any().then(|| divisor.save());
         let quotient = map(MapOp::Div, [self, divisor], dtype);
         let (Some(divisor), saved) = (saved, entry.save_for(1, &quotient)) else { return quotient };

@@ -1,7 +1,7 @@
 //! The greatest and least values along axes.
 
 use ebbtide_device::{
-    DType, Shape,
+    Axes, Axis, DType, Shape,
     kernels::{MapOp, Reduce},
 };
 
@@ -13,27 +13,27 @@ impl Tensor {
     /// whether any element is true. Equal values share the gradient. Saves a byte an element.
     #[doc(alias = "amax", alias = "any")]
     #[track_caller]
-    pub fn max(self, axes: impl Into<Shape>) -> Self {
-        self.extreme("max", axes.into(), false, true)
+    pub fn max(self, axes: impl Axes) -> Self {
+        self.extreme("max", axes, false, true)
     }
 
     /// Like [`max`](Self::max), for the least value. Of a mask, it tells whether all elements are true.
     #[doc(alias = "amin", alias = "all")]
     #[track_caller]
-    pub fn min(self, axes: impl Into<Shape>) -> Self {
-        self.extreme("min", axes.into(), false, false)
+    pub fn min(self, axes: impl Axes) -> Self {
+        self.extreme("min", axes, false, false)
     }
 
     /// Like [`max`](Self::max), but the axes stay with size 1.
     #[track_caller]
-    pub fn max_keep_axes(self, axes: impl Into<Shape>) -> Self {
-        self.extreme("max_keep_axes", axes.into(), true, true)
+    pub fn max_keep_axes(self, axes: impl Axes) -> Self {
+        self.extreme("max_keep_axes", axes, true, true)
     }
 
     /// Like [`min`](Self::min), but the axes stay with size 1.
     #[track_caller]
-    pub fn min_keep_axes(self, axes: impl Into<Shape>) -> Self {
-        self.extreme("min_keep_axes", axes.into(), true, false)
+    pub fn min_keep_axes(self, axes: impl Axes) -> Self {
+        self.extreme("min_keep_axes", axes, true, false)
     }
 
     /// The [`max`](Self::max) of all elements, as a scalar.
@@ -53,18 +53,21 @@ impl Tensor {
     /// The `i32` index of the first greatest value along `axis`, or of the first NaN. The result no longer has the
     /// axis, whose size must be from 1 to 2³¹.
     #[track_caller]
-    pub fn argmax(self, axis: usize) -> Self {
+    pub fn argmax(self, axis: impl Axis) -> Self {
+        let axis = self.axis("argmax", axis);
         self.position_of_extreme("argmax", axis, true)
     }
 
     /// Like [`argmax`](Self::argmax), for the first least value or NaN.
     #[track_caller]
-    pub fn argmin(self, axis: usize) -> Self {
+    pub fn argmin(self, axis: impl Axis) -> Self {
+        let axis = self.axis("argmin", axis);
         self.position_of_extreme("argmin", axis, false)
     }
 
     #[track_caller]
-    fn extreme(self, op: &str, axes: Shape, keeps_axes: bool, greatest: bool) -> Self {
+    fn extreme(self, op: &str, axes: impl Axes, keeps_axes: bool, greatest: bool) -> Self {
+        let axes = self.axes(op, axes);
         let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
         assert!(terms > 0, "{op}: {self:?} has no values along the axes {axes:?}");
         let (entry, dtype, x) = (TapeEntry::new([&self]), self.dtype(), self.detach());
@@ -83,7 +86,7 @@ impl Tensor {
 
     #[track_caller]
     fn position_of_extreme(self, op: &str, axis: usize, greatest: bool) -> Self {
-        let Reduction { kept, result, terms } = Reduction::new(op, &self, [axis].into(), false);
+        let Reduction { kept, result, terms } = Reduction::new(op, &self, [axis], false);
         assert!(terms > 0, "{op}: {self:?} has no values along axis {axis}");
         self.expect_indexable(op, axis);
         self.reduce_to(kept, Reduce::Position { greatest }, DType::I32).reshape(result)

@@ -1,7 +1,7 @@
 //! Picking and adding single elements by index.
 
 use ebbtide_device::{
-    DType, Layout,
+    Axis, DType, Layout,
     kernels::{Gather, ScatterAdd},
 };
 
@@ -15,7 +15,8 @@ impl Tensor {
     /// `indices` has as many axes as this tensor, and along the others it is no larger. Saves the indices.
     #[doc(alias = "take_along_dim")]
     #[track_caller]
-    pub fn gather(self, axis: usize, indices: Tensor) -> Self {
+    pub fn gather(self, axis: impl Axis, indices: Tensor) -> Self {
+        let axis = self.axis("gather", axis);
         self.expect_indices("gather", axis, &indices);
         let may_repeat = indices.shape()[axis] > 1;
         let indices = indices.checked_below(self.shape()[axis], "gather", "index");
@@ -30,7 +31,8 @@ impl Tensor {
     /// Floats add in `f32`, and on a GPU in no fixed order. Saves the indices.
     #[doc(alias = "bincount")]
     #[track_caller]
-    pub fn scatter_add(self, axis: usize, indices: Tensor, values: Tensor) -> Self {
+    pub fn scatter_add(self, axis: impl Axis, indices: Tensor, values: Tensor) -> Self {
+        let axis = self.axis("scatter_add", axis);
         self.expect_indices("scatter_add", axis, &indices);
         let dtype = self.dtype();
         let fits = values.shape().broadcast(&indices.shape()) == Some(indices.shape());
@@ -79,7 +81,6 @@ impl Tensor {
 
     #[track_caller]
     fn expect_indices(&self, op: &str, axis: usize, indices: &Tensor) {
-        self.expect_axis(op, axis);
         let (own, theirs) = (self.shape(), indices.shape());
         let fits =
             own.len() == theirs.len() && (0..own.len()).all(|other| other == axis || theirs[other] <= own[other]);

@@ -1,7 +1,7 @@
 //! Joining tensors.
 
 use ebbtide_device::{
-    DType, Layout,
+    Axis, DType, Layout,
     kernels::{Map, MapOp},
 };
 
@@ -49,10 +49,10 @@ fn join_by_copies(parts: Vec<Tensor>, axis: usize, whole: Layout, dtype: DType) 
 impl Tensor {
     /// Joins tensors along an axis that they have.
     #[track_caller]
-    pub fn cat(parts: impl IntoIterator<Item = Tensor>, axis: usize) -> Self {
+    pub fn cat(parts: impl IntoIterator<Item = Tensor>, axis: impl Axis) -> Self {
         let parts: Vec<_> = parts.into_iter().collect();
         let first = parts.first().expect("cat needs at least one tensor");
-        first.expect_axis("cat", axis);
+        let axis = first.axis("cat", axis);
         let mut shape = first.shape();
         for part in &parts {
             shape[axis] = part.shape().get(axis).copied().unwrap_or(0);
@@ -81,10 +81,10 @@ impl Tensor {
 
     /// Joins tensors of one shape along a new axis, which is the result's `axis`. Saves nothing.
     #[track_caller]
-    pub fn stack(parts: impl IntoIterator<Item = Tensor>, axis: usize) -> Self {
+    pub fn stack(parts: impl IntoIterator<Item = Tensor>, axis: impl Axis) -> Self {
         let parts: Vec<_> = parts.into_iter().collect();
         let first = parts.first().expect("stack needs at least one tensor");
-        first.expect_new_axis("stack", axis);
+        let axis = first.new_axis("stack", axis);
         for part in &parts {
             let fits = part.shape() == first.shape() && part.dtype() == first.dtype();
             assert!(fits, "stack needs one shape and dtype, got {first:?} and {part:?}");

@@ -1,7 +1,7 @@
 //! Picking whole slices by index.
 
 use ebbtide_device::{
-    DType, Shape,
+    Axis, DType, Shape,
     kernels::{AddRows, SelectRows},
 };
 
@@ -22,7 +22,8 @@ impl Tensor {
     /// Unless `axis` is the outermost in memory, it first makes a passing copy of the whole tensor in which it is.
     /// The result lies that way too.
     #[track_caller]
-    pub fn index_select(self, axis: usize, indices: Tensor) -> Self {
+    pub fn index_select(self, axis: impl Axis, indices: Tensor) -> Self {
+        let axis = self.axis("index_select", axis);
         let indices = self.expect_slices("index_select", axis, indices);
         let (mut order, dtype) = (self.layout().packed().order(), self.dtype());
         order.sort_by_key(|&other| other != axis);
@@ -47,7 +48,7 @@ impl Tensor {
 
     /// Picks along the axis `order[0]`, from a table whose axes lie in that order.
     #[track_caller]
-    fn look_up(self, order: Shape, indices: Tensor, dtype: DType) -> Self {
+    pub(super) fn look_up(self, order: Shape, indices: Tensor, dtype: DType) -> Self {
         let mut inverse = Shape::from_iter(0..order.len());
         inverse.sort_by_key(|&position| order[position]);
         // The entry comes before the views, so that its slot is the one that the table's other readers add into.

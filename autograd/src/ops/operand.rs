@@ -2,7 +2,7 @@ use ebbtide_device::{DType, Device};
 
 use crate::Tensor;
 
-/// A [`Tensor`], which broadcasts, or a number: an `f32` or an `i32`.
+/// A [`Tensor`] or a reference to one, which broadcasts, or a number: an `f32` or an `i32`.
 ///
 /// A number takes the dtype of the tensor that it meets, as in [`Tensor::full`]. With an integer tensor it must be an
 /// `i32` that the dtype holds, except in a comparison.
@@ -31,6 +31,13 @@ macro_rules! operands {
     )*};
 }
 operands!(Tensor => Tensor, f32 => Float, i32 => Integer);
+
+impl Operand for &Tensor {}
+impl Sealed for &Tensor {
+    fn value(self) -> Value {
+        Value::Tensor(self.clone())
+    }
+}
 
 impl Value {
     pub(super) fn dtype(&self) -> DType {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use ebbtide_device::{
-    Layout,
+    Axis, Layout,
     kernels::{Map, MapOp},
 };
 
@@ -18,8 +18,9 @@ impl Tensor {
     ///
     /// As with a Rust slice, a range that passes the end panics.
     #[track_caller]
-    pub fn slice(self, axis: usize, range: impl RangeBounds<usize> + Debug) -> Self {
-        let size = self.expect_axis("slice", axis);
+    pub fn slice(self, axis: impl Axis, range: impl RangeBounds<usize> + Debug) -> Self {
+        let axis = self.axis("slice", axis);
+        let size = self.shape()[axis];
         let start = match range.start_bound() {
             Bound::Included(&first) => first,
             Bound::Excluded(&before) => before.saturating_add(1),
@@ -36,8 +37,9 @@ impl Tensor {
 
     /// Views of consecutive parts of `axis`, whose `sizes` add up to its size. Saves nothing.
     #[track_caller]
-    pub fn split(self, axis: usize, sizes: impl IntoIterator<Item = usize>) -> Vec<Self> {
-        let (size, sizes) = (self.expect_axis("split", axis), Vec::from_iter(sizes));
+    pub fn split(self, axis: impl Axis, sizes: impl IntoIterator<Item = usize>) -> Vec<Self> {
+        let axis = self.axis("split", axis);
+        let (size, sizes) = (self.shape()[axis], Vec::from_iter(sizes));
         let total = sizes.iter().copied().try_fold(0, usize::checked_add);
         assert!(total == Some(size), "split: the sizes {sizes:?} do not add up to axis {axis} of {self:?}");
         let (mut ranges, mut start) = (Vec::with_capacity(sizes.len()), 0);
@@ -55,8 +57,9 @@ impl Tensor {
     /// Each takes `size.div_ceil(count)` positions while they last, as in PyTorch. There are always `count` parts, so
     /// the last ones may be shorter or empty.
     #[track_caller]
-    pub fn chunk(self, axis: usize, count: usize) -> Vec<Self> {
-        let size = self.expect_axis("chunk", axis);
+    pub fn chunk(self, axis: impl Axis, count: usize) -> Vec<Self> {
+        let axis = self.axis("chunk", axis);
+        let size = self.shape()[axis];
         assert!(count > 0, "chunk cannot cut {self:?} into 0 parts");
         let len = size.div_ceil(count);
         self.split(axis, (0..count).map(|part| size.saturating_sub(part * len).min(len)))

@@ -16,9 +16,9 @@ impl Tensor {
 
     /// This integer divisor, with a check that none of it is 0.
     #[track_caller]
-    pub(super) fn checked_as_divisor(self) -> Self {
+    pub(super) fn checked_as_divisor(self, op: &'static str) -> Self {
         let has_zero = |divisor: Self| divisor.eq(0).max_all().cast(DType::I32);
-        self.checked("/", has_zero, |found| (found != 0).then(|| "an integer is divided by 0".into()))
+        self.checked(op, has_zero, |found| (found != 0).then(|| "an integer is divided by 0".into()))
     }
 
     /// The `i32` result of `op` on bytes, as bytes, with a check that all of it fits.
@@ -34,7 +34,7 @@ impl Tensor {
     /// The same values, which are an error if `fault` finds one in the `i32` that `summary` reduces them to.
     /// Whatever is computed from the result carries the check on.
     #[track_caller]
-    fn checked(
+    pub(super) fn checked(
         self,
         op: &'static str,
         summary: impl FnOnce(Self) -> Self,

@@ -1,5 +1,5 @@
 use ebbtide_device::{
-    DType, Kernel, Layout, Shape,
+    Axes, DType, Kernel, Layout, Shape,
     kernels::{MapOp, Reduce, Sum},
 };
 
@@ -17,11 +17,10 @@ pub(super) struct Reduction {
 
 impl Reduction {
     #[track_caller]
-    pub fn new(op: &str, x: &Tensor, axes: Shape, keeps_axes: bool) -> Self {
-        let (mut kept, mut terms) = (x.shape(), 1);
-        for (index, &axis) in axes.iter().enumerate() {
-            terms *= x.expect_axis(op, axis);
-            assert!(!axes[..index].contains(&axis), "{op}: the axes {axes:?} name {axis} twice");
+    pub fn new(op: &str, x: &Tensor, axes: impl Axes, keeps_axes: bool) -> Self {
+        let (axes, mut kept, mut terms) = (x.axes(op, axes), x.shape(), 1);
+        for &axis in axes.iter() {
+            terms *= kept[axis];
             kept[axis] = 1;
         }
         let remains = |axis: &usize| keeps_axes || !axes.contains(axis);
@@ -40,32 +39,32 @@ impl Tensor {
     /// Floats add in `f32`. A 16-bit sum has its input's dtype, but keeps its values in `f32` until they are cast or meet
     /// an op that needs 16 bits, such as a matrix product. So it is as exact as under PyTorch's autocast.
     #[track_caller]
-    pub fn sum(self, axes: impl Into<Shape>) -> Self {
-        let reduction = Reduction::new("sum", &self, axes.into(), false);
+    pub fn sum(self, axes: impl Axes) -> Self {
+        let reduction = Reduction::new("sum", &self, axes, false);
         self.total(reduction, false)
     }
 
     /// The mean over these axes, which the result no longer has. Floats add in `f32`. Integers and masks add exactly,
     /// and give `f32`.
     #[track_caller]
-    pub fn mean(self, axes: impl Into<Shape>) -> Self {
-        let reduction = Reduction::new("mean", &self, axes.into(), false);
+    pub fn mean(self, axes: impl Axes) -> Self {
+        let reduction = Reduction::new("mean", &self, axes, false);
         self.total(reduction, true)
     }
 
     /// Like [`sum`](Self::sum), but the axes stay with size 1, so the result broadcasts against this tensor.
     #[doc(alias = "keepdim")]
     #[track_caller]
-    pub fn sum_keep_axes(self, axes: impl Into<Shape>) -> Self {
-        let reduction = Reduction::new("sum_keep_axes", &self, axes.into(), true);
+    pub fn sum_keep_axes(self, axes: impl Axes) -> Self {
+        let reduction = Reduction::new("sum_keep_axes", &self, axes, true);
         self.total(reduction, false)
     }
 
     /// Like [`mean`](Self::mean), but the axes stay with size 1, so the result broadcasts against this tensor.
     #[doc(alias = "keepdim")]
     #[track_caller]
-    pub fn mean_keep_axes(self, axes: impl Into<Shape>) -> Self {
-        let reduction = Reduction::new("mean_keep_axes", &self, axes.into(), true);
+    pub fn mean_keep_axes(self, axes: impl Axes) -> Self {
+        let reduction = Reduction::new("mean_keep_axes", &self, axes, true);
         self.total(reduction, true)
     }
 
@@ -85,16 +84,31 @@ impl Tensor {
 
     /// The variance over these axes, which the result no longer has: the sum of the squared distances from the mean,
     /// over their number less `correction`. PyTorch's default correction is 1. Saves its input.
-    #[doc(alias = "var", alias = "std")]
+    #[doc(alias = "var")]
     #[track_caller]
-    pub fn variance(self, axes: impl Into<Shape>, correction: usize) -> Self {
-        self.spread("variance", axes.into(), correction, false)
+    pub fn variance(self, axes: impl Axes, correction: usize) -> Self {
+        self.spread("variance", axes, correction, false)
     }
 
     /// Like [`variance`](Self::variance), but the axes stay with size 1.
     #[track_caller]
-    pub fn variance_keep_axes(self, axes: impl Into<Shape>, correction: usize) -> Self {
-        self.spread("variance_keep_axes", axes.into(), correction, true)
+    pub fn variance_keep_axes(self, axes: impl Axes, correction: usize) -> Self {
+        self.spread("variance_keep_axes", axes, correction, true)
+    }
+
+    /// The standard deviation: the root of the [`variance`](Self::variance), whose gradient is 0 where all the values
+    /// are equal. PyTorch's default correction is 1. Saves its input and its output.
+    #[track_caller]
+    pub fn std(self, axes: impl Axes, correction: usize) -> Self {
+        let reduction = Reduction::new("std", &self, axes, false);
+        self.deviation(reduction, correction)
+    }
+
+    /// Like [`std`](Self::std), but the axes stay with size 1.
+    #[track_caller]
+    pub fn std_keep_axes(self, axes: impl Axes, correction: usize) -> Self {
+        let reduction = Reduction::new("std_keep_axes", &self, axes, true);
+        self.deviation(reduction, correction)
     }
 
     #[track_caller]
@@ -116,7 +130,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn spread(self, op: &str, axes: Shape, correction: usize, keeps_axes: bool) -> Self {
+    fn spread(self, op: &str, axes: impl Axes, correction: usize, keeps_axes: bool) -> Self {
         self.expect_float(op);
         let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
         let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
@@ -134,6 +148,31 @@ impl Tensor {
                 0,
                 map(MapOp::Mul { scale: 2.0 / divisor as f32 }, [distances(x.take()), dy.reshape(kept)], dtype),
             );
+        })
+    }
+
+    #[track_caller]
+    fn deviation(self, Reduction { kept, result, terms }: Reduction, correction: usize) -> Self {
+        self.expect_float("std");
+        let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
+        // The mean of equal values may round to another. Counted from the first of them, they are all exactly 0.
+        let distances = move |x: Tensor| {
+            let first = x.clone().with_layout(Layout { shape: if terms > 0 { kept } else { x.shape() }, ..x.layout() });
+            let shifted = || map(MapOp::Sub, [x.clone(), first.clone()], DType::F32);
+            let mean = shifted().reduce_to(kept, sum_over(terms), DType::F32);
+            map(MapOp::Sub, [shifted(), mean], DType::F32)
+        };
+        let (x, divisor) = (entry.save_for(0, &self), terms.saturating_sub(correction));
+        let squares = Sum { squares: true, ..sum_over(divisor) };
+        let root = map(MapOp::Sqrt, [as_caller(|| distances(self)).reduce_to(kept, squares, DType::F32)], DType::F32);
+        let saved = x.zip(entry.save_for(0, &root));
+        let deviation = root.cast(stored).standing_for(dtype).reshape(result);
+        let Some((x, root)) = saved else { return deviation };
+        entry.record(deviation, move |dy, slots| {
+            let root = root.take();
+            let share = map(MapOp::Div, [dy.reshape(kept), &root * divisor as f32], DType::F32);
+            let share = root.eq(0).if_else(0.0, share);
+            slots.add(0, map(MapOp::Mul { scale: 1.0 }, [distances(x.take()), share], dtype));
         })
     }
 
@@ -175,7 +214,7 @@ impl Tensor {
 
     /// Its memory in a dense layout, seen as three row-major axes.
     #[track_caller]
-    fn flat_as(self, layout: Layout, parts: [usize; 3]) -> Self {
+    pub(super) fn flat_as(self, layout: Layout, parts: [usize; 3]) -> Self {
         let dense = self.to_layout(layout);
         let offset = dense.layout().offset;
         dense.with_layout(Layout { offset, ..Layout::contiguous(parts.into()) })

@@ -1,4 +1,4 @@
-use ebbtide_device::{DType, kernels::Sort};
+use ebbtide_device::{Axis, DType, kernels::Sort};
 
 use crate::{Call, TapeEntry, Tensor};
 
@@ -18,8 +18,9 @@ impl Tensor {
     /// The axis has a size of at most 2³¹. Past 2,048, a GPU takes a workspace of about 16 bytes an element.
     #[doc(alias = "argsort")]
     #[track_caller]
-    pub fn sort(self, axis: usize, order: Order) -> (Self, Self) {
-        let size = self.expect_axis("sort", axis);
+    pub fn sort(self, axis: impl Axis, order: Order) -> (Self, Self) {
+        let axis = self.axis("sort", axis);
+        let size = self.shape()[axis];
         self.first_in_order("sort", axis, size, order)
     }
 
@@ -27,8 +28,9 @@ impl Tensor {
     /// Saves the indices.
     #[doc(alias = "topk")]
     #[track_caller]
-    pub fn top_k(self, axis: usize, k: usize) -> (Self, Self) {
-        assert!(k <= self.expect_axis("top_k", axis), "top_k: axis {axis} of {self:?} has fewer than {k} values");
+    pub fn top_k(self, axis: impl Axis, k: usize) -> (Self, Self) {
+        let axis = self.axis("top_k", axis);
+        assert!(k <= self.shape()[axis], "top_k: axis {axis} of {self:?} has fewer than {k} values");
         self.first_in_order("top_k", axis, k, Order::Descending)
     }
 

@@ -1,7 +1,7 @@
 //! Views share their source's buffer, and keep all of it alive.
 
 use ebbtide_device::{
-    Layout, Shape,
+    Axes, Axis, Layout, Shape,
     kernels::{Map, MapOp},
 };
 
@@ -27,19 +27,17 @@ impl Tensor {
 
     /// Merges the axes from `first` on into one. It copies when [`reshape`](Self::reshape) does.
     #[track_caller]
-    pub fn flatten(self, first: usize) -> Self {
-        self.expect_axis("flatten", first);
-        let shape = self.shape();
+    pub fn flatten(self, first: impl Axis) -> Self {
+        let (first, shape) = (self.axis("flatten", first), self.shape());
         self.reshape(Shape::from_iter(shape[..first].iter().copied().chain([shape[first..].iter().product()])))
     }
 
     /// A view whose axis `i` is this tensor's axis `axes[i]`.
     #[track_caller]
-    pub fn permute(self, axes: impl Into<Shape>) -> Self {
-        let axes = axes.into();
+    pub fn permute(self, axes: impl Axes) -> Self {
+        let axes = self.axes("permute", axes);
         let inverse: Shape = (0..axes.len()).filter_map(|axis| axes.iter().position(|&from| from == axis)).collect();
-        let is_valid = axes.len() == self.shape().len() && inverse.len() == axes.len();
-        assert!(is_valid, "permute: {axes:?} is not an order of the axes of {self:?}");
+        assert!(axes.len() == self.shape().len(), "permute: {axes:?} is not an order of the axes of {self:?}");
         if axes.is_sorted() {
             return self.unchanged();
         }
@@ -49,10 +47,9 @@ impl Tensor {
 
     /// A view with two axes swapped.
     #[track_caller]
-    pub fn transpose(self, a: usize, b: usize) -> Self {
-        self.expect_axis("transpose", a.max(b));
+    pub fn transpose(self, a: impl Axis, b: impl Axis) -> Self {
         let mut axes = Shape::from_iter(0..self.shape().len());
-        axes.swap(a, b);
+        axes.swap(self.axis("transpose", a), self.axis("transpose", b));
         self.permute(axes)
     }
 
@@ -71,16 +68,18 @@ impl Tensor {
 
     /// A view of `len` positions along `axis`, from `start`.
     #[track_caller]
-    pub fn narrow(self, axis: usize, start: usize, len: usize) -> Self {
-        let size = self.expect_axis("narrow", axis);
+    pub fn narrow(self, axis: impl Axis, start: usize, len: usize) -> Self {
+        let axis = self.axis("narrow", axis);
+        let size = self.shape()[axis];
         assert!(start <= size && len <= size - start, "narrow: {len} from {start} pass axis {axis} of {self:?}");
         self.positions(axis, start, len, 1)
     }
 
     /// A view of every `step`th position along `axis`, from the first.
     #[track_caller]
-    pub fn step_by(self, axis: usize, step: usize) -> Self {
-        let size = self.expect_axis("step_by", axis);
+    pub fn step_by(self, axis: impl Axis, step: usize) -> Self {
+        let axis = self.axis("step_by", axis);
+        let size = self.shape()[axis];
         assert!(step > 0, "step_by needs a step of at least 1");
         self.positions(axis, 0, size.div_ceil(step), step.min(size.max(1)))
     }

@@ -29,6 +29,7 @@ impl Cuda {
             BuiltIn::ScatterAdd(kernel) => gather::scatter_add(kernel, call),
             BuiltIn::Reduce(kernel) => order::reduce(kernel, call),
             BuiltIn::Sort(kernel) => order::sort(kernel, call),
+            BuiltIn::Scan(kernel) => kernels::scan::scan(kernel, call),
             BuiltIn::MatMul(kernel) => matmuls()?.multiply(kernel, call),
             BuiltIn::Sum(kernel) => sum::sum(kernel, call),
             BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),

@@ -41,6 +41,7 @@ pub(crate) mod random;
 pub(crate) mod resize;
 pub(crate) mod row_norm;
 mod row_team;
+pub(crate) mod scan;
 pub(crate) mod softmax;
 pub(crate) mod sum;
 mod tiling;

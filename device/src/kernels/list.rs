@@ -33,6 +33,7 @@ list! {
     ScatterAdd,
     Reduce,
     Sort,
+    Scan,
     MatMul,
     Sum,
     AttentionForward,
@@ -84,7 +85,7 @@ impl<'a> BuiltIn<'a> {
     }
 }
 
-/// A copy of an optimiser's update. Those give the same bits on the host's cores as on the card.
+/// A copy of an optimiser's update. The built-in ones give the same bits on the host's cores as on the card.
 pub(crate) fn for_host(kernel: &dyn Kernel) -> Option<Box<dyn Kernel>> {
     match BuiltIn::of(kernel)? {
         BuiltIn::UpdateWeights(kernel) => Some(Box::new(kernel.clone())),

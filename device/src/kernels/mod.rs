@@ -23,6 +23,7 @@ mod random;
 mod resize;
 mod rows;
 mod sample_norm;
+mod scan;
 
 pub use attention::*;
 pub use conv::*;
@@ -39,6 +40,7 @@ pub use random::*;
 pub use resize::*;
 pub use rows::*;
 pub use sample_norm::*;
+pub use scan::*;
 
 /// Room for the partial results of a reduction that many blocks share.
 pub const REDUCTION_WORKSPACE: usize = 2 << 20;

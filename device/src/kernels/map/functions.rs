@@ -17,6 +17,7 @@ inline! {
     pub fn is_nan(x: f32) -> bool { x.is_nan() }
     pub fn abs(x: f32) -> f32 { x.abs() }
     pub fn exp(x: f32) -> f32 { x.exp() }
+    pub fn exp_m1(x: f32) -> f32 { x.exp_m1() }
     pub fn ln(x: f32) -> f32 { x.ln() }
     pub fn ln_1p(x: f32) -> f32 { x.ln_1p() }
     pub fn sqrt(x: f32) -> f32 { x.sqrt() }
@@ -24,6 +25,8 @@ inline! {
     pub fn sin(x: f32) -> f32 { x.sin() }
     pub fn cos(x: f32) -> f32 { x.cos() }
     pub fn pow(x: f32, exponent: f32) -> f32 { x.powf(exponent) }
+    pub fn floor(x: f32) -> f32 { x.floor() }
+    pub fn round_ties_even(x: f32) -> f32 { x.round_ties_even() }
     pub fn relu(x: f32) -> f32 { select(x < 0.0, 0.0, x) }
     /// It keeps a zero and a NaN.
     pub fn sign(x: f32) -> f32 { select(x > 0.0, 1.0, select(x < 0.0, -1.0, x)) }
@@ -43,9 +46,23 @@ inline! {
     /// The slope of `x * gate`, where `gate` is the sigmoid of something whose slope is `rate`.
     pub fn gated_slope(x: f32, gate: f32, rate: f32) -> f32 { gate + x * gate * (1.0 - gate) * rate }
 
+    /// Whether a quotient that was rounded towards zero, and left this remainder, lies above its floor.
+    pub fn is_rounded_up<T: PartialOrd + Default>(rest: T, b: T) -> bool {
+        rest != T::default() && (rest < T::default()) != (b < T::default())
+    }
+    pub fn floor_remainder(a: f32, b: f32) -> f32 { select(is_rounded_up(a % b, b), a % b + b, a % b) }
+    /// By way of the exact remainder, since `a / b` may round up to a whole number.
+    pub fn floor_quotient(a: f32, b: f32) -> f32 {
+        select(b == 0.0, a / b, round_ties_even((a - a % b) / b) - truth::<f32>(is_rounded_up(a % b, b)))
+    }
+
     pub fn wrapping_abs(x: i32) -> i32 { x.wrapping_abs() }
     pub fn wrapping_add(a: i32, b: i32) -> i32 { a.wrapping_add(b) }
     pub fn wrapping_sub(a: i32, b: i32) -> i32 { a.wrapping_sub(b) }
     pub fn wrapping_mul(a: i32, b: i32) -> i32 { a.wrapping_mul(b) }
     pub fn quotient(a: i32, b: i32) -> i32 { if b == 0 { 0 } else { a.wrapping_div(b) } }
+    pub fn exact_floor_quotient(a: i32, b: i32) -> i32 {
+        quotient(a, b) - truth::<i32>(is_rounded_up(a.checked_rem(b).unwrap_or(0), b))
+    }
+    pub fn exact_floor_remainder(a: i32, b: i32) -> i32 { wrapping_sub(a, wrapping_mul(exact_floor_quotient(a, b), b)) }
 }

@@ -36,11 +36,26 @@ table! {
     Cos(x) = cos(x) => CosBackward(dy, x: Input) = -dy * sin(x);
     Pow { exponent }(x) = pow(x, exponent)
         => PowBackward { exponent }(dy, x: Input) = select(exponent == 0.0, 0.0, dy * exponent * pow(x, exponent - 1.0));
+    Rsqrt(x) = 1.0 / sqrt(x) => RsqrtBackward(dy, y: Output) = -0.5 * dy * y * y * y;
+    LeakyRelu { slope }(x) = select(x > 0.0, x, x * slope)
+        => LeakyReluBackward { slope }(dy, x: Input) = select(x > 0.0, dy, dy * slope);
+    Elu { alpha }(x) = select(x > 0.0, x, alpha * exp_m1(x))
+        => EluBackward { alpha }(dy, x: Input) = select(x > 0.0, dy, dy * alpha * exp(x));
+    Softplus(x) = select(x > 20.0, x, ln_1p(exp(x))) => SoftplusBackward(dy, x: Input) = dy * sigmoid(x);
+    /// It keeps a NaN.
+    Sign(x) = sign(x);
+    Floor(x) = floor(x);
+    Round(x) = round_ties_even(x);
 
     Add(a, b) = a + b, exactly wrapping_add(a, b);
     Sub(a, b) = a - b, exactly wrapping_sub(a, b);
     Mul { scale }(a, b) = a * b * scale, exactly wrapping_mul(a, b);
     Div(a, b) = a / b, exactly quotient(a, b);
+    FloorDiv(a, b) = floor_quotient(a, b), exactly exact_floor_quotient(a, b);
+    Remainder(a, b) = floor_remainder(a, b), exactly exact_floor_remainder(a, b);
+    Power(a, b) = pow(a, b);
+    PowerBaseBackward(dy, a, b) = select(b == 0.0, 0.0, dy * b * pow(a, b - 1.0));
+    PowerExponentBackward(dy, a, b) = select(a == 0.0 && b >= 0.0, 0.0, dy * pow(a, b) * ln(a));
     MulAdd(a, b, c) = a * b + c;
     /// NaN if either is.
     Maximum(a, b) = select(a > b || is_nan(a), a, b), exactly select(a > b, a, b);
