@@ -113,6 +113,7 @@ pub mod prelude {
     pub use crate::nn::{AdamW, Epilogue, Init, LossScale, Module, Optimizer, ParamGroup, Schedule, Sgd};
     pub use crate::nn::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
     pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
+    pub use crate::nn::{CustomOptimizer, Ema};
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
     pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};

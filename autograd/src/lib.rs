@@ -12,6 +12,7 @@ mod grad_check;
 mod in_place;
 mod ops;
 mod param;
+mod planned_update;
 mod recompute;
 mod tape;
 mod tensor;
@@ -26,6 +27,8 @@ pub use ops::{GridPadding, GridSampleOptions};
 pub use param::Param;
 #[doc(hidden)]
 pub use param::{ParamLock, WeakParam};
+#[doc(hidden)]
+pub use planned_update::PlannedUpdate;
 #[doc(hidden)]
 pub use tape::{BackwardPass, off_the_tape};
 pub use tape::{Gradients, Saved, Slots, TapeEntry, checkpoint, is_grad_enabled, no_grad};

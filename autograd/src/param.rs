@@ -6,11 +6,11 @@ use std::{
     },
 };
 
-use ebbtide_device::{Category, Checks, Layout, Place, Result};
+use ebbtide_device::{Category, Checks, Layout, Result};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Tensor, off_the_tape,
+    Tensor,
     tape::{Changes, Edge, Leaf},
 };
 
@@ -89,6 +89,15 @@ impl Param {
         Ok(())
     }
 
+    /// Like `set`, for a value that takes the old one's dtype and device. As with `new`, an error comes out later.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn initialize(&self, value: Tensor) {
+        let old = self.tensor();
+        let value = own_buffer(value.detach().cast(old.dtype()).to_device(old.device()), old.layout().packed());
+        self.update(|_| value);
+    }
+
     /// Hands the value over without keeping a handle, so that a kernel can overwrite it.
     #[doc(hidden)]
     pub fn update(&self, change: impl FnOnce(Tensor) -> Tensor) {
@@ -141,12 +150,7 @@ impl ParamLock<'_> {
     /// Gives the parameter a buffer that nothing else can reach, by a copy if need be. Its values stay, also on an error.
     #[track_caller]
     pub fn make_exclusive(&mut self) -> Result<()> {
-        if self.try_make_exclusive() {
-            return self.tensor().check();
-        }
-        let value = self.tensor();
-        let copy = Place::here().enter(|| off_the_tape(|| value.clone().copy_as(value.dtype(), value.layout())));
-        copy.check().map(|()| *self.value = Some(as_weight(copy)))
+        self.value.as_mut().expect("the lock was free").make_exclusive(Category::Weights)
     }
 
     /// Like `make_exclusive`, and gives false where that would copy.

@@ -62,6 +62,7 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::AddRows(kernel) => float!(rows::add, kernel),
         BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, inputs, outputs),
         BuiltIn::UpdateWeights(kernel) => optimizer::update_weights(kernel, inputs, outputs),
+        BuiltIn::UpdateByChain(kernel) => map::chain(&kernel.chain, inputs, outputs),
         BuiltIn::Random(kernel) => random::random(kernel, inputs, outputs),
         BuiltIn::RandomIntegers(kernel) => random::integers(kernel, inputs, outputs),
     }

@@ -1,6 +1,6 @@
 use std::{path::Path, sync::Arc};
 
-use ebbtide_autograd::Param;
+use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::{DType, Result};
 use parking_lot::Mutex;
 
@@ -53,6 +53,33 @@ pub trait Module {
     /// Its weights and its state, in the order of the fields. A tied parameter appears under each of its names.
     fn parameters(&self) -> Vec<(String, Param)> {
         Members::of(self).parameters
+    }
+
+    /// Starts the parameter `name` from `value`, which has its shape. The parameter keeps its dtype, its device, its
+    /// layout in memory and its ties.
+    ///
+    /// ```
+    /// # use ebbtide_nn::*;
+    /// # let init = &mut Init::new(&ebbtide_device::Device::dry(), 0);
+    /// let head = Linear::new(8, 2, init)
+    ///     .with_initial("weight", init.normal([2, 8], 0.02))
+    ///     .with_initial("bias", init.constant([2], 0.0));
+    /// ```
+    #[must_use]
+    #[track_caller]
+    fn with_initial(self, name: &str, value: Tensor) -> Self
+    where
+        Self: Sized,
+    {
+        let parameters = self.parameters();
+        let Some((_, param)) = parameters.iter().find(|(own, _)| own == name) else {
+            let names = Vec::from_iter(parameters.iter().map(|(name, _)| name));
+            panic!("with_initial: the module has no `{name}`, only {names:?}")
+        };
+        let shape = param.tensor().shape();
+        assert!(value.shape() == shape, "with_initial: `{name}` has the shape {shape:?}, got {value:?}");
+        param.initialize(value);
+        self
     }
 
     /// Stops all its weights from getting gradients. Running statistics follow `set_training`, not this.

@@ -3,9 +3,12 @@
 mod batch_norm;
 mod checksums;
 mod compact_adamw;
+mod custom_optimizers;
+mod ema;
 mod epilogue;
 mod gpt2;
 mod groups;
+mod initial_weights;
 mod layers;
 mod llama;
 mod lora;
@@ -27,9 +30,12 @@ fn main() {
         batch_norm::cases(),
         checksums::cases(),
         compact_adamw::cases(),
+        custom_optimizers::cases(),
+        ema::cases(),
         epilogue::cases(),
         gpt2::cases(),
         groups::cases(),
+        initial_weights::cases(),
         layers::cases(),
         llama::cases(),
         lora::cases(),

@@ -18,7 +18,7 @@ use super::{
     Handle, KernelCall,
     fuse::{Draft, Fusing},
     graph::Graph,
-    listed::is_aside,
+    listed::{is_aside, is_lazy},
     recording,
     records::{State, ValueId},
     region::Region,
@@ -28,6 +28,8 @@ use super::{
 
 /// A chain ends at this many ops, counting one again for each time that it is read.
 const MAX_OPS: usize = 24;
+/// The same within [`lazily`](super::lazily).
+const MAX_LAZY_OPS: usize = 256;
 /// The most that backward computes again in place of a saved value.
 const MAX_OPS_FOR_A_SAVE: usize = 4;
 /// Small operands, such as biases, may add this share to the bytes that a value holds.
@@ -64,6 +66,9 @@ pub(crate) fn defer(device: &Device, call: KernelCall, operands: Vec<Handle>) ->
         let ops = op.map_or(0, |_| 1 + graph.ops_behind(&ids));
         graph.values[value.id].ops = ops;
         graph.record_deferred(call, op, &ids, value.id, is_recorded.then_some(region.as_ref()));
+        if is_lazy() {
+            return Ok((value, ops >= MAX_LAZY_OPS, false));
+        }
         graph.listed.push(value.id);
         Ok((value, ops >= MAX_OPS || !device.fuses(), graph.listed.is_crowded()))
     });

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     sync::{Arc, Weak},
+    thread::LocalKey,
 };
 
 use parking_lot::Mutex;
@@ -22,6 +23,7 @@ struct List(Vec<(Weak<Mutex<Ids>>, ValueId)>);
 thread_local! {
     static LIST: RefCell<List> = RefCell::default();
     static IS_ASIDE: Cell<bool> = const { Cell::new(false) };
+    static IS_LAZY: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Drop for List {
@@ -67,16 +69,29 @@ impl Listed {
 /// Runs `work` that is no step of the program, such as what is done with a gradient within backward. A product that it
 /// does not read goes on waiting for its sum, so the program gives the same bits without it.
 pub(crate) fn aside<R>(work: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_ASIDE.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_ASIDE.replace(true));
-    work()
+    with_flag(&IS_ASIDE, work)
+}
+
+/// Runs `work` so that the values that it defers are not listed. They are made only if they are needed.
+pub(crate) fn lazily<R>(work: impl FnOnce() -> R) -> R {
+    with_flag(&IS_LAZY, work)
 }
 
 pub(super) fn is_aside() -> bool {
     IS_ASIDE.get()
+}
+
+pub(super) fn is_lazy() -> bool {
+    IS_LAZY.get()
+}
+
+fn with_flag<R>(flag: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> R) -> R {
+    struct Restore(&'static LocalKey<Cell<bool>>, bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(flag, flag.replace(true));
+    work()
 }

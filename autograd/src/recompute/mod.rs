@@ -41,13 +41,15 @@ mod run;
 mod step;
 mod store;
 mod stretch;
+mod trace;
 mod walk;
 
 pub(crate) use call::{KernelCall, Output, View};
 pub(crate) use claims::{Handle, Save};
 pub(crate) use defer::{defer, make_room};
-pub(crate) use listed::aside;
+pub(crate) use listed::{aside, lazily};
 pub(crate) use prune::end_backward;
 pub(crate) use recording::{EntrySpan, in_region, is_in_checkpoint, save, unrecorded, would_keep};
 pub(crate) use replay::restore;
 pub(crate) use run::run;
+pub(crate) use trace::{Trace, trace};

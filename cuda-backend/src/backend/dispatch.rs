@@ -76,6 +76,7 @@ impl Cuda {
             BuiltIn::AddRows(kernel) => lookup::add_rows(kernel, call),
             BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, call),
             BuiltIn::UpdateWeights(kernel) => optimizer::update_weights(kernel, call),
+            BuiltIn::UpdateByChain(kernel) => map::chain(&kernel.chain, call),
             BuiltIn::Random(kernel) => random::random(kernel, call),
             BuiltIn::RandomIntegers(kernel) => random::integers(kernel, call),
         }

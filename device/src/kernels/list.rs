@@ -73,6 +73,7 @@ list! {
     AddRows,
     FindNotFinite,
     UpdateWeights,
+    UpdateByChain,
     Random,
     RandomIntegers,
 }
@@ -89,6 +90,7 @@ impl<'a> BuiltIn<'a> {
 pub(crate) fn for_host(kernel: &dyn Kernel) -> Option<Box<dyn Kernel>> {
     match BuiltIn::of(kernel)? {
         BuiltIn::UpdateWeights(kernel) => Some(Box::new(kernel.clone())),
+        BuiltIn::UpdateByChain(kernel) => Some(Box::new(kernel.clone())),
         _ => None,
     }
 }

@@ -4,6 +4,7 @@
 //! Every back end gives the same bits, but for those of a NaN: each operation is rounded to nearest on its own, in the
 //! order that is written here, and denormals are kept.
 
+use super::Chain;
 use crate::Kernel;
 
 /// Any number of dense arrays of any floats → one `i32`: the position, counted from 1, of the last that holds a NaN or
@@ -17,6 +18,14 @@ pub struct FindNotFinite;
 /// that result is 0, it changes nothing. There is at least one step, and all are of one kind.
 #[derive(Clone, Debug)]
 pub struct UpdateWeights(pub Vec<WeightStep>);
+
+/// A [`Chain`] that updates lasting arrays of any dtype where they lie, and may do so on the host's cores. Its bits are
+/// the same everywhere only if its ops are all rounded exactly, as `exp` is not.
+#[derive(Clone, Debug)]
+pub struct UpdateByChain {
+    pub name: &'static str,
+    pub chain: Chain,
+}
 
 /// What happens to one weight.
 #[derive(Clone, Copy, Debug)]
@@ -94,6 +103,12 @@ impl CompactAdamWStep {
 }
 
 super::built_in!(FindNotFinite, "a check of the gradients");
+
+impl Kernel for UpdateByChain {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+}
 
 impl Kernel for UpdateWeights {
     fn name(&self) -> &'static str {

@@ -11,7 +11,7 @@ use super::{
     format::{Buffer, Format},
     groups::settings_of,
     non_negative,
-    states::{Rule, States},
+    states::{Rule, States, Step},
 };
 use crate::{Module, Weights};
 
@@ -113,7 +113,7 @@ impl AdamW {
         Self { is_compact: true, states: States::default(), ..self }
     }
 
-    fn format(&self) -> Format {
+    fn format(&self) -> Format<'static> {
         if self.is_compact { COMPACT } else { EXACT }
     }
 
@@ -133,7 +133,7 @@ impl AdamW {
             let seed = random_bits(crc32fast::hash(name.as_bytes()).into(), step);
             WeightStep::CompactAdamW(CompactAdamWStep { step: exact, seed })
         };
-        (&mut self.states, Rule { format, step: Box::new(step) })
+        (&mut self.states, Rule { format, step: Step::BuiltIn(Box::new(step)) })
     }
 }
 

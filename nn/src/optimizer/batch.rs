@@ -5,7 +5,7 @@ use std::{collections::HashMap, iter, mem};
 use ebbtide_autograd::{ParamLock, Tensor};
 use ebbtide_device::{Checks, Device, Result, Secured, kernels::UpdateWeights};
 
-use super::states::{LastStep, State, Update};
+use super::states::{Change, LastStep, State, Update};
 
 /// Each update with its weight, which was made exclusive. There is at least one.
 pub(super) struct Batch<'a, 'lock>(pub Vec<(Update, &'a mut ParamLock<'lock>)>);
@@ -13,13 +13,16 @@ pub(super) struct Batch<'a, 'lock>(pub Vec<(Update, &'a mut ParamLock<'lock>)>);
 impl<'a, 'lock> Batch<'a, 'lock> {
     /// One batch for each device. On one that offloads, each weight goes alone, since its operands must all be on one
     /// side. The newest go first: that is backward's order as a rule, which suits those that run on the host.
+    /// A custom update is a kernel of its own, and goes alone too.
     pub fn deal(updates: impl DoubleEndedIterator<Item = (Update, &'a mut ParamLock<'lock>)>) -> Vec<Self> {
         let (mut whole, mut singles) = (Vec::<Self>::new(), Vec::new());
         for (update, weight) in updates.rev() {
             let device = update.gradient.device();
             match whole.iter_mut().find(|batch| batch.device() == device) {
                 Some(batch) => batch.0.push((update, weight)),
-                None if device.is_offloading() => singles.push(Self(vec![(update, weight)])),
+                None if device.is_offloading() || matches!(update.change, Change::Custom(_)) => {
+                    singles.push(Self(vec![(update, weight)]))
+                }
                 None => whole.push(Self(vec![(update, weight)])),
             }
         }
@@ -30,8 +33,13 @@ impl<'a, 'lock> Batch<'a, 'lock> {
         self.0[0].0.gradient.device()
     }
 
+    /// Of the built-in updates.
     fn kernel(&self) -> UpdateWeights {
-        UpdateWeights(self.0.iter().map(|(update, _)| update.step).collect())
+        let step_of = |(update, _): &(Update, _)| match update.change {
+            Change::BuiltIn(step) => Some(step),
+            Change::Custom(_) => None,
+        };
+        UpdateWeights(self.0.iter().filter_map(step_of).collect())
     }
 
     /// Makes sure that it will find room, so that no step stops halfway.
@@ -42,7 +50,10 @@ impl<'a, 'lock> Batch<'a, 'lock> {
             operands.extend([weight.tensor(), &update.gradient, not_finite]);
             operands.extend(update.new_buffers.as_ref().or(old_buffers).into_iter().flatten());
         }
-        Tensor::secure(&self.kernel(), &operands)
+        match &self.0[0].0.change {
+            Change::BuiltIn(_) => Tensor::secure(&self.kernel(), &operands),
+            Change::Custom(planned) => planned.secure(&operands),
+        }
     }
 
     /// Enqueues the kernel, which does nothing unless `not_finite` is 0. `check` will tell the host of that.
@@ -54,13 +65,19 @@ impl<'a, 'lock> Batch<'a, 'lock> {
         };
         let mut buffers: Vec<_> = self.0.iter_mut().map(take_buffers).collect();
 
-        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        let (mut inputs, mut outputs, mut custom) = (Vec::new(), Vec::new(), None);
         for ((update, weight), buffers) in self.0.iter_mut().zip(&mut buffers) {
             inputs.push(&update.gradient);
+            if let Change::Custom(planned) = &mut update.change {
+                custom = Some(planned);
+            }
             outputs.extend(iter::once(weight.to_overwrite()).chain(buffers));
         }
         inputs.push(not_finite);
-        let outcome = Tensor::overwrite(&kernel, &inputs, outputs);
+        let outcome = match custom {
+            Some(planned) => planned.unless(not_finite).run(outputs),
+            None => Tensor::overwrite(&kernel, &inputs, outputs),
+        };
 
         let last_step = LastStep { check: check.clone(), ..LastStep::default() };
         for ((update, _), buffers) in self.0.iter().zip(buffers) {

@@ -79,6 +79,7 @@ impl States {
         let param = update.param.clone();
         let mut weight = param.lock();
         weight.make_exclusive()?;
+        self.make_state_exclusive(&mut update)?;
         self.witnesses.inspect(param.id(), mem::take(&mut update.name), &update.gradient.clone(), |witness| {
             Batch(vec![(update, &mut weight)]).run(witness, &Checks::default(), &mut self.by_weight)
         })

@@ -4,11 +4,11 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::{DType, kernels::CompactAdamWStep};
 
 #[derive(Clone, Copy)]
-pub(super) struct Format {
+pub(super) struct Format<'a> {
     /// What files call the optimiser.
-    pub kind: &'static str,
+    pub kind: &'a str,
     /// In the order in which its kernel takes them.
-    pub buffers: &'static [Buffer],
+    pub buffers: &'a [Buffer],
 }
 
 /// A tensor of state, with its name in files.
@@ -22,7 +22,7 @@ pub(super) enum Buffer {
     BlockPairs(&'static str),
 }
 
-impl Format {
+impl Format<'_> {
     pub fn is_compact(&self) -> bool {
         self.buffers.iter().any(|buffer| matches!(buffer, Buffer::Bytes(_)))
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::non_negative;
 
-/// Other settings for the parameters whose names a predicate picks, for [`Sgd::group`](crate::Sgd::group) and
+/// Other settings for the parameters whose names a predicate picks, for an optimiser's `group`, such as
 /// [`AdamW::group`](crate::AdamW::group).
 ///
 /// Groups may overlap: each setting comes from the last group that picks the parameter and gives that setting. A tied

@@ -1,5 +1,6 @@
 mod adamw;
 mod batch;
+mod custom;
 mod during_backward;
 mod file;
 mod format;
@@ -14,6 +15,7 @@ mod witnesses;
 use std::path::Path;
 
 pub use adamw::AdamW;
+pub use custom::{CustomOptimizer, StepInfo};
 use ebbtide_autograd::{Gradients, Tensor};
 use ebbtide_device::{Error, Result};
 pub use groups::ParamGroup;
@@ -25,8 +27,9 @@ use crate::{Module, Weights};
 
 /// Moves a model's weights along their gradients.
 ///
-/// What the methods promise holds for [`Sgd`] and [`AdamW`]. One of your own can compute new values under `no_grad` and
-/// store them with `Param::set`, and need not implement `save_to` and `load`.
+/// What the methods promise holds for [`Sgd`], [`AdamW`] and any [`CustomOptimizer`], which is the way to write your own.
+/// Implement this trait only for what that cannot express, such as state of another shape than its weight: compute new
+/// values under `no_grad`, and store them with `Param::set`. `save_to` and `load` are optional.
 pub trait Optimizer {
     /// Updates each trainable weight of `model` that has a gradient, once even if it is tied. Weights must be `f32`,
     /// or `bf16` for [`AdamW::compact`].
@@ -56,7 +59,7 @@ pub trait Optimizer {
     /// A gradient that holds a NaN or an infinity still reaches no weight and no state. The updates on its device stop
     /// there, and [`Error::NotFinite`] comes when it would from `step`.
     ///
-    /// For an optimiser of your own it is `backward` and then `step`, which saves no memory.
+    /// By default it is `backward` and then `step`, which saves no memory.
     ///
     /// ```
     /// # use ebbtide_nn::*;

@@ -11,7 +11,7 @@ use super::{
     format::{Buffer, Format},
     groups::settings_of,
     non_negative,
-    states::{Rule, States},
+    states::{Rule, States, Step},
 };
 use crate::{Module, Weights};
 
@@ -65,7 +65,7 @@ impl Sgd {
         self
     }
 
-    fn format(&self) -> Format {
+    fn format(&self) -> Format<'static> {
         Format { kind: "SGD", buffers: if self.kernel.momentum == 0.0 { &[] } else { &[Buffer::Floats("velocity")] } }
     }
 
@@ -75,7 +75,7 @@ impl Sgd {
             let (lr, weight_decay) = settings_of(name, groups, own.lr, own.weight_decay);
             WeightStep::Sgd(SgdStep { lr, weight_decay, ..own })
         };
-        (&mut self.states, Rule { format, step: Box::new(step) })
+        (&mut self.states, Rule { format, step: Step::BuiltIn(Box::new(step)) })
     }
 }
 

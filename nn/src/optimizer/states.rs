@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use ebbtide_autograd::{Gradients, Param, Tensor, WeakParam, off_the_tape};
+use ebbtide_autograd::{Gradients, Param, PlannedUpdate, Tensor, WeakParam, off_the_tape};
 use ebbtide_device::{Category, Checks, Device, Error, Place, Result, kernels::WeightStep};
 
 use super::{batch::Batch, format::Format, guard::Guard, witnesses::Witnesses};
@@ -26,7 +26,7 @@ pub(super) struct States {
 #[derive(Debug)]
 pub(super) struct State {
     weight: WeakParam,
-    /// They never leave the optimiser, so a kernel can always overwrite them.
+    /// They leave the optimiser only for a custom rule, so a built-in kernel can always overwrite them.
     pub buffers: Vec<Tensor>,
     /// With the last one, which the device may yet turn out to have skipped.
     pub steps_started: u64,
@@ -45,16 +45,29 @@ pub(super) struct LastStep {
 
 /// What sets one optimiser's step apart from another's.
 pub(super) struct Rule<'a> {
-    pub format: Format,
-    pub step: Box<StepFor<'a>>,
+    pub format: Format<'a>,
+    pub step: Step<'a>,
+}
+
+pub(super) enum Step<'a> {
+    BuiltIn(Box<StepFor<'a>>),
+    Custom(Box<NewValuesFor<'a>>),
 }
 
 /// The settings for the weight of a name, at its step of a number, counted from 1.
 pub(super) type StepFor<'a> = dyn Fn(&str, u64) -> WeightStep + 'a;
 
+/// Likewise the new weight and state, from the gradient and the old ones.
+pub(super) type NewValuesFor<'a> = dyn Fn(&str, u64, Tensor, &[Tensor]) -> Vec<Tensor> + 'a;
+
+pub(super) enum Change {
+    BuiltIn(WeightStep),
+    Custom(Box<PlannedUpdate>),
+}
+
 /// One weight's update, with the memory for its gradient and its state.
 pub(super) struct Update {
-    pub step: WeightStep,
+    pub change: Change,
     pub name: String,
     pub param: Param,
     pub gradient: Tensor,
@@ -105,7 +118,7 @@ impl States {
         if updates.is_empty() { Err(nothing_to_train(given)) } else { Ok(updates) }
     }
 
-    /// Makes the new state, and runs the groups' predicates. It changes no value.
+    /// Makes the new state, and runs the groups' predicates and a custom rule. It changes no value.
     pub fn prepare_update(&self, name: String, param: Param, gradient: Tensor, rule: &Rule) -> Result<Update> {
         let (weight, buffers) = (param.tensor(), rule.format.buffers);
         rule.format.expect_weight(&name, &weight);
@@ -116,7 +129,24 @@ impl States {
         let zeros = buffers.iter().map(|buffer| buffer.zeros_for(&weight).reported_as(Category::OptimizerState));
         let new_buffers = (!has_buffers).then(|| Vec::from_iter(zeros));
         new_buffers.iter().flatten().chain([&gradient]).try_for_each(Tensor::check)?;
-        Ok(Update { step: (rule.step)(&name, steps), name, param, gradient, witness: None, steps, new_buffers })
+        let change = match &rule.step {
+            Step::BuiltIn(step) => Change::BuiltIn(step(&name, steps)),
+            Step::Custom(new_values) => {
+                let buffers = new_buffers.as_ref().or(state.map(|state| &state.buffers)).into_iter().flatten();
+                let old = Vec::from_iter([weight.detach()].into_iter().chain(buffers.cloned()));
+                let compute = || new_values(&name, steps, gradient.clone().detach(), &old);
+                Change::Custom(Box::new(PlannedUpdate::new("a custom optimiser's step", &old, compute)?))
+            }
+        };
+        Ok(Update { change, name, param, gradient, witness: None, steps, new_buffers })
+    }
+
+    /// Copies the state that a custom rule has kept a tensor of.
+    pub fn make_state_exclusive(&mut self, update: &mut Update) -> Result<()> {
+        let Change::Custom(_) = update.change else { return Ok(()) };
+        let old_buffers = self.by_weight.get_mut(&update.param.id()).map(|state| &mut state.buffers);
+        let mut buffers = update.new_buffers.as_mut().or(old_buffers).into_iter().flatten();
+        buffers.try_for_each(|buffer| buffer.make_exclusive(Category::OptimizerState))
     }
 
     fn apply(&mut self, mut updates: Vec<Update>) -> Result<()> {
@@ -127,6 +157,7 @@ impl States {
         // Until the locks go, no thread can take a weight and no eviction can hold on to one, so no more is copied.
         let mut weights: Vec<_> = params.iter().map(Param::lock).collect();
         weights.iter_mut().try_for_each(|weight| weight.make_exclusive())?;
+        updates.iter_mut().try_for_each(|update| self.make_state_exclusive(update))?;
         for Update { gradient, witness, .. } in &mut updates {
             *witness = gradient.witness_if_needed(witness.take())?;
         }
