@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 PATH = Path(__file__).parent.parent / "tests/ops/pytorch.safetensors"
-EQUATIONS = {
+EQUATIONS: dict[str, list[tuple[int, ...]]] = {
     "ij,jk->ik": [(3, 4), (4, 2)],
     "bqhd,bkhd->bhqk": [(2, 3, 2, 4), (2, 2, 2, 4)],
     "kj, Ij": [(2, 3), (4, 3)],
@@ -110,8 +110,8 @@ def cases() -> dict[str, Case]:
         "row": [draw(1, 1, 1, 4), draw(1, 1, 3, 2)],
         "volume": [draw(1, 2, 2, 3, 2), draw(1, 2, 1, 3, 3, low=-1.25, high=1.25)],
     }
-    settings = itertools.product(maps, ["bilinear", "nearest"], ["zeros", "border", "reflection"], [False, True])
-    for kind, mode, padding, aligns in settings:
+    paddings = ["zeros", "border", "reflection"]
+    for kind, mode, padding, aligns in itertools.product(maps, ["bilinear", "nearest"], paddings, [False, True]):
         if kind == "map" or mode == "bilinear":
             sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=aligns)
             found[f"grid_sample {kind} {mode} {padding} {aligns}"] = (sample, maps[kind])

@@ -3,8 +3,8 @@ use ebbtide_device::Axis;
 use crate::Tensor;
 
 impl Tensor {
-    /// Moves each element `shift` positions on along `axis`, or back if that is negative. Those that pass one end come in
-    /// at the other. Saves nothing.
+    /// Moves each element `shift` positions on along `axis`, or back if that is negative. Those that pass one end
+    /// come in at the other. Saves nothing.
     #[track_caller]
     pub fn roll(self, axis: impl Axis, shift: isize) -> Self {
         let axis = self.axis("roll", axis);

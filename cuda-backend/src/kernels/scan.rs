@@ -22,8 +22,15 @@ pub(crate) fn scan(&Scan { backwards }: &Scan, call: &CudaCall) -> Result<()> {
     let pieces = (Scan::MAX_PIECES / (outer * inner)).min(steps.isqrt()).min(steps / MIN_STEPS_A_PIECE).max(1);
     let job = [outer, steps, inner, pieces, steps.div_ceil(pieces), backwards.into(), decays.is_some().into()];
     let job = job.map(|word| word as u64);
-    let arguments = [x.into(), decays.unwrap_or(x).into(), y.into(), call.workspace.into(), words(&job)];
-    for function in ["summarize_pieces", "scan_pieces"].into_iter().skip(usize::from(pieces == 1)) {
+    let function = match x.dtype {
+        DType::F32 => "scan_f32",
+        DType::BF16 => "scan_bf16",
+        DType::F16 => "scan_f16",
+        _ => "scan_single",
+    };
+    for writes in [false, true].into_iter().skip(usize::from(pieces == 1)) {
+        let arguments =
+            [x.into(), decays.unwrap_or(x).into(), y.into(), call.workspace.into(), words(&job), writes.into()];
         // SAFETY: the arrays are dense and of one size, and each thread stays within its column. Summaries are used only
         // with several pieces, when there are at most `MAX_PIECES` threads, and the workspace has room for that many.
         unsafe { call.launch(&SOURCE, function, CudaGrid::covering(outer * pieces * inner), &arguments)? };
