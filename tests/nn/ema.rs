@@ -8,6 +8,7 @@ pub fn cases() -> Vec<Case> {
         weights_are_averaged_and_state_is_copied,
         narrow_and_tied_weights_move_once_in_f32,
         a_run_resumes_with_its_average,
+        an_update_goes_through_the_host,
         another_model_is_refused,
     ]
 }
@@ -87,6 +88,20 @@ fn a_run_resumes_with_its_average(device: &Device) {
     let (plain, (_, ema)) = (net(2, device), &straight.0);
     ema.save(&path).and_then(|()| plain.load(&path)).unwrap();
     assert_eq!(snapshot(&plain), snapshot(ema));
+}
+
+fn an_update_goes_through_the_host(device: &Device) {
+    // The CPU has no host beside it.
+    for device in [device, &Device::dry()].into_iter().filter(|device| device.kind() != DeviceKind::Cpu) {
+        device.set_host_limit(Bytes(1 << 30)).and_then(|()| device.set_budget(Bytes(8 << 20))).unwrap();
+        let full = |value| Tensor::full([1 << 18], value, DType::F32, device);
+        let [model, copy] = [1.0, 0.0].map(|value| [(); 8].map(|()| Param::new(full(value))));
+        let mut ema = Ema::new(copy, &model, 0.75).unwrap();
+        model.iter().for_each(|param| param.set(full(5.0)).unwrap());
+        ema.update(&model).unwrap();
+        assert!(device.memory_stats().updated_on_host > Bytes(0));
+        assert!(device.kind() == DeviceKind::Dry || snapshot(&ema).concat().iter().all(|&value| value == 2.0));
+    }
 }
 
 fn another_model_is_refused(device: &Device) {

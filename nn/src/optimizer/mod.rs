@@ -27,7 +27,7 @@ use crate::{Module, Weights};
 
 /// Moves a model's weights along their gradients.
 ///
-/// What the methods promise holds for [`Sgd`], [`AdamW`] and any [`CustomOptimizer`], which is the way to write your own.
+/// What the methods promise holds for [`Sgd`], [`AdamW`] and any [`CustomOptimizer`], which runs a rule of yours.
 /// Implement this trait only for what that cannot express, such as state of another shape than its weight: compute new
 /// values under `no_grad`, and store them with `Param::set`. `save_to` and `load` are optional.
 pub trait Optimizer {
