@@ -81,9 +81,9 @@ impl Call {
         self.output_with_layout(Layout::contiguous(shape.into()), dtype)
     }
 
-    /// Adds a new output whose shape reads NCHW and which lies channels-last.
+    /// Adds a new output whose shape reads `[N, C, …]` and which lies channels-last.
     #[track_caller]
-    pub fn output_channels_last(self, shape: [usize; 4], dtype: DType) -> Self {
+    pub fn output_channels_last(self, shape: impl Into<Shape>, dtype: DType) -> Self {
         self.output_with_layout(Layout::channels_last(shape.into()), dtype)
     }
 

@@ -20,7 +20,7 @@ mod tensor;
 pub use call::Call;
 pub use generator::Generator;
 pub use grad_check::grad_check;
-pub use ops::{AttentionOptions, ConvOptions, KvCache, Operand, Order, Pair, PoolOptions};
+pub use ops::{AttentionOptions, ConvOptions, KvCache, Operand, Order, Pair, PoolOptions, Sides};
 #[doc(hidden)]
 pub use ops::{ConvEpilogue, embed, fold_norm, running_moments};
 pub use ops::{GridPadding, GridSampleOptions};

@@ -161,12 +161,6 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(crate) fn expect_map(&self, op: &str) -> [usize; 4] {
-        assert!(self.shape().len() == 4 && self.dtype().is_float(), "{op} needs a float [N, C, H, W], got {self:?}");
-        self.dims()
-    }
-
-    #[track_caller]
     pub(crate) fn expect_axis(&self, op: &str, axis: usize) -> usize {
         assert!(axis < self.shape().len(), "{op}: {self:?} has no axis {axis}");
         self.shape()[axis]

@@ -40,35 +40,46 @@ pub fn per_channel<'a>(input: &HostInput<'a>, channels: usize) -> &'a [f32] {
 pub struct MapShape {
     pub images: usize,
     pub channels: usize,
-    /// Height and width.
-    pub size: [usize; 2],
+    /// Depth, height and width.
+    pub size: [usize; 3],
 }
+
+/// The indices of a map's sides.
+pub const SIDES: [usize; 3] = [0, 1, 2];
 
 impl MapShape {
     #[track_caller]
     pub fn of(array: &Array) -> Self {
         assert!(array.is_channels_last(), "a kernel needs a channels-last map, and got {array:?}");
-        let [images, channels, height, width] = array.dims();
-        Self { images, channels, size: [height, width] }
+        let [images, channels, size @ ..] = array.shape.as_volume();
+        Self { images, channels, size }
+    }
+
+    pub fn pixels_per_image(&self) -> usize {
+        self.size.iter().product()
     }
 
     pub fn pixels(&self) -> usize {
-        self.images * self.size[0] * self.size[1]
+        self.images * self.pixels_per_image()
     }
 
-    /// A pixel's image, row and column.
-    pub fn locate(&self, pixel: usize) -> (usize, [usize; 2]) {
-        let line = pixel / self.size[1];
-        (line / self.size[0], [line % self.size[0], pixel % self.size[1]])
+    /// A pixel's image, and its slice, row and column.
+    #[inline]
+    pub fn locate(&self, pixel: usize) -> (usize, [usize; 3]) {
+        let [depth, height, width] = self.size;
+        let (line, column) = (pixel / width, pixel % width);
+        let (plane, row) = (line / height, line % height);
+        // Images are spared a division.
+        if depth == 1 { (plane, [0, row, column]) } else { (plane / depth, [plane % depth, row, column]) }
     }
 
     /// The index of a pixel's first channel.
-    pub fn offset(&self, image: usize, [row, column]: [usize; 2]) -> usize {
-        ((image * self.size[0] + row) * self.size[1] + column) * self.channels
+    pub fn offset(&self, image: usize, [slice, row, column]: [usize; 3]) -> usize {
+        (((image * self.size[0] + slice) * self.size[1] + row) * self.size[2] + column) * self.channels
     }
 
     /// A pixel's channels.
-    pub fn pixel<'a, T>(&self, values: &'a [T], image: usize, position: [usize; 2]) -> &'a [T] {
+    pub fn pixel<'a, T>(&self, values: &'a [T], image: usize, position: [usize; 3]) -> &'a [T] {
         &values[self.offset(image, position)..][..self.channels]
     }
 }

@@ -13,7 +13,7 @@ use crate::{
 
 /// Each channel's `Σ a * b` and `Σ a` over the pixels of an image, where `factors(index, channel)` gives the two.
 fn sum_products(shape: MapShape, image: usize, factors: impl Fn(usize, usize) -> [f64; 2] + Sync) -> Vec<[f64; 2]> {
-    let (channels, pixels) = (shape.channels, shape.size[0] * shape.size[1]);
+    let (channels, pixels) = (shape.channels, shape.pixels_per_image());
     let totals = sum_rows(pixels, 2 * channels, |pixel, totals| {
         for (channel, [product, sum]) in totals.as_chunks_mut().0.iter_mut().enumerate() {
             let [a, b] = factors((image * pixels + pixel) * channels + channel, channel);
@@ -34,15 +34,15 @@ fn per_image<'a, const N: usize>(outputs: &'a mut [HostOutput], shape: MapShape)
 
 pub fn factors<T: Number>(kernel: &GroupNormFactors, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let ([x, weight], (statistics, outputs)) = (exactly(&inputs[..2]), outputs.split_at_mut(1));
-    let shape @ MapShape { images, channels, size: [height, width] } = MapShape::of(x);
+    let shape @ MapShape { images, channels, .. } = MapShape::of(x);
     let ([_, groups, _], [scale, shift]) = (row_major(&statistics[0]), per_image(outputs, shape));
     let (weight, bias) = (per_channel(weight, channels), inputs.get(2).map(|bias| per_channel(bias, channels)));
     let (x, statistics) = (x.slice::<T>(), statistics[0].slice::<f32>().as_chunks_mut().0);
-    let (members, pixels) = (channels / groups, (height * width) as f64);
+    let (members, pixels) = (channels / groups, shape.pixels_per_image() as f64);
 
     for image in 0..images {
         // Distances from the first pixel are of the size of the spread, so a large mean does not use up the digits.
-        let origins = Vec::from_iter(shape.pixel(x, image, [0, 0]).iter().map(|value| f64::from(value.widen())));
+        let origins = Vec::from_iter(shape.pixel(x, image, [0; 3]).iter().map(|value| f64::from(value.widen())));
         let sums = sum_products(shape, image, |index, channel| [f64::from(x[index].widen()) - origins[channel]; 2]);
         let of_channel = |c: usize| origins[c] + sums[c][1] / pixels;
         let within = |c: usize| (sums[c][0] / pixels - (sums[c][1] / pixels).powi(2)).clamp(0.0, f64::INFINITY);
@@ -64,7 +64,7 @@ pub fn factors<T: Number>(kernel: &GroupNormFactors, inputs: &[HostInput], outpu
 
 pub fn grad_factors<T: Number>(_: &GroupNormGradFactors, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let [dy, x, statistics, weight] = exactly(inputs);
-    let shape @ MapShape { images, channels, size: [height, width] } = MapShape::of(x);
+    let shape @ MapShape { images, channels, .. } = MapShape::of(x);
     assert_eq!(MapShape::of(dy), shape);
     let ([_, groups, _], [scale, slope, level, dweight, dbias]) = (row_major(statistics), per_image(outputs, shape));
     let (dy, x, weight) = (dy.slice::<T>(), x.slice::<T>(), per_channel(weight, channels));
@@ -78,7 +78,7 @@ pub fn grad_factors<T: Number>(_: &GroupNormGradFactors, inputs: &[HostInput], o
             let ([mean, gain], own) = (statistics.map(f64::from), group * members..(group + 1) * members);
             let pull = |part: usize| {
                 let total: f64 = own.clone().map(|c| sums[c][part] * gain * f64::from(weight[c])).sum();
-                -total / (members * height * width) as f64
+                -total / (members * shape.pixels_per_image()) as f64
             };
             let of_x = pull(0) * gain * gain;
             let of_one = pull(1) - of_x * mean;

@@ -8,6 +8,7 @@ mod backend;
 mod check;
 mod compact_adamw;
 mod conv;
+mod cuboid;
 mod dispatch;
 mod group_norm;
 mod map;

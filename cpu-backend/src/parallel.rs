@@ -51,16 +51,17 @@ pub fn edit_rows<T: Number>(values: &mut [T], width: usize, row_work: usize, edi
     });
 }
 
-/// Like [`edit_rows`], and lends `edit` a second row with arbitrary contents.
+/// Like [`edit_rows`], and lends `edit` two more rows with arbitrary contents.
 pub fn edit_rows_with_scratch<T: Number>(
     values: &mut [T],
     width: usize,
     row_work: usize,
-    edit: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+    edit: impl Fn(usize, &mut [f32], [&mut [f32]; 2]) + Sync,
 ) {
     edit_tiles(values, width, items_per_task(row_work), row_work, |rows, tile| {
-        let mut scratch = vec![0.0; width];
-        rows.zip(tile.chunks_exact_mut(width)).for_each(|(index, row)| edit(index, row, &mut scratch));
+        let mut scratch = vec![0.0; 2 * width];
+        let (first, second) = scratch.split_at_mut(width);
+        rows.zip(tile.chunks_exact_mut(width)).for_each(|(index, row)| edit(index, row, [first, second]));
     });
 }
 

@@ -1,4 +1,4 @@
-//! Adaptive pooling and bilinear resizing. Each pixel that is written gathers what it needs.
+//! Adaptive pooling and linear resizing. Each pixel that is written gathers what it needs.
 
 use std::ops::Range;
 
@@ -8,10 +8,11 @@ use ebbtide_device::{
 };
 
 use crate::{
-    check::{MapShape, exactly, exactly_mut},
-    number::{Number, add_to},
+    check::{MapShape, SIDES, exactly, exactly_mut},
+    cuboid::{Cuboid, add_cuboid, for_each_in, number_in},
+    number::Number,
     parallel::{self, edit_rows, edit_rows_with_scratch, items_per_task},
-    pool::{rectangle, shapes},
+    pool::shapes,
 };
 
 /// For each position that is written along an axis, those that it reads, with their weights.
@@ -54,23 +55,21 @@ fn blend<T: Number>(
 ) {
     let ([source], [target]) = (exactly(inputs), exactly_mut(outputs));
     let ((from, to), source) = (shapes(source, target), source.slice::<T>());
-    let [rows, columns] = [0, 1].map(|axis| taps(from.size[axis], to.size[axis]));
+    let taps = SIDES.map(|axis| taps(from.size[axis], to.size[axis]));
     let pixel_work = 4 * to.channels + source.len() / to.pixels();
-    edit_rows_with_scratch(target.slice::<T>(), to.channels, pixel_work, |pixel, totals, of_row| {
+    edit_rows_with_scratch(target.slice::<T>(), to.channels, pixel_work, |pixel, totals, scratch| {
         let (image, at) = to.locate(pixel);
+        let taps = SIDES.map(|axis| &taps[axis][at[axis]][..]);
         totals.fill(0.0);
-        for &(row, down) in &rows[at[0]] {
-            of_row.fill(0.0);
-            for &(column, across) in &columns[at[1]] {
-                let (values, weight) =
-                    (from.pixel(source, image, [row, column]), if averages { 1.0 } else { down * across });
-                of_row.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
-            }
-            add_to(totals, of_row);
-        }
+        add_cuboid(totals, scratch, taps.map(|taps| 0..taps.len()), |totals, tap| {
+            let [(slice, deep), (row, down), (column, across)] = SIDES.map(|axis| taps[axis][tap[axis]]);
+            let values = from.pixel(source, image, [slice, row, column]);
+            let weight = if averages { 1.0 } else { deep * down * across };
+            totals.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
+        });
         if averages {
-            let area = (rows[at[0]].len() * columns[at[1]].len()) as f32;
-            totals.iter_mut().for_each(|total| *total /= area);
+            let count = taps.iter().map(|taps| taps.len()).product::<usize>() as f32;
+            totals.iter_mut().for_each(|total| *total /= count);
         }
     });
 }
@@ -83,12 +82,12 @@ pub fn backward<T: Number>(kernel: &ResizeBackward, inputs: &[HostInput], output
     blend::<T>(inputs, outputs, false, |new, old| transposed(taps(kernel.0, old, new), old));
 }
 
-fn overlapping(at: [usize; 2], written: MapShape, read: MapShape) -> impl Iterator<Item = [usize; 2]> {
-    rectangle(move |axis| bin(at[axis], written.size[axis], read.size[axis]))
+fn overlapping(at: [usize; 3], written: MapShape, read: MapShape) -> Cuboid {
+    SIDES.map(|axis| bin(at[axis], written.size[axis], read.size[axis]))
 }
 
-fn place(x: MapShape, [row, column]: [usize; 2]) -> i32 {
-    (row * x.size[1] + column) as i32
+fn place(x: MapShape, position: [usize; 3]) -> i32 {
+    number_in(x.size, position) as i32
 }
 
 pub fn max<T: Number>(_: &AdaptiveMaxPool, inputs: &[HostInput], outputs: &mut [HostOutput]) {
@@ -106,14 +105,17 @@ pub fn max<T: Number>(_: &AdaptiveMaxPool, inputs: &[HostInput], outputs: &mut [
         let (mut best, mut places) = (vec![0.0; channels], vec![0; channels]);
         for (index, y) in y.chunks_exact_mut(channels).enumerate() {
             let (image, at) = to.locate(tile * height + index);
-            for (order, source) in overlapping(at, to, from).enumerate() {
+            let bin = overlapping(at, to, from);
+            best.fill(f32::NEG_INFINITY);
+            places.fill(place(from, SIDES.map(|axis| bin[axis].start)));
+            for_each_in(bin, |source| {
                 let here = place(from, source);
                 for ((best, place), value) in best.iter_mut().zip(&mut places).zip(from.pixel(x, image, source)) {
                     let value = value.widen();
-                    let wins = (order == 0) | (value > *best) | (value.is_nan() & !best.is_nan());
+                    let wins = (value > *best) | (value.is_nan() & !best.is_nan());
                     (*best, *place) = (if wins { value } else { *best }, if wins { here } else { *place });
                 }
-            }
+            });
             y.iter_mut().zip(&best).for_each(|(y, &best)| *y = T::narrow(best));
             if let Some(winners) = &mut winners {
                 winners[index * channels..][..channels].copy_from_slice(&places);
@@ -130,11 +132,11 @@ pub fn max_backward<T: Number>(_: &AdaptiveMaxPoolBackward, inputs: &[HostInput]
     edit_rows(dx.slice::<T>(), x.channels, 4 * x.channels + dy.len() / x.pixels(), |pixel, dx| {
         let (image, at) = x.locate(pixel);
         dx.fill(0.0);
-        for reader in overlapping(at, x, y) {
+        for_each_in(overlapping(at, x, y), |reader| {
             let (dy, winners) = (y.pixel(dy, image, reader), y.pixel(winners, image, reader));
             for ((dx, dy), &winner) in dx.iter_mut().zip(dy).zip(winners) {
                 *dx += if winner == place(x, at) { dy.widen() } else { 0.0 };
             }
-        }
+        });
     });
 }

@@ -1,10 +1,10 @@
 // Convolutions whose every channel has one filter of its own. They are bound by memory, and tensor cores have nothing
 // to multiply. A thread takes a pack of channels, so the filters come rearranged as `[taps, channels]`.
 
-// Pairs are height, width.
+// Triples are depth, height, width.
 struct Filters {
-    long long size[2], padding[2], dilation[2];
-    Divisor stride[2];
+    long long size[3], padding[3], dilation[3];
+    Divisor stride[3];
 
     // The position in `x` that a tap of this output's window reads. It may lie in the padding.
     DEVICE int source(int axis, int output, int tap) const {
@@ -25,18 +25,25 @@ DEVICE bool within(int position, long long size) { return (unsigned)position < (
 template <class Pack, bool BACKWARD>
 DEVICE void add_taps(Array from, Array taps, const Maps& maps, const Filters& filters, const Site& site,
                      float (&totals)[Pack::WIDTH]) {
-    int height = filters.size[0], width = filters.size[1];
-    for (int down = 0; down < height; down++) {
-        int row = BACKWARD ? filters.reader(0, site.position[0], down) : filters.source(0, site.position[0], down);
-        if (!within(row, maps.read[0])) continue;
-        for (int across = 0; across < width; across++) {
-            int column =
-                BACKWARD ? filters.reader(1, site.position[1], across) : filters.source(1, site.position[1], across);
-            if (!within(column, maps.read[1])) continue;
-            float values[Pack::WIDTH], weights[Pack::WIDTH];
-            Pack::read(from, site.at(row, column), values);
-            Pack::read(taps, (down * width + across) * site.channels + site.channel, weights);
-            EACH(j) totals[j] += values[j] * weights[j];
+    int depth = GENERAL ? filters.size[0] : 1, height = filters.size[1], width = filters.size[2];
+    auto meets = [&](int axis, int tap) {
+        int own = site.position[axis];
+        return BACKWARD ? filters.reader(axis, own, tap) : filters.source(axis, own, tap);
+    };
+    for (int deep = 0; deep < depth; deep++) {
+        int slice = GENERAL ? meets(0, deep) : 0;
+        if (!within(slice, maps.read_depth())) continue;
+        for (int down = 0; down < height; down++) {
+            int row = meets(1, down);
+            if (!within(row, maps.read[1])) continue;
+            for (int across = 0; across < width; across++) {
+                int column = meets(2, across);
+                if (!within(column, maps.read[2])) continue;
+                float values[Pack::WIDTH], weights[Pack::WIDTH];
+                Pack::read(from, site.at(slice, row, column), values);
+                Pack::read(taps, ((deep * height + down) * width + across) * site.channels + site.channel, weights);
+                EACH(j) totals[j] += values[j] * weights[j];
+            }
         }
     }
 }
@@ -80,15 +87,20 @@ PACKED_KERNEL(depthwise_partials, (Array dy, Array x, float* partials, Tiling ti
     long long channels = tiling.packs * Pack::WIDTH, channel = column.pack * Pack::WIDTH;
     float totals[Pack::WIDTH] = {};
     if (column.exists) {
-        int down = (int)column.outer / (int)filters.size[1], across = (int)column.outer % (int)filters.size[1];
+        int tap = column.outer, height = filters.size[1], width = filters.size[2];
+        int line = tap / width, across = tap % width, deep = GENERAL ? line / height : 0, down = line - deep * height;
         for (long long pixel = column.first_row; pixel < tiling.rows; pixel += column.step) {
             long long image = pixel;
-            int left = filters.source(1, maps.written[1].split(image), across);
-            int top = filters.source(0, maps.written[0].split(image), down);
-            if (!within(top, maps.read[0]) || !within(left, maps.read[1])) continue;
+            int at[3];
+            maps.locate(image, at);
+            int front = GENERAL ? filters.source(0, at[0], deep) : 0;
+            int top = filters.source(1, at[1], down), left = filters.source(2, at[2], across);
+            if (!within(front, maps.read_depth())) continue;
+            if (!within(top, maps.read[1]) || !within(left, maps.read[2])) continue;
+            long long source = ((image * maps.read_depth() + front) * maps.read[1] + top) * maps.read[2] + left;
             float grads[Pack::WIDTH], values[Pack::WIDTH];
             Pack::read(dy, pixel * channels + channel, grads);
-            Pack::read(x, ((image * maps.read[0] + top) * maps.read[1] + left) * channels + channel, values);
+            Pack::read(x, source * channels + channel, values);
             EACH(j) totals[j] += grads[j] * values[j];
         }
     }

@@ -1,4 +1,4 @@
-// Adaptive pooling and bilinear resizing of channels-last maps.
+// Adaptive pooling and linear resizing of channels-last maps.
 
 // Output `i` lies at `(i * step + offset) / scale` among the inputs. For bins, that is where bin `i` starts.
 struct Line {
@@ -7,7 +7,7 @@ struct Line {
 };
 
 struct Lines {
-    Line along[2];
+    Line along[3];
 };
 
 // The positions that overlap this one, when `from.value` of its kind are as long as `to` of theirs.
@@ -55,25 +55,34 @@ template <class Pack, class Filter>
 DEVICE void blend(Array from, Array to, const Maps& maps, const Lines& lines, bool backward, bool averages) {
     if (thread_index() >= maps.count) return;
     Site site(maps, Pack::WIDTH);
-    const Line &vertical = lines.along[0], &horizontal = lines.along[1];
-    int top = site.position[0], left = site.position[1];
-    Span rows = backward ? Filter::outputs_of(vertical, top) : Filter::inputs_of(vertical, top);
-    Span columns = backward ? Filter::outputs_of(horizontal, left) : Filter::inputs_of(horizontal, left);
+    Cuboid part = cuboid([&](int axis) {
+        const Line& line = lines.along[axis];
+        return backward ? Filter::outputs_of(line, site.position[axis]) : Filter::inputs_of(line, site.position[axis]);
+    });
+    auto weight = [&](int axis, int other) {
+        int own = site.position[axis];
+        return Filter::weight(lines.along[axis], backward ? other : own, backward ? own : other);
+    };
     float totals[Pack::WIDTH] = {};
-    for (int row = rows.first; row < rows.end; row++) {
-        float down = Filter::weight(vertical, backward ? row : top, backward ? top : row);
-        if (down <= 0.0f) continue;
-        float of_row[Pack::WIDTH] = {};
-        for (int column = columns.first; column < columns.end; column++) {
-            float across = Filter::weight(horizontal, backward ? column : left, backward ? left : column);
-            if (across <= 0.0f) continue;
-            float values[Pack::WIDTH];
-            Pack::read(from, site.at(row, column), values);
-            EACH(j) of_row[j] += (averages ? 1.0f : down * across) * values[j];
+    add_slices(part.slices, totals, [&](int slice, float (&of_slice)[Pack::WIDTH]) {
+        float deep = GENERAL ? weight(0, slice) : 1.0f;
+        if (deep <= 0.0f) return;
+        ACROSS(row, part.rows) {
+            float down = weight(1, row);
+            if (down <= 0.0f) continue;
+            float of_row[Pack::WIDTH] = {};
+            ACROSS(column, part.columns) {
+                float across = weight(2, column);
+                if (across <= 0.0f) continue;
+                float values[Pack::WIDTH];
+                Pack::read(from, site.at(slice, row, column), values);
+                EACH(j) of_row[j] += (averages ? 1.0f : deep * down * across) * values[j];
+            }
+            EACH(j) of_slice[j] += of_row[j];
         }
-        EACH(j) totals[j] += of_row[j];
-    }
-    if (averages) EACH(j) totals[j] /= (float)(rows.end - rows.first) * (columns.end - columns.first);
+    });
+    auto length = [](Span span) { return (float)(span.end - span.first); };
+    if (averages) EACH(j) totals[j] /= length(part.slices) * length(part.rows) * length(part.columns);
     Pack::write(to, site.own, totals);
 }
 
@@ -87,24 +96,27 @@ PACKED_KERNEL(resize_linear, (Array from, Array to, Maps maps, Lines lines, int 
     blend<Pack, Linear>(from, to, maps, lines, backward, false);
 }
 
+// The positions of the map that is read which overlap this site.
+DEVICE Cuboid overlapping(const Maps& maps, const Site& site) {
+    return cuboid([&](int axis) { return overlapping(site.position[axis], maps.written[axis], maps.read[axis]); });
+}
+
 // `winners` may be null.
 PACKED_KERNEL(adaptive_max_pool, (Array x, Array y, int* winners, Maps maps), (x, y, winners, maps)) {
     if (thread_index() >= maps.count) return;
     Site site(maps, Pack::WIDTH);
-    Span rows = overlapping(site.position[0], maps.written[0], maps.read[0]);
-    Span columns = overlapping(site.position[1], maps.written[1], maps.read[1]);
-    int width = maps.read[1], best_place[Pack::WIDTH];
+    Cuboid bin = overlapping(maps, site);
+    int height = maps.read[1], width = maps.read[2], best_place[Pack::WIDTH];
+    auto place = [&](int slice, int row, int column) { return (slice * height + row) * width + column; };
     float best[Pack::WIDTH];
-    EACH(j) best[j] = -INFINITY, best_place[j] = rows.first * width + columns.first;
-    for (int row = rows.first; row < rows.end; row++) {
-        for (int column = columns.first; column < columns.end; column++) {
-            float values[Pack::WIDTH];
-            Pack::read(x, site.at(row, column), values);
-            EACH(j) {
-                bool wins = !(values[j] <= best[j]) & (best[j] == best[j]);
-                best[j] = wins ? values[j] : best[j];
-                best_place[j] = wins ? row * width + column : best_place[j];
-            }
+    EACH(j) best[j] = -INFINITY, best_place[j] = place(bin.slices.first, bin.rows.first, bin.columns.first);
+    ACROSS(slice, bin.slices) ACROSS(row, bin.rows) ACROSS(column, bin.columns) {
+        float values[Pack::WIDTH];
+        Pack::read(x, site.at(slice, row, column), values);
+        EACH(j) {
+            bool wins = !(values[j] <= best[j]) & (best[j] == best[j]);
+            best[j] = wins ? values[j] : best[j];
+            best_place[j] = wins ? place(slice, row, column) : best_place[j];
         }
     }
     Pack::write(y, site.own, best);
@@ -115,16 +127,15 @@ PACKED_KERNEL(adaptive_max_pool_backward, (Array dy, const int* winners, Array d
               (dy, winners, dx, maps)) {
     if (thread_index() >= maps.count) return;
     Site site(maps, Pack::WIDTH);
-    Span rows = overlapping(site.position[0], maps.written[0], maps.read[0]);
-    Span columns = overlapping(site.position[1], maps.written[1], maps.read[1]);
-    int place = site.position[0] * (int)maps.written[1].value + site.position[1];
+    Cuboid bins = overlapping(maps, site);
+    int height = maps.written[1].value, width = maps.written[2].value;
+    int place = (site.position[0] * height + site.position[1]) * width + site.position[2];
     float totals[Pack::WIDTH] = {};
-    for (int row = rows.first; row < rows.end; row++) {
-        for (int column = columns.first; column < columns.end; column++) {
-            float grads[Pack::WIDTH];
-            Pack::read(dy, site.at(row, column), grads);
-            EACH(j) totals[j] += winners[site.at(row, column) + j] == place ? grads[j] : 0.0f;
-        }
+    ACROSS(slice, bins.slices) ACROSS(row, bins.rows) ACROSS(column, bins.columns) {
+        long long at = site.at(slice, row, column);
+        float grads[Pack::WIDTH];
+        Pack::read(dy, at, grads);
+        EACH(j) totals[j] += winners[at + j] == place ? grads[j] : 0.0f;
     }
     Pack::write(dx, site.own, totals);
 }

@@ -46,8 +46,12 @@ fn cards() -> &'static [u32] {
 fn every_kernel_in_the_workspace_compiles() {
     let files = kernel_files(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
     assert!(files.iter().any(|file| file.ends_with("move_down.cu")));
+    // A file that tests `GENERAL` is compiled both ways. See `maps.cuh`.
+    let plain = files.iter().filter(|file| fs::read_to_string(file).unwrap().contains("GENERAL"));
+    let sources = files.iter().map(|file| (file, "")).chain(plain.map(|file| (file, "#define GENERAL false\n")));
+    let sources = Vec::from_iter(sources.map(|(file, before)| (file, before.to_owned() + &with_headers(file))));
     let failures_for = |arch| {
-        let compiled = files.iter().map(|file| compile(&file.to_string_lossy(), &with_headers(file), arch));
+        let compiled = sources.iter().map(|(file, code)| compile(&file.to_string_lossy(), code, arch));
         let checked = compiled.map(|result| result.map(|cubin| assert!(cubin.starts_with(b"\x7fELF"))));
         Vec::from_iter(checked.filter_map(Result::err).map(|error| error.to_string()))
     };

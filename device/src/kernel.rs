@@ -86,9 +86,9 @@ impl Array {
         self.layout().matches(&Layout::contiguous(self.shape))
     }
 
-    /// Whether its shape reads NCHW and it lies in memory as NHWC without gaps.
+    /// Whether it has three axes or more, `[N, C, …]`, and lies in memory as `[N, …, C]` without gaps.
     pub fn is_channels_last(&self) -> bool {
-        self.shape.len() == 4 && self.layout().matches(&Layout::channels_last(self.shape))
+        self.shape.len() >= 3 && self.layout().matches(&Layout::channels_last(self.shape))
     }
 
     #[doc(hidden)]

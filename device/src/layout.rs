@@ -27,9 +27,9 @@ impl Layout {
         Self::in_order(shape, &Shape::from_iter(0..shape.len()))
     }
 
-    /// An NCHW shape that lies in memory as NHWC.
+    /// A shape `[N, C, …]` that lies in memory as `[N, …, C]`.
     pub fn channels_last(shape: Shape) -> Self {
-        Self::in_order(shape, &[0, 2, 3, 1])
+        Self::in_order(shape, &Shape::from_iter([0].into_iter().chain(2..shape.len()).chain([1])))
     }
 
     /// The axes from the outermost in memory to the innermost.

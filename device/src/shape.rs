@@ -24,6 +24,18 @@ impl Shape {
         }
     }
 
+    /// `[N, C, D, H, W]` for a map of one to three sides. Those that it lacks come first, and are 1.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn as_volume(&self) -> [usize; 5] {
+        match **self {
+            [n, c, w] => [n, c, 1, 1, w],
+            [n, c, h, w] => [n, c, 1, h, w],
+            [n, c, d, h, w] => [n, c, d, h, w],
+            _ => panic!("a map has 3 to 5 axes, got {self:?}"),
+        }
+    }
+
     /// The shape that both broadcast to, with their last axes aligned.
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
         let (mut long, short) = if self.rank >= other.rank { (*self, other) } else { (*other, self) };

@@ -21,8 +21,17 @@ mod weights;
 pub use ebbtide_derive::Module;
 pub use ema::Ema;
 pub use init::Init;
+pub use layers::{AdaptiveAvgPool1d, AdaptiveAvgPool3d, AdaptiveAvgPoolNd};
 pub use layers::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
+pub use layers::{AdaptiveMaxPool1d, AdaptiveMaxPool3d, AdaptiveMaxPoolNd};
+pub use layers::{
+    AvgPool1d, AvgPool3d, AvgPoolNd, MaxPool1d, MaxPool3d, MaxPoolNd, Upsample1d, Upsample3d, UpsampleNd,
+};
 pub use layers::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Epilogue, Linear, MaxPool2d, Upsample};
+pub use layers::{
+    BatchNorm1d, BatchNorm3d, BatchNormNd, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, InstanceNormNd,
+};
+pub use layers::{Conv1d, Conv3d, ConvNd, ConvTranspose1d, ConvTranspose3d, ConvTransposeNd};
 pub use layers::{Embedding, GroupNorm, LayerNorm, RmsNorm, keep_seeds_by_rank};
 pub use module::{Module, Selection, Visitor};
 pub use optimizer::{AdamW, CustomOptimizer, LossScale, Optimizer, ParamGroup, Schedule, Sgd, StepInfo};

@@ -23,6 +23,7 @@ mod sample_layers;
 mod shards;
 mod step_memory;
 mod support;
+mod volumes;
 mod weights;
 
 fn main() {
@@ -47,6 +48,7 @@ fn main() {
         optimizers::cases(),
         pytorch_files::cases(),
         sample_layers::cases(),
+        volumes::cases(),
         shards::cases(),
         step_memory::cases(),
         weights::cases(),

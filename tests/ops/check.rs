@@ -114,10 +114,29 @@ impl Check {
     /// Runs every trial before it reports, since the pattern of failures points to the kernel at fault.
     #[track_caller]
     pub fn run(self, device: &Device, op: impl Fn(Vec<Tensor>) -> Tensor, reference: impl Fn(&[Array]) -> Array) {
-        let expected = self.expect(reference);
+        self.hold_to(&self.expect(reference), device, op);
+    }
+
+    /// Like `run`, against values that another program gave: the output, its gradient, and each input's gradient.
+    #[track_caller]
+    pub fn run_recorded(
+        self,
+        device: &Device,
+        op: impl Fn(Vec<Tensor>) -> Tensor,
+        shape: Vec<usize>,
+        [output, output_gradient]: [Vec<f32>; 2],
+        gradients: Vec<Vec<f32>>,
+    ) {
+        let inputs = self.inputs.iter().zip(1..).map(|(input, seed)| input.values(seed)).collect();
+        let mask = vec![1.0; output.len()];
+        self.hold_to(&Expected { inputs, shape, output, output_gradient, gradients, mask }, device, op);
+    }
+
+    #[track_caller]
+    fn hold_to(&self, expected: &Expected, device: &Device, op: impl Fn(Vec<Tensor>) -> Tensor) {
         let size = self.inputs.iter().map(Input::count).chain([expected.output.len()]).max().unwrap();
         let trials = self.trials(size);
-        let run = |trial| attempt(&format!("{trial:?}"), || self.run_trial(trial, &expected, device, &op));
+        let run = |trial| attempt(&format!("{trial:?}"), || self.run_trial(trial, expected, device, &op));
         let mut failures: Vec<_> = trials.iter().filter_map(run).collect();
         if self.has_gradients && self.is_smooth && size <= MAX_FOR_DIFFERENCES {
             failures.extend(attempt("finite differences in f32", || {

@@ -42,6 +42,7 @@ mod sample_norm;
 mod statistics;
 mod transfer;
 mod view;
+mod volumes;
 
 fn main() {
     let families = [
@@ -73,6 +74,7 @@ fn main() {
         attention_memory::cases(),
         attention_options::cases(),
         conv::cases(),
+        volumes::cases(),
         gradients::cases(),
         grad_check::cases(),
         out_of_range::cases(),

@@ -48,6 +48,23 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["max_pool2d", "[1, 3, 4, 5]"], || map().max_pool2d(PoolOptions::new(5)));
     expect_panic(&["avg_pool2d", "[4, 5]"], || x(&[4, 5]).avg_pool2d(PoolOptions::new(2)));
     expect_panic(&["upsample_nearest", "[1, 3, 4, 5]"], || map().upsample_nearest([0, 2]));
+    let volume = || x(&[1, 3, 2, 4, 5]);
+    expect_panic(&["conv3d", "[N, C, D, H, W]", "[1, 3, 4, 5]"], || map().conv3d(volume(), None, ConvOptions::new()));
+    expect_panic(&["conv1d", "[1, 3, 2]", "[8, 3, 3]"], || {
+        x(&[1, 3, 2]).conv1d(x(&[8, 3, 3]), None, ConvOptions::new())
+    });
+    expect_panic(&["conv2d", "output padding"], || map().conv2d(map(), None, plain.output_padding(1)));
+    expect_panic(&["conv_transpose2d", "output padding", "stride"], || {
+        map().conv_transpose2d(x(&[3, 1, 1, 1]), None, plain.output_padding(1))
+    });
+    expect_panic(&["max_pool3d", "[1, 3, 2, 4, 5]"], || volume().max_pool3d(PoolOptions::new(3)));
+    expect_panic(&["avg_pool3d", "dilation"], || volume().avg_pool3d(PoolOptions::new(1).dilation(2)));
+    expect_panic(&["upsample_trilinear", "2×0×2"], || volume().upsample_trilinear([2, 0, 2], false));
+    expect_panic(&["instance_norm", "more than one", "[2, 3, 1]"], || x(&[2, 3, 1]).instance_norm(None, None, 0.1));
+    expect_panic(&["instance_norm", "[4]"], || volume().instance_norm(Some(x(&[4])), None, 0.1));
+    expect_panic(&["group_norm", "[N, C, …]", "[4]"], || x(&[4]).group_norm(2, x(&[4]), None, 0.1));
+    expect_panic(&["pad_reflect", "less than", "[(3, 0)]"], || x(&[3]).pad_reflect([(3, 0)]));
+    expect_panic(&["pad_replicate", "empty axis"], || x(&[0]).pad_replicate([(1, 0)]));
     expect_panic(&["batch norm", "[4]", "[1, 3, 4, 5]"], || {
         map().normalize_batch([x(&[4]), x(&[3])], 0.1, None, false)
     });
@@ -59,7 +76,7 @@ fn shapes_that_do_not_fit(device: &Device) {
     expect_panic(&["narrow", "[2, 3]"], || x(&[2, 3]).narrow(1, 2, usize::MAX));
     expect_panic(&["BatchNorm2d", "[2, 3]"], || BatchNorm2d::new(3, &mut Init::new(device, 0)).forward(x(&[2, 3])));
     expect_panic(&["Upsample", "[2, 3]"], || Upsample::new(2).forward(x(&[2, 3])));
-    expect_panic(&["channels_last", "4 axes", "[2, 3]"], || x(&[2, 3]).channels_last());
+    expect_panic(&["channels_last", "3 axes", "[2, 3]"], || x(&[2, 3]).channels_last());
     expect_panic(&["cat", "[2, 3]", "[2, 4]"], || Tensor::cat([x(&[2, 3]), x(&[2, 4])], 0));
     expect_panic(&["cat", "[2, 3]", "[2]"], || Tensor::cat([x(&[2, 3]), x(&[2])], 1));
     expect_panic(&["stack", "[2, 3]", "[2, 4]"], || Tensor::stack([x(&[2, 3]), x(&[2, 4])], 0));
@@ -133,7 +150,7 @@ fn settings_out_of_range(device: &Device) {
     expect_panic(&["step_by"], || x().step_by(0, 0));
     expect_panic(&["cat"], || Tensor::cat([], 0));
     expect_panic(&["conv2d", "stride"], || x().conv2d(x(), None, ConvOptions::new().stride(0)));
-    expect_panic(&["max_pool2d", "256"], || x().max_pool2d(PoolOptions::new(17)));
+    expect_panic(&["max_pool2d", "2³⁰"], || x().max_pool2d(PoolOptions::new(1 << 16)));
     expect_panic(&["avg_pool2d", "padding"], || x().avg_pool2d(PoolOptions::new(2).padding(2)));
     expect_panic(&["6 axes"], || x().reshape([1, 1, 1, 1, 1, 20, 20]));
     expect_panic(&["more elements"], || Tensor::zeros([1 << 40, 1 << 40], DType::U8, device));

@@ -16,7 +16,7 @@ fn integers(count: usize, x: Input) -> Tensor {
     x(&[2 * count]).cast(DType::I32).step_by(0, 2)
 }
 
-const OPS: [fn(Input) -> Tensor; 25] = [
+const OPS: [fn(Input) -> Tensor; 27] = [
     |x| x(MAP).narrow(1, 1, 2).step_by(2, 2).slice(3, 1..),
     |x| x(MAP).split(1, [3, 5]).remove(0).flatten(0),
     |x| x(MAP).pad([(1, 0); 4], 0.0).index_select(2, integers(3, x)),
@@ -34,6 +34,8 @@ const OPS: [fn(Input) -> Tensor; 25] = [
     |x| x(MAP).conv2d(x(&[8, 8, 1, 1]), Some(x(&[8])), ConvOptions::new()),
     |x| x(MAP).conv_transpose2d(x(&[8, 8, 1, 1]), Some(x(&[8])), ConvOptions::new()),
     |x| x(MAP).max_pool2d(PoolOptions::new(2)).upsample_nearest(4).avg_pool2d(PoolOptions::new(2)),
+    |x| x(MAP).pad_reflect([(0, 0), (0, 0), (1, 1), (0, 1)]).pad_replicate([(1, 0); 4]),
+    |x| x(&[2, 8, 6]).conv1d(x(&[8, 8, 1]), None, ConvOptions::new()).instance_norm(None, None, 0.1),
     |x| x(MAP).upsample_bilinear(5, false).adaptive_avg_pool2d(3).adaptive_max_pool2d(2),
     |x| x(MAP).attention(x(MAP), x(MAP), AttentionOptions::new().key_lengths(integers(2, x))),
     |x| x(&[4, 8]).cross_entropy(integers(4, x)) + x(MAP).mse(x(MAP)),

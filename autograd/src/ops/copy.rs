@@ -27,13 +27,12 @@ impl Tensor {
         self.to_layout(layout)
     }
 
-    /// The same `[N, C, H, W]` values, lying as NHWC and 16-byte aligned. It copies only if they do not.
+    /// The same `[N, C, …]` values, lying as `[N, …, C]` and 16-byte aligned. It copies only if they do not.
     /// Convolutions and pooling do this themselves, and their results lie so.
     #[track_caller]
     pub fn channels_last(self) -> Self {
-        assert!(self.shape().len() == 4, "channels_last needs 4 axes, got {self:?}");
-        let layout = Layout::channels_last(self.shape());
-        self.to_layout(layout)
+        assert!(self.shape().len() >= 3, "channels_last needs at least 3 axes, got {self:?}");
+        self.channels_innermost()
     }
 
     /// The same values, aligned and in a dense layout.

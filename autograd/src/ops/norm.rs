@@ -8,7 +8,10 @@ use ebbtide_device::{
     },
 };
 
-use super::{as_caller, map};
+use super::{
+    as_caller, map,
+    sides::{as_images, channel_shape},
+};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The scale and the shift that normalising by fixed statistics comes to.
@@ -40,7 +43,8 @@ impl Tensor {
     #[track_caller]
     pub fn scale_channels(self, scale: Tensor, shift: Tensor) -> Self {
         let (channels, dtype) = (self.expect_channels([&scale, &shift]), self.dtype());
-        let [scale, shift] = [scale.reshape([channels, 1, 1]), shift.reshape([channels, 1, 1])];
+        let spread = channel_shape(channels, self.shape().len());
+        let [scale, shift] = [scale.reshape(spread), shift.reshape(spread)];
         let entry = TapeEntry::new([&self, &scale, &shift]);
         let (for_x, for_scale) = (entry.save_for(0, &scale), entry.save_for(1, &self));
         entry.record(map(MapOp::MulAdd, [self, scale, shift], dtype), move |dy, slots| {
@@ -59,7 +63,13 @@ impl Tensor {
     #[doc(hidden)]
     #[track_caller]
     pub fn normalize_batch(self, [weight, bias]: [Self; 2], eps: f32, residual: Option<Self>, relu: bool) -> [Self; 3] {
-        let (channels, shape, dtype) = (self.expect_channels([&weight, &bias]), self.dims(), self.dtype());
+        let (channels, shape, dtype) = (self.expect_channels([&weight, &bias]), self.shape(), self.dtype());
+        if shape.len() != 4 {
+            let fold = |map: Self| map.channels_innermost().reshape(as_images(shape));
+            let (x, residual) = as_caller(|| (fold(self), residual.map(fold)));
+            let [y, mean, variance] = x.normalize_batch([weight, bias], eps, residual, relu);
+            return [y.reshape(shape), mean, variance];
+        }
         let per_channel = move |call: Call| call.output([channels], DType::F32).output([channels], DType::F32);
         let (x, residual) = (self.channels_last(), as_caller(|| residual.map(Self::channels_last)));
         let entry = TapeEntry::new([Some(&x), Some(&weight), Some(&bias), residual.as_ref()]);
@@ -75,7 +85,7 @@ impl Tensor {
         // Without a residual, the input tells what the ReLU let through.
         let activated = (relu && residual.is_some()).then(|| y.save());
         let relu = relu && residual.is_none();
-        let layout = Layout::channels_last(shape.into());
+        let layout = Layout::channels_last(shape);
         let y = entry.record(y, move |dy, slots| {
             let (dy, y) = (dy.channels_last(), activated.map(|y| y.take()));
             let (x, vectors) = (x.take(), vectors.map(|saved| saved.take()));
@@ -108,7 +118,7 @@ impl Tensor {
 
     #[track_caller]
     fn expect_channels(&self, vectors: [&Tensor; 2]) -> usize {
-        let [_, channels, _, _] = self.expect_map("batch norm");
+        let [_, channels] = self.expect_channel_axis("batch norm");
         for vector in vectors {
             let fits = vector.shape() == [channels] && vector.dtype() == DType::F32;
             assert!(fits, "batch norm: {vector:?} is not one f32 for each channel of {self:?}");

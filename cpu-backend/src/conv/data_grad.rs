@@ -4,6 +4,8 @@ use std::{borrow::Cow, ops::Range};
 
 use super::geometry::{Geometry, push_patch, tile_height};
 use crate::{
+    check::SIDES,
+    cuboid::{number_in, position_in},
     matrix::{Matrix, multiply},
     number::{Number, add_to},
     parallel::{edit_rows, edit_tiles},
@@ -12,40 +14,40 @@ use crate::{
 /// The pixels of `dx` whose padded position leaves one remainder by the stride. They all meet the same taps of the
 /// filters, so they share a product that spends nothing on the other taps.
 struct Phase<'a> {
-    remainder: [usize; 2],
+    remainder: [usize; 3],
     /// The taps along each axis.
-    window: [usize; 2],
+    window: [usize; 3],
     /// How far into a window the last of them lies.
-    reach: [usize; 2],
+    reach: [usize; 3],
     /// The distance between the pixels of `dy` that they read.
-    dilation: [usize; 2],
+    dilation: [usize; 3],
     /// A row of input channels for each tap, last to first, and each filter.
     weights: Cow<'a, [f32]>,
 }
 
 /// The distance between the taps of one phase, along each axis.
-fn periods(&Geometry { stride, dilation, .. }: &Geometry) -> [usize; 2] {
+fn periods(&Geometry { stride, dilation, .. }: &Geometry) -> [usize; 3] {
     let returns = |axis: usize, taps: usize| (taps * dilation[axis]).is_multiple_of(stride[axis]);
-    [0, 1].map(|axis| (1..stride[axis]).find(|&taps| returns(axis, taps)).unwrap_or(stride[axis]))
+    SIDES.map(|axis| (1..stride[axis]).find(|&taps| returns(axis, taps)).unwrap_or(stride[axis]))
 }
 
 impl<'a> Phase<'a> {
-    fn new<T: Number>(geometry: &Geometry, w: &'a [T], first_tap: [usize; 2]) -> Self {
+    fn new<T: Number>(geometry: &Geometry, w: &'a [T], first_tap: [usize; 3]) -> Self {
         let (&Geometry { x, y, stride, .. }, period) = (geometry, periods(geometry));
-        let window = [0, 1].map(|axis| (geometry.window[axis] - first_tap[axis]).div_ceil(period[axis]));
-        let last_tap = [0, 1].map(|axis| first_tap[axis] + (window[axis] - 1) * period[axis]);
-        let reach = [0, 1].map(|axis| last_tap[axis] * geometry.dilation[axis]);
-        let remainder = [0, 1].map(|axis| reach[axis] % stride[axis]);
-        let dilation = [0, 1].map(|axis| period[axis] * geometry.dilation[axis] / stride[axis]);
-        if geometry.window == [1, 1] {
+        let window = SIDES.map(|axis| (geometry.window[axis] - first_tap[axis]).div_ceil(period[axis]));
+        let last_tap = SIDES.map(|axis| first_tap[axis] + (window[axis] - 1) * period[axis]);
+        let reach = SIDES.map(|axis| last_tap[axis] * geometry.dilation[axis]);
+        let remainder = SIDES.map(|axis| reach[axis] % stride[axis]);
+        let dilation = SIDES.map(|axis| period[axis] * geometry.dilation[axis] / stride[axis]);
+        if geometry.window == [1; 3] {
             return Self { remainder, window, reach, dilation, weights: T::wide(w) };
         }
-        let mut weights = vec![0.0; window[0] * window[1] * y.channels * x.channels];
+        let mut weights = vec![0.0; window.iter().product::<usize>() * y.channels * x.channels];
         edit_rows(&mut weights, x.channels, x.channels, |index, line| {
             let (tap, filter) = (index / y.channels, index % y.channels);
-            let tap = [tap / window[1], tap % window[1]];
-            let [row, column] = [0, 1].map(|axis| last_tap[axis] - tap[axis] * period[axis]);
-            let start = filter * geometry.patch_len() + (row * geometry.window[1] + column) * x.channels;
+            let tap = position_in(window, tap);
+            let tap = SIDES.map(|axis| last_tap[axis] - tap[axis] * period[axis]);
+            let start = filter * geometry.patch_len() + number_in(geometry.window, tap) * x.channels;
             line.iter_mut().zip(&w[start..]).for_each(|(to, from)| *to = from.widen());
         });
         Self { remainder, window, reach, dilation, weights: weights.into() }
@@ -54,15 +56,15 @@ impl<'a> Phase<'a> {
     /// Adds the gradient of this phase's share of `pixels` to their tile.
     fn add_to_tile<T: Number>(&self, geometry: &Geometry, dy: &[T], pixels: Range<usize>, tile: &mut [f32]) {
         let &Geometry { x, y, stride, padding, .. } = geometry;
-        let depth = self.window[0] * self.window[1] * y.channels;
+        let depth = self.window.iter().product::<usize>() * y.channels;
         let mut members = Vec::with_capacity(pixels.len());
-        let mut patches = Vec::with_capacity(pixels.len() / (stride[0] * stride[1]) * depth);
+        let mut patches = Vec::with_capacity(pixels.len() / stride.iter().product::<usize>() * depth);
         for (index, pixel) in pixels.enumerate() {
             let (image, position) = x.locate(pixel);
-            let padded = [0, 1].map(|axis| position[axis] + padding[axis]);
-            if [0, 1].map(|axis| padded[axis] % stride[axis]) == self.remainder {
+            let padded = SIDES.map(|axis| position[axis] + padding[axis]);
+            if SIDES.map(|axis| padded[axis] % stride[axis]) == self.remainder {
                 let corner =
-                    [0, 1].map(|axis| (padded[axis] as isize - self.reach[axis] as isize) / stride[axis] as isize);
+                    SIDES.map(|axis| (padded[axis] as isize - self.reach[axis] as isize) / stride[axis] as isize);
                 push_patch(&mut patches, dy, y, image, corner, self.window, self.dilation);
                 members.push(index);
             }
@@ -95,11 +97,12 @@ pub fn dense<T: Number>(geometry: &Geometry, dy: &[T], w: &[T], accumulate: bool
 
     // Each tap of the first period starts a phase. Any other remainder meets no tap.
     let period = periods(geometry);
-    let [rows, columns] = [0, 1].map(|axis| period[axis].min(window[axis]));
-    let phases: Vec<_> = (0..rows * columns).map(|i| Phase::new(geometry, w, [i / columns, i % columns])).collect();
-    let max_taps = window[0].div_ceil(period[0]) * window[1].div_ceil(period[1]);
+    let starts = SIDES.map(|axis| period[axis].min(window[axis]));
+    let phases: Vec<_> =
+        (0..starts.iter().product()).map(|i| Phase::new(geometry, w, position_in(starts, i))).collect();
+    let max_taps: usize = SIDES.iter().map(|&axis| window[axis].div_ceil(period[axis])).product();
     // A phase has a fraction of a tile's pixels, so tiles grow to match, up to a bound.
-    let growth = (stride[0] * stride[1]).min(4);
+    let growth = stride.iter().product::<usize>().min(4);
     let height = growth * tile_height(x.pixels().div_ceil(growth), x.channels.max(max_taps * y.channels));
     edit_tiles(dx, x.channels, height, geometry.pixel_work() / growth, |pixels, tile| {
         if !accumulate {

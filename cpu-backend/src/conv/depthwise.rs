@@ -6,6 +6,7 @@ use std::{borrow::Cow, iter::repeat_n, ops::Range};
 use super::{Epilogue, geometry::Geometry};
 use crate::{
     check::MapShape,
+    cuboid::number_in,
     matrix::Matrix,
     number::{Number, add_to},
     parallel::{edit_rows, edit_tiles, items_per_task, reduce},
@@ -15,10 +16,6 @@ use crate::{
 const MAX_PARTIALS: usize = 256;
 
 impl Geometry {
-    fn taps(&self) -> usize {
-        self.window[0] * self.window[1]
-    }
-
     /// The same convolution, of an `x` that has each channel once for each of its filters.
     fn one_to_one(&self) -> Self {
         Self { x: MapShape { channels: self.y.channels, ..self.x }, ..*self }
@@ -37,14 +34,17 @@ impl Geometry {
         Matrix::row_major(&T::wide(w), self.x.channels, self.taps()).transposed().to_vec()
     }
 
-    /// Visits each tap, by its index, for which `meets` gives a position along both axes.
+    /// Visits each tap, by its index, for which `meets` gives a position along every side.
     #[inline]
-    fn for_each_tap(&self, meets: impl Fn(usize, usize) -> Option<usize>, mut visit: impl FnMut(usize, [usize; 2])) {
-        for down in 0..self.window[0] {
-            let Some(row) = meets(0, down) else { continue };
-            for across in 0..self.window[1] {
-                if let Some(column) = meets(1, across) {
-                    visit(down * self.window[1] + across, [row, column]);
+    fn for_each_tap(&self, meets: impl Fn(usize, usize) -> Option<usize>, mut visit: impl FnMut(usize, [usize; 3])) {
+        for deep in 0..self.window[0] {
+            let Some(slice) = meets(0, deep) else { continue };
+            for down in 0..self.window[1] {
+                let Some(row) = meets(1, down) else { continue };
+                for across in 0..self.window[2] {
+                    if let Some(column) = meets(2, across) {
+                        visit(number_in(self.window, [deep, down, across]), [slice, row, column]);
+                    }
                 }
             }
         }
@@ -52,14 +52,14 @@ impl Geometry {
 
     /// Where in `x` a tap of the window of `at` lies.
     #[inline]
-    fn source(&self, at: [usize; 2], axis: usize, tap: usize) -> Option<usize> {
+    fn source(&self, at: [usize; 3], axis: usize, tap: usize) -> Option<usize> {
         let padded = at[axis] * self.stride[axis] + tap * self.dilation[axis];
         padded.checked_sub(self.padding[axis]).filter(|&position| position < self.x.size[axis])
     }
 
     /// Which position of `y` reads `at` through a tap.
     #[inline]
-    fn reader(&self, at: [usize; 2], axis: usize, tap: usize) -> Option<usize> {
+    fn reader(&self, at: [usize; 3], axis: usize, tap: usize) -> Option<usize> {
         let start = (at[axis] + self.padding[axis]).checked_sub(tap * self.dilation[axis])?;
         let position = start / self.stride[axis];
         (position * self.stride[axis] == start && position < self.y.size[axis]).then_some(position)

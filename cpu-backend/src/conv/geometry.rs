@@ -5,11 +5,11 @@ use std::{borrow::Cow, ops::Range};
 use ebbtide_device::{Array, kernels::ConvSettings};
 
 use crate::{
-    check::MapShape,
+    check::{MapShape, SIDES},
+    cuboid::{for_each_in, number_in},
     matrix::{ROW_UNIT, product_work},
     number::Number,
     parallel::even_size,
-    pool::rectangle,
 };
 
 /// A tile's patches should stay in cache, yet be enough to pay for packing the weights.
@@ -25,10 +25,10 @@ pub fn tile_height(pixels: usize, width: usize) -> usize {
 pub struct Geometry {
     pub x: MapShape,
     pub y: MapShape,
-    pub window: [usize; 2],
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
-    pub dilation: [usize; 2],
+    pub window: [usize; 3],
+    pub stride: [usize; 3],
+    pub padding: [usize; 3],
+    pub dilation: [usize; 3],
     pub groups: usize,
 }
 
@@ -42,7 +42,7 @@ impl Geometry {
             y.size[axis] == room.map_or(0, |room| room / stride[axis] + 1)
         };
         let joins = (w.images, w.channels * groups) == (y.channels, x.channels) && y.channels.is_multiple_of(groups);
-        let agree = x.images == y.images && joins && fits(0) && fits(1);
+        let agree = x.images == y.images && joins && SIDES.into_iter().all(fits);
         assert!(agree, "a convolution of {x:?} with {w:?} and {settings:?} does not give {y:?}");
         Self { x, y, window: w.size, stride, padding, dilation, groups }
     }
@@ -57,8 +57,12 @@ impl Geometry {
         Self { x, y, groups: 1, ..*self }
     }
 
+    pub fn taps(&self) -> usize {
+        self.window.iter().product()
+    }
+
     pub fn patch_len(&self) -> usize {
-        self.window[0] * self.window[1] * self.x.channels
+        self.taps() * self.x.channels
     }
 
     /// The work for one pixel of `y`.
@@ -68,7 +72,7 @@ impl Geometry {
 
     /// Whether each pixel is its own patch.
     pub fn is_pointwise(&self) -> bool {
-        (self.window, self.stride, self.padding) == ([1, 1], [1, 1], [0, 0])
+        (self.window, self.stride, self.padding) == ([1; 3], [1; 3], [0; 3])
     }
 
     /// What each of these pixels of `y` reads from `x`, in the order of a filter's weights.
@@ -79,29 +83,29 @@ impl Geometry {
         let mut patches = Vec::with_capacity(pixels.len() * self.patch_len());
         for pixel in pixels {
             let (image, position) = self.y.locate(pixel);
-            let corner = [0, 1].map(|axis| (position[axis] * self.stride[axis]) as isize - self.padding[axis] as isize);
+            let corner = SIDES.map(|axis| (position[axis] * self.stride[axis]) as isize - self.padding[axis] as isize);
             push_patch(&mut patches, x, self.x, image, corner, self.window, self.dilation);
         }
         patches.into()
     }
 }
 
-/// Appends the window of a map whose top left is at `corner`, with zeros for what lies outside.
+/// Appends the window of a map whose first tap is at `corner`, with zeros for what lies outside.
 #[inline]
 pub fn push_patch<T: Number>(
     patches: &mut Vec<f32>,
     values: &[T],
     map: MapShape,
     image: usize,
-    corner: [isize; 2],
-    window: [usize; 2],
-    dilation: [usize; 2],
+    corner: [isize; 3],
+    window: [usize; 3],
+    dilation: [usize; 3],
 ) {
-    if dilation != [1, 1] {
-        for tap in rectangle(|axis| 0..window[axis]) {
-            let at = [0, 1].map(|axis| corner[axis] + (tap[axis] * dilation[axis]) as isize);
-            push_dense_patch(patches, values, map, image, at, [1, 1]);
-        }
+    if dilation != [1; 3] {
+        for_each_in(window.map(|taps| 0..taps), |tap| {
+            let at = SIDES.map(|axis| corner[axis] + (tap[axis] * dilation[axis]) as isize);
+            push_dense_patch(patches, values, map, image, at, [1; 3]);
+        });
     } else {
         push_dense_patch(patches, values, map, image, corner, window);
     }
@@ -114,22 +118,21 @@ fn push_dense_patch<T: Number>(
     values: &[T],
     map: MapShape,
     image: usize,
-    corner: [isize; 2],
-    window: [usize; 2],
+    corner: [isize; 3],
+    window: [usize; 3],
 ) {
-    let [rows, columns] = [0, 1].map(|axis| {
+    let [slices, rows, columns] = SIDES.map(|axis| {
         let clamp = |position: isize| position.clamp(0, map.size[axis] as isize) as usize;
         clamp(corner[axis])..clamp(corner[axis] + window[axis] as isize)
     });
     let start = patches.len();
     if !columns.is_empty() {
-        let left = columns.start.wrapping_sub(corner[1] as usize);
-        for row in rows {
-            let above = row.wrapping_sub(corner[0] as usize);
-            patches.resize(start + (above * window[1] + left) * map.channels, 0.0);
-            let line = &values[map.offset(image, [row, columns.start])..][..columns.len() * map.channels];
+        for_each_in([slices, rows, columns.start..columns.start + 1], |first| {
+            let tap = SIDES.map(|axis| first[axis].wrapping_sub(corner[axis] as usize));
+            patches.resize(start + number_in(window, tap) * map.channels, 0.0);
+            let line = &values[map.offset(image, first)..][..columns.len() * map.channels];
             patches.extend(line.iter().map(|value| value.widen()));
-        }
+        });
     }
-    patches.resize(start + window[0] * window[1] * map.channels, 0.0);
+    patches.resize(start + window.iter().product::<usize>() * map.channels, 0.0);
 }

@@ -74,8 +74,9 @@ fn at_size<'a, T: Number>(residual: &HostInput<'a>, y: MapShape) -> Cow<'a, [T]>
     if own == y {
         return values.into();
     }
-    assert_eq!(MapShape { size: own.size.map(|side| 2 * side), ..own }, y);
-    let rows = values.chunks((own.size[1] * own.channels).max(1)).flat_map(|row| [row; 2]);
+    let [_, height, width] = own.size;
+    assert_eq!(MapShape { size: [1, 2 * height, 2 * width], ..own }, y);
+    let rows = values.chunks((width * own.channels).max(1)).flat_map(|row| [row; 2]);
     rows.flat_map(|row| row.chunks(own.channels)).flat_map(|pixel| [pixel; 2]).flatten().copied().collect()
 }
 

@@ -43,7 +43,8 @@ fn check<T: Element + PartialEq + std::fmt::Debug>(
     let stale = |shape: [usize; 4]| map(&vec![f32::NAN; shape.iter().product()], shape);
     let (x_shape, w_shape, y_shape) = ([n, c, h, w], [k, c, r, s], [n, k, p, q]);
     let (x, weights, dy) = (map(&x, x_shape), map(&weights, w_shape), map(&dy, y_shape));
-    let settings = ConvSettings { stride, padding, dilation: [1, 1], groups: 1, tf32: false };
+    let (stride, padding) = ([1, stride[0], stride[1]], [0, padding[0], padding[1]]);
+    let settings = ConvSettings { stride, padding, dilation: [1; 3], groups: 1, tf32: false };
     let compare = |got: Data, expected: &[f32], name: &str| {
         assert_same(&got.read(), &narrow(expected), &format!("{name} of {x_shape:?}, {w_shape:?}, {settings:?}"));
     };

@@ -97,6 +97,6 @@ fn bits_depend_on_neither_addresses_nor_threads() {
     }
     assert_repeats(Sum { divisor: 1, squares: true, accumulate: false }, &[row_major([1, 99_999, 3])], row_major([3]));
     let [dy, x, dw] = [[4, 9, 50, 50], [4, 8, 50, 50], [9, 8, 3, 3]].map(|shape| Layout::channels_last(shape.into()));
-    let settings = ConvSettings { stride: [1, 1], padding: [1, 1], dilation: [1, 1], groups: 1, tf32: false };
+    let settings = ConvSettings { stride: [1; 3], padding: [0, 1, 1], dilation: [1; 3], groups: 1, tf32: false };
     assert_repeats(ConvWeightGrad { settings }, &[dy, x], dw);
 }

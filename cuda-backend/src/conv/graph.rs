@@ -4,7 +4,7 @@ use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t::*, cudnnBackendDescriptorType_t::*, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION,
     cudnnDataType_t::*, cudnnNanPropagation_t::CUDNN_PROPAGATE_NAN, cudnnPointwiseMode_t::*,
 };
-use ebbtide_device::{DType, kernels::ConvSettings};
+use ebbtide_device::{DType, Layout, Shape, kernels::ConvSettings};
 
 use crate::cudnn::{CudnnResult, Descriptor};
 
@@ -33,17 +33,17 @@ pub(super) enum Direction {
     },
 }
 
-/// Everything that a plan depends on. Shapes read NCHW and lie NHWC.
+/// Everything that a plan depends on. Shapes read NCDHW and lie NDHWC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub direction: Direction,
     pub settings: ConvSettings,
-    /// Above and below, in place of the settings' own: a band's differ.
-    pub row_padding: [usize; 2],
+    /// Before and after along each side, in place of the settings' own: a band's differ.
+    pub padding: [[usize; 2]; 3],
     pub dtype: DType,
-    pub x: [usize; 4],
-    pub w: [usize; 4],
-    pub y: [usize; 4],
+    pub x: [usize; 5],
+    pub w: [usize; 5],
+    pub y: [usize; 5],
     /// Of the least aligned tensor.
     pub alignment: usize,
     pub workspace_bytes: usize,
@@ -55,8 +55,8 @@ pub(super) struct Operations {
     parts: Vec<Descriptor>,
 }
 
-fn signed<const N: usize>(values: [usize; N]) -> [i64; N] {
-    values.map(|value| value as i64)
+fn signed(values: &[usize]) -> Vec<i64> {
+    values.iter().map(|&value| value as i64).collect()
 }
 
 impl Problem {
@@ -121,9 +121,9 @@ impl Problem {
     }
 
     /// The steps after the convolution: the name and shape of a tensor to add, or `None` for the ReLU.
-    fn epilogue(&self) -> Vec<Option<(i64, [usize; 4])>> {
+    fn epilogue(&self) -> Vec<Option<(i64, [usize; 5])>> {
         let Direction::Fused { residual, relu } = self.direction else { return Vec::new() };
-        let steps = [(residual, Some((RESIDUAL, self.y))), (true, Some((BIAS, [1, self.y[1], 1, 1]))), (relu, None)];
+        let steps = [(residual, Some((RESIDUAL, self.y))), (true, Some((BIAS, [1, self.y[1], 1, 1, 1]))), (relu, None)];
         steps.into_iter().filter_map(|(present, step)| present.then_some(step)).collect()
     }
 
@@ -132,8 +132,13 @@ impl Problem {
         self.tensor(if step == self.epilogue().len() { Y } else { FIRST_INTERMEDIATE + step as i64 }, self.y)
     }
 
-    fn tensor(&self, name: i64, shape: [usize; 4]) -> CudnnResult<Descriptor> {
-        let [_, channels, height, width] = shape;
+    /// The first side that cuDNN is told of. It has more engines for images, so a depth of 1 is left out.
+    fn first_side(&self) -> usize {
+        usize::from([self.x[2], self.w[2], self.y[2]] == [1; 3] && self.padding[0] == [0; 2])
+    }
+
+    fn tensor(&self, name: i64, shape: [usize; 5]) -> CudnnResult<Descriptor> {
+        let shape = Shape::from_iter(shape[..2].iter().chain(&shape[2 + self.first_side()..]).copied());
         let intermediate = name >= FIRST_INTERMEDIATE;
         let dtype = match self.dtype {
             DType::BF16 if !intermediate => CUDNN_DATA_BFLOAT16,
@@ -145,8 +150,8 @@ impl Problem {
         Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
             .with(CUDNN_ATTR_TENSOR_UNIQUE_ID, &name)?
             .with(CUDNN_ATTR_TENSOR_DATA_TYPE, &dtype)?
-            .with_all(CUDNN_ATTR_TENSOR_DIMENSIONS, &signed(shape))?
-            .with_all(CUDNN_ATTR_TENSOR_STRIDES, &signed([height * width * channels, 1, width * channels, channels]))?
+            .with_all(CUDNN_ATTR_TENSOR_DIMENSIONS, &signed(&shape))?
+            .with_all(CUDNN_ATTR_TENSOR_STRIDES, &signed(&Layout::channels_last(shape).strides))?
             .with(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &(alignment as i64))?
             .with(CUDNN_ATTR_TENSOR_IS_VIRTUAL, &intermediate)?
             .finalize("a tensor")
@@ -154,15 +159,15 @@ impl Problem {
 
     /// It has no attribute for groups: cuDNN divides the channels of `x` by those of `w`.
     fn convolution(&self) -> CudnnResult<Descriptor> {
-        let [before, after] = self.row_padding.map(|rows| [rows, self.settings.padding[1]]);
+        let (first, [before, after]) = (self.first_side(), [0, 1].map(|end| self.padding.map(|ends| ends[end])));
         Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
             .with(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?
             .with(CUDNN_ATTR_CONVOLUTION_CONV_MODE, &CUDNN_CROSS_CORRELATION)?
-            .with(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &2_i64)?
-            .with_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, &signed(self.settings.dilation))?
-            .with_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &signed(self.settings.stride))?
-            .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &signed(before))?
-            .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &signed(after))?
+            .with(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &(3 - first as i64))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, &signed(&self.settings.dilation[first..]))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &signed(&self.settings.stride[first..]))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &signed(&before[first..]))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &signed(&after[first..]))?
             .finalize("the convolution's settings")
     }
 }

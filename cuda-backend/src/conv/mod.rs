@@ -41,7 +41,7 @@ pub(crate) struct Convolutions {
 struct Job {
     direction: Direction,
     settings: ConvSettings,
-    row_padding: [usize; 2],
+    padding: [[usize; 2]; 3],
     x: Array,
     w: Array,
     y: Array,
@@ -133,30 +133,12 @@ impl Convolutions {
         job.finish_unfused(relu, call)
     }
 
-    fn run_in_pieces(&mut self, mut job: Job, max_images: usize, call: &CudaCall<'_>) -> Result<()> {
-        // Pieces of a weight gradient add up. In 16 bits each sum would be rounded, so they are gathered in f32.
-        let mut sum = None;
-        if job.direction == (Direction::WeightGrad { accumulate: false }) && job.w.dtype != DType::F32 {
-            let mut wide = job.w;
-            wide.dtype = DType::F32;
-            sum = job.take_from_workspace(wide, call);
-        }
+    fn run_in_pieces(&mut self, job: Job, max_images: usize, call: &CudaCall<'_>) -> Result<()> {
         let keeps_alignment = ALIGNMENT / alignment([&job.x, &job.y].map(|map| image_bytes(map) as u64), ALIGNMENT);
         let images = max_images - if max_images > keeps_alignment { max_images % keeps_alignment } else { 0 };
         let batch = job.x.shape[0];
-        for first in (0..batch).step_by(images) {
-            let mut piece = job.piece(first, images.min(batch - first));
-            if let Direction::WeightGrad { accumulate } = &mut piece.direction {
-                *accumulate |= first > 0 && sum.is_none();
-            }
-            self.run(&piece, call)?;
-            match &sum {
-                Some(sum) if first == 0 => epilogue::copy(job.w, sum, call)?,
-                Some(sum) => epilogue::add_then_relu(sum, &[job.w], false, call)?,
-                None => {}
-            }
-        }
-        sum.map_or(Ok(()), |sum| epilogue::copy(sum, &job.w, call))
+        let pieces = (0..batch).step_by(images).map(|first| job.piece(first, images.min(batch - first)));
+        self.run_parts(job, pieces, call)
     }
 
     fn run_in_bands(&mut self, mut job: Job, rows: usize, call: &CudaCall<'_>) -> Result<()> {
@@ -165,13 +147,30 @@ impl Convolutions {
             epilogue::fill_with_zeros(&job.x, call)?;
             job.direction = Direction::DataGrad { accumulate: true };
         }
-        for band in job.problem().bands(rows) {
-            self.run(&job.band(band), call)?;
-            if let Direction::WeightGrad { accumulate } = &mut job.direction {
-                *accumulate = true;
+        self.run_parts(job, job.problem().bands(rows).map(|band| job.band(band)), call)
+    }
+
+    fn run_parts(&mut self, mut whole: Job, parts: impl Iterator<Item = Job>, call: &CudaCall<'_>) -> Result<()> {
+        // Parts of a weight gradient add up. In 16 bits each sum would be rounded, so they are gathered in f32.
+        let mut sum = None;
+        if whole.direction == (Direction::WeightGrad { accumulate: false }) && whole.w.dtype != DType::F32 {
+            let mut wide = whole.w;
+            wide.dtype = DType::F32;
+            sum = whole.take_from_workspace(wide, call);
+        }
+        for (index, mut part) in parts.enumerate() {
+            part.workspace_bytes = whole.workspace_bytes;
+            if let Direction::WeightGrad { accumulate } = &mut part.direction {
+                *accumulate |= index > 0 && sum.is_none();
+            }
+            self.run(&part, call)?;
+            match &sum {
+                Some(sum) if index == 0 => epilogue::copy(whole.w, sum, call)?,
+                Some(sum) => epilogue::add_then_relu(sum, &[whole.w], false, call)?,
+                None => {}
             }
         }
-        Ok(())
+        sum.map_or(Ok(()), |sum| epilogue::copy(sum, &whole.w, call))
     }
 }
 
@@ -181,8 +180,8 @@ fn image_bytes(map: &Array) -> usize {
 
 impl Job {
     fn new(direction: Direction, settings: ConvSettings, [x, w, y]: [Array; 3]) -> Self {
-        let row_padding = [settings.padding[0]; 2];
-        Self { direction, settings, row_padding, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
+        let padding = settings.padding.map(|both| [both; 2]);
+        Self { direction, settings, padding, x, w, y, bias: None, residual: None, workspace_bytes: CONV_WORKSPACE }
     }
 
     fn is_empty(&self) -> bool {
@@ -201,11 +200,11 @@ impl Job {
         Problem {
             direction: self.direction,
             settings: self.settings,
-            row_padding: self.row_padding,
+            padding: self.padding,
             dtype: self.x.dtype,
-            x: self.x.dims(),
-            w: self.w.dims(),
-            y: self.y.dims(),
+            x: self.x.shape.as_volume(),
+            w: self.w.shape.as_volume(),
+            y: self.y.shape.as_volume(),
             alignment: alignment(self.tensors().map(|(_, address)| address), ALIGNMENT),
             workspace_bytes: self.workspace_bytes,
         }
@@ -227,14 +226,16 @@ impl Job {
     }
 
     /// The same job on a band of its one image.
-    fn band(&self, Band { y_rows, x_rows, row_padding }: Band) -> Self {
+    fn band(&self, Band { side, y_rows, x_rows, padding: ends }: Band) -> Self {
+        let axis = self.x.shape.len() + side - 3;
         let cut = |mut map: Array, rows: &Range<usize>| {
-            map.address += (rows.start * image_bytes(&map) / map.shape[2]) as u64;
-            map.shape[2] = rows.len();
+            map.address += (rows.start * image_bytes(&map) / map.shape[axis]) as u64;
+            map.shape[axis] = rows.len();
             map
         };
-        let residual = self.residual.map(|residual| cut(residual, &y_rows));
-        Self { x: cut(self.x, &x_rows), y: cut(self.y, &y_rows), residual, row_padding, ..*self }
+        let (residual, mut padding) = (self.residual.map(|residual| cut(residual, &y_rows)), self.padding);
+        padding[side] = ends;
+        Self { x: cut(self.x, &x_rows), y: cut(self.y, &y_rows), residual, padding, ..*self }
     }
 
     /// Places a dense array at the end of the workspace, unless that would leave cuDNN too little.

@@ -10,7 +10,7 @@ use cudarc::cudnn::sys::{
 };
 use ebbtide_device::DType;
 
-use super::graph::{Operations, Problem};
+use super::graph::{Direction, Operations, Problem};
 use crate::cudnn::{BehaviorNote, CudnnResult, Descriptor, NumericalNote, Target};
 
 /// The fast engines index with 32 bits.
@@ -89,10 +89,17 @@ pub(super) fn choose(
     execute: impl Fn(&Descriptor) -> CudnnResult<()>,
 ) -> CudnnResult<Choice> {
     let batch = problem.x[0];
-    let per_image = |shape: [usize; 4]| shape[1..].iter().product::<usize>();
-    let indexable = (MAX_ELEMENTS / per_image(problem.x).max(per_image(problem.y))).max(1);
+    let per_image = |shape: [usize; 5]| shape[1..].iter().product::<usize>();
+    let elements = per_image(problem.x).max(per_image(problem.y));
+    let indexable = (MAX_ELEMENTS / elements).max(1);
     if batch > indexable {
         return Ok(Choice::Split(indexable));
+    }
+    // Half of the limit is left for the rows that bands share.
+    if elements > MAX_ELEMENTS
+        && let Some(rows) = rows_of_a_band(problem, elements.div_ceil(MAX_ELEMENTS / 2))
+    {
+        return Ok(Choice::Bands(rows));
     }
 
     let operations = problem.operations()?;
@@ -144,19 +151,27 @@ pub(super) fn choose(
 
 /// How to cut up the work for an engine that needs this much workspace for all of it, if that can make it fit.
 ///
-/// On all cards but Hopper, TF32 engines keep a rounded copy of their inputs there, and one image can be too large.
+/// An engine may keep a copy of its inputs there, with padded channels or rounded to TF32, and one image can be too
+/// large.
 fn cut_to_fit(problem: &Problem, needed: usize) -> Option<Choice> {
     let (batch, room) = (problem.x[0], problem.workspace_bytes);
     if needed <= batch * room {
         return Some(Choice::Split(batch * room / needed));
     }
     // A quarter is left for what does not shrink with a band: the weights, and the rows that it shares.
-    let rows = problem.y[2].div_ceil((needed / batch).div_ceil(room - room / 4));
-    let window = problem.window_rows();
-    // In 16 bits, the sums over the bands would each be rounded.
-    let has_bands = problem.dtype == DType::F32
-        && problem.w.iter().product::<usize>() * size_of::<f32>() <= room / 2
-        && rows > window
-        && problem.row_padding.iter().all(|&padding| padding < window);
-    has_bands.then_some(if batch > 1 { Choice::Split(1) } else { Choice::Bands(rows) })
+    let rows = rows_of_a_band(problem, (needed / batch).div_ceil(room - room / 4))?;
+    // In 16 bits, a quarter of the room must hold the weight's gradient in `f32`, or each band's sum would be rounded.
+    let is_rounded = problem.dtype != DType::F32 && matches!(problem.direction, Direction::WeightGrad { .. });
+    let weights_fit = problem.w.iter().product::<usize>() * size_of::<f32>() <= room / if is_rounded { 4 } else { 2 };
+    // One slice of a volume is enough work for a launch, and one row of an image is not.
+    let is_thick = problem.band_side() == 0 || rows > problem.window_rows();
+    (weights_fit && is_thick).then_some(if batch > 1 { Choice::Split(1) } else { Choice::Bands(rows) })
+}
+
+/// The rows of `y` in each of about so many bands, if an image can be cut at all.
+fn rows_of_a_band(problem: &Problem, bands: usize) -> Option<usize> {
+    let side = problem.band_side();
+    let (all, window) = (problem.y[2 + side], problem.window_rows());
+    let rows = all.div_ceil(bands);
+    (rows < all && problem.padding[side].iter().all(|&padding| padding < window)).then_some(rows)
 }

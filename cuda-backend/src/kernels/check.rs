@@ -40,6 +40,13 @@ pub(super) fn float_map(array: &Array) -> [usize; 4] {
     array.dims()
 }
 
+/// The same for a map of one to three sides, as a volume.
+#[track_caller]
+pub(super) fn float_volume(array: &Array) -> [usize; 5] {
+    assert!(array.dtype.is_float() && array.is_channels_last(), "a kernel expected a map of floats, got {array:?}");
+    array.shape.as_volume()
+}
+
 /// `array` has this dtype, and the shape and layout of `model`.
 #[track_caller]
 pub(super) fn laid_out_like(array: &Array, dtype: DType, model: &Array) {

@@ -133,7 +133,7 @@ fn stage_bytes(columns: usize) -> usize {
 pub(crate) fn data_grad(kernel: &ConvDataGrad, call: &CudaCall, arch: u32) -> Option<Result<()>> {
     let (dy, w, dx) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
     let product = Product { source: dy, weight: w, target: dx, is_gradient: true };
-    let ConvSettings { stride, padding, dilation, .. } = kernel.settings;
+    let [stride, padding, dilation] = kernel.settings.planar();
     let has_phases = (0..2).all(|axis| stride[axis] == 1 || (stride[axis] == 2 && dilation[axis] == 1));
     if !has_phases || !product.can_run(kernel.settings, call, arch) || !product.pays(dy) {
         return None;
@@ -168,7 +168,7 @@ pub(crate) fn data_grad(kernel: &ConvDataGrad, call: &CudaCall, arch: u32) -> Op
 
 impl Product<'_> {
     fn can_run(&self, settings: ConvSettings, call: &CudaCall, arch: u32) -> bool {
-        let ConvSettings { stride, padding, dilation, groups, .. } = settings;
+        let [stride, padding, dilation] = settings.planar();
         let has_tiles = |map: &Array| {
             map.count() > 0 && map.shape[1].is_multiple_of(DEPTH) && map.count() / map.shape[1] <= MAX_COUNT
         };
@@ -177,7 +177,8 @@ impl Product<'_> {
             reach.max(stride[axis]).max(padding[axis]).saturating_mul(self.source.shape[3] + 1) <= MAX_COUNT / 4
         };
         arch == HOPPER
-            && groups == 1
+            && settings.groups == 1
+            && self.source.shape.len() == 4
             && self.source.dtype.size() == 2
             && [self.source, self.target].into_iter().all(has_tiles)
             && (1..=MAX_COUNT).contains(&self.weight.count())
@@ -192,7 +193,8 @@ impl Product<'_> {
         super::knob("CUDNN", 0) == 0 && (super::knob("ALL", 0) == 1 || pointwise || operations < 30_000_000_000)
     }
 
-    fn forward_axes(&self, ConvSettings { stride, padding, dilation, .. }: ConvSettings) -> [Axis; 2] {
+    fn forward_axes(&self, settings: ConvSettings) -> [Axis; 2] {
+        let [stride, padding, dilation] = settings.planar();
         [0, 1].map(|axis| Axis {
             count: self.target.shape[2 + axis],
             source_step: stride[axis],

@@ -3,7 +3,7 @@
 //! Each launcher gives `None`, and enqueues nothing, for a convolution that these kernels cannot run.
 
 use ebbtide_device::{
-    Array, CudaCall, CudaGrid, CudaSource, Result,
+    Array, CudaCall, CudaGrid, Result,
     kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
 };
 
@@ -11,13 +11,13 @@ use super::{
     check,
     divisor::divisor,
     epilogue,
-    maps::{MAX_SIDE, Maps},
+    maps::{MAX_SIDE, Maps, Sources, sources},
     pack::{Pack, packed},
     tiling::Tiling,
     words,
 };
 
-static SOURCE: CudaSource = source!("maps.cuh", "depthwise.cu");
+static SOURCES: Sources = sources!("depthwise.cu");
 
 pub(crate) fn forward(kernel: &ConvForward, call: &CudaCall) -> Option<Result<()>> {
     let (x, w, y) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
@@ -50,11 +50,11 @@ impl<'a> Depthwise<'a> {
         if groups == 1 || [x.shape[1], y.shape[1]] != [groups; 2] {
             return None;
         }
-        let [filters, depth, height, width] = check::float_map(w);
-        assert!([filters, depth] == [groups, 1] && w.dtype == x.dtype, "{w:?} is no depthwise weight for {x:?}");
-        let is_short = |axis: usize| (x.shape[2 + axis] + 2 * padding[axis]).max(stride[axis]) <= MAX_SIDE;
-        let suits = is_short(0) && is_short(1) && x.count() > 0 && w.count() * size_of::<f32>() <= CONV_WORKSPACE;
-        let plain = [[height, width], padding, dilation].map(|pair| pair.map(|value| value as u64));
+        let [filters, inputs, window @ ..] = check::float_volume(w);
+        assert!([filters, inputs] == [groups, 1] && w.dtype == x.dtype, "{w:?} is no depthwise weight for {x:?}");
+        let is_short = |axis: usize| (x.shape.as_volume()[2 + axis] + 2 * padding[axis]).max(stride[axis]) <= MAX_SIDE;
+        let suits = (0..3).all(is_short) && x.count() > 0 && w.count() * size_of::<f32>() <= CONV_WORKSPACE;
+        let plain = [window, padding, dilation].map(|sides| sides.map(|value| value as u64));
         suits.then(|| Self { x, w, y, filters: [plain.as_flattened(), stride.map(divisor).as_flattened()].concat() })
     }
 
@@ -84,7 +84,7 @@ impl<'a> Depthwise<'a> {
             [x, &taps, bias.unwrap_or(&absent), residual.unwrap_or(&absent), y].map(Into::into);
         let arguments = [x, taps, bias, residual, y, words(&maps.fields), words(&self.filters), kernel.relu.into()];
         // SAFETY: each thread writes its own pack, reads the same of the residual, and skips the taps outside `x`.
-        unsafe { call.launch(&SOURCE, packed!("depthwise", maps.pack), maps.grid, &arguments) }
+        unsafe { call.launch(SOURCES.get(maps.are_volumes), packed!("depthwise", maps.pack), maps.grid, &arguments) }
     }
 
     fn data_grad(&self, accumulate: bool, call: &CudaCall) -> Result<()> {
@@ -92,7 +92,9 @@ impl<'a> Depthwise<'a> {
         let [dy, taps, dx] = [self.y, &taps, self.x].map(Into::into);
         let arguments = [dy, taps, dx, words(&maps.fields), words(&self.filters), accumulate.into()];
         // SAFETY: each thread writes its own pack, and skips the taps outside `dy`.
-        unsafe { call.launch(&SOURCE, packed!("depthwise_data_grad", maps.pack), maps.grid, &arguments) }
+        unsafe {
+            call.launch(SOURCES.get(maps.are_volumes), packed!("depthwise_data_grad", maps.pack), maps.grid, &arguments)
+        }
     }
 
     fn weight_grad(&self, call: &CudaCall) -> Result<()> {
@@ -105,8 +107,13 @@ impl<'a> Depthwise<'a> {
         // SAFETY: the tiling has the pixels of `dy`, taps outside `x` are skipped, and the workspace has room for a
         // gradient from each split. The second kernel reads those, and writes each element of the weight's once.
         unsafe {
-            call.launch(&SOURCE, packed!("depthwise_partials", maps.pack), tiling.grid(), &first)?;
-            call.launch(&SOURCE, "depthwise_weight_grad", CudaGrid::covering(count), &second)
+            call.launch(
+                SOURCES.get(maps.are_volumes),
+                packed!("depthwise_partials", maps.pack),
+                tiling.grid(),
+                &first,
+            )?;
+            call.launch(SOURCES.get(maps.are_volumes), "depthwise_weight_grad", CudaGrid::covering(count), &second)
         }
     }
 }

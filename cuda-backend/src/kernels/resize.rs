@@ -1,17 +1,17 @@
 use ebbtide_device::{
-    Array, CudaCall, CudaSource, DType, Result,
+    Array, CudaCall, DType, Result,
     kernels::{AdaptiveMaxPool, AdaptiveMaxPoolBackward, Filter, Line, Resize, ResizeBackward},
 };
 
 use super::{
     check,
     divisor::divisor,
-    maps::Maps,
+    maps::{Maps, Sources, sources},
     pack::{Pack, packed},
     words,
 };
 
-static SOURCE: CudaSource = source!("maps.cuh", "resize.cu");
+static SOURCES: Sources = sources!("resize.cu");
 
 #[track_caller]
 fn maps(read: &Array, written: &Array) -> Maps {
@@ -23,8 +23,8 @@ fn maps(read: &Array, written: &Array) -> Maps {
 fn blend(filter: Filter, backward: bool, call: &CudaCall) -> Result<()> {
     let ([from], [to]) = (check::exactly(call.inputs), check::exactly(call.outputs));
     let (maps, [x, y]) = (maps(from, to), if backward { [to, from] } else { [from, to] });
-    let lines = [2, 3].map(|axis| {
-        let (old, new) = (x.shape[axis], y.shape[axis]);
+    let lines = [2, 3, 4].map(|axis| {
+        let (old, new) = (x.shape.as_volume()[axis], y.shape.as_volume()[axis]);
         let Line { step, offset, scale } = filter.line(old, new);
         [divisor(step as usize), divisor(scale as usize), [offset as u64, old as u64, new as u64]]
     });
@@ -35,7 +35,7 @@ fn blend(filter: Filter, backward: bool, call: &CudaCall) -> Result<()> {
     let lines = words(lines.as_flattened().as_flattened());
     let arguments = [from.into(), to.into(), words(&maps.fields), lines, backward.into()];
     // SAFETY: each thread writes its own pack, and its spans end within the sides of the map that it reads.
-    unsafe { call.launch(&SOURCE, function, maps.grid, &arguments) }
+    unsafe { call.launch(SOURCES.get(maps.are_volumes), function, maps.grid, &arguments) }
 }
 
 pub(crate) fn forward(&Resize(filter): &Resize, call: &CudaCall) -> Result<()> {
@@ -49,7 +49,7 @@ pub(crate) fn backward(&ResizeBackward(filter): &ResizeBackward, call: &CudaCall
 #[track_caller]
 fn winners_address(winners: &Array, x: &Array, y: &Array) -> u64 {
     check::laid_out_like(winners, DType::I32, y);
-    assert!(x.shape[2] * x.shape[3] <= i32::MAX as usize, "an i32 cannot name each position of {x:?}");
+    assert!(x.shape[2..].iter().product::<usize>() <= i32::MAX as usize, "an i32 cannot name each position of {x:?}");
     winners.address
 }
 
@@ -63,7 +63,9 @@ pub(crate) fn max_pool(_: &AdaptiveMaxPool, call: &CudaCall) -> Result<()> {
     let maps = maps(x, y);
     let arguments = [x.into(), y.into(), winners.into(), words(&maps.fields)];
     // SAFETY: each thread writes its own pack, and its bin lies within `x`.
-    unsafe { call.launch(&SOURCE, packed!("adaptive_max_pool", maps.pack), maps.grid, &arguments) }
+    unsafe {
+        call.launch(SOURCES.get(maps.are_volumes), packed!("adaptive_max_pool", maps.pack), maps.grid, &arguments)
+    }
 }
 
 pub(crate) fn max_pool_backward(_: &AdaptiveMaxPoolBackward, call: &CudaCall) -> Result<()> {
@@ -71,5 +73,12 @@ pub(crate) fn max_pool_backward(_: &AdaptiveMaxPoolBackward, call: &CudaCall) ->
     let maps = maps(dy, dx);
     let arguments = [dy.into(), winners_address(winners, dx, dy).into(), dx.into(), words(&maps.fields)];
     // SAFETY: each thread writes its own pack, and reads bins within `dy`. A winner is compared, never followed.
-    unsafe { call.launch(&SOURCE, packed!("adaptive_max_pool_backward", maps.pack), maps.grid, &arguments) }
+    unsafe {
+        call.launch(
+            SOURCES.get(maps.are_volumes),
+            packed!("adaptive_max_pool_backward", maps.pack),
+            maps.grid,
+            &arguments,
+        )
+    }
 }

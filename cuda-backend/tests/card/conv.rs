@@ -6,34 +6,37 @@ use ebbtide_device::{
 use crate::compare::{Comparison, PRECISIONS};
 
 /// The shapes of `x` and `w`, the stride and the padding.
-type Case = ([usize; 4], [usize; 4], [usize; 2], [usize; 2]);
+type Case<const RANK: usize, const SIDES: usize> = ([usize; RANK], [usize; RANK], [usize; SIDES], [usize; SIDES]);
 
 /// Each epilogue is a bit for the bias, the residual and the ReLU.
-fn check(comparison: &mut Comparison, case: Case, precision: (DType, bool, f32), epilogues: &[u8]) {
-    check_dilated(comparison, case, [1, 1], precision, epilogues);
+fn check<const RANK: usize, const SIDES: usize>(comparison: &mut Comparison, case: Case<RANK, SIDES>, precision: (DType, bool, f32), epilogues: &[u8]) {
+    check_dilated(comparison, case, [1; SIDES], precision, epilogues);
 }
 
-fn check_dilated(
+fn check_dilated<const RANK: usize, const SIDES: usize>(
     comparison: &mut Comparison,
-    case: Case,
-    dilation: [usize; 2],
+    (x, w, stride, padding): Case<RANK, SIDES>,
+    dilation: [usize; SIDES],
     (dtype, tf32, tolerance): (DType, bool, f32),
     epilogues: &[u8],
 ) {
-    let (x, w, stride, padding) = case;
-    let size =
-        |axis: usize| (x[2 + axis] + 2 * padding[axis] - (w[2 + axis] - 1) * dilation[axis] - 1) / stride[axis] + 1;
+    let size = |axis: usize| (x[2 + axis] + 2 * padding[axis] - (w[2 + axis] - 1) * dilation[axis] - 1) / stride[axis] + 1;
     let biases = (dtype, Layout::contiguous([w[0]].into()));
-    let [x, w, y] = [x, w, [x[0], w[0], size(0), size(1)]].map(|shape| (dtype, Layout::channels_last(shape.into())));
-    let settings = ConvSettings { stride, padding, dilation, groups: 1, tf32 };
+    let y = [x[0], w[0]].into_iter().chain((0..SIDES).map(size)).collect();
+    let [x, w, y] = [x.into(), w.into(), y].map(|shape| (dtype, Layout::channels_last(shape)));
+    let triple = |sides: [usize; SIDES], absent| [&[absent; 3][SIDES..], &sides[..]].concat().try_into().unwrap();
+    let settings =
+        ConvSettings { stride: triple(stride, 1), padding: triple(padding, 0), dilation: triple(dilation, 1), groups: 1, tf32 };
     for epilogue in epilogues {
         let [bias, residual, relu] = [1, 2, 4].map(|bit| epilogue & bit != 0);
         let arrays = [Some(x), Some(w), bias.then_some(biases), residual.then_some(y), Some(y)];
         let arrays: Vec<_> = arrays.into_iter().flatten().collect();
         comparison.check(ConvForward { settings, bias, residual, relu }, &arrays, false, tolerance);
     }
-    let [images, channels, height, width] = y.1.shape[..].try_into().unwrap();
-    if height % 2 == 0 && width % 2 == 0 {
+    if let [images, channels, height, width] = y.1.shape[..]
+        && height % 2 == 0
+        && width % 2 == 0
+    {
         let halved = (dtype, Layout::channels_last([images, channels, height / 2, width / 2].into()));
         let kernel = ConvForward { settings, bias: true, residual: true, relu: true };
         comparison.check(kernel, &[x, w, biases, halved, y], false, tolerance);
@@ -105,6 +108,17 @@ pub fn an_image_that_is_cut_into_bands_matches_the_cpu() {
         [([1, 3, 2401, 2400], [7, 3, 3, 3], [1, 1], [1, 1]), ([2, 3, 2400, 2400], [16, 3, 7, 7], [2, 2], [3, 3])]
     {
         check(&mut comparison, case, PRECISIONS[1], &[0, 7]);
+    }
+    comparison.finish();
+}
+
+pub fn volumes_and_sequences_that_are_cut_into_bands_match_the_cpu() {
+    let mut comparison = Comparison::new();
+    // Tensor cores need these channels padded, and that copy of one volume is larger than the workspace.
+    for precision in [PRECISIONS[1], PRECISIONS[2]] {
+        check(&mut comparison, ([1, 3, 181, 180, 179], [7, 3, 3, 3, 3], [1; 3], [1; 3]), precision, &[0, 7]);
+        check(&mut comparison, ([2, 3, 180, 180, 180], [16, 3, 3, 3, 3], [2; 3], [1; 3]), precision, &[1]);
+        check(&mut comparison, ([1, 3, 6_000_001], [7, 3, 5], [1], [2]), precision, &[1]);
     }
     comparison.finish();
 }

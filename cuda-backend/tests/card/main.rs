@@ -35,6 +35,7 @@ fn main() {
         has_ampere => conv::whole_tiles_of_channels_match_the_cpu,
         has_card => conv::a_batch_that_is_split_to_fit_the_workspace_matches_the_cpu,
         has_card => conv::an_image_that_is_cut_into_bands_matches_the_cpu,
+        has_card => conv::volumes_and_sequences_that_are_cut_into_bands_match_the_cpu,
         has_card => launch::a_kernel_gets_the_shared_memory_that_the_card_has,
         has_card => launch::sums_by_swapping_words_lose_no_term,
         has_card => matmul::products_match_the_cpu,

@@ -1,23 +1,30 @@
 /// The most that a convolution's plan may take. It is fixed, so that memory does not depend on the card.
 pub const CONV_WORKSPACE: usize = 64 << 20;
 
-/// The settings of a cross-correlation of a map `x [N, C, H, W]` with a map `w [K, C / groups, R, S]`. Pairs are
-/// height, width.
+/// The settings of a cross-correlation of a map `x [N, C, …]` with a map `w [K, C / groups, …]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvSettings {
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
+    pub stride: [usize; 3],
+    pub padding: [usize; 3],
     /// The distance between a window's taps.
-    pub dilation: [usize; 2],
+    pub dilation: [usize; 3],
     /// The channels of `x` and of `y` are each cut into so many runs, and a run of `y` reads only its own of `x`.
     pub groups: usize,
     /// Whether a GPU may round `f32` operands to TF32.
     pub tf32: bool,
 }
 
+impl ConvSettings {
+    /// The stride, the padding and the dilation, along the height and the width only.
+    pub fn planar(self) -> [[usize; 2]; 3] {
+        [self.stride, self.padding, self.dilation].map(|[_, rows, columns]| [rows, columns])
+    }
+}
+
 /// `x`, `w`, then `bias [K]` and `residual` if present → the map `y = relu?(x ⋆ w + residual + bias)`.
 ///
-/// The residual is a map like `y`. Without groups it may have half the height and width, and each pixel then serves four.
+/// The residual is a map like `y`. On images and without groups it may have half the height and width, and each pixel
+/// then serves four.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvForward {
     pub settings: ConvSettings,

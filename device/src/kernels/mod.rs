@@ -3,6 +3,8 @@
 //!
 //! Unless a kernel says otherwise:
 //! - Its arrays are dense and 16-byte aligned. A *map* has an NCHW shape and lies channels-last; the rest is row-major.
+//! - Convolutions, pooling and resizing also take maps of one or three sides. They see each as a volume, whose missing
+//!   sides come first and are 1, so their triples are depth, height, width.
 //! - Its float arrays share one dtype. It computes in `f32` and rounds once.
 //! - With `accumulate`, it adds to what its output holds.
 //! - Its inputs may be empty while an output is not: a sum of nothing is zero.

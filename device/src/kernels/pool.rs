@@ -1,16 +1,38 @@
-//! Windows over maps. Pairs are height, width, and the output's shape gives its size.
+//! Windows over maps. The output's shape gives its size, so the last window may reach past the padding.
+
+use crate::DType;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
-    /// At most 2³⁰ positions in all, and 256 in max pooling.
-    pub size: [usize; 2],
-    pub stride: [usize; 2],
+    /// The taps along each side: at most 2³⁰ in all.
+    pub size: [usize; 3],
+    pub stride: [usize; 3],
     /// At most half of the size.
-    pub padding: [usize; 2],
+    pub padding: [usize; 3],
+    /// The distance between taps. It is 1 for a mean.
+    pub dilation: [usize; 3],
+    /// Whether the padding counts as zeros in a mean. What lies past the padding never does.
+    pub counts_padding: bool,
 }
 
-/// `x` → `y` and, if there is a second output, a `u8` map of the winner's position `row * width + column` in each
-/// window. The first of equals wins, a NaN wins over numbers, and padding never wins.
+impl Window {
+    pub fn taps(&self) -> usize {
+        self.size.iter().product()
+    }
+
+    /// The positions from the first tap to the last.
+    pub fn reach(&self, axis: usize) -> usize {
+        (self.size[axis] - 1) * self.dilation[axis] + 1
+    }
+
+    /// The narrowest that can number the taps.
+    pub fn winner_dtype(&self) -> DType {
+        if self.taps() <= 256 { DType::U8 } else { DType::I32 }
+    }
+}
+
+/// `x` → `y` and, if there is a second output, a map of each window's winning tap, numbered in row-major order. The
+/// first of equals wins, a NaN wins over numbers, and padding never wins. A window that meets no input gives -∞.
 #[derive(Clone, Copy, Debug)]
 pub struct MaxPool(pub Window);
 
@@ -18,7 +40,7 @@ pub struct MaxPool(pub Window);
 #[derive(Clone, Copy, Debug)]
 pub struct MaxPoolBackward(pub Window);
 
-/// `x` → `y`. Padding counts as zeros.
+/// `x` → `y`.
 #[derive(Clone, Copy, Debug)]
 pub struct AvgPool(pub Window);
 

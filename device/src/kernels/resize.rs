@@ -1,6 +1,6 @@
-//! From a map to one of any other height and width. No side is 0, and the output's shape gives the size.
+//! From a map to one of any other size. No side is 0, and the output's shape gives the size.
 
-/// How an output weighs the inputs along one axis. Its weight on a pixel is the product of those along both.
+/// How an output weighs the inputs along one axis. Its weight on a pixel is the product of those along all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     /// Output `i` is the mean of its *bin*: from `floor(i * old / new)` up to `ceil((i + 1) * old / new)`.
@@ -41,7 +41,8 @@ pub struct Resize(pub Filter);
 pub struct ResizeBackward(pub Filter);
 
 /// `x` → `y`, the largest value in each bin of [`Filter::Mean`], and, if there is a second output, an `i32` map of the
-/// winner's position `row * width + column` in `x`. The first of equals wins, and a NaN wins over numbers.
+/// winner's row-major position in its channel of `x`. The first of equals wins, and a NaN wins over
+/// numbers.
 #[derive(Clone, Copy, Debug)]
 pub struct AdaptiveMaxPool;
 

@@ -1,16 +1,25 @@
-use ebbtide_autograd::{Param, Tensor, fold_norm, running_moments};
+use std::fmt::Debug;
+
+use ebbtide_autograd::{Param, Sides, Tensor, fold_norm, running_moments};
 
 use super::{add_then_relu, sample_norm::checked_eps};
 use crate::{Init, Module, Visitor};
 
-/// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel.
+/// Batch norm of `[N, C]` or `[N, C, L]`.
+pub type BatchNorm1d = BatchNormNd<1>;
+/// Batch norm of `[N, C, H, W]`.
+pub type BatchNorm2d = BatchNormNd<2>;
+/// Batch norm of `[N, C, D, H, W]`.
+pub type BatchNorm3d = BatchNormNd<3>;
+
+/// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of a map of `N` sides.
 ///
 /// In training it uses the batch's statistics and moves the running ones towards them, under `no_grad` too. In
 /// evaluation, or once [`frozen`](Self::frozen), it uses the running ones.
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use]
-pub struct BatchNorm2d {
+pub struct BatchNormNd<const N: usize> {
     /// `[channels]`, 1 at first.
     pub weight: Param,
     /// `[channels]`, 0 at first.
@@ -25,7 +34,9 @@ pub struct BatchNorm2d {
     frozen: bool,
 }
 
-impl BatchNorm2d {
+impl<const N: usize> BatchNormNd<N> {
+    const NAME: &str = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"][N - 1];
+
     /// A norm in training, with an `eps` of 1e-5 and a momentum of 0.1.
     #[track_caller]
     pub fn new(channels: usize, init: &mut Init) -> Self {
@@ -44,13 +55,13 @@ impl BatchNorm2d {
     /// What is added to the variance.
     #[track_caller]
     pub fn eps(self, eps: f32) -> Self {
-        Self { eps: checked_eps("BatchNorm2d", eps), ..self }
+        Self { eps: checked_eps(Self::NAME, eps), ..self }
     }
 
     /// The share that each batch gets in the running statistics.
     #[track_caller]
     pub fn momentum(self, momentum: f32) -> Self {
-        assert!((0.0..=1.0).contains(&momentum), "BatchNorm2d needs a momentum from 0 to 1, got {momentum}");
+        assert!((0.0..=1.0).contains(&momentum), "BatchNorm{N}d needs a momentum from 0 to 1, got {momentum}");
         Self { momentum, ..self }
     }
 
@@ -61,7 +72,7 @@ impl BatchNorm2d {
         Self { weight, bias, frozen: true, ..self }
     }
 
-    /// `[N, channels, H, W]` to the same shape. Saves the input if it is training or its weight is trainable.
+    /// `[batch, channels, …]` to the same shape. Saves the input if it is training or its weight is trainable.
     ///
     /// Training panics on one value a channel, which has no variance. An empty batch moves no statistics,
     /// and nor does one whose own are not finite.
@@ -69,20 +80,35 @@ impl BatchNorm2d {
     pub fn forward(&self, x: Tensor) -> Tensor {
         self.forward_then(x, None, false)
     }
+}
 
+/// What an epilogue needs of a batch norm, whatever its number of sides.
+pub(super) trait Norm: Debug + Sync {
     /// The norm and the rest of an epilogue, which in training share one pass.
     #[track_caller]
-    pub(super) fn forward_then(&self, x: Tensor, residual: Option<Tensor>, relu: bool) -> Tensor {
-        assert!(x.shape().len() == 4, "BatchNorm2d needs [N, C, H, W], got {x:?}");
-        let [n, channels, height, width] = x.dims();
-        let count = n * height * width;
+    fn forward_then(&self, x: Tensor, residual: Option<Tensor>, relu: bool) -> Tensor;
+
+    fn uses_batch_statistics(&self) -> bool;
+
+    /// The scale and the shift that adding `offset` and then normalising by the running statistics come to.
+    #[track_caller]
+    fn fold(&self, channels: usize, offset: Option<Tensor>) -> [Tensor; 2];
+}
+
+impl<const N: usize> Norm for BatchNormNd<N> {
+    #[track_caller]
+    fn forward_then(&self, x: Tensor, residual: Option<Tensor>, relu: bool) -> Tensor {
+        let (shape, matrix) = (x.shape(), if N == 1 { "[N, C] or " } else { "" });
+        let fits = shape.len() == N + 2 || (N == 1 && shape.len() == 2);
+        assert!(fits, "BatchNorm{N}d needs {matrix}{}, got {x:?}", Sides::<N>::MAP);
+        let (channels, count) = (shape[1], shape[0] * shape[2..].iter().product::<usize>());
         if !self.uses_batch_statistics() || count == 0 {
             let [scale, shift] = self.fold(channels, None);
             return add_then_relu(x.scale_channels(scale, shift), residual, relu);
         }
         assert!(
             count > 1,
-            "BatchNorm2d needs more than one value a channel to train, got {x:?}: \
+            "BatchNorm{N}d needs more than one value a channel to train, got {x:?}: \
              use a larger batch, or set_training(false)"
         );
         let [y, mean, variance] =
@@ -96,15 +122,14 @@ impl BatchNorm2d {
         y
     }
 
-    pub(super) fn uses_batch_statistics(&self) -> bool {
+    fn uses_batch_statistics(&self) -> bool {
         self.training && !self.frozen
     }
 
-    /// The scale and the shift that adding `offset` and then normalising by the running statistics come to.
     #[track_caller]
-    pub(super) fn fold(&self, channels: usize, offset: Option<Tensor>) -> [Tensor; 2] {
+    fn fold(&self, channels: usize, offset: Option<Tensor>) -> [Tensor; 2] {
         let mean = self.running_mean.tensor();
-        assert!(mean.shape() == [channels], "a BatchNorm2d of {} channels got {channels}", mean.count());
+        assert!(mean.shape() == [channels], "a BatchNorm{N}d of {} channels got {channels}", mean.count());
         let mean = match offset {
             Some(offset) => mean - offset,
             None => mean,
@@ -113,7 +138,7 @@ impl BatchNorm2d {
     }
 }
 
-impl Module for BatchNorm2d {
+impl<const N: usize> Module for BatchNormNd<N> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         visitor.child("weight", &self.weight);
         visitor.child("bias", &self.bias);

@@ -1,6 +1,6 @@
 use ebbtide_autograd::Tensor;
 
-use super::{BatchNorm2d, add_then_relu};
+use super::{BatchNormNd, add_then_relu, batch_norm::Norm};
 
 /// What follows a layer within its `forward_with`: a norm, an addition and a ReLU. Each is optional, and they apply in
 /// that order whatever the order of the calls.
@@ -18,7 +18,7 @@ use super::{BatchNorm2d, add_then_relu};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Epilogue<'a> {
-    pub(super) norm: Option<&'a BatchNorm2d>,
+    pub(super) norm: Option<&'a dyn Norm>,
     pub(super) residual: Option<Tensor>,
     pub(super) relu: bool,
 }
@@ -31,7 +31,7 @@ impl<'a> Epilogue<'a> {
 
     /// Normalises the layer's output. A norm that is frozen or in evaluation folds into the convolution's weight.
     #[track_caller]
-    pub fn norm(self, norm: &'a BatchNorm2d) -> Self {
+    pub fn norm<const N: usize>(self, norm: &'a BatchNormNd<N>) -> Self {
         assert!(self.norm.is_none(), "an Epilogue takes one norm");
         Self { norm: Some(norm), ..self }
     }

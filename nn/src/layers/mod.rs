@@ -3,18 +3,23 @@ mod conv;
 mod dropout;
 mod embedding;
 mod epilogue;
+mod instance_norm;
 mod linear;
 mod resample;
 mod sample_norm;
 
-pub use batch_norm::BatchNorm2d;
-pub use conv::{Conv2d, ConvTranspose2d};
+pub use batch_norm::{BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormNd};
+pub use conv::{Conv1d, Conv2d, Conv3d, ConvNd, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, ConvTransposeNd};
 pub use dropout::{Dropout, keep_seeds_by_rank};
 use ebbtide_autograd::Tensor;
 pub use embedding::Embedding;
 pub use epilogue::Epilogue;
+pub use instance_norm::{InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, InstanceNormNd};
 pub use linear::Linear;
-pub use resample::{AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d, Upsample};
+pub use resample::{AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d, AdaptiveAvgPoolNd};
+pub use resample::{AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d, AdaptiveMaxPoolNd};
+pub use resample::{AvgPool1d, AvgPool2d, AvgPool3d, AvgPoolNd, MaxPool1d, MaxPool2d, MaxPool3d, MaxPoolNd};
+pub use resample::{Upsample, Upsample1d, Upsample3d, UpsampleNd};
 pub use sample_norm::{GroupNorm, LayerNorm, RmsNorm};
 
 /// The end of an epilogue, unfused.

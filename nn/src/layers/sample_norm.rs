@@ -4,7 +4,7 @@ use ebbtide_autograd::{Param, Tensor};
 
 use crate::{Init, Module};
 
-const DEFAULT_EPS: f32 = 1e-5;
+pub(super) const DEFAULT_EPS: f32 = 1e-5;
 
 #[track_caller]
 pub(super) fn checked_eps(layer: &str, eps: f32) -> f32 {
@@ -80,7 +80,7 @@ impl RmsNorm {
     }
 }
 
-/// `(x - mean) / sqrt(variance + eps) * weight + bias`, with statistics for each image and each group of channels.
+/// `(x - mean) / sqrt(variance + eps) * weight + bias`, with statistics for each sample and each group of channels.
 #[derive(Debug, Module)]
 #[non_exhaustive]
 #[must_use]
@@ -113,7 +113,7 @@ impl GroupNorm {
         Self { eps: checked_eps("GroupNorm", eps), ..self }
     }
 
-    /// `[N, channels, H, W]` to the same shape. Saves the input.
+    /// `[N, channels, …]` to the same shape. Saves the input.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         x.group_norm(self.groups, self.weight.tensor(), Some(self.bias.tensor()), self.eps)

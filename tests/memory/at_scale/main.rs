@@ -3,6 +3,7 @@
 mod full_device;
 mod heap;
 mod huge_tensors;
+mod huge_volumes;
 mod long_runs;
 mod moves;
 mod offloading;

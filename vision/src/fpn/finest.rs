@@ -65,7 +65,7 @@ fn channel_sums(map: &Tensor) -> Tensor {
 
 fn weight_grad(dy: &Tensor, x: &Tensor, shape: [usize; 4], stride: usize, padding: usize) -> Tensor {
     let (device, [dy, x]) = (dy.device(), [dy, x].map(|map| map.clone().channels_last()));
-    let settings =
-        ConvSettings { stride: [stride; 2], padding: [padding; 2], dilation: [1; 2], groups: 1, tf32: device.tf32() };
+    let (stride, padding) = ([1, stride, stride], [0, padding, padding]);
+    let settings = ConvSettings { stride, padding, dilation: [1; 3], groups: 1, tf32: device.tf32() };
     Call::new(device, ConvWeightGrad { settings }).inputs([&dy, &x]).output_channels_last(shape, dy.dtype()).run()
 }
