@@ -44,9 +44,6 @@ pub struct MapShape {
     pub size: [usize; 3],
 }
 
-/// The indices of a map's sides.
-pub const SIDES: [usize; 3] = [0, 1, 2];
-
 impl MapShape {
     #[track_caller]
     pub fn of(array: &Array) -> Self {

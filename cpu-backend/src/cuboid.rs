@@ -6,39 +6,48 @@ use crate::number::add_to;
 
 pub type Cuboid = [Range<usize>; 3];
 
+/// Something for each of a map's sides. Unlike `array::map` it always unrolls, which the loops over pixels rely on.
+#[inline(always)]
+pub fn each_side<T>(of: impl Fn(usize) -> T) -> [T; 3] {
+    [of(0), of(1), of(2)]
+}
+
 /// In row-major order.
-#[inline]
+#[inline(always)]
 pub fn for_each_in([slices, rows, columns]: Cuboid, mut visit: impl FnMut([usize; 3])) {
     for slice in slices {
         for row in rows.clone() {
-            columns.clone().for_each(|column| visit([slice, row, column]));
+            for column in columns.clone() {
+                visit([slice, row, column]);
+            }
         }
     }
 }
 
 /// Adds up what `add` adds at each position. Each row and each slice is summed apart, in `scratch`, since one long sum
 /// would round away its later terms.
-#[inline]
+#[inline(always)]
 pub fn add_cuboid(
     totals: &mut [f32],
     [of_slice, of_row]: [&mut [f32]; 2],
     [slices, rows, columns]: Cuboid,
     add: impl Fn(&mut [f32], [usize; 3]),
 ) {
-    let mut add_slice = |totals: &mut [f32], slice: usize| {
+    let is_flat = slices.len() == 1;
+    for slice in slices {
+        if !is_flat {
+            of_slice.fill(0.0);
+        }
         for row in rows.clone() {
             of_row.fill(0.0);
-            columns.clone().for_each(|column| add(of_row, [slice, row, column]));
-            add_to(totals, of_row);
+            for column in columns.clone() {
+                add(of_row, [slice, row, column]);
+            }
+            add_to(if is_flat { totals } else { of_slice }, of_row);
         }
-    };
-    if slices.len() == 1 {
-        return add_slice(totals, slices.start);
-    }
-    for slice in slices {
-        of_slice.fill(0.0);
-        add_slice(of_slice, slice);
-        add_to(totals, of_slice);
+        if !is_flat {
+            add_to(totals, of_slice);
+        }
     }
 }
 

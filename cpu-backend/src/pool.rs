@@ -6,8 +6,8 @@ use ebbtide_device::{
 };
 
 use crate::{
-    check::{MapShape, SIDES, exactly, exactly_mut},
-    cuboid::{Cuboid, add_cuboid, for_each_in, number_in},
+    check::{MapShape, exactly, exactly_mut},
+    cuboid::{Cuboid, add_cuboid, each_side, for_each_in, number_in},
     number::{Number, add_to},
     parallel::{self, edit_rows, edit_rows_with_scratch, items_per_task},
 };
@@ -20,8 +20,9 @@ pub fn shapes(x: &Array, y: &Array) -> (MapShape, MapShape) {
 }
 
 /// The taps of the window of one position of `y` that lie within `x`.
+#[inline(always)]
 fn taps_within(window: &Window, x: MapShape, at: [usize; 3]) -> Cuboid {
-    SIDES.map(|axis| {
+    each_side(|axis| {
         let (start, padding) = (at[axis] * window.stride[axis], window.padding[axis]);
         let taps_before = |padded: usize| match window.dilation[axis] {
             1 => padded.saturating_sub(start),
@@ -32,39 +33,42 @@ fn taps_within(window: &Window, x: MapShape, at: [usize; 3]) -> Cuboid {
 }
 
 /// Where one of those taps lies in `x`.
-#[inline]
+#[inline(always)]
 fn source(window: &Window, at: [usize; 3], tap: [usize; 3]) -> [usize; 3] {
-    SIDES.map(|axis| at[axis] * window.stride[axis] + tap[axis] * window.dilation[axis] - window.padding[axis])
+    each_side(|axis| at[axis] * window.stride[axis] + tap[axis] * window.dilation[axis] - window.padding[axis])
 }
 
 /// The positions of `y` whose windows span one position of `x`.
+#[inline(always)]
 fn readers(window: &Window, y: MapShape, at: [usize; 3]) -> Cuboid {
-    SIDES.map(|axis| {
+    each_side(|axis| {
         let (padded, stride) = (at[axis] + window.padding[axis], window.stride[axis]);
-        (padded + 1).saturating_sub(window.reach(axis)).div_ceil(stride)..(padded / stride + 1).min(y.size[axis])
+        let first = (padded + 1).saturating_sub(window.reach(axis));
+        let (first, last) = if stride == 1 { (first, padded) } else { (first.div_ceil(stride), padded / stride) };
+        first..(last + 1).min(y.size[axis])
     })
 }
 
 /// The number of the tap through which one of those reads `at`, unless that lies between its taps.
-#[inline]
+#[inline(always)]
 fn tap_on(window: &Window, at: [usize; 3], reader: [usize; 3]) -> Option<usize> {
-    let into = SIDES.map(|axis| at[axis] + window.padding[axis] - reader[axis] * window.stride[axis]);
+    let into = each_side(|axis| at[axis] + window.padding[axis] - reader[axis] * window.stride[axis]);
     if window.dilation == [1; 3] {
         return Some(number_in(window.size, into));
     }
-    let is_tap = SIDES.iter().all(|&axis| into[axis].is_multiple_of(window.dilation[axis]));
-    is_tap.then(|| number_in(window.size, SIDES.map(|axis| into[axis] / window.dilation[axis])))
+    let is_tap = (0..3).all(|axis| into[axis].is_multiple_of(window.dilation[axis]));
+    is_tap.then(|| number_in(window.size, each_side(|axis| into[axis] / window.dilation[axis])))
 }
 
 /// What the sum over the window of one position of `y` is divided by.
-#[inline]
-fn divisor(window: &Window, x: MapShape, at: [usize; 3]) -> f32 {
+#[inline(always)]
+fn divisor(window: &Window, x: MapShape, at: [usize; 3]) -> usize {
     let along = |axis: usize| {
         let (start, padding) = (at[axis] * window.stride[axis], window.padding[axis]);
         let margin = if window.counts_padding { padding } else { 0 };
         (start + window.size[axis]).min(padding + x.size[axis] + margin) - start.max(padding - margin)
     };
-    (along(0) * along(1) * along(2)) as f32
+    along(0) * along(1) * along(2)
 }
 
 /// The number of a tap, as it is stored.
@@ -108,7 +112,7 @@ fn max_with<T: Number, W: Winner>(window: &Window, inputs: &[HostInput], outputs
             let (image, at) = to.locate(tile * height + index);
             let taps = taps_within(window, from, at);
             best.fill(f32::NEG_INFINITY);
-            places.fill(number_in(window.size, SIDES.map(|axis| taps[axis].start)) as u32);
+            places.fill(number_in(window.size, each_side(|axis| taps[axis].start)) as u32);
             for_each_in(taps, |tap| {
                 let (here, values) =
                     (number_in(window.size, tap) as u32, from.pixel(x, image, source(window, at, tap)));
@@ -156,10 +160,12 @@ pub fn average<T: Number>(AvgPool(window): &AvgPool, inputs: &[HostInput], outpu
     edit_rows_with_scratch(y.slice::<T>(), to.channels, to.channels * window.taps(), |pixel, y, scratch| {
         let (image, at) = to.locate(pixel);
         y.fill(0.0);
-        add_cuboid(y, scratch, taps_within(window, from, at), |totals, tap| {
-            add_to(totals, from.pixel(x, image, source(window, at, tap)));
+        let sources = each_side(|axis| {
+            let (start, padding) = (at[axis] * window.stride[axis], window.padding[axis]);
+            start.saturating_sub(padding)..(start + window.size[axis] - padding).min(from.size[axis])
         });
-        let divisor = divisor(window, from, at);
+        add_cuboid(y, scratch, sources, |totals, source| add_to(totals, from.pixel(x, image, source)));
+        let divisor = divisor(window, from, at) as f32;
         y.iter_mut().for_each(|y| *y /= divisor);
     });
 }
@@ -167,12 +173,14 @@ pub fn average<T: Number>(AvgPool(window): &AvgPool, inputs: &[HostInput], outpu
 pub fn average_backward<T: Number>(kernel: &AvgPoolBackward, inputs: &[HostInput], outputs: &mut [HostOutput]) {
     let (window, [dy], [dx]) = (&kernel.0, exactly(inputs), exactly_mut(outputs));
     let ((x, y), dy, taps) = (shapes(dx, dy), dy.slice::<T>(), window.taps() as f32);
+    // Only the windows at the ends can be cut short.
+    let are_whole =
+        [[0; 3], y.size.map(|side| side.saturating_sub(1))].iter().all(|&at| divisor(window, x, at) == window.taps());
     edit_rows_with_scratch(dx.slice::<T>(), x.channels, 4 * x.channels, |pixel, dx, scratch| {
         let (image, at) = x.locate(pixel);
         dx.fill(0.0);
         add_cuboid(dx, scratch, readers(window, y, at), |totals, reader| {
-            // Exactly 1 for a whole window, whose terms are then not rounded.
-            let weight = taps / divisor(window, x, reader);
+            let weight = if are_whole { 1.0 } else { taps / divisor(window, x, reader) as f32 };
             totals.iter_mut().zip(y.pixel(dy, image, reader)).for_each(|(total, dy)| *total += weight * dy.widen());
         });
         dx.iter_mut().for_each(|dx| *dx /= taps);
@@ -187,7 +195,7 @@ pub fn upsample<T: Number>(_: &UpsampleNearest, inputs: &[HostInput], outputs: &
     }
     edit_rows(y.slice::<T>(), to.channels, to.channels, |pixel, y| {
         let (image, at) = to.locate(pixel);
-        let source = SIDES.map(|axis| at[axis] * from.size[axis] / to.size[axis]);
+        let source = each_side(|axis| at[axis] * from.size[axis] / to.size[axis]);
         y.iter_mut().zip(from.pixel(x, image, source)).for_each(|(y, x)| *y = x.widen());
     });
 }
@@ -205,7 +213,7 @@ pub fn upsample_backward<T: Number>(
         if !kernel.accumulate {
             dx.fill(0.0);
         }
-        let readers = SIDES.map(|axis| first_reader(axis, at[axis])..first_reader(axis, at[axis] + 1));
+        let readers = each_side(|axis| first_reader(axis, at[axis])..first_reader(axis, at[axis] + 1));
         add_cuboid(dx, scratch, readers, |totals, reader| add_to(totals, y.pixel(dy, image, reader)));
     });
 }

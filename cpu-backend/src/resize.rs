@@ -8,8 +8,8 @@ use ebbtide_device::{
 };
 
 use crate::{
-    check::{MapShape, SIDES, exactly, exactly_mut},
-    cuboid::{Cuboid, add_cuboid, for_each_in, number_in},
+    check::{MapShape, exactly, exactly_mut},
+    cuboid::{Cuboid, add_cuboid, each_side, for_each_in, number_in},
     number::Number,
     parallel::{self, edit_rows, edit_rows_with_scratch, items_per_task},
     pool::shapes,
@@ -55,14 +55,14 @@ fn blend<T: Number>(
 ) {
     let ([source], [target]) = (exactly(inputs), exactly_mut(outputs));
     let ((from, to), source) = (shapes(source, target), source.slice::<T>());
-    let taps = SIDES.map(|axis| taps(from.size[axis], to.size[axis]));
+    let taps = each_side(|axis| taps(from.size[axis], to.size[axis]));
     let pixel_work = 4 * to.channels + source.len() / to.pixels();
     edit_rows_with_scratch(target.slice::<T>(), to.channels, pixel_work, |pixel, totals, scratch| {
         let (image, at) = to.locate(pixel);
-        let taps = SIDES.map(|axis| &taps[axis][at[axis]][..]);
+        let taps = each_side(|axis| &taps[axis][at[axis]][..]);
         totals.fill(0.0);
         add_cuboid(totals, scratch, taps.map(|taps| 0..taps.len()), |totals, tap| {
-            let [(slice, deep), (row, down), (column, across)] = SIDES.map(|axis| taps[axis][tap[axis]]);
+            let [(slice, deep), (row, down), (column, across)] = each_side(|axis| taps[axis][tap[axis]]);
             let values = from.pixel(source, image, [slice, row, column]);
             let weight = if averages { 1.0 } else { deep * down * across };
             totals.iter_mut().zip(values).for_each(|(total, value)| *total += weight * value.widen());
@@ -83,7 +83,7 @@ pub fn backward<T: Number>(kernel: &ResizeBackward, inputs: &[HostInput], output
 }
 
 fn overlapping(at: [usize; 3], written: MapShape, read: MapShape) -> Cuboid {
-    SIDES.map(|axis| bin(at[axis], written.size[axis], read.size[axis]))
+    each_side(|axis| bin(at[axis], written.size[axis], read.size[axis]))
 }
 
 fn place(x: MapShape, position: [usize; 3]) -> i32 {
@@ -107,7 +107,7 @@ pub fn max<T: Number>(_: &AdaptiveMaxPool, inputs: &[HostInput], outputs: &mut [
             let (image, at) = to.locate(tile * height + index);
             let bin = overlapping(at, to, from);
             best.fill(f32::NEG_INFINITY);
-            places.fill(place(from, SIDES.map(|axis| bin[axis].start)));
+            places.fill(place(from, each_side(|axis| bin[axis].start)));
             for_each_in(bin, |source| {
                 let here = place(from, source);
                 for ((best, place), value) in best.iter_mut().zip(&mut places).zip(from.pixel(x, image, source)) {

@@ -4,8 +4,7 @@ use std::{borrow::Cow, ops::Range};
 
 use super::geometry::{Geometry, push_patch, tile_height};
 use crate::{
-    check::SIDES,
-    cuboid::{number_in, position_in},
+    cuboid::{each_side, number_in, position_in},
     matrix::{Matrix, multiply},
     number::{Number, add_to},
     parallel::{edit_rows, edit_tiles},
@@ -28,17 +27,17 @@ struct Phase<'a> {
 /// The distance between the taps of one phase, along each axis.
 fn periods(&Geometry { stride, dilation, .. }: &Geometry) -> [usize; 3] {
     let returns = |axis: usize, taps: usize| (taps * dilation[axis]).is_multiple_of(stride[axis]);
-    SIDES.map(|axis| (1..stride[axis]).find(|&taps| returns(axis, taps)).unwrap_or(stride[axis]))
+    each_side(|axis| (1..stride[axis]).find(|&taps| returns(axis, taps)).unwrap_or(stride[axis]))
 }
 
 impl<'a> Phase<'a> {
     fn new<T: Number>(geometry: &Geometry, w: &'a [T], first_tap: [usize; 3]) -> Self {
         let (&Geometry { x, y, stride, .. }, period) = (geometry, periods(geometry));
-        let window = SIDES.map(|axis| (geometry.window[axis] - first_tap[axis]).div_ceil(period[axis]));
-        let last_tap = SIDES.map(|axis| first_tap[axis] + (window[axis] - 1) * period[axis]);
-        let reach = SIDES.map(|axis| last_tap[axis] * geometry.dilation[axis]);
-        let remainder = SIDES.map(|axis| reach[axis] % stride[axis]);
-        let dilation = SIDES.map(|axis| period[axis] * geometry.dilation[axis] / stride[axis]);
+        let window = each_side(|axis| (geometry.window[axis] - first_tap[axis]).div_ceil(period[axis]));
+        let last_tap = each_side(|axis| first_tap[axis] + (window[axis] - 1) * period[axis]);
+        let reach = each_side(|axis| last_tap[axis] * geometry.dilation[axis]);
+        let remainder = each_side(|axis| reach[axis] % stride[axis]);
+        let dilation = each_side(|axis| period[axis] * geometry.dilation[axis] / stride[axis]);
         if geometry.window == [1; 3] {
             return Self { remainder, window, reach, dilation, weights: T::wide(w) };
         }
@@ -46,7 +45,7 @@ impl<'a> Phase<'a> {
         edit_rows(&mut weights, x.channels, x.channels, |index, line| {
             let (tap, filter) = (index / y.channels, index % y.channels);
             let tap = position_in(window, tap);
-            let tap = SIDES.map(|axis| last_tap[axis] - tap[axis] * period[axis]);
+            let tap = each_side(|axis| last_tap[axis] - tap[axis] * period[axis]);
             let start = filter * geometry.patch_len() + number_in(geometry.window, tap) * x.channels;
             line.iter_mut().zip(&w[start..]).for_each(|(to, from)| *to = from.widen());
         });
@@ -61,10 +60,10 @@ impl<'a> Phase<'a> {
         let mut patches = Vec::with_capacity(pixels.len() / stride.iter().product::<usize>() * depth);
         for (index, pixel) in pixels.enumerate() {
             let (image, position) = x.locate(pixel);
-            let padded = SIDES.map(|axis| position[axis] + padding[axis]);
-            if SIDES.map(|axis| padded[axis] % stride[axis]) == self.remainder {
+            let padded = each_side(|axis| position[axis] + padding[axis]);
+            if each_side(|axis| padded[axis] % stride[axis]) == self.remainder {
                 let corner =
-                    SIDES.map(|axis| (padded[axis] as isize - self.reach[axis] as isize) / stride[axis] as isize);
+                    each_side(|axis| (padded[axis] as isize - self.reach[axis] as isize) / stride[axis] as isize);
                 push_patch(&mut patches, dy, y, image, corner, self.window, self.dilation);
                 members.push(index);
             }
@@ -97,10 +96,10 @@ pub fn dense<T: Number>(geometry: &Geometry, dy: &[T], w: &[T], accumulate: bool
 
     // Each tap of the first period starts a phase. Any other remainder meets no tap.
     let period = periods(geometry);
-    let starts = SIDES.map(|axis| period[axis].min(window[axis]));
+    let starts = each_side(|axis| period[axis].min(window[axis]));
     let phases: Vec<_> =
         (0..starts.iter().product()).map(|i| Phase::new(geometry, w, position_in(starts, i))).collect();
-    let max_taps: usize = SIDES.iter().map(|&axis| window[axis].div_ceil(period[axis])).product();
+    let max_taps: usize = (0..3).map(|axis| window[axis].div_ceil(period[axis])).product();
     // A phase has a fraction of a tile's pixels, so tiles grow to match, up to a bound.
     let growth = stride.iter().product::<usize>().min(4);
     let height = growth * tile_height(x.pixels().div_ceil(growth), x.channels.max(max_taps * y.channels));

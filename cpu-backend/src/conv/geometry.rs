@@ -5,8 +5,8 @@ use std::{borrow::Cow, ops::Range};
 use ebbtide_device::{Array, kernels::ConvSettings};
 
 use crate::{
-    check::{MapShape, SIDES},
-    cuboid::{for_each_in, number_in},
+    check::MapShape,
+    cuboid::{each_side, for_each_in, number_in},
     matrix::{ROW_UNIT, product_work},
     number::Number,
     parallel::even_size,
@@ -42,7 +42,7 @@ impl Geometry {
             y.size[axis] == room.map_or(0, |room| room / stride[axis] + 1)
         };
         let joins = (w.images, w.channels * groups) == (y.channels, x.channels) && y.channels.is_multiple_of(groups);
-        let agree = x.images == y.images && joins && SIDES.into_iter().all(fits);
+        let agree = x.images == y.images && joins && (0..3).all(fits);
         assert!(agree, "a convolution of {x:?} with {w:?} and {settings:?} does not give {y:?}");
         Self { x, y, window: w.size, stride, padding, dilation, groups }
     }
@@ -83,7 +83,7 @@ impl Geometry {
         let mut patches = Vec::with_capacity(pixels.len() * self.patch_len());
         for pixel in pixels {
             let (image, position) = self.y.locate(pixel);
-            let corner = SIDES.map(|axis| (position[axis] * self.stride[axis]) as isize - self.padding[axis] as isize);
+            let corner = each_side(|axis| (position[axis] * self.stride[axis]) as isize - self.padding[axis] as isize);
             push_patch(&mut patches, x, self.x, image, corner, self.window, self.dilation);
         }
         patches.into()
@@ -103,7 +103,7 @@ pub fn push_patch<T: Number>(
 ) {
     if dilation != [1; 3] {
         for_each_in(window.map(|taps| 0..taps), |tap| {
-            let at = SIDES.map(|axis| corner[axis] + (tap[axis] * dilation[axis]) as isize);
+            let at = each_side(|axis| corner[axis] + (tap[axis] * dilation[axis]) as isize);
             push_dense_patch(patches, values, map, image, at, [1; 3]);
         });
     } else {
@@ -121,14 +121,14 @@ fn push_dense_patch<T: Number>(
     corner: [isize; 3],
     window: [usize; 3],
 ) {
-    let [slices, rows, columns] = SIDES.map(|axis| {
+    let [slices, rows, columns] = each_side(|axis| {
         let clamp = |position: isize| position.clamp(0, map.size[axis] as isize) as usize;
         clamp(corner[axis])..clamp(corner[axis] + window[axis] as isize)
     });
     let start = patches.len();
     if !columns.is_empty() {
         for_each_in([slices, rows, columns.start..columns.start + 1], |first| {
-            let tap = SIDES.map(|axis| first[axis].wrapping_sub(corner[axis] as usize));
+            let tap = each_side(|axis| first[axis].wrapping_sub(corner[axis] as usize));
             patches.resize(start + number_in(window, tap) * map.channels, 0.0);
             let line = &values[map.offset(image, first)..][..columns.len() * map.channels];
             patches.extend(line.iter().map(|value| value.widen()));

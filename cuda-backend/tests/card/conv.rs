@@ -117,7 +117,7 @@ pub fn volumes_and_sequences_that_are_cut_into_bands_match_the_cpu() {
     // Tensor cores need these channels padded, and that copy of one volume is larger than the workspace.
     for precision in [PRECISIONS[1], PRECISIONS[2]] {
         check(&mut comparison, ([1, 3, 181, 180, 179], [7, 3, 3, 3, 3], [1; 3], [1; 3]), precision, &[0, 7]);
-        check(&mut comparison, ([2, 3, 180, 180, 180], [16, 3, 3, 3, 3], [2; 3], [1; 3]), precision, &[1]);
+        check(&mut comparison, ([2, 4, 180, 180, 180], [32, 4, 3, 3, 3], [2; 3], [1; 3]), precision, &[1]);
         check(&mut comparison, ([1, 3, 6_000_001], [7, 3, 5], [1], [2]), precision, &[1]);
     }
     comparison.finish();
