@@ -51,10 +51,7 @@ impl Block {
     }
 
     fn forward(&self, x: Tensor) -> Tensor {
-        self.0.iter().fold(x, |x, (conv, norm)| {
-            let x = norm.forward(conv.forward(x));
-            x.clone().maximum(x * 0.01)
-        })
+        self.0.iter().fold(x, |x, (conv, norm)| norm.forward(conv.forward(x)).leaky_relu(0.01))
     }
 }
 

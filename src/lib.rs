@@ -51,7 +51,8 @@ pub mod burn;
 pub mod plan;
 
 pub use ebbtide_autograd::{
-    AttentionOptions, ConvOptions, Generator, Gradients, KvCache, Operand, Order, Pair, Param, PoolOptions, Sides, Tensor,
+    AttentionOptions, ConvOptions, Generator, Gradients, KvCache, Operand, Order, Pair, Param, PoolOptions, Sides,
+    Tensor,
 };
 pub use ebbtide_autograd::{GridPadding, GridSampleOptions};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
@@ -115,9 +116,9 @@ pub mod prelude {
     pub use crate::nn::{AdaptiveAvgPool2d, AdaptiveMaxPool2d};
     pub use crate::nn::{AvgPool1d, AvgPool3d, MaxPool1d, MaxPool3d, Upsample1d, Upsample3d};
     pub use crate::nn::{AvgPool2d, BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Linear, MaxPool2d, Upsample};
-    pub use crate::nn::{CustomOptimizer, Ema};
     pub use crate::nn::{BatchNorm1d, BatchNorm3d, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d};
     pub use crate::nn::{Conv1d, Conv3d, ConvTranspose1d, ConvTranspose3d};
+    pub use crate::nn::{CustomOptimizer, Ema};
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
     pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};

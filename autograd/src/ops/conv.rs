@@ -3,7 +3,11 @@ use ebbtide_device::{
     kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad, UpsampleNearestBackward},
 };
 
-use super::{ConvOptions, as_caller, sides::{channel_shape, map_shape}, space_to_depth::Windows};
+use super::{
+    ConvOptions, as_caller,
+    sides::{channel_shape, map_shape},
+    space_to_depth::Windows,
+};
 use crate::{Call, Saved, TapeEntry, Tensor, checkpoint};
 
 /// `relu?(conv * scale + bias + residual)`, with one scale and bias an output channel. On images and without
@@ -102,12 +106,7 @@ impl Tensor {
             assert!(fits, "{op}: cannot add {residual:?} to its output of {dtype}{shape:?}");
         }
 
-        let windows = Windows { stride: options.stride, padding: options.padding, count: [p, q] };
-        if options.groups == 1
-            && options.dilation == [1; 2]
-            && windows.gain_from_stacking(&self, &weight)
-            && std::env::var_os("NO_S2D").is_none()
-        {
+        if let Some(windows) = Windows::worth_stacking(settings, &self, &weight, shape) {
             let run = || {
                 let [x, weight] = windows.stack(self, weight);
                 x.conv2d_fused(weight, ConvOptions::new(), ConvEpilogue { scale, bias, residual, relu })

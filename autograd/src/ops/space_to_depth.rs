@@ -1,6 +1,8 @@
 //! Tensor cores want many channels, and a photo has three. A convolution that strides over few channels equals one that
 //! does not, over blocks of pixels that are stacked as channels. A patch embedding then has a window of one block.
 
+use ebbtide_device::{Shape, kernels::ConvSettings};
+
 use crate::Tensor;
 
 /// The 16-bit channels that make an aligned pixel.
@@ -9,21 +11,20 @@ const ALIGNED_CHANNELS: usize = 8;
 /// How a convolution without groups or dilation walks its input.
 #[derive(Clone, Copy)]
 pub(super) struct Windows {
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
     /// The height and width of its output.
-    pub count: [usize; 2],
+    count: [usize; 2],
 }
 
 impl Windows {
-    pub fn gain_from_stacking(&self, x: &Tensor, weight: &Tensor) -> bool {
-        let covers_stride = (0..2).all(|axis| weight.shape()[2 + axis] >= self.stride[axis]);
-        let is_even = self.stride.iter().all(|stride| stride.is_multiple_of(2));
-        x.dtype().size() == 2
-            && x.count() > 0
-            && (3..ALIGNED_CHANNELS).contains(&x.shape()[1])
-            && is_even
-            && covers_stride
+    /// Of a convolution of images with this `output`, if it gains from that.
+    pub fn worth_stacking(settings: ConvSettings, x: &Tensor, weight: &Tensor, output: Shape) -> Option<Self> {
+        let ([stride, padding, dilation], &[_, _, height, width]) = (settings.planar(), &*output) else { return None };
+        let has_blocks = (0..2).all(|axis| stride[axis].is_multiple_of(2) && weight.shape()[2 + axis] >= stride[axis]);
+        let is_narrow = x.dtype().size() == 2 && x.count() > 0 && (3..ALIGNED_CHANNELS).contains(&x.shape()[1]);
+        let is_plain = settings.groups == 1 && dilation == [1; 2];
+        (has_blocks && is_narrow && is_plain).then_some(Self { stride, padding, count: [height, width] })
     }
 
     /// The input and the weight of the same convolution with no stride and no padding.

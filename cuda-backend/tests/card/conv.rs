@@ -9,7 +9,12 @@ use crate::compare::{Comparison, PRECISIONS};
 type Case<const RANK: usize, const SIDES: usize> = ([usize; RANK], [usize; RANK], [usize; SIDES], [usize; SIDES]);
 
 /// Each epilogue is a bit for the bias, the residual and the ReLU.
-fn check<const RANK: usize, const SIDES: usize>(comparison: &mut Comparison, case: Case<RANK, SIDES>, precision: (DType, bool, f32), epilogues: &[u8]) {
+fn check<const RANK: usize, const SIDES: usize>(
+    comparison: &mut Comparison,
+    case: Case<RANK, SIDES>,
+    precision: (DType, bool, f32),
+    epilogues: &[u8],
+) {
     check_dilated(comparison, case, [1; SIDES], precision, epilogues);
 }
 
@@ -20,13 +25,19 @@ fn check_dilated<const RANK: usize, const SIDES: usize>(
     (dtype, tf32, tolerance): (DType, bool, f32),
     epilogues: &[u8],
 ) {
-    let size = |axis: usize| (x[2 + axis] + 2 * padding[axis] - (w[2 + axis] - 1) * dilation[axis] - 1) / stride[axis] + 1;
+    let size =
+        |axis: usize| (x[2 + axis] + 2 * padding[axis] - (w[2 + axis] - 1) * dilation[axis] - 1) / stride[axis] + 1;
     let biases = (dtype, Layout::contiguous([w[0]].into()));
     let y = [x[0], w[0]].into_iter().chain((0..SIDES).map(size)).collect();
     let [x, w, y] = [x.into(), w.into(), y].map(|shape| (dtype, Layout::channels_last(shape)));
     let triple = |sides: [usize; SIDES], absent| [&[absent; 3][SIDES..], &sides[..]].concat().try_into().unwrap();
-    let settings =
-        ConvSettings { stride: triple(stride, 1), padding: triple(padding, 0), dilation: triple(dilation, 1), groups: 1, tf32 };
+    let settings = ConvSettings {
+        stride: triple(stride, 1),
+        padding: triple(padding, 0),
+        dilation: triple(dilation, 1),
+        groups: 1,
+        tf32,
+    };
     for epilogue in epilogues {
         let [bias, residual, relu] = [1, 2, 4].map(|bit| epilogue & bit != 0);
         let arrays = [Some(x), Some(w), bias.then_some(biases), residual.then_some(y), Some(y)];
