@@ -54,6 +54,7 @@ pub use ebbtide_autograd::{
     AttentionOptions, ConvOptions, Generator, Gradients, KvCache, Operand, Order, Pair, Param, PoolOptions, Sides,
     Tensor,
 };
+pub use ebbtide_autograd::{BceOptions, CrossEntropyOptions, CtcOptions, KlDivOptions, Reduction};
 pub use ebbtide_autograd::{GridPadding, GridSampleOptions};
 pub use ebbtide_autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use ebbtide_cuda::{CudaCard, CudaLibrary, CudaSetup};
@@ -121,6 +122,7 @@ pub mod prelude {
     pub use crate::nn::{CustomOptimizer, Ema};
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
     pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
+    pub use crate::{BceOptions, CrossEntropyOptions, CtcOptions, KlDivOptions, Reduction};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};
     pub use crate::{GridPadding, GridSampleOptions};
 }

@@ -21,6 +21,7 @@ pub use call::Call;
 pub use generator::Generator;
 pub use grad_check::grad_check;
 pub use ops::{AttentionOptions, ConvOptions, KvCache, Operand, Order, Pair, PoolOptions, Sides};
+pub use ops::{BceOptions, CrossEntropyOptions, CtcOptions, KlDivOptions, Reduction};
 #[doc(hidden)]
 pub use ops::{ConvEpilogue, embed, fold_norm, running_moments};
 pub use ops::{GridPadding, GridSampleOptions};

@@ -3,8 +3,8 @@
 use ebbtide_device::{HostInput, HostOutput, Kernel, Result, kernels::BuiltIn};
 
 use crate::{
-    attention, conv, group_norm, map, matmul, norm, number::with_float, optimizer, order, pool, random, resize,
-    row_norm, rows, softmax, sum,
+    attention, conv, cross_entropy, ctc, group_norm, map, matmul, norm, number::with_float, optimizer, order, pool,
+    random, resize, row_norm, rows, softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
@@ -58,6 +58,10 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::CrossEntropy(kernel) => float!(softmax::cross_entropy, kernel),
         BuiltIn::CrossEntropyBackward(kernel) => softmax::cross_entropy_backward(kernel, inputs, outputs),
         BuiltIn::CrossEntropyToGradient(kernel) => softmax::cross_entropy_to_gradient(kernel, inputs, outputs),
+        BuiltIn::WeightedCrossEntropy(kernel) => float!(cross_entropy::losses, kernel),
+        BuiltIn::WeightedCrossEntropyToGradient(kernel) => cross_entropy::to_gradient(kernel, inputs, outputs),
+        BuiltIn::CtcPaths(kernel) => float!(ctc::paths, kernel),
+        BuiltIn::CtcGradient(kernel) => float!(ctc::gradient, kernel),
         BuiltIn::SelectRows(kernel) => rows::select(kernel, inputs, outputs),
         BuiltIn::AddRows(kernel) => float!(rows::add, kernel),
         BuiltIn::FindNotFinite(kernel) => optimizer::find_not_finite(kernel, inputs, outputs),

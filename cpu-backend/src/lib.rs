@@ -8,6 +8,8 @@ mod backend;
 mod check;
 mod compact_adamw;
 mod conv;
+mod cross_entropy;
+mod ctc;
 mod cuboid;
 mod dispatch;
 mod group_norm;

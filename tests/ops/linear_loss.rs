@@ -23,7 +23,7 @@ fn random(shape: [usize; 2], seed: u64, device: &Device) -> Tensor {
 }
 
 /// The bytes that `work` adds to the peak.
-fn extra_peak(device: &Device, work: impl FnOnce()) -> usize {
+pub fn extra_peak(device: &Device, work: impl FnOnce()) -> usize {
     let before = device.memory_stats().allocated;
     device.reset_peak();
     work();

@@ -8,8 +8,10 @@ mod burn_data;
 #[cfg(feature = "burn-flex")]
 mod burn_oracle;
 mod check;
+mod class_loss;
 mod conv;
 mod create;
+mod ctc;
 mod edge_cases;
 mod elementwise;
 mod failure;
@@ -22,6 +24,8 @@ mod index;
 mod input;
 mod linear_loss;
 mod loss;
+mod loss_options;
+mod losses_in_pytorch;
 mod masks;
 mod matmul;
 mod norm;
@@ -64,6 +68,10 @@ fn main() {
         gather::cases(),
         loss::cases(),
         linear_loss::cases(),
+        class_loss::cases(),
+        loss_options::cases(),
+        ctc::cases(),
+        losses_in_pytorch::cases(),
         random::cases(),
         pool::cases(),
         resize::cases(),

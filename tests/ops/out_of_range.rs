@@ -9,6 +9,8 @@ pub fn cases() -> Vec<Case> {
     cases![
         an_index_past_its_axis_names_the_op_the_line_and_the_value,
         one_bad_index_is_found_among_many_in_any_layout,
+        only_the_ignored_label_may_be_no_class,
+        ctc_names_a_bad_length_or_label,
         a_division_by_zero_is_an_error,
         bytes_do_not_wrap_around,
         an_error_is_told_once_and_stays_with_its_tensor,
@@ -76,6 +78,42 @@ fn one_bad_index_is_found_among_many_in_any_layout(device: &Device) {
     message(gather(indices.clone().reshape([600_000, 1]).broadcast_to([600_000, 2])));
     // What a view leaves out does not count.
     assert_eq!(gather(indices.step_by(0, 2).unsqueeze(0)).unwrap(), 300_000.0);
+}
+
+fn only_the_ignored_label_may_be_no_class(device: &Device) {
+    let options = || CrossEntropyOptions::new().ignore_index(255);
+    for (classes, dtype) in [(3, DType::U8), (3, DType::I32), (100, DType::U8)] {
+        let (x, labels) = (Tensor::zeros([2, classes], DType::F32, device), ints(&[255, 254], device).cast(dtype));
+        let weighted = options().weight(Tensor::ones([classes], DType::F32, device));
+        let expect = |loss: Tensor| {
+            let message = message(loss.item::<f32>());
+            let fault = format!("the label 254 is past an axis of {classes}");
+            assert!(
+                message.contains("cross_entropy at tests/ops/out_of_range.rs") && message.contains(&fault),
+                "{message}"
+            );
+        };
+        expect(x.clone().cross_entropy_with(1, labels.clone(), options()));
+        expect(x.clone().cross_entropy_with(1, labels.clone(), weighted));
+        expect(x.linear_cross_entropy_with(Tensor::zeros([classes, classes], DType::F32, device), labels, options()));
+    }
+}
+
+fn ctc_names_a_bad_length_or_label(device: &Device) {
+    let mistakes = [
+        ([1, 2], 5, 2, "the input length 5 is not from 0 to 4"),
+        ([1, 2], -1, 2, "the input length -1 is not from 0 to 4"),
+        ([1, 2], 4, 3, "the target length 3 is not from 0 to 2"),
+        ([1, 3], 4, 2, "the label 3 is not from 0 to 2"),
+        ([1, -100], 4, 2, "the label -100 is not from 0 to 2"),
+        ([1, 0], 4, 2, "has the blank, 0, among its labels"),
+    ];
+    for (labels, frames, count, fault) in mistakes {
+        let (x, labels) = (Tensor::zeros([4, 1, 3], DType::F32, device).tracked(), ints(&labels, device).unsqueeze(0));
+        let loss = x.ctc_loss(labels, ints(&[frames], device), ints(&[count], device), CtcOptions::new());
+        let message = message(loss.backward());
+        assert!(message.starts_with("ctc_loss at tests/ops/out_of_range.rs") && message.contains(fault), "{message}");
+    }
 }
 
 fn a_division_by_zero_is_an_error(device: &Device) {

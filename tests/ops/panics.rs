@@ -6,7 +6,13 @@ use ebbtide_testing::{Case, cases};
 use crate::failure::{Failure, catch};
 
 pub fn cases() -> Vec<Case> {
-    cases![shapes_that_do_not_fit, wrong_dtypes, settings_out_of_range, operands_on_two_devices]
+    cases![
+        losses_that_cannot_be_taken,
+        shapes_that_do_not_fit,
+        wrong_dtypes,
+        settings_out_of_range,
+        operands_on_two_devices
+    ]
 }
 
 #[track_caller]
@@ -14,6 +20,29 @@ fn expect_panic<R>(words: &[&str], mistake: impl FnOnce() -> R) {
     let Some(Failure { message, file }) = catch(mistake) else { panic!("no panic about {words:?}") };
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
     assert_eq!(file, file!(), "{message}");
+}
+
+fn losses_that_cannot_be_taken(device: &Device) {
+    let [x, ints] = [DType::F32, DType::I32].map(|dtype| move |shape: &[usize]| Tensor::zeros(shape, dtype, device));
+    let (logits, labels, plain) = (|| x(&[2, 5, 7]), || ints(&[2, 5]), CrossEntropyOptions::new);
+    expect_panic(&["[2, 5, 7]", "cross_entropy_with"], || logits().cross_entropy(labels()));
+    expect_panic(&["axis 1", "labels [2, 7]", "i32[2, 5]"], || logits().cross_entropy_with(1, labels(), plain()));
+    expect_panic(&["probabilities [2, 5, 7]", "f32[2, 5]"], || logits().cross_entropy_with(2, x(&[2, 5]), plain()));
+    expect_panic(&["[2, 5, 7]", "no axis -4"], || logits().cross_entropy_with(-4, labels(), plain()));
+    expect_panic(&["no classes"], || x(&[2, 5, 0]).cross_entropy_with(2, labels(), plain()));
+    expect_panic(&["7 classes", "[5]"], || logits().cross_entropy_with(2, labels(), plain().weight(x(&[5]))));
+    expect_panic(&["detach"], || logits().cross_entropy_with(2, labels(), plain().weight(x(&[7]).tracked())));
+    expect_panic(&["ignore_index"], || logits().cross_entropy_with(2, logits(), plain().ignore_index(255)));
+    expect_panic(&["label_smoothing", "1.5"], || plain().label_smoothing(1.5));
+    expect_panic(&["integer labels", "f32[2, 5]"], || {
+        logits().linear_cross_entropy_with(x(&[3, 7]), x(&[2, 5]), plain())
+    });
+    let options = BceOptions::new().pos_weight(x(&[5]));
+    expect_panic(&["pos_weight", "[5]", "[2, 5, 7]"], || logits().bce_with_logits_with(logits(), options));
+    expect_panic(&["kl_div", "[2, 5, 7]", "[7]"], || logits().kl_div(x(&[7]), KlDivOptions::new()));
+    let ctc = |targets, blank| logits().ctc_loss(targets, ints(&[5]), ints(&[5]), CtcOptions::new().blank(blank));
+    expect_panic(&["ctc_loss", "padded", "i32[9]"], || ctc(ints(&[9]), 0));
+    expect_panic(&["ctc_loss", "blank 7"], || ctc(ints(&[5, 1]), 7));
 }
 
 fn shapes_that_do_not_fit(device: &Device) {

@@ -8,6 +8,7 @@ mod errors;
 mod fusion;
 mod kernels;
 mod long_chains;
+mod losses;
 mod memory;
 mod moving;
 mod offloading;
@@ -39,6 +40,7 @@ fn main() {
         moving::cases(),
         offloading::cases(),
         long_chains::cases(),
+        losses::cases(),
         parallel::cases(),
     ];
     ebbtide_testing::run(families.concat());

@@ -20,7 +20,8 @@ impl Tensor {
     /// Backward overwrites the logits if nobody else holds them.
     ///
     /// Rows with a negative label do not count, and with no other row the loss is 0. A label from `C` up is an
-    /// [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange).
+    /// [`Error::OutOfRange`](ebbtide_device::Error::OutOfRange). For other ranks and for options, see
+    /// [`cross_entropy_with`](Self::cross_entropy_with).
     #[track_caller]
     pub fn cross_entropy(self, labels: Tensor) -> Self {
         mean_over_labelled(self.cross_entropy_each(labels.clone()).sum_all(), labels)
@@ -30,7 +31,11 @@ impl Tensor {
     #[track_caller]
     pub fn cross_entropy_each(self, labels: Tensor) -> Self {
         let fits = self.shape().len() == 2 && labels.shape() == [self.shape()[0]] && labels.dtype() == DType::I32;
-        assert!(fits && self.dtype().is_float(), "cross_entropy needs [R, C] and i32 [R], got {self:?} and {labels:?}");
+        assert!(
+            fits && self.dtype().is_float(),
+            "cross_entropy needs [R, C] and i32 [R], got {self:?} and {labels:?}: \
+             `cross_entropy_with` takes other ranks, u8 labels and probabilities"
+        );
         let labels = labels.checked_below(self.shape()[1], "cross_entropy", "label");
         let entry = TapeEntry::new([&self]);
         let (logits, labels) = (self.unrounded().contiguous(), labels.contiguous());
@@ -116,7 +121,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn expect_targets(&self, op: &str, targets: &Tensor) {
+    pub(super) fn expect_targets(&self, op: &str, targets: &Tensor) {
         self.expect_float(op);
         assert!(self.shape() == targets.shape(), "{op} needs equal shapes, got {self:?} and {targets:?}");
     }

@@ -4,14 +4,36 @@ use ebbtide_device::{Checks, DType, Error, Layout, Place, Result};
 
 use crate::{Tensor, off_the_tape, recompute::Handle};
 
+fn past(size: usize, kind: &'static str) -> impl FnOnce(i32) -> Option<String> {
+    move |greatest| {
+        let is_past = usize::try_from(greatest).is_ok_and(|greatest| greatest >= size);
+        is_past.then(|| format!("the {kind} {greatest} is past an axis of {size}"))
+    }
+}
+
 impl Tensor {
     /// These indices, with a check that none lies past an axis of `size`. `kind` is the op's word for one.
     #[track_caller]
     pub(super) fn checked_below(self, size: usize, op: &'static str, kind: &'static str) -> Self {
-        self.checked(op, Self::max_all, move |greatest| {
-            let is_past = usize::try_from(greatest).is_ok_and(|greatest| greatest >= size);
-            is_past.then(|| format!("the {kind} {greatest} is past an axis of {size}"))
-        })
+        self.checked(op, Self::max_all, past(size, kind))
+    }
+
+    /// Like `checked_below`, for `i32` or `u8` labels of which one may be ignored.
+    #[track_caller]
+    pub(super) fn checked_as_labels(self, classes: usize, ignored: Option<i32>, op: &'static str) -> Self {
+        let counted = |labels: Self, ignored| labels.clone().masked_fill(labels.eq(ignored), 0);
+        let greatest = |labels| ignored.into_iter().fold(labels, counted).max_all().cast(DType::I32);
+        self.checked(op, greatest, past(classes, "label"))
+    }
+
+    /// Like `checked_below`, where a negative one is an error too.
+    #[track_caller]
+    pub(super) fn checked_within(self, end: usize, op: &'static str, kind: &'static str) -> Self {
+        let fault = move |value| {
+            let is_within = usize::try_from(value).is_ok_and(|value| value < end);
+            (!is_within).then(|| format!("the {kind} {value} is not from 0 to {}", end - 1))
+        };
+        self.checked(op, Self::max_all, fault).checked(op, Self::min_all, fault)
     }
 
     /// This integer divisor, with a check that none of it is 0.

@@ -23,6 +23,8 @@ pub(crate) mod attention_job;
 pub(crate) mod chain_code;
 mod check;
 pub(crate) mod conv;
+pub(crate) mod cross_entropy;
+pub(crate) mod ctc;
 pub(crate) mod depthwise;
 mod divisor;
 pub(crate) mod epilogue;
