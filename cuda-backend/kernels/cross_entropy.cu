@@ -6,14 +6,16 @@
 template <class Pack, class Visit>
 DEVICE void sweep_classes(const RowTeam& team, Array logits, long long first, long long inner, long long count,
                           Visit visit) {
-    if (Pack::WIDTH > 1 || team.lanes > 1) {
+    if constexpr (Pack::WIDTH > 1) {
         team.sweep<Pack>({logits}, count, [&](auto pack, long long i, auto& values) {
             visit(pack, i, (int)(i - team.start), values[0]);
         });
     } else if (team.exists) {
-        for (int c = 0; c < count; c++) {
+        // The dtypes are known only at run time, and unrolling their branches takes seconds to compile.
+#pragma unroll 1
+        for (long long c = team.lane; c < count; c += team.lanes) {
             float value[1] = {load(logits, first + c * inner)};
-            visit(Single(), first + c * inner, c, value);
+            visit(Single(), first + c * inner, (int)c, value);
         }
     }
 }
@@ -63,6 +65,7 @@ BOUNDED_KERNEL(__launch_bounds__(1024, 1), weighted_cross_entropy,
         EACH_OF(pack, j) values[j] = (__expf(values[j] - peak) * share - factor_of(i + j, c + j)) * scale;
         pack.write(logits, i, values);
     });
+#pragma unroll 1
     for (long long c = (counts ? classes : 0) + team.lane; c < width; c += team.lanes) {
         store(logits, first + c * inner, c < classes ? stand_in : 0.0f);
     }

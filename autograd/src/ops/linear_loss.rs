@@ -106,7 +106,8 @@ impl Job {
         let (wanted, dtypes) = ([entry.wants(0), entry.wants(1)], [operands[0].dtype(), operands[1].dtype()]);
         let (operands, factors) = (operands.map(Tensor::detach), Factors { of_classes, of_rows: None });
         // The gradients can be taken now only if all rows will share one factor.
-        if !entry.wants_any() || !(self.is_each || is_in_checkpoint()) {
+        let runs_again = entry.wants_any() && (self.is_each || is_in_checkpoint());
+        if !runs_again {
             let (losses, gradients) = self.run_chunks(operands, &factors, wanted);
             let saved = gradients.map(|gradient| Some(gradient?.save()));
             return entry.record(losses, move |dy, slots| {
