@@ -43,12 +43,18 @@ pub enum Error {
     /// Backward started from a tensor that no trainable parameter or tracked tensor leads to.
     #[error("this tensor has no graph: it was made under no_grad, detached, or from frozen parameters alone")]
     NotTracked,
-    /// A loss was computed from a gradient, as a gradient penalty is. Gradients have no gradients of their own.
+    /// A loss was computed from one of backward's gradients, which have no gradients of their own.
     #[error(
-        "this loss was computed from a gradient, and ebbtide takes no gradient of a gradient, so that term would train \
-         nothing: if the gradient is meant as a constant, `detach()` it"
+        "this loss was computed from a gradient that `backward` gave, so that term would train nothing: for a penalty, \
+         take the gradient with `grad`, and if it is meant as a constant, `detach()` it"
     )]
     GradientInLoss,
+    /// `grad` met an op that has no gradient of its gradient. This is where the program called that op.
+    #[error(
+        "the op at {0} has no gradient of its gradient, so `grad` cannot pass it: write it with arithmetic, \
+         activations, sums, matrix products, convolutions or norms"
+    )]
+    NoSecondOrder(String),
     /// A file of weights, state or settings cannot be read or written, or does not hold what it should.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
@@ -184,6 +190,7 @@ impl Clone for Error {
             Self::OutdatedWeight => Self::OutdatedWeight,
             Self::NotTracked => Self::NotTracked,
             Self::GradientInLoss => Self::GradientInLoss,
+            Self::NoSecondOrder(place) => Self::NoSecondOrder(place.clone()),
             Self::File { path, cause } => Self::file(path, cause),
             Self::Invalid(message) => Self::Invalid(message.clone()),
             Self::Io { path, cause } => Self::io(path)(io::Error::new(cause.kind(), cause.to_string())),

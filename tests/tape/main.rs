@@ -19,8 +19,10 @@ mod random_failures;
 mod random_graphs;
 mod random_program;
 mod recipes;
+mod second_order;
 mod silent;
 mod support;
+mod wgan;
 
 fn main() {
     parallel::run_if_a_rank();
@@ -37,6 +39,8 @@ fn main() {
         memory::cases(),
         errors::cases(),
         silent::cases(),
+        second_order::cases(),
+        wgan::cases(),
         moving::cases(),
         offloading::cases(),
         long_chains::cases(),

@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{LogSoftmax, MapOp, Reads, Softmax},
 };
 
-use super::map;
+use super::{map, second_order};
 use crate::{Call, Generator, TapeEntry, Tensor};
 
 impl Tensor {
@@ -179,11 +179,11 @@ impl Tensor {
         let (entry, dtype, kept) = (TapeEntry::new([&self]), self.dtype(), 1.0 - probability);
         let draw = MapOp::Bernoulli { seed: generator.next_u64(), probability: kept };
         let mask = Self::generated(draw, self.layout().packed(), DType::U8, self.device());
-        let apply = MapOp::Mul { scale: if kept > 0.0 { kept.recip() } else { 0.0 } };
+        let scale = if kept > 0.0 { kept.recip() } else { 0.0 };
         let saved = entry.save_for(0, &mask);
-        let y = map(apply, [self, mask], dtype);
+        let y = map(MapOp::Mul { scale }, [self, mask], dtype);
         let Some(mask) = saved else { return y };
-        entry.record(y, move |dy, slots| slots.add(0, map(apply, [dy, mask.take()], dtype)))
+        entry.record_differentiable(y, move |dy, slots| slots.add(0, dy.scaled_mul(mask.take(), scale, dtype)))
     }
 
     /// Runs a kernel from `[R, C]` to `[R, C]` of `dtype` with `axis` as its rows, off the tape.
@@ -208,6 +208,7 @@ impl Tensor {
         let input = if reads == Reads::Input { entry.save_for(0, &self) } else { None };
         let y = map(forward, [self], dtype);
         let Some(saved) = input.or_else(|| entry.save_for(0, &y)) else { return y };
+        let entry = entry.with_second_order(second_order::activation(backward, reads, saved.clone()));
         entry.record(y, move |dy, slots| slots.add(0, map(backward, [dy, saved.take()], dtype)))
     }
 }

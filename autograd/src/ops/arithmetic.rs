@@ -24,7 +24,7 @@ impl Tensor {
     pub(crate) fn affine(self, scale: f32, shift: f32) -> Self {
         self.expect_float("arithmetic");
         let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
-        entry.record(map(MapOp::Affine { scale, shift }, [self], dtype), move |dy, slots| {
+        entry.record_differentiable(map(MapOp::Affine { scale, shift }, [self], dtype), move |dy, slots| {
             slots.add(0, if scale == 1.0 { dy } else { dy * scale });
         })
     }
@@ -35,21 +35,27 @@ impl Tensor {
         self.expect_float("/");
         let (entry, dtype) = (TapeEntry::new([&self]), self.dtype());
         let scalar = Self::full([], divisor.into(), DType::F32, self.device());
-        entry.record(map(MapOp::Div, [self, scalar], dtype), move |dy, slots| slots.add(0, dy / divisor))
+        entry.record_differentiable(map(MapOp::Div, [self, scalar], dtype), move |dy, slots| slots.add(0, dy / divisor))
     }
 
     /// The product of any two floats, rounded once to `dtype`. Saves each if the other's gradient is wanted.
     #[track_caller]
     pub(super) fn mul_as(self, other: Self, dtype: DType) -> Self {
+        self.scaled_mul(other, 1.0, dtype)
+    }
+
+    /// Like `mul_as`, times `scale`.
+    #[track_caller]
+    pub(super) fn scaled_mul(self, other: Self, scale: f32, dtype: DType) -> Self {
         let entry = TapeEntry::new([&self, &other]);
         let (for_self, for_other) = (entry.save_for(0, &other), entry.save_for(1, &self));
         let dtypes = [self.dtype(), other.dtype()];
-        entry.record(map(MUL, [self, other], dtype), move |dy, slots| {
-            if let Some(factor) = for_other {
-                slots.add(1, map(MUL, [dy.clone(), factor.take()], dtypes[1]));
+        entry.record_differentiable(map(MapOp::Mul { scale }, [self, other], dtype), move |dy, slots| {
+            if let Some(factor) = for_other.filter(|_| slots.wants(1)) {
+                slots.add(1, dy.clone().scaled_mul(slots.input(0, factor), scale, dtypes[1]));
             }
-            if let Some(factor) = for_self {
-                slots.add(0, map(MUL, [dy, factor.take()], dtypes[0]));
+            if let Some(factor) = for_self.filter(|_| slots.wants(0)) {
+                slots.add(0, dy.scaled_mul(slots.input(1, factor), scale, dtypes[0]));
             }
         })
     }
@@ -66,7 +72,7 @@ impl Add for Tensor {
         if dtype == DType::U8 {
             return on_bytes("+", MapOp::Add, [self, other]);
         }
-        entry.record(map(MapOp::Add, [self, other], dtype), |dy, slots| {
+        entry.record_differentiable(map(MapOp::Add, [self, other], dtype), |dy, slots| {
             slots.add(1, dy.clone());
             slots.add(0, dy);
         })
@@ -82,7 +88,7 @@ impl Sub for Tensor {
         if dtype == DType::U8 {
             return on_bytes("-", MapOp::Sub, [self, other]);
         }
-        entry.record(map(MapOp::Sub, [self, other], dtype), |dy, slots| {
+        entry.record_differentiable(map(MapOp::Sub, [self, other], dtype), |dy, slots| {
             slots.add(0, dy.clone());
             if slots.wants(1) {
                 slots.add(1, -dy);
@@ -118,10 +124,10 @@ impl Div for Tensor {
         let saved = entry.wants_any().then(|| divisor.save());
         let quotient = map(MapOp::Div, [self, divisor], dtype);
         let (Some(divisor), saved) = (saved, entry.save_for(1, &quotient)) else { return quotient };
-        entry.record(quotient, move |dy, slots| {
-            let share = map(MapOp::Div, [dy, divisor.take()], dtype);
-            if let Some(quotient) = saved {
-                slots.add(1, map(MapOp::Mul { scale: -1.0 }, [share.clone(), quotient.take()], dtype));
+        entry.record_differentiable(quotient, move |dy, slots| {
+            let share = dy / slots.input(1, divisor);
+            if let Some(quotient) = saved.filter(|_| slots.wants(1)) {
+                slots.add(1, share.clone().scaled_mul(slots.output(quotient), -1.0, dtype));
             }
             slots.add(0, share);
         })
@@ -141,10 +147,9 @@ impl Div<Tensor> for f32 {
         let Some(saved) = entry.save_for(0, &quotient) else { return quotient };
         // The slope of y = c / x is -y² / c, and 0 where c is.
         let scale = if self.is_normal() { -self.recip() } else { 0.0 };
-        entry.record(quotient, move |dy, slots| {
-            let quotient = saved.take();
-            let share = map(MapOp::Mul { scale }, [dy, quotient.clone()], dtype);
-            slots.add(0, map(MUL, [share, quotient], dtype));
+        entry.record_differentiable(quotient, move |dy, slots| {
+            let quotient = slots.output(saved);
+            slots.add(0, dy.scaled_mul(quotient.clone(), scale, dtype).mul_as(quotient, dtype));
         })
     }
 }

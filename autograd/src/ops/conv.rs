@@ -4,7 +4,7 @@ use ebbtide_device::{
 };
 
 use super::{
-    ConvOptions, as_caller,
+    ConvOptions, as_caller, second_order,
     sides::{channel_shape, map_shape},
     space_to_depth::Windows,
 };
@@ -129,7 +129,9 @@ impl Tensor {
         let y = forward(kernel, &[Some(&x), Some(&weight), bias.as_ref(), residual.as_ref()], shape);
         let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
 
-        entry.record_with_relu(y, relu, move |dy, slots| {
+        let rule =
+            second_order::conv(settings, [x_shape, weight_shape, shape], [&for_x, &for_weight], halved.is_some());
+        entry.with_second_order(rule).record_with_relu(y, relu, move |dy, slots| {
             let dy = dy.channels_last();
             if slots.wants(2) {
                 slots.add(2, dy.clone().sum_to(channel_shape(k, rank), bias_dtype).reshape([k]));
@@ -211,16 +213,20 @@ impl Tensor {
 
         let entry = TapeEntry::new([&x, &weight]);
         let (for_x, for_weight) = (entry.save_for(0, &weight), entry.save_for(1, &x));
-        let y = entry.record(data_grad(settings, [x, weight], None, shape, None), move |dy, slots| {
-            let dy = dy.channels_last();
-            if let Some(x) = for_weight {
-                slots.add(1, weight_grad(settings, &x.take(), &dy, weight_shape));
-            }
-            if let Some(weight) = for_x {
-                let kernel = ConvForward { settings, bias: false, residual: false, relu: false };
-                slots.add(0, forward(kernel, &[Some(&dy), Some(&weight.take())], x_shape));
-            }
-        });
+        let rule = second_order::conv_transpose(settings, [x_shape, weight_shape, shape], [&for_x, &for_weight]);
+        let y = entry.with_second_order(rule).record(
+            data_grad(settings, [x, weight], None, shape, None),
+            move |dy, slots| {
+                let dy = dy.channels_last();
+                if let Some(x) = for_weight {
+                    slots.add(1, weight_grad(settings, &x.take(), &dy, weight_shape));
+                }
+                if let Some(weight) = for_x {
+                    let kernel = ConvForward { settings, bias: false, residual: false, relu: false };
+                    slots.add(0, forward(kernel, &[Some(&dy), Some(&weight.take())], x_shape));
+                }
+            },
+        );
         let Some(bias) = bias else { return y };
         assert!(bias.shape() == [k], "{op}: {bias:?} is not one value for each of {k} output channels");
         y + bias.cast(dtype).reshape(channel_shape(k, shape.len()))

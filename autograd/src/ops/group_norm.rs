@@ -7,7 +7,7 @@ use ebbtide_device::{
 };
 
 use super::{
-    as_caller, map,
+    as_caller, map, second_order,
     sides::{as_images, channel_shape},
 };
 use crate::{Call, TapeEntry, Tensor};
@@ -60,6 +60,7 @@ impl Tensor {
         let y = map(MapOp::MulAdd, [x, spread(scale), spread(shift)], dtype);
         let Some(saved) = saved else { return y };
 
+        let entry = entry.with_second_order(second_order::group_norm(saved.clone(), groups, eps));
         entry.record(y, move |dy, slots| {
             let ([x, statistics, weight], dy) = (saved.map(|saved| saved.take()), dy.channels_innermost());
             let call =

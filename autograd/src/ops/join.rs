@@ -70,7 +70,7 @@ impl Tensor {
             Ok(joined) => joined,
             Err(parts) => join_by_copies(parts, axis, layout, stored),
         };
-        entry.record(joined.standing_for(dtype), move |dy, slots| {
+        entry.record_differentiable(joined.standing_for(dtype), move |dy, slots| {
             let mut start = 0;
             for (input, size) in sizes.into_iter().enumerate() {
                 slots.add(input, dy.clone().narrow(axis, start, size));

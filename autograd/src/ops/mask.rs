@@ -7,6 +7,7 @@ use ebbtide_device::{DType, kernels::MapOp};
 use super::{
     map,
     operand::{Operand, Value, expect_broadcast, shared_dtype},
+    second_order::share_of_maximum,
 };
 use crate::{TapeEntry, Tensor};
 
@@ -118,15 +119,15 @@ impl Tensor {
         let saved = entry.wants_any().then(|| self.save());
         let chosen = map(MapOp::Where, [then, otherwise, self], dtype);
         let Some(mask) = saved else { return chosen };
-        entry.record(chosen, move |dy, slots| {
+        entry.record_differentiable(chosen, move |dy, slots| {
             let (mask, zero) = (mask.take(), Tensor::zeros([], dtype, dy.device()));
             if !slots.wants(1) {
-                return slots.add(0, map(MapOp::Where, [dy, zero, mask], dtype));
+                return slots.add(0, mask.if_else(dy, zero));
             }
             if slots.wants(0) {
-                slots.add(0, map(MapOp::Where, [dy.clone(), zero.clone(), mask.clone()], dtype));
+                slots.add(0, mask.clone().if_else(dy.clone(), zero.clone()));
             }
-            slots.add(1, map(MapOp::Where, [zero, dy, mask], dtype));
+            slots.add(1, mask.if_else(zero, dy));
         })
     }
 
@@ -137,14 +138,14 @@ impl Tensor {
         let saved = entry.wants_any().then(|| [self.save(), other.save()]);
         let extreme = map(op, [self, other], dtype);
         let Some([a, b]) = saved else { return extreme };
-        entry.record(extreme, move |dy, slots| {
+        entry.record_differentiable(extreme, move |dy, slots| {
             // A minimum's gradient goes where the other operand is the maximum.
             let [a, b] = if op == MapOp::Maximum { [a.take(), b.take()] } else { [b.take(), a.take()] };
             if slots.wants(1) {
-                slots.add(1, map(MapOp::MaximumBackward, [dy.clone(), b.clone(), a.clone()], dtype));
+                slots.add(1, share_of_maximum(dy.clone(), b.clone(), a.clone()));
             }
             if slots.wants(0) {
-                slots.add(0, map(MapOp::MaximumBackward, [dy, a, b], dtype));
+                slots.add(0, share_of_maximum(dy, a, b));
             }
         })
     }

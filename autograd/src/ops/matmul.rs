@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{MapOp, MatMul},
 };
 
-use super::{as_caller, map};
+use super::{as_caller, map, second_order};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The entry would keep a weight that is this many times smaller than the output anyway, for its recipe.
@@ -54,6 +54,7 @@ impl Tensor {
         let (entry, kernel, dtype) = (TapeEntry::new([&a, &b]), product_on(&a), a.dtype());
         let (for_a, for_b) = (entry.save_for(0, &b), entry.save_for(1, &a));
         let product = multiply(kernel, a.detach(), b.detach()).output([count, m, n], dtype).defer();
+        let entry = entry.with_second_order(second_order::matmul(for_a.clone(), for_b.clone()));
         let product = entry.record(product, move |dy, slots| {
             if let Some(a) = for_b {
                 slots.add(1, multiply(kernel, a.take().transpose(1, 2), dy.clone()).output([count, k, n], dtype).run());
@@ -107,6 +108,7 @@ impl Tensor {
         let y = call.inputs(&bias).output([1, rows, n], dtype).defer();
         let activated = (relu && entry.wants_any()).then(|| y.save());
 
+        let entry = entry.with_second_order(second_order::linear(for_x.clone(), for_weight.clone(), activated.clone()));
         let y = entry.record(y, move |mut dy, slots| {
             if let Some(y) = activated {
                 dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);

@@ -9,7 +9,7 @@ use ebbtide_device::{
 };
 
 use super::{
-    as_caller, map,
+    as_caller, map, second_order,
     sides::{as_images, channel_shape},
 };
 use crate::{Call, TapeEntry, Tensor};
@@ -47,13 +47,13 @@ impl Tensor {
         let [scale, shift] = [scale.reshape(spread), shift.reshape(spread)];
         let entry = TapeEntry::new([&self, &scale, &shift]);
         let (for_x, for_scale) = (entry.save_for(0, &scale), entry.save_for(1, &self));
-        entry.record(map(MapOp::MulAdd, [self, scale, shift], dtype), move |dy, slots| {
+        entry.record_differentiable(map(MapOp::MulAdd, [self, scale, shift], dtype), move |dy, slots| {
             slots.add(2, dy.clone());
             if let Some(x) = for_scale {
-                slots.add(1, x.take().mul_as(dy.clone(), dtype));
+                slots.add(1, slots.input(0, x).mul_as(dy.clone(), dtype));
             }
             if let Some(scale) = for_x {
-                slots.add(0, dy.mul_as(scale.take(), dtype));
+                slots.add(0, dy.mul_as(slots.input(1, scale), dtype));
             }
         })
     }
@@ -86,7 +86,8 @@ impl Tensor {
         let activated = (relu && residual.is_some()).then(|| y.save());
         let relu = relu && residual.is_none();
         let layout = Layout::channels_last(shape);
-        let y = entry.record(y, move |dy, slots| {
+        let rule = second_order::batch_norm(x.clone(), vectors.clone(), activated.clone(), relu, eps);
+        let y = entry.with_second_order(rule).record(y, move |dy, slots| {
             let (dy, y) = (dy.channels_last(), activated.map(|y| y.take()));
             let (x, vectors) = (x.take(), vectors.map(|saved| saved.take()));
             let [dy, dweight, dbias] = if let Some(y) = y {

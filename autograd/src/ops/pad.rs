@@ -20,6 +20,7 @@ impl Tensor {
         if shape == inner {
             return self.unchanged();
         }
+        let around = widths.clone();
         let middle = move |whole: Layout| {
             (0..inner.len()).fold(whole, |part, axis| part.slice(axis, widths[axis].0, inner[axis], 1))
         };
@@ -27,10 +28,14 @@ impl Tensor {
         let layout = Layout::in_order(shape, &self.layout().packed().order());
         let border = Self::filled(layout, value, self.dtype(), self.device());
         let copy = Call::new(self.device(), Map { op: MapOp::Copy, in_place: None }).input(&self);
-        entry.record(copy.update_part(border, &middle).run(), move |dy, slots| {
-            let layout = middle(dy.layout());
-            slots.add(0, dy.with_layout(layout));
-        })
+        entry.record_linear(
+            copy.update_part(border, &middle).run(),
+            |x| x.pad(around, 0.0),
+            move |dy, slots| {
+                let layout = middle(dy.layout());
+                slots.add(0, dy.with_layout(layout));
+            },
+        )
     }
 
     /// Like [`pad`](Self::pad), with each axis mirrored about its first and last positions: `a b c` becomes

@@ -10,7 +10,7 @@ use ebbtide_device::{
     kernels::{Map, MapOp},
 };
 
-use super::{join::join_pair, rejoin::rejoined};
+use super::{join::join_pair, rejoin::rejoined, second_order};
 use crate::{Call, Slots, TapeEntry, Tensor};
 
 impl Tensor {
@@ -49,6 +49,9 @@ impl Tensor {
         }
         let (entry, whole) = (TapeEntry::new([&self]), self.layout());
         let views = ranges.iter().map(|range| self.clone().with_layout(cut(whole, axis, range))).collect();
+        let parts = ranges.clone();
+        let entry = entry
+            .with_second_order_of_many(move |gradients, slots| second_order::split(gradients, axis, &parts, slots));
         entry.record_views(views, move |gradients, slots| join(gradients, whole.packed(), axis, &ranges, slots))
     }
 

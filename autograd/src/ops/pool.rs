@@ -81,7 +81,8 @@ impl Tensor {
         let (x_shape, dtype) = (self.shape(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), AvgPool(window)).input(&x).output_channels_last(shape, dtype).run();
-        entry.record(y, move |dy, slots| {
+        let op = move |x: Self| x.window_means(window, shape);
+        entry.record_linear(y, op, move |dy, slots| {
             let call = Call::new(dy.device(), AvgPoolBackward(window)).input(&dy.channels_last());
             slots.add(0, call.output_channels_last(x_shape, dtype).run());
         })

@@ -3,7 +3,7 @@ use ebbtide_device::{
     kernels::{MapOp, Reduce, Sum},
 };
 
-use super::{as_caller, map};
+use super::{as_caller, map, second_order};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The shapes of a reduction.
@@ -122,7 +122,8 @@ impl Tensor {
         let kernel = sum_over(if is_mean { terms } else { 1 });
         let (entry, own) = (TapeEntry::new([&self]), self.view.dtype);
         let stored = if is_mean { own } else { DType::F32 };
-        entry.record(self.reduce_to(kept, kernel, stored).standing_for(dtype).reshape(result), move |dy, slots| {
+        let total = self.reduce_to(kept, kernel, stored).standing_for(dtype).reshape(result);
+        entry.record_differentiable(total, move |dy, slots| {
             let dy = if is_mean { dy / terms as f32 } else { dy };
             // Rounded before it is broadcast, so that the whole is never written out.
             slots.add(0, dy.cast(own).reshape(kept).broadcast_to(shape));
@@ -143,6 +144,7 @@ impl Tensor {
         let variance =
             as_caller(|| distances(self)).reduce_to(kept, squares, stored).standing_for(dtype).reshape(result);
         let Some(x) = saved else { return variance };
+        let entry = entry.with_second_order(second_order::variance(x.clone(), kept, divisor));
         entry.record(variance, move |dy, slots| {
             slots.add(
                 0,
@@ -182,6 +184,16 @@ impl Tensor {
         let added = self.shape().len() - shape.len();
         let kept = Shape::from_iter(std::iter::repeat_n(1, added).chain(shape.iter().copied()));
         self.reduce_to(kept, sum_over(1), dtype).reshape(shape)
+    }
+
+    /// Like `sum_to`, on the tape.
+    #[track_caller]
+    pub(crate) fn unbroadcast(self, shape: Shape) -> Self {
+        let (own, added) = (self.shape(), self.shape().len() - shape.len());
+        let axes = Shape::from_iter(
+            (0..own.len()).filter(|&axis| own[axis] != axis.checked_sub(added).map_or(1, |at| shape[at])),
+        );
+        if axes.is_empty() { self } else { self.sum(axes) }.reshape(shape)
     }
 
     /// Runs a kernel of `[outer, reduced, inner]` along the axes that `kept` shrinks to 1, off the tape. It copies

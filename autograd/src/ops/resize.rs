@@ -149,7 +149,8 @@ impl Tensor {
         let (x_shape, dtype) = (self.shape(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), UpsampleNearest).input(&x).output_channels_last(shape, dtype).run();
-        entry.record(y, move |dy, slots| {
+        let op = move |x: Self| x.pick_nearest(shape);
+        entry.record_linear(y, op, move |dy, slots| {
             let partial = slots.take(0);
             let call = Call::new(dy.device(), UpsampleNearestBackward { accumulate: partial.is_some() });
             let call = call.input(&dy.channels_last());
@@ -162,7 +163,8 @@ impl Tensor {
         let (x_shape, dtype) = (self.shape(), self.dtype());
         let (entry, x) = (TapeEntry::new([&self]), self.detach().channels_last());
         let y = Call::new(x.device(), Resize(filter)).input(&x).output_channels_last(shape, dtype).run();
-        entry.record(y, move |dy, slots| {
+        let op = move |x: Self| x.blend(filter, shape);
+        entry.record_linear(y, op, move |dy, slots| {
             let call = Call::new(dy.device(), ResizeBackward(filter)).input(&dy.channels_last());
             slots.add(0, call.output_channels_last(x_shape, dtype).run());
         })

@@ -5,7 +5,7 @@ use ebbtide_device::{
     kernels::{RowNorm, RowNormBackward, RowNormParamGrads},
 };
 
-use super::as_caller;
+use super::{as_caller, second_order};
 use crate::{Call, TapeEntry, Tensor};
 
 impl Tensor {
@@ -43,6 +43,7 @@ impl Tensor {
         let y = y.reshape(shape);
         let Some(saved) = entry.wants_any().then(|| [&x, &statistics, &weight].map(Tensor::save)) else { return y };
 
+        let entry = entry.with_second_order(second_order::row_norm(saved.clone(), kernel));
         entry.record(y, move |dy, slots| {
             let ([x, statistics, weight], dy) = (saved.map(|saved| saved.take()), dy.contiguous().reshape(matrix));
             let parameters = if slots.wants(2) { 2 } else { usize::from(slots.wants(1)) };

@@ -91,7 +91,8 @@ impl Tensor {
         }
         let part = move |whole: Layout| whole.slice(axis, start, len, step);
         let (entry, whole) = (TapeEntry::new([&self]), self.layout());
-        entry.record_view(self.with_layout(part(whole)), move |dy, slots| {
+        let op = move |x: Self| x.positions(axis, start, len, step);
+        entry.record_linear_view(self.with_layout(part(whole)), op, move |dy, slots| {
             let dy = dy.unrounded();
             let total = slots.take_at_least(0, dy.dtype());
             let total = total.unwrap_or_else(|| Tensor::filled(whole.packed(), 0.0, dy.dtype(), dy.device()));

@@ -22,7 +22,7 @@ impl Tensor {
     /// `contiguous`, `channels_last` and `to_device`.
     ///
     /// Once all is enqueued, it waits for the forward pass's checks of indices, and for no more. A loss that was
-    /// computed from a gradient is an [`Error::GradientInLoss`].
+    /// computed from its gradients is an [`Error::GradientInLoss`]: for that, use [`grad`](Self::grad).
     ///
     /// ```
     /// # use ebbtide_autograd::*;
@@ -84,7 +84,7 @@ impl Tensor {
         let leaves = earlier.by_leaf.into_iter().map(|(leaf, gradient)| (leaf, Some(gradient))).collect();
         let mut frontier = Frontier { error, leaves, checks, ..Frontier::default() };
         let inputs = [Some(Input::new(&self, edge, false))];
-        Slots { inputs: &inputs, frontier: &mut frontier }.add(0, gradient);
+        Slots { inputs: &inputs, frontier: &mut frontier, taped: None }.add(0, gradient);
         Ok(frontier)
     }
 }
@@ -105,7 +105,7 @@ pub(super) fn run(mut frontier: Frontier, mut between: impl FnMut(&mut Frontier)
         }
         match entry.take_pending() {
             Some(Pending { inputs, rule, place, small_operands, .. }) => {
-                place.enter(|| rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier }));
+                place.enter(|| rule(gradients, &mut Slots { inputs: &inputs, frontier: &mut frontier, taped: None }));
                 drop(small_operands);
                 followers.extend(inputs.iter().flatten().filter_map(|input| match &input.edge {
                     Edge::Output(earlier, _) => earlier.can_follow(&entry).then_some(earlier.sequence),

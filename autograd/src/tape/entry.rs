@@ -5,12 +5,17 @@ use std::sync::{Arc, atomic::Ordering};
 use ebbtide_device::{Phase, Place, kernels::MapOp};
 
 use super::{
-    Slots, is_grad_enabled,
+    Slots,
+    from_gradient::ReadingGradient,
+    is_grad_enabled,
     node::{Edge, Entry, Gate, Input, Leaf, Pending, Renewal, Rule},
-    second_order::ReadingGradient,
     version::Version,
 };
-use crate::{Tensor, ops::map, recompute::EntrySpan};
+use crate::{
+    Tensor,
+    ops::{map, through_relu},
+    recompute::EntrySpan,
+};
 
 /// Puts an op on the tape. Make it from the op's inputs, [`save`](Tensor::save) the least that the wanted gradients
 /// need, compute the result with a [`Call`](crate::Call), and then `record` the backward rule.
@@ -40,6 +45,7 @@ pub struct TapeEntry {
     /// Whether its rule is one elementwise op.
     pub(crate) is_elementwise: bool,
     gate: Option<Gate>,
+    pub(super) second_order: Option<Renewal>,
 }
 
 impl TapeEntry {
@@ -53,6 +59,7 @@ impl TapeEntry {
             retained: None,
             is_elementwise: false,
             gate: None,
+            second_order: None,
         };
         if !is_grad_enabled() {
             return entry;
@@ -70,7 +77,18 @@ impl TapeEntry {
         if inputs.iter().all(Option::is_none) {
             return entry;
         }
-        Self { inputs, opened: Some((EntrySpan::open(), Place { phase: Phase::Backward, ..Place::here() })), ..entry }
+        entry.open(inputs)
+    }
+
+    /// An entry for a further op of what was an earlier op's input.
+    pub(super) fn of_input(input: Input) -> Self {
+        let entry = Self::new([None::<&Tensor>]);
+        if is_grad_enabled() { entry.open(vec![Some(input)]) } else { entry }
+    }
+
+    #[track_caller]
+    fn open(self, inputs: Vec<Option<Input>>) -> Self {
+        Self { inputs, opened: Some((EntrySpan::open(), Place { phase: Phase::Backward, ..Place::here() })), ..self }
     }
 
     /// Whether backward will want this input's gradient.
@@ -113,6 +131,12 @@ impl TapeEntry {
             return self.record(output, rule);
         }
         let (saved, dtype, is_gated) = (output.save(), output.dtype(), self.gate.insert(Gate::default()).clone());
+        if let Some(before_relu) = self.second_order.take() {
+            let saved = saved.clone();
+            self = self.with_second_order(move |dy: Tensor, slots: &mut Slots<'_>| {
+                before_relu()(vec![Some(through_relu(dy, saved))], slots);
+            });
+        }
         self.record(output, move |dy, slots| {
             let output = (!is_gated.load(Ordering::Relaxed)).then_some(saved);
             let dy = output.into_iter().fold(dy, |dy, output| map(MapOp::ReluBackward, [dy, output.take()], dtype));
@@ -173,7 +197,12 @@ impl TapeEntry {
     fn into_entry(self, outputs: usize, rule: Rule, renewal: Option<Renewal>) -> Arc<Entry> {
         let (span, place) = self.opened.expect("a gradient is wanted");
         let small_operands = span.take_small_operands();
-        let Self { inputs, retained, is_elementwise, gate, .. } = self;
-        Entry::new(outputs, retained, gate, Pending { inputs, rule, place, small_operands, renewal, is_elementwise })
+        let Self { inputs, retained, is_elementwise, gate, second_order, .. } = self;
+        Entry::new(
+            outputs,
+            retained,
+            gate,
+            Pending { inputs, rule, place, small_operands, renewal, second_order, is_elementwise },
+        )
     }
 }

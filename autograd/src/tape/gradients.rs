@@ -15,6 +15,7 @@ use crate::{
 /// loss depends on. There is no `zero_grad`: an optimiser's step consumes this.
 ///
 /// A gradient has no gradient of its own, so backward refuses a loss that was computed from one that is not detached.
+/// For a penalty, use [`Tensor::grad`].
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
     pub(super) by_leaf: BTreeMap<Leaf, Tensor>,

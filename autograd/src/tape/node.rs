@@ -90,6 +90,8 @@ pub(super) struct Pending {
     pub small_operands: Vec<Save>,
     /// Gives the rule again, for an entry that backward does not use up.
     pub renewal: Option<Renewal>,
+    /// Gives a rule that is written in tracked ops: see `second_order.rs`.
+    pub second_order: Option<Renewal>,
     /// Whether its rule is one elementwise op.
     pub is_elementwise: bool,
 }
@@ -163,7 +165,9 @@ impl Entry {
     /// Uses the entry up, unless it can renew its rule.
     pub(super) fn take_pending(&self) -> Option<Pending> {
         let mut slot = self.pending.lock();
-        let pending = slot.take()?;
+        let mut pending = slot.take()?;
+        // It shares the rule's saves, which must go as the rule takes them.
+        let second_order = pending.second_order.take();
         *slot = pending.renewal.clone().map(|renewal| {
             let (inputs, place) = (pending.inputs.clone(), pending.place.clone());
             Pending {
@@ -172,6 +176,7 @@ impl Entry {
                 place,
                 small_operands: Vec::new(),
                 renewal: Some(renewal),
+                second_order: second_order.clone(),
                 is_elementwise: false,
             }
         });

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use ebbtide_device::DType;
 
 use crate::{
@@ -5,9 +7,11 @@ use crate::{
     recompute::{self, Save, View},
 };
 
-/// A tensor that a backward rule will need. A checkpoint or a budget can take its bytes away until then.
+/// A tensor that a backward rule will need. A checkpoint or a budget can take its bytes away until then. Its clones
+/// share one claim on them.
+#[derive(Clone)]
 pub struct Saved {
-    save: Save,
+    save: Arc<Save>,
     view: View,
     dtype: DType,
 }
@@ -15,7 +19,7 @@ pub struct Saved {
 impl Tensor {
     /// Keeps it for a backward rule. A rule that captured the tensor itself would defeat checkpoints and budgets.
     pub fn save(&self) -> Saved {
-        Saved { save: recompute::save(&self.value), view: self.view, dtype: self.dtype }
+        Saved { save: Arc::new(recompute::save(&self.value)), view: self.view, dtype: self.dtype }
     }
 }
 

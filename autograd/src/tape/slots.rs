@@ -5,7 +5,10 @@ use std::{
 
 use ebbtide_device::{Checks, DType, Device, Error, kernels::MapOp};
 
-use super::node::{Edge, Entry, Input, Leaf};
+use super::{
+    node::{Edge, Entry, Input, Leaf},
+    second_order::Taped,
+};
 use crate::{Tensor, ops::map};
 
 /// The gradients that backward has gathered so far.
@@ -52,7 +55,7 @@ impl Frontier {
     }
 }
 
-fn key(edge: &Edge) -> (u64, usize) {
+pub(super) fn key(edge: &Edge) -> (u64, usize) {
     match edge {
         Edge::Leaf(leaf, _) => (leaf.id, 0),
         Edge::Output(entry, output) => (entry.sequence, *output),
@@ -63,6 +66,8 @@ fn key(edge: &Edge) -> (u64, usize) {
 pub struct Slots<'a> {
     pub(super) inputs: &'a [Option<Input>],
     pub(super) frontier: &'a mut Frontier,
+    /// Only for a second-order rule.
+    pub(super) taped: Option<&'a Taped<'a>>,
 }
 
 impl Slots<'_> {
@@ -75,6 +80,9 @@ impl Slots<'_> {
     /// casts to the input's dtype.
     #[track_caller]
     pub fn add(&mut self, input: usize, gradient: Tensor) {
+        if self.taped.is_some() {
+            return self.add_on_tape(input, gradient);
+        }
         let Some(Some(input @ Input { edge, shape, is_outdated, .. })) = self.inputs.get(input) else { return };
         self.frontier.count_sum(input);
         let mut gradient = gradient.unrounded();
@@ -131,14 +139,15 @@ impl Slots<'_> {
     /// [`Call::update`](crate::Call::update). Hand the result back with [`add`](Self::add). This spares a temporary of
     /// the input's size. It is `None` too where the sum is kept in more bits than the input's dtype has.
     pub fn take(&mut self, input: usize) -> Option<Tensor> {
-        let input = self.inputs.get(input)?.as_ref()?;
+        let input = self.inputs.get(input)?.as_ref().filter(|_| self.taped.is_none())?;
         let is_narrow = self.frontier.dtype_of_sum(input, input.dtype) == input.dtype;
         self.frontier.slot(&input.edge).take_if(|_| is_narrow)
     }
 
     /// Like `take`, for a kernel that can add into `f32` too. The result is `f32` if `dtype` is, or if the sum must be.
     pub(crate) fn take_at_least(&mut self, input: usize, dtype: DType) -> Option<Tensor> {
-        let input = self.inputs.get(input)?.as_ref()?;
+        // A kernel that added into a sum on the tape would lose its graph.
+        let input = self.inputs.get(input)?.as_ref().filter(|_| self.taped.is_none())?;
         let dtype = if dtype == DType::F32 { dtype } else { self.frontier.dtype_of_sum(input, dtype) };
         Some(self.frontier.slot(&input.edge).take()?.cast(dtype))
     }
