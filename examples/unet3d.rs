@@ -87,8 +87,7 @@ impl UNet {
     }
 
     fn loss(&self, volumes: Tensor, labels: Tensor) -> Tensor {
-        let logits = self.forward(volumes).permute([0, 2, 3, 4, 1]).reshape([labels.count(), CLASSES]);
-        logits.cross_entropy(labels.flatten(0))
+        self.forward(volumes).cross_entropy_with(1, labels, CrossEntropyOptions::new())
     }
 }
 

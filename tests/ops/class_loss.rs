@@ -140,7 +140,7 @@ fn soft_targets(device: &Device) {
     for ((shape, axis), variant) in shapes.into_iter().flat_map(|shape| VARIANTS.map(|variant| (shape, variant))) {
         let op = |x| {
             let [logits, targets] = split(x);
-            logits.cross_entropy_with(axis as isize, targets, variant.options(shape[axis], device))
+            logits.cross_entropy_with(axis, targets, variant.options(shape[axis], device))
         };
         let reference = |x: &[Array]| {
             let losses = variant.losses(&x[0], axis, |_, index| Some(x[1].at(index)));

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
 const MOST_INPUTS: usize = 3;
 type Op = fn([Tensor; MOST_INPUTS]) -> Tensor;
 
-const OPS: [(&str, Op); 29] = [
+const OPS: [(&str, Op); 33] = [
     ("arithmetic", |[a, b, _]| {
         (a.clone() * b.clone() - a.clone() / 3.0 + 2.0 * b.clone()) / (b.clone() * b + 1.0)
             + 2.0 / (a.clone() * a + 1.0)
@@ -31,6 +31,8 @@ const OPS: [(&str, Op); 29] = [
         let x = x + 2.0;
         x.clone().log() + x.clone().sqrt() + x.powf(1.5) + y.powf(2.0) + z.powf(1.0)
     }),
+    ("rectifiers", |[x, y, z]| x.leaky_relu(0.2) + y.elu(1.5) + (z * 2.0).softplus()),
+    ("rsqrt", |[x, ..]| (x + 1.5).rsqrt()),
     ("gelu", |[x, ..]| (x * 2.0).gelu()),
     ("gelu_tanh", |[x, ..]| (x * 2.0).gelu_tanh()),
     ("silu", |[x, ..]| (x * 2.0).silu()),
@@ -50,6 +52,10 @@ const OPS: [(&str, Op); 29] = [
     ("linear", |[x, w, b]| x.linear(w, Some(b))),
     ("linear_relu", |[x, w, b]| x.linear_relu(w, Some(b))),
     ("conv", |[x, w, b]| x.conv2d(w, Some(b), ConvOptions::new().stride(2).padding(1))),
+    ("sequence", |[x, w, _]| {
+        x.conv1d(w, None, ConvOptions::new().stride(2).padding(1)).avg_pool1d(PoolOptions::new(2))
+    }),
+    ("volume", |[x, w, _]| x.conv3d(w, None, ConvOptions::new().padding(1)).instance_norm(None, None, 1e-5)),
     ("grouped", |[x, w, _]| x.conv2d(w, None, ConvOptions::new().dilation(2).groups(2))),
     ("depthwise", |[x, w, _]| x.conv2d(w, None, ConvOptions::new().padding(1).groups(4))),
     ("residual", |[x, w, _]| {

@@ -19,10 +19,6 @@ struct Critic {
     head: Linear,
 }
 
-fn leaky(x: Tensor) -> Tensor {
-    x.clone().maximum(x * 0.2)
-}
-
 impl Critic {
     fn new(device: &Device) -> Self {
         let init = &mut Init::new(device, 0);
@@ -37,7 +33,7 @@ impl Critic {
     }
 
     fn forward(&self, x: Tensor) -> Tensor {
-        let x = leaky(self.group_norm.forward(self.down.forward(leaky(self.stem.forward(x)))));
+        let x = self.group_norm.forward(self.down.forward(self.stem.forward(x).leaky_relu(0.2))).leaky_relu(0.2);
         let x = self.hidden.forward(x.avg_pool2d(PoolOptions::new(2)).flatten(1));
         self.head.forward(self.layer_norm.forward(x).gelu()).cast(DType::F32)
     }

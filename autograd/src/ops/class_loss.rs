@@ -1,7 +1,7 @@
 //! Cross entropy along any axis, and with options.
 
 use ebbtide_device::{
-    DType, Shape,
+    Axis, DType, Shape,
     kernels::{ClassTargets, WeightedCrossEntropy, WeightedCrossEntropyToGradient},
 };
 
@@ -13,7 +13,7 @@ const OP: &str = "cross_entropy";
 const MANY_CLASSES: usize = 64;
 
 impl Tensor {
-    /// The cross entropy of logits of any rank, whose classes lie along `axis`. A negative axis counts from the last.
+    /// The cross entropy of logits of any rank, whose classes lie along `axis`.
     ///
     /// `targets` are `i32` or `u8` labels in the logits' shape without that axis, or probabilities of any float dtype in
     /// the logits' shape. Labels count as in [`cross_entropy`](Self::cross_entropy), but for the one that is ignored.
@@ -30,18 +30,16 @@ impl Tensor {
     /// let loss = logits.cross_entropy_with(1, labels, CrossEntropyOptions::new().ignore_index(255));
     /// ```
     #[track_caller]
-    pub fn cross_entropy_with(self, axis: isize, targets: Tensor, options: CrossEntropyOptions) -> Self {
+    pub fn cross_entropy_with(self, axis: impl Axis, targets: Tensor, options: CrossEntropyOptions) -> Self {
         self.expect_float(OP);
-        let (shape, is_soft, named) = (self.shape(), targets.dtype().is_float(), axis);
-        let axis = if axis < 0 { shape.len().checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
-        let Some(axis) = axis.filter(|&axis| axis < shape.len()) else { panic!("{OP}: {self:?} has no axis {named}") };
+        let (shape, is_soft, axis) = (self.shape(), targets.dtype().is_float(), self.axis(OP, axis));
         let positions: Shape = (0..shape.len()).filter(|&other| other != axis).map(|other| shape[other]).collect();
         assert!(
             targets.shape() == if is_soft { shape } else { positions },
-            "{OP} along axis {named} of {self:?} needs integer labels {positions:?} or probabilities {shape:?}, \
+            "{OP} along axis {axis} of {self:?} needs integer labels {positions:?} or probabilities {shape:?}, \
              got {targets:?}"
         );
-        assert!(shape[axis] > 0, "{OP}: axis {named} of {self:?} has no classes");
+        assert!(shape[axis] > 0, "{OP}: axis {axis} of {self:?} has no classes");
         assert!(!is_soft || options.ignored.is_none(), "{OP}: ignore_index needs integer labels, got {targets:?}");
         let options = options.for_classes(OP, shape[axis]);
 

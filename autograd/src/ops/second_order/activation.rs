@@ -24,14 +24,19 @@ fn curvature(backward: MapOp) -> Option<Curvature> {
         Curvature::Of(Box::new(formula))
     }
     Some(match backward {
-        MapOp::ReluBackward | MapOp::ClampBackward { .. } | MapOp::AbsBackward | MapOp::HardsigmoidBackward => {
-            Curvature::Zero
-        }
+        MapOp::ReluBackward
+        | MapOp::LeakyReluBackward { .. }
+        | MapOp::ClampBackward { .. }
+        | MapOp::AbsBackward
+        | MapOp::HardsigmoidBackward => Curvature::Zero,
         MapOp::PowBackward { exponent } if exponent == 0.0 || exponent == 1.0 => Curvature::Zero,
         MapOp::PowBackward { exponent } => of(move |x| x.powf(exponent - 2.0) * (exponent * (exponent - 1.0))),
         MapOp::ExpBackward => of(|y| Tensor::ones([], DType::F32, y.device())),
         MapOp::LogBackward => of(|x| -1.0 / square(x)),
         MapOp::SqrtBackward => of(|y| -0.5 / square(y)),
+        MapOp::RsqrtBackward => of(|y| square(y) * -1.5),
+        MapOp::EluBackward { alpha } => of(move |x| x.clone().masked_fill(x.gt(0), f32::NEG_INFINITY).exp() * alpha),
+        MapOp::SoftplusBackward => of(|x| x.clone().sigmoid() * (-x).sigmoid()),
         MapOp::SigmoidBackward => of(|y| y.affine(-2.0, 1.0)),
         MapOp::TanhBackward => of(|y| y * -2.0),
         MapOp::SinBackward => of(|x| -x.sin()),
