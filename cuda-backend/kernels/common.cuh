@@ -62,9 +62,7 @@ struct Eight {
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifndef LATE
     asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 
@@ -123,21 +121,15 @@ struct Column {
     }
 };
 
-#ifndef WAVE_BLOCKS
-#define WAVE_BLOCKS 2
-#define WAVE_FLIGHT 8
-#endif
+// Its blocks on a multiprocessor, and the packs that each thread has in flight.
+enum { WAVE_BLOCKS = 2, WAVE_FLIGHT = 8 };
 // For a kernel on `Tiling::wave`, all of whose blocks run at once.
 #define WAVE_KERNEL(name, parameters, arguments) \
     BOUNDED_KERNEL(__launch_bounds__(BLOCK_THREADS, WAVE_BLOCKS), name, parameters, arguments)
 
 // The kernel before has left the last rows in the L2 cache, as a rule. One that goes `UPWARDS` starts with those, and
 // leaves the first rows there for the next.
-#ifdef NO_UP
-enum Direction { DOWNWARDS, UPWARDS = 0 };
-#else
 enum Direction { DOWNWARDS, UPWARDS };
-#endif
 
 // Calls `visit(row, index, values)` for each of a thread's rows, with `values[n]` read from `arrays[n]`.
 template <class Pack, Direction DIRECTION, int N, class Visit>

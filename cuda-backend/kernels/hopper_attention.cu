@@ -1,21 +1,17 @@
 // Attention on Hopper's tensor cores, for 16-bit heads of 64 (after Dao 2023, "FlashAttention-2").
 //
-// A warpgroup owns a tile of 64 queries or keys, and the tiles of the other side stream past it through shared memory.
+// A block is one warpgroup. It owns 64 queries or keys, and the tiles of the other side stream past in shared memory.
 // Backward is two such kernels, which both make the scores again. That takes seven products where five would do, but
 // each gradient is summed in registers and written once: there is no atomic, and no pass before or after.
 //
-// Each kernel has a GENERAL variant, for a window, the extras or dropout. It looks at every score of every tile.
+// Each kernel has a general variant, for a window, the extras or dropout. It looks at every score of every tile.
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 using namespace scoring;
 using namespace warpgroup;
 
-#ifndef GROUPS
-#define GROUPS 1
-#define BLOCKS 3
-#define STAGES 3
-#define HELD 0
-#endif
+// The blocks on a multiprocessor, and the steps whose tiles are in flight.
+enum { BLOCKS = 3, GENERAL_BLOCKS = 2, STAGES = 3 };
 constexpr float LOG2_E = 1.44269504f;
 
 // `[B, heads, S, 64]`, with strides in elements.
@@ -39,12 +35,11 @@ DEVICE float power_of_two(float x) {
 
 // The grid's x and z count the heads of all samples, and its y a head's rows. See `hopper_attention.rs`.
 struct Task {
-    int sample, head, first_tile, tile;
+    int sample, head, tile;
 
-    DEVICE Task(unsigned heads, int block) {
+    DEVICE Task(unsigned heads, int tile) : tile(tile) {
         unsigned flat = blockIdx.z * gridDim.x + blockIdx.x;
         sample = flat / heads, head = flat % heads;
-        first_tile = block * GROUPS, tile = first_tile + index();
     }
 };
 
@@ -84,7 +79,7 @@ struct Stream {
     }
 };
 
-// For the GENERAL variants: turns a tile's dot products into scores, which are minus infinity where a key is not seen.
+// For the general variants: turns a tile's dot products into scores, which are minus infinity where a key is not seen.
 // With BY_KEY, its rows are keys.
 template <bool BY_KEY>
 DEVICE void make_scores(Sums& dots, const Sizes& s, float scale, int sample, int head, int first_query, int first_key, int keys) {
@@ -115,33 +110,32 @@ struct Draws {
 };
 
 // The keys and values that a block of queries sees, from `start` on.
-template <bool GENERAL>
+template <bool IS_GENERAL>
 struct Keys {
     Rows k, v;
-    int causal, own_tile, start = 0, block_steps, own_steps;
+    int causal, own_tile, start = 0, steps;
 
     DEVICE Keys(const Sizes& s, const Task& task, const View& keys, const View& values) {
         int head = task.head / heads_per_key_head(s), count = s.keys_of(task.sample);
         k = keys.rows(task.sample, head, count), v = values.rows(task.sample, head, count);
-        causal = !GENERAL && s.causal, own_tile = task.tile;
-        block_steps = causal ? min(tiles(count), task.first_tile + GROUPS) : tiles(count);
-        if (GENERAL) {
-            start = max(task.first_tile * SIDE + (int)s.first, 0);
-            block_steps = tiles(max(min(count, (task.first_tile + GROUPS) * SIDE + (int)s.last) - start, 0));
+        causal = !IS_GENERAL && s.causal, own_tile = task.tile;
+        steps = causal ? min(tiles(count), task.tile + 1) : tiles(count);
+        if (IS_GENERAL) {
+            start = max(task.tile * SIDE + (int)s.first, 0);
+            steps = tiles(max(min(count, (task.tile + 1) * SIDE + (int)s.last) - start, 0));
         }
-        own_steps = own_tile >= tiles(s.queries) ? 0 : causal ? min(block_steps, own_tile + 1) : block_steps;
     }
 
     DEVICE auto stream(Tile stages) const {
-        return Stream(stages, block_steps, [this, first = start](Tile pair, int) mutable {
-            pair.fill<GROUPS * THREADS>(k, first), (pair + 1).fill<GROUPS * THREADS>(v, first);
+        return Stream(stages, steps, [this, first = start](Tile pair, int) mutable {
+            pair.fill(k, first), (pair + 1).fill(v, first);
             first += SIDE;
         });
     }
 
     // Only the last step has keys that a query does not see.
     DEVICE void hide(Sums& scores, int step) const {
-        if (step + 1 < own_steps) return;
+        if (step + 1 < steps) return;
         int seen[2];
         UNROLLED(half, 2) {
             int end = causal ? min(k.count, own_tile * SIDE + row_of(2 * half) + 1) : k.count;
@@ -151,15 +145,15 @@ struct Keys {
     }
 };
 
-// Heads a function body that uses `s`, `scale` and the constants `DTYPE` and `GENERAL`.
+// Heads a function body that uses `s`, `scale` and the constants `DTYPE` and `IS_GENERAL`.
 #define HALF_KERNEL(name, parameters, arguments)                                                                 \
-    template <int DTYPE, bool GENERAL>                                                                           \
+    template <int DTYPE, bool IS_GENERAL>                                                                        \
     DEVICE void name(const Sizes& s, float scale, LIST parameters);                                              \
-    ATTENTION_VARIANT((GROUPS * THREADS, BLOCKS), name##_bf16, (name<BF16, false>), parameters, arguments)       \
-    ATTENTION_VARIANT((GROUPS * THREADS, BLOCKS), name##_f16, (name<F16, false>), parameters, arguments)         \
-    ATTENTION_VARIANT((GROUPS * THREADS, 2), name##_general_bf16, (name<BF16, true>), parameters, arguments)     \
-    ATTENTION_VARIANT((GROUPS * THREADS, 2), name##_general_f16, (name<F16, true>), parameters, arguments)       \
-    template <int DTYPE, bool GENERAL>                                                                           \
+    ATTENTION_VARIANT((THREADS, BLOCKS), name##_bf16, (name<BF16, false>), parameters, arguments)                \
+    ATTENTION_VARIANT((THREADS, BLOCKS), name##_f16, (name<F16, false>), parameters, arguments)                  \
+    ATTENTION_VARIANT((THREADS, GENERAL_BLOCKS), name##_general_bf16, (name<BF16, true>), parameters, arguments) \
+    ATTENTION_VARIANT((THREADS, GENERAL_BLOCKS), name##_general_f16, (name<F16, true>), parameters, arguments)   \
+    template <int DTYPE, bool IS_GENERAL>                                                                        \
     DEVICE void name(const Sizes& s, float scale, LIST parameters)
 
 HALF_KERNEL(forward, (View q, View k, View v, View y, float* lse), (q, k, v, y, lse)) {
@@ -167,29 +161,23 @@ HALF_KERNEL(forward, (View q, View k, View v, View y, float* lse), (q, k, v, y, 
     Task task(s.heads, gridDim.y - 1 - blockIdx.y);
     if (task.sample >= s.batch) return;
     int first = task.tile * SIDE;
-    Tile own = shared_tiles() + index(), stages = shared_tiles() + GROUPS;
-    own.fill<THREADS>(q.rows(task.sample, task.head, s.queries), first);
-    Keys<GENERAL> keys(s, task, k, v);
+    Tile own = shared_tiles(), stages = own + 1;
+    own.fill(q.rows(task.sample, task.head, s.queries), first);
+    Keys<IS_GENERAL> keys(s, task, k, v);
     auto stream = keys.stream(stages);
-#if HELD
-    Factors queries;
-    own.read(queries);
-#else
-    Tile queries = own;
-#endif
 
     Sums mixed = {};
     Draws draws(s, task);
     // The factor that the scores still lack.
-    float peaks[2] = {LOWEST, LOWEST}, totals[2] = {}, unit = GENERAL ? 1.0f : scale, rate = unit * LOG2_E;
-    for (int step = 0; step < keys.own_steps; step++) {
+    float peaks[2] = {LOWEST, LOWEST}, totals[2] = {}, unit = IS_GENERAL ? 1.0f : scale, rate = unit * LOG2_E;
+    for (int step = 0; step < keys.steps; step++) {
         Tile pair = stages + 2 * stream.next();
         Sums scores;
-        start_dots<DTYPE>(scores, queries, pair);
+        start_dots<DTYPE>(scores, own, pair);
         stream.fetch();
         finish<0>(scores);
         int first_key = keys.start + step * SIDE;
-        if (GENERAL) make_scores<false>(scores, s, scale, task.sample, task.head, first, first_key, keys.k.count);
+        if (IS_GENERAL) make_scores<false>(scores, s, scale, task.sample, task.head, first, first_key, keys.k.count);
         else keys.hide(scores, step);
         float before[2] = {peaks[0], peaks[1]}, decays[2];
         UNROLLED(i, 32) peaks[half_of(i)] = fmaxf(peaks[half_of(i)], scores[i]);
@@ -200,17 +188,16 @@ HALF_KERNEL(forward, (View q, View k, View v, View y, float* lse), (q, k, v, y, 
         }
         UNROLLED(i, 32) {
             float peak = peaks[half_of(i)];
-            scores[i] = power_of_two(GENERAL ? (scores[i] - peak) * rate : fmaf(scores[i], rate, -peak * rate));
+            scores[i] = power_of_two(IS_GENERAL ? (scores[i] - peak) * rate : fmaf(scores[i], rate, -peak * rate));
             totals[half_of(i)] += scores[i];
             mixed[i] *= decays[half_of(i)];
         }
-        if (GENERAL) draws.apply(scores, first_key);
+        if (IS_GENERAL) draws.apply(scores, first_key);
         Factors weights;
         narrow<DTYPE>(scores, weights);
         start_mix<DTYPE>(mixed, weights, pair + 1);
         finish<0>(mixed);
     }
-    for (int step = keys.own_steps; step < keys.block_steps; step++) stream.next(), stream.fetch();
 
     float shares[2];
     UNROLLED(half, 2) {
@@ -230,15 +217,15 @@ HALF_KERNEL(forward, (View q, View k, View v, View y, float* lse), (q, k, v, y, 
 // What `query_gradient` leaves for `key_gradients`, about one tile of queries. Past the last query it holds zeros.
 struct Notes {
     float log2_totals[SIDE], deltas[SIDE];
-    // Only for the GENERAL variants, whose `log2_totals` leave out the peaks.
+    // Only for the general variants, whose `log2_totals` leave out the peaks.
     float peaks[SIDE];
     unsigned starts[SIDE];
 };
 
-// From a score if GENERAL, or else from a dot product.
-template <bool GENERAL>
+// From a score if IS_GENERAL, or else from a dot product.
+template <bool IS_GENERAL>
 DEVICE float weight_of(float score, float rate, float peak, float log2_total) {
-    return power_of_two(GENERAL ? fmaf(score - peak, LOG2_E, -log2_total) : fmaf(score, rate, -log2_total));
+    return power_of_two(IS_GENERAL ? fmaf(score - peak, LOG2_E, -log2_total) : fmaf(score, rate, -log2_total));
 }
 
 struct Saved {
@@ -256,20 +243,20 @@ HALF_KERNEL(query_gradient, (Saved x, View y, View dq), (x, y, dq)) {
     if (task.sample >= s.batch) return;
     int first = task.tile * SIDE;
     auto of_queries = [&](const View& view) { return view.rows(task.sample, task.head, s.queries); };
-    Tile own = shared_tiles() + 2 * index(), stages = shared_tiles() + 2 * GROUPS;
+    Tile own = shared_tiles(), stages = own + 2;
     // The last stage is free until the first step.
-    Tile outputs = stages + (2 * (STAGES - 1) + index());
-    own.fill<THREADS>(of_queries(x.q), first);
-    (own + 1).fill<THREADS>(of_queries(x.dy), first);
-    outputs.fill<THREADS>(of_queries(y), first);
+    Tile outputs = stages + 2 * (STAGES - 1);
+    own.fill(of_queries(x.q), first);
+    (own + 1).fill(of_queries(x.dy), first);
+    outputs.fill(of_queries(y), first);
     float log2_totals[2], peaks[2], deltas[2] = {}, rate = scale * LOG2_E;
     UNROLLED(half, 2) {
         int row = first + row_of(2 * half);
         LogTotal total = row < s.queries ? s.read(x.lse, s.row(task.sample, task.head, row)) : LogTotal{};
-        peaks[half] = total.peak, log2_totals[half] = GENERAL ? total.rest : total.peak;
+        peaks[half] = total.peak, log2_totals[half] = IS_GENERAL ? total.rest : total.peak;
     }
     Draws draws(s, task);
-    Keys<GENERAL> keys(s, task, x.k, x.v);
+    Keys<IS_GENERAL> keys(s, task, x.k, x.v);
     auto stream = keys.stream(stages);
 
     Factors dys, ys;
@@ -280,19 +267,13 @@ HALF_KERNEL(query_gradient, (Saved x, View y, View dq), (x, y, dq)) {
         if (lane() % 4 == 0 && first < s.queries) {
             Notes* notes = x.notes_of(s, task.sample, task.head, task.tile);
             notes->log2_totals[row_of(2 * half)] = log2_totals[half], notes->deltas[row_of(2 * half)] = deltas[half];
-            if (GENERAL) notes->peaks[row_of(2 * half)] = peaks[half], notes->starts[row_of(2 * half)] = draws.starts[half];
+            if (IS_GENERAL) notes->peaks[row_of(2 * half)] = peaks[half], notes->starts[row_of(2 * half)] = draws.starts[half];
         }
     }
-#if HELD
-    Factors queries;
-    own.read(queries);
-    Factors& grads = dys;
-#else
     Tile queries = own, grads = own + 1;
-#endif
 
     Sums sums = {};
-    for (int step = 0; step < keys.own_steps; step++) {
+    for (int step = 0; step < keys.steps; step++) {
         Tile pair = stages + 2 * stream.next();
         Sums weights, dweights;
         start_dots<DTYPE>(weights, queries, pair);
@@ -300,18 +281,17 @@ HALF_KERNEL(query_gradient, (Saved x, View y, View dq), (x, y, dq)) {
         stream.fetch();
         finish<1>(weights);
         int first_key = keys.start + step * SIDE;
-        if (GENERAL) make_scores<false>(weights, s, scale, task.sample, task.head, first, first_key, keys.k.count);
+        if (IS_GENERAL) make_scores<false>(weights, s, scale, task.sample, task.head, first, first_key, keys.k.count);
         else keys.hide(weights, step);
-        UNROLLED(i, 32) weights[i] = weight_of<GENERAL>(weights[i], rate, peaks[half_of(i)], log2_totals[half_of(i)]);
+        UNROLLED(i, 32) weights[i] = weight_of<IS_GENERAL>(weights[i], rate, peaks[half_of(i)], log2_totals[half_of(i)]);
         finish<0>(dweights);
-        if (GENERAL) draws.apply(dweights, first_key);
+        if (IS_GENERAL) draws.apply(dweights, first_key);
         UNROLLED(i, 32) weights[i] *= dweights[i] - deltas[half_of(i)];
         Factors dscores;
         narrow<DTYPE>(weights, dscores);
         start_mix<DTYPE>(sums, dscores, pair);
         finish<0>(sums);
     }
-    for (int step = keys.own_steps; step < keys.block_steps; step++) stream.next(), stream.fetch();
 
     UNROLLED(i, 32) sums[i] *= scale;
     Factors result;
@@ -325,39 +305,31 @@ HALF_KERNEL(key_gradients, (Saved x, View dk, View dv), (x, dk, dv)) {
     Task task(s.key_heads, blockIdx.y);
     if (task.sample >= s.batch) return;
     int first = task.tile * SIDE, count = s.keys_of(task.sample), members = heads_per_key_head(s);
-    Tile own = shared_tiles() + 2 * index(), stages = shared_tiles() + 2 * GROUPS;
+    Tile own = shared_tiles(), stages = own + 2;
     Tile notes = stages + 2 * STAGES;
-    own.fill<THREADS>(x.k.rows(task.sample, task.head, count), first);
-    (own + 1).fill<THREADS>(x.v.rows(task.sample, task.head, count), first);
+    own.fill(x.k.rows(task.sample, task.head, count), first);
+    (own + 1).fill(x.v.rows(task.sample, task.head, count), first);
 
     // From the last queries down, so that a head's blocks read the same ones at about the same time.
-    int end = GENERAL ? tiles(max(min(s.queries, (task.first_tile + GROUPS) * SIDE - s.first), 0ll)) : tiles(s.queries);
-    auto steps_of = [&](int tile) {
-        int begin = GENERAL ? max(tile * SIDE - (int)s.last, 0) / SIDE : s.causal ? tile : 0;
-        return tile * SIDE < count ? max(end - begin, 0) * members : 0;
-    };
-    int block_steps = steps_of(task.first_tile), own_steps = steps_of(task.tile);
-    int plain_steps = s.causal ? own_steps - members : own_steps;
-    Stream stream(stages, block_steps, [&, tile = end - 1, member = 0](Tile pair, int stage) mutable {
+    int end = IS_GENERAL ? tiles(max(min(s.queries, (task.tile + 1) * SIDE - s.first), 0ll)) : tiles(s.queries);
+    int begin = IS_GENERAL ? max(first - (int)s.last, 0) / SIDE : s.causal ? task.tile : 0;
+    int steps = first < count ? max(end - begin, 0) * members : 0;
+    int plain_steps = s.causal ? steps - members : steps;
+    Stream stream(stages, steps, [&, tile = end - 1, member = 0](Tile pair, int stage) mutable {
         int head = task.head * members + member;
-        pair.fill<GROUPS * THREADS>(x.q.rows(task.sample, head, s.queries), tile * SIDE);
-        (pair + 1).fill<GROUPS * THREADS>(x.dy.rows(task.sample, head, s.queries), tile * SIDE);
-        if (threadIdx.x < sizeof(Notes) / (GENERAL ? 16 : 32)) {
+        pair.fill(x.q.rows(task.sample, head, s.queries), tile * SIDE);
+        (pair + 1).fill(x.dy.rows(task.sample, head, s.queries), tile * SIDE);
+        if (threadIdx.x < sizeof(Notes) / (IS_GENERAL ? 16 : 32)) {
             const char* from = (const char*)x.notes_of(s, task.sample, head, tile);
             copy_chunk(notes.address + stage * sizeof(Notes) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
         }
         if (++member == members) member = 0, tile--;
     });
-#if HELD
-    Factors keys, values;
-    own.read(keys), (own + 1).read(values);
-#else
     Tile keys = own, values = own + 1;
-#endif
 
     Sums key_sums = {}, value_sums = {};
     float rate = scale * LOG2_E;
-    for (int step = 0; step < own_steps; step++) {
+    for (int step = 0; step < steps; step++) {
         int stage = stream.next();
         Tile pair = stages + 2 * stage;
         const Notes* of_queries = (const Notes*)__cvta_shared_to_generic(notes.address) + stage;
@@ -367,43 +339,33 @@ HALF_KERNEL(key_gradients, (Saved x, View dk, View dv), (x, dk, dv)) {
         };
         Sums weights, dweights;
         start_dots<DTYPE>(weights, keys, pair);
-#if HELD != 2
         start_dots<DTYPE>(dweights, values, pair + 1);
-#endif
         stream.fetch();
-        finish<HELD != 2>(weights);
-        if (GENERAL) {
+        finish<1>(weights);
+        if (IS_GENERAL) {
             int head = task.head * members + step % members, first_query = (end - 1 - step / members) * SIDE;
             make_scores<true>(weights, s, scale, task.sample, head, first_query, first, count);
         } else if (step >= plain_steps) {
             UNROLLED(i, 32) weights[i] = column_of(i) >= row_of(i) ? weights[i] : -INFINITY;
         }
         UNROLLED(i, 32) {
-            weights[i] = weight_of<GENERAL>(weights[i], rate, noted(of_queries->peaks, i), noted(of_queries->log2_totals, i));
+            weights[i] = weight_of<IS_GENERAL>(weights[i], rate, noted(of_queries->peaks, i), noted(of_queries->log2_totals, i));
         }
         Sums kept;
         UNROLLED(i, 32) kept[i] = 1.0f;
-        if (GENERAL && s.dropout.is_on) UNROLLED(i, 32) kept[i] = s.dropout.factor(of_queries->starts[column_of(i)], first + row_of(i));
+        if (IS_GENERAL && s.dropout.is_on) UNROLLED(i, 32) kept[i] = s.dropout.factor(of_queries->starts[column_of(i)], first + row_of(i));
         Sums dropped;
         UNROLLED(i, 32) dropped[i] = weights[i] * kept[i];
         Factors rounded, dscores;
         narrow<DTYPE>(dropped, rounded);
-#if HELD == 2
-        pin(rounded);
-        start_dots<DTYPE>(dweights, values, pair + 1);
-#endif
         start_mix<DTYPE>(value_sums, rounded, pair + 1);
         finish<1>(dweights);
-#if HELD == 2
-        UNROLLED(i, 32) weights[i] = element<DTYPE>(rounded, i);
-#endif
         UNROLLED(i, 32) weights[i] *= dweights[i] * kept[i] - noted(of_queries->deltas, i);
         narrow<DTYPE>(weights, dscores);
         start_mix<DTYPE>(key_sums, dscores, pair);
         finish<0>(key_sums);
         pin(value_sums);
     }
-    for (int step = own_steps; step < block_steps; step++) stream.next(), stream.fetch();
 
     auto write = [&](Sums& sums, float factor, Tile through, const View& to) {
         UNROLLED(i, 32) sums[i] = first + row_of(i) < count ? sums[i] * factor : 0.0f;

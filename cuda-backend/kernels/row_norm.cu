@@ -2,13 +2,8 @@
 // memory is passed over once. Any other row is *swept*, and its parameters' gradients take a pass of their own.
 
 enum { MAX_HOLDERS = 512 };
-#ifndef FWD_ROWS
-#define FWD_ROWS 2
-#define FWD_BLOCKS 2
-#endif
-#ifndef BWD_ROWS
-#define BWD_ROWS 3
-#endif
+// The rows that a team holds at once, and forward's blocks on a multiprocessor.
+enum { FORWARD_ROWS = 2, BACKWARD_ROWS = 3, FORWARD_BLOCKS = 2 };
 
 // The threads that hold the same few rows: a power of two of them within a warp, or else whole warps. A thread keeps to
 // one column of packs, and the teams of all blocks take turns over the rows.
@@ -75,11 +70,11 @@ struct Holders {
 };
 
 // `bias` may be null.
-BOUNDED_KERNEL(__launch_bounds__(MAX_HOLDERS, FWD_BLOCKS), held_forward,
+BOUNDED_KERNEL(__launch_bounds__(MAX_HOLDERS, FORWARD_BLOCKS), held_forward,
                (Array x, const float* weight, const float* bias, Array y, Statistics* statistics, int centred, float eps,
                 long long rows, long long width, int lanes),
                (x, weight, bias, y, statistics, centred, eps, rows, width, lanes)) {
-    const int ROWS = FWD_ROWS;
+    const int ROWS = FORWARD_ROWS;
     Holders<Pack, ROWS> team(rows, width, lanes);
     float weights[Pack::WIDTH], biases[Pack::WIDTH], share = 1.0f / (int)width;
     team.read_vector(weight, weights), team.read_vector(bias, biases);
@@ -112,7 +107,7 @@ BOUNDED_KERNEL(__launch_bounds__(MAX_HOLDERS), held_backward,
                (Array dy, Array x, const Statistics* statistics, const float* weight, Array dx, int centred,
                 int accumulate, float* products, float* sums, long long rows, long long width, int lanes),
                (dy, x, statistics, weight, dx, centred, accumulate, products, sums, rows, width, lanes)) {
-    const int ROWS = sizeof(typename Pack::Bits) > 16 ? 2 : BWD_ROWS;
+    const int ROWS = sizeof(typename Pack::Bits) > 16 ? 2 : BACKWARD_ROWS;
     Holders<Pack, ROWS> team(rows, width, lanes);
     float weights[Pack::WIDTH], dweights[Pack::WIDTH] = {}, dbiases[Pack::WIDTH] = {}, share = 1.0f / (int)width;
     team.read_vector(weight, weights);

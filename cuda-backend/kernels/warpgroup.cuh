@@ -17,9 +17,6 @@ constexpr int half_of(int i) { return i / 2 % 2; }
 DEVICE int row_of(int i) { return first_row_of_warp() + lane() / 4 + 8 * half_of(i); }
 DEVICE int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
-// Through a shuffle, so that the compiler knows that a warp agrees on it.
-DEVICE int index() { return __shfl_sync(0xffffffffu, threadIdx.x / THREADS, 0); }
-
 // Over the four threads that share a row.
 DEVICE float row_sum(float value) {
     value += __shfl_xor_sync(0xffffffffu, value, 1);
@@ -60,13 +57,12 @@ struct Tile {
     DEVICE Tile operator+(int tiles) const { return {address + tiles * TILE_BYTES}; }
     DEVICE unsigned chunk(int row, int chunk) const { return address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4); }
 
-    // Starts to copy the rows from `first` on, as one of `COPIERS` neighbouring threads.
-    template <int COPIERS>
+    // Starts to copy the rows from `first` on.
     DEVICE void fill(const Rows& rows, int first) const {
-        int row = threadIdx.x % COPIERS / 8, column = threadIdx.x % 8;
+        int row = threadIdx.x % THREADS / 8, column = threadIdx.x % 8;
         unsigned to = chunk(row, column), from = (first + row) * rows.pitch + 16 * column;
-        UNROLLED(k, 8 * SIDE / COPIERS) {
-            int below = k * COPIERS / 8;
+        UNROLLED(k, 8 * SIDE / THREADS) {
+            int below = k * THREADS / 8;
             copy_chunk(to + below * ROW_BYTES, rows.data + (from + below * rows.pitch), below < rows.count - first - row);
         }
     }
@@ -128,16 +124,6 @@ DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memo
 DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Starts `d = a · bᵀ`.
-template <int DTYPE>
-DEVICE void start_dots(Sums& d, const Factors& a, Tile b) {
-    begin_product();
-    UNROLLED(k, 4) {
-        WGMMA("{%33, %34, %35, %36}, %37, adds, 1, 1, 0", "r"(k), "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]),
-              "r"(a[4 * k + 3]), "l"(b.descriptor(32 * k)));
-    }
-    end_product();
-}
-
 template <int DTYPE>
 DEVICE void start_dots(Sums& d, Tile a, Tile b) {
     begin_product();

@@ -38,8 +38,6 @@ unsafe impl Sync for Launcher {}
 
 #[derive(Default)]
 struct Loaded {
-    defs: String,  // TEMP
-    number: usize, // TEMP
     /// By their code, since a source that is a `const` has an address for each use, and by what was put before it.
     modules: HashMap<(&'static str, String), Module>,
     /// By the source's address, so that a launch hashes no code.
@@ -114,28 +112,11 @@ impl CudaLauncher for Launcher {
 
 impl Loaded {
     fn function(&mut self, source: &'static CudaSource, name: &'static str, arch: u32) -> Result<&mut Function> {
-        let number = crate::kernels::knob("DEFS", 0);
-        let defs = match number {
-            0 => String::new(),
-            n if n == self.number => self.defs.clone(),
-            n => std::fs::read_to_string(format!("/tmp/defs/{n}")).unwrap(),
-        }; // TEMP
-        self.number = number; // TEMP
-        if defs != self.defs {
-            self.functions.clear();
-            self.defs = defs.clone();
-        } // TEMP
-        let defs = if !defs.is_empty() && (defs.contains("/*all*/") || defs.contains(&format!("/*{}*/", source.name())))
-        {
-            defs
-        } else {
-            String::new()
-        }; // TEMP
         let slot = match self.functions.entry((source, name)) {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,
         };
-        let module = match self.modules.entry((source.code(), defs + &only_variant(source, name))) {
+        let module = match self.modules.entry((source.code(), only_variant(source, name))) {
             Entry::Occupied(found) => found.into_mut(),
             Entry::Vacant(slot) => {
                 let module = Module::load(source, &slot.key().1, arch)?;
@@ -148,8 +129,7 @@ impl Loaded {
             .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
         // SAFETY: the function has just been loaded.
         let parameters = unsafe { libraries::parameter_sizes(raw) };
-        let starts_early =
-            arch >= FIRST_EARLY_START_ARCH && is_variant(source, name) && crate::kernels::knob("PDL", 1) == 1;
+        let starts_early = arch >= FIRST_EARLY_START_ARCH && is_variant(source, name);
         Ok(slot.insert(Function { raw, shared_bytes: 0, parameters, starts_early }))
     }
 }

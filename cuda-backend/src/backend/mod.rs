@@ -2,7 +2,6 @@
 
 mod dispatch;
 mod link;
-mod tune; // TEMP
 
 use std::{
     sync::{
@@ -138,7 +137,6 @@ unsafe impl Backend for Cuda {
 
     unsafe fn launch(&self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
         self.stream.make_current()?;
-        self.tune(kernel, &CudaCall::new(launch, &self.launcher))?; // TEMP
         let run = |launch: Launch<'_>| self.dispatch(kernel, &CudaCall::new(launch, &self.launcher));
         let result = if self.operands_apart {
             // SAFETY: the caller gives the same guarantees.

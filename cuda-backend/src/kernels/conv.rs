@@ -21,6 +21,8 @@ const STAGES: usize = 3;
 const ROW_BYTES: usize = 20;
 /// The kernel counts pixels and weights in an `int`.
 const MAX_COUNT: usize = 1 << 29;
+/// Past this, a window wider than one pixel is bound by its arithmetic.
+const MAX_OPERATIONS: usize = 30_000_000_000;
 /// With fewer blocks than this, narrow tiles keep more of the card busy.
 const MIN_WIDE_BLOCKS: usize = 132;
 /// A weight's gradient is summed in parts, so that so many blocks are busy, each with at least so many pixels.
@@ -114,8 +116,7 @@ pub(crate) fn weight_grad(kernel: &ConvWeightGrad, call: &CudaCall, arch: u32) -
         return None;
     }
     let (geometry, tiles) = (product.geometry(product.forward_axes(kernel.settings)), dw.count() / (ROWS * ROWS));
-    let parts =
-        (super::knob("WB", WEIGHT_BLOCKS) / tiles).min(geometry.rows as usize / MIN_PART_PIXELS).clamp(1, max_parts);
+    let parts = (WEIGHT_BLOCKS / tiles).min(geometry.rows as usize / MIN_PART_PIXELS).clamp(1, max_parts);
     let grid = CudaGrid::new([tiles, parts, 1], 256).shared_bytes(stage_bytes(ROWS));
     let [x, dy, partials] = [x.address, dy.address, call.workspace].map(Into::into);
     let arguments = [x, dy, partials, CudaArg::Struct(bytemuck::bytes_of(&geometry))];
@@ -190,7 +191,7 @@ impl Product<'_> {
     fn pays(&self, y: &Array) -> bool {
         let operations = 2 * y.count() / y.shape[1] * self.weight.count();
         let pointwise = self.weight.shape[2..] == [1, 1];
-        super::knob("CUDNN", 0) == 0 && (super::knob("ALL", 0) == 1 || pointwise || operations < 30_000_000_000)
+        pointwise || operations < MAX_OPERATIONS
     }
 
     fn forward_axes(&self, settings: ConvSettings) -> [Axis; 2] {
@@ -241,7 +242,6 @@ impl Product<'_> {
         let (Self { source, weight, target, is_gradient }, geometry) = (*self, self.geometry(axes));
         let (rows, channels) = (geometry.rows as usize, target.shape[1]);
         let is_wide = channels.is_multiple_of(128) && rows.div_ceil(ROWS) * (channels / 128) >= MIN_WIDE_BLOCKS;
-        let is_wide = is_wide && super::knob("NARROW", 0) == 0;
         let (columns, [bf16, f16]) = match (is_gradient, is_wide) {
             (false, false) => (64, ["forward_64_bf16", "forward_64_f16"]),
             (false, true) => (128, ["forward_128_bf16", "forward_128_f16"]),

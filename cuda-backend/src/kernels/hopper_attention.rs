@@ -28,7 +28,6 @@ const CAUSAL_BAND: usize = 64;
 pub(crate) fn suits(job: &Job, arch: u32) -> bool {
     let Attention { batch, heads, queries, keys, head_size, value_size, dtype, scale, .. } = job.sizes;
     arch == ARCH
-        && super::knob("OWN", 1) == 1
         && dtype != DType::F32
         && [head_size, value_size] == [SIDE; 2]
         && scale > 0.0
@@ -42,8 +41,7 @@ pub(crate) fn suits(job: &Job, arch: u32) -> bool {
 struct Blocks {
     /// In `bf16` and in `f16`, and then the general variants.
     functions: [&'static str; 4],
-    warpgroups: usize,
-    /// The tiles that each warpgroup keeps in shared memory.
+    /// The tiles that a block keeps in shared memory.
     own_tiles: usize,
     stage_bytes: usize,
 }
@@ -51,7 +49,6 @@ struct Blocks {
 const STAGES: usize = 3;
 const FORWARD: Blocks = Blocks {
     functions: ["forward_bf16", "forward_f16", "forward_general_bf16", "forward_general_f16"],
-    warpgroups: 1,
     own_tiles: 1,
     stage_bytes: 2 * TILE_BYTES,
 };
@@ -67,7 +64,6 @@ const QUERY_GRADIENT: Blocks = Blocks {
 };
 const KEY_GRADIENTS: Blocks = Blocks {
     functions: ["key_gradients_bf16", "key_gradients_f16", "key_gradients_general_bf16", "key_gradients_general_f16"],
-    warpgroups: 1,
     own_tiles: 2,
     stage_bytes: 2 * TILE_BYTES + NOTES_BYTES,
 };
@@ -77,10 +73,9 @@ impl Blocks {
     fn grid(&self, output: &Array, causal: bool) -> CudaGrid {
         let [batch, heads, rows, _] = output.dims();
         let bands = (batch * heads).div_ceil(if causal { CAUSAL_BAND } else { 1 }).min(MAX_BLOCKS);
-        let warpgroups = super::knob("GROUPS", self.warpgroups);
-        let blocks = [(batch * heads).div_ceil(bands), rows.div_ceil(warpgroups * SIDE), bands];
-        let shared_bytes = warpgroups * self.own_tiles * TILE_BYTES + super::knob("STAGES", STAGES) * self.stage_bytes;
-        CudaGrid::new(blocks, warpgroups * WARPGROUP_THREADS).shared_bytes(shared_bytes)
+        let blocks = [(batch * heads).div_ceil(bands), rows.div_ceil(SIDE), bands];
+        let shared_bytes = self.own_tiles * TILE_BYTES + STAGES * self.stage_bytes;
+        CudaGrid::new(blocks, WARPGROUP_THREADS).shared_bytes(shared_bytes)
     }
 }
 

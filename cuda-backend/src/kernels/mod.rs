@@ -72,13 +72,3 @@ pub(crate) fn only_variant(source: &CudaSource, function: &str) -> String {
 fn words(words: &[u64]) -> CudaArg<'_> {
     CudaArg::Struct(bytemuck::cast_slice(words))
 }
-
-// TEMP
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    static ON: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::vars().any(|(name, _)| name == "TUNE" || name.starts_with("K_")));
-    if !*ON {
-        return default;
-    }
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
-}

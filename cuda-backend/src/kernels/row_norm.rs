@@ -30,7 +30,7 @@ impl Holders {
         let packs = width / pack.width();
         let lanes = if packs <= 32 { packs.next_power_of_two() } else { packs.next_multiple_of(32) };
         let fits = pack.width() > 1 && width.is_multiple_of(pack.width()) && (1..=MAX_HOLDERS).contains(&packs);
-        (fits && super::knob("HOLD", 1) == 1).then_some(Self { rows, width, lanes })
+        fits.then_some(Self { rows, width, lanes })
     }
 
     /// Of blocks with about so many threads. There is always one, which writes the sums of no rows.
@@ -102,11 +102,9 @@ pub(crate) fn forward(kernel: &RowNorm, call: &CudaCall) -> Result<()> {
     let bias = call.inputs.get(2).map_or(NULL, |bias| f32_pointer(bias, &[width]));
     let own = [x.into(), weight, bias, y.into(), statistics, kernel.centred.into(), kernel.eps.into()];
     let (function, grid, arguments) = match Holders::of(&teams) {
-        Some(holders) => (
-            packed!("held_forward", pack),
-            holders.grid(super::knob("FT", BLOCK_THREADS), super::knob("FB", 8 * WAVE_BLOCKS)),
-            holders.after(&own),
-        ),
+        Some(holders) => {
+            (packed!("held_forward", pack), holders.grid(BLOCK_THREADS, 8 * WAVE_BLOCKS), holders.after(&own))
+        }
         None => (packed!("swept_forward", pack), teams.grid(), teams.after(&own)),
     };
     // SAFETY: the shapes agree, and neither kernel follows a null bias.
@@ -127,9 +125,8 @@ pub(crate) fn backward(kernel: &RowNormBackward, call: &CudaCall) -> Result<()> 
         // SAFETY: the shapes agree.
         return unsafe { call.launch(&SOURCE, packed!("swept_backward", pack), teams.grid(), &teams.after(&own)) };
     };
-    let threads = super::knob("BT", MAX_HOLDERS).max(holders.lanes);
-    let per_sm = MAX_HOLDERS / (threads / holders.lanes * holders.lanes);
-    let grid = holders.grid(threads, (per_sm * WAVE_BLOCKS / 2).min(parameters.max_parts()));
+    // One block fills a multiprocessor.
+    let grid = holders.grid(MAX_HOLDERS, (WAVE_BLOCKS / 2).min(parameters.max_parts()));
     let arguments = holders.after(&[&own[..], &parameters.parts(grid.blocks[0])].concat());
     // SAFETY: the shapes agree, there is room for a part from each block, and the kernel does not follow a null.
     unsafe { call.launch(&SOURCE, packed!("held_backward", pack), grid, &arguments) }?;

@@ -31,7 +31,7 @@ impl RowTeams {
 
     /// For a `LONG_ROW_KERNEL`: more threads for a long row, so that fewer rows compete for the caches.
     pub fn wide(self) -> Self {
-        Self { max_lanes: super::knob("WIDE", 1024), ..self }
+        Self { max_lanes: 1024, ..self }
     }
 
     fn lanes(&self) -> usize {

@@ -38,12 +38,9 @@ impl Tiling {
     /// For a `WAVE_KERNEL`: few blocks that all run at once, and so pass over the rows together and in order. That
     /// leaves few partial results, and lets one kernel find what another has left in the cache.
     pub fn wave(shape: [usize; 3], max_lanes: usize, max_splits: usize) -> Self {
-        let whole = Self::with_lanes(shape, super::knob("LANES", max_lanes));
-        let worthwhile = shape[1] / (whole.depth * super::knob("WORTH", ROWS_IN_FLIGHT));
-        Self {
-            splits: (super::knob("WAVE", WAVE_BLOCKS) / whole.blocks().max(1)).min(worthwhile).min(max_splits).max(1),
-            ..whole
-        }
+        let whole = Self::with_lanes(shape, max_lanes);
+        let worthwhile = shape[1] / (whole.depth * ROWS_IN_FLIGHT);
+        Self { splits: (WAVE_BLOCKS / whole.blocks().max(1)).min(worthwhile).min(max_splits).max(1), ..whole }
     }
 
     /// Without splits. Narrow tiles make up for that with more blocks.

@@ -83,11 +83,6 @@ impl MatMuls {
     ) -> Result<bool> {
         let bias = bias.map(|bias| bias.address);
         let problem = problem(kernel, arrays, bias);
-        let bias = if problem.algo >= 100 && problem.a.transposed && !problem.b.transposed {
-            Some(call.workspace + (31 << 20))
-        } else {
-            bias
-        }; // TEMP
         let [a, b, addend, output] = arrays.each_ref().map(|array| array.address);
         let scales = [kernel.scale, (kernel.addend || kernel.accumulate).into()];
         let arguments = Arguments { a, b, addend, output, bias, workspace: call.workspace, scales };
@@ -116,14 +111,5 @@ fn problem(kernel: MatMul, arrays: &[Array; 4], bias: Option<u64>) -> Problem {
     });
     let output = Matrices { alignment: output.alignment.min(addend.alignment), ..output };
     let (MatMul { relu, tf32, .. }, bias_alignment) = (kernel, bias.map(|bias| alignment([bias], ALIGNMENT)));
-    Problem {
-        algo: crate::kernels::knob("ALGO", 0),
-        batch: arrays[3].shape[0],
-        a,
-        b,
-        output,
-        bias_alignment,
-        relu,
-        tf32,
-    }
+    Problem { batch: arrays[3].shape[0], a, b, output, bias_alignment, relu, tf32 }
 }

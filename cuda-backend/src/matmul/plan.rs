@@ -15,7 +15,7 @@ use ebbtide_device::{DType, Error, Result, kernels::MATMUL_WORKSPACE};
 use crate::{libraries::cublaslt, stream::Stream};
 
 /// Algorithms to ask for, in case the best declines to run.
-const CANDIDATES: usize = 8;
+const CANDIDATES: usize = 4;
 
 /// A batch of dense column-major matrices, as they lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +32,6 @@ pub(super) struct Matrices {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub batch: usize,
-    pub algo: usize, // TEMP
     pub a: Matrices,
     pub b: Matrices,
     pub output: Matrices,
@@ -127,7 +126,7 @@ impl Plan {
         let mut plan = Self::describe(problem)?;
         // The heuristic looks at the bias's alignment.
         plan.set_bias(arguments)?;
-        for algorithm in plan.rank(problem, handle)?.into_iter().cycle().skip(problem.algo % 100).take(CANDIDATES) {
+        for algorithm in plan.rank(problem, handle)? {
             plan.algorithm = algorithm;
             // SAFETY: the caller vouches for the addresses.
             match unsafe { plan.enqueue(handle, arguments) } {
@@ -147,7 +146,7 @@ impl Plan {
     }
 
     fn describe(problem: &Problem) -> Result<Self> {
-        let &Problem { batch, a, b, output, bias_alignment, relu, tf32, .. } = problem;
+        let &Problem { batch, a, b, output, bias_alignment, relu, tf32 } = problem;
         let compute = if tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
         // SAFETY: it writes one pointer.
         let create = |raw: &mut _| unsafe { cublaslt::cublasLtMatmulDescCreate(raw, compute, CUDA_R_32F) };
@@ -158,8 +157,6 @@ impl Plan {
             (true, false) => CUBLASLT_EPILOGUE_BIAS,
             (true, true) => CUBLASLT_EPILOGUE_RELU_BIAS,
         };
-        let epilogue =
-            if problem.algo >= 100 && a.transposed && !b.transposed { CUBLASLT_EPILOGUE_BGRADB } else { epilogue }; // TEMP
         let set = cublaslt::cublasLtMatmulDescSetAttribute;
         // `CUBLAS_OP_N` is 0 and `CUBLAS_OP_T` is 1.
         operation.set(set, CUBLASLT_MATMUL_DESC_TRANSA, u32::from(b.transposed))?;
@@ -294,7 +291,7 @@ mod tests {
         crate::libraries::cublaslt().unwrap();
         let matrices = Matrices { dtype: DType::BF16, rows: 3, columns: 3, transposed: true, alignment: 2 };
         let (a, b, output) = (matrices, matrices, matrices);
-        let problem = Problem { algo: 0, batch: 2, a, b, output, bias_alignment: Some(256), relu: true, tf32: false };
+        let problem = Problem { batch: 2, a, b, output, bias_alignment: Some(256), relu: true, tf32: false };
         let plan = Plan::describe(&problem).unwrap();
         plan.set_bias(Arguments { bias: Some(256), ..Arguments::default() }).unwrap();
         problem.preference().unwrap();
