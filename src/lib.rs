@@ -121,6 +121,7 @@ pub mod prelude {
     pub use crate::nn::{Conv1d, Conv3d, ConvTranspose1d, ConvTranspose3d};
     pub use crate::nn::{CustomOptimizer, Ema};
     pub use crate::nn::{Embedding, GroupNorm, LayerNorm, RmsNorm};
+    pub use crate::nn::{Gru, Lstm, RecurrentOptions};
     pub use crate::{AttentionOptions, ConvOptions, Order, PoolOptions, checkpoint, no_grad};
     pub use crate::{BceOptions, CrossEntropyOptions, CtcOptions, KlDivOptions, Reduction};
     pub use crate::{Bytes, DType, DataLoader, Device, DeviceKind, Generator, Gradients, OpenDevice, Param, Tensor};

@@ -20,6 +20,8 @@ mod tensor;
 pub use call::Call;
 pub use generator::Generator;
 pub use grad_check::grad_check;
+#[doc(hidden)]
+pub use ops::RecurrentPass;
 pub use ops::{AttentionOptions, ConvOptions, KvCache, Operand, Order, Pair, PoolOptions, Sides};
 pub use ops::{BceOptions, CrossEntropyOptions, CtcOptions, KlDivOptions, Reduction};
 #[doc(hidden)]

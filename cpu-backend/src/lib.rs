@@ -23,6 +23,7 @@ mod order;
 mod parallel;
 mod pool;
 mod random;
+mod recurrent;
 mod resize;
 mod row_norm;
 mod rows;

@@ -140,6 +140,12 @@ impl<'a> CudaCall<'a> {
         Self { inputs: launch.inputs, outputs: launch.outputs, workspace: launch.workspace, launcher }
     }
 
+    /// A call on parts of this one's arrays or workspace, for a kernel that runs another as one of its steps.
+    #[doc(hidden)]
+    pub fn on<'b>(&'b self, inputs: &'b [Array], outputs: &'b [Array]) -> CudaCall<'b> {
+        CudaCall { inputs, outputs, workspace: self.workspace, launcher: self.launcher }
+    }
+
     /// Enqueues `function` of `source` on the device's stream.
     ///
     /// # Safety

@@ -33,6 +33,7 @@ pub use layers::{
 };
 pub use layers::{Conv1d, Conv3d, ConvNd, ConvTranspose1d, ConvTranspose3d, ConvTransposeNd};
 pub use layers::{Embedding, GroupNorm, LayerNorm, RmsNorm, keep_seeds_by_rank};
+pub use layers::{Gru, Lstm, RecurrentOptions};
 pub use module::{Module, Selection, Visitor};
 pub use optimizer::{AdamW, CustomOptimizer, LossScale, Optimizer, ParamGroup, Schedule, Sgd, StepInfo};
 pub use weights::{Weights, read_json, save_shards, save_tensors, save_weights};

@@ -3,3 +3,4 @@
 mod attention;
 mod memory;
 mod opening;
+mod recurrent;

@@ -19,6 +19,9 @@ mod optimizer_bits;
 mod optimizer_files;
 mod optimizers;
 mod pytorch_files;
+mod recurrent;
+mod recurrent_net;
+mod recurrent_values;
 mod sample_layers;
 mod shards;
 mod step_memory;
@@ -47,6 +50,8 @@ fn main() {
         optimizer_files::cases(),
         optimizers::cases(),
         pytorch_files::cases(),
+        recurrent::cases(),
+        recurrent_values::cases(),
         sample_layers::cases(),
         volumes::cases(),
         shards::cases(),

@@ -30,6 +30,8 @@ impl Cuda {
             BuiltIn::Reduce(kernel) => order::reduce(kernel, call),
             BuiltIn::Sort(kernel) => order::sort(kernel, call),
             BuiltIn::Scan(kernel) => kernels::scan::scan(kernel, call),
+            BuiltIn::RecurrentForward(kernel) => kernels::recurrent::forward(kernel, call, &mut *matmuls()?),
+            BuiltIn::RecurrentBackward(kernel) => kernels::recurrent::backward(kernel, call, &mut *matmuls()?),
             BuiltIn::MatMul(kernel) => matmuls()?.multiply(kernel, call),
             BuiltIn::Sum(kernel) => sum::sum(kernel, call),
             BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),

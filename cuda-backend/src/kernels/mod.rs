@@ -40,6 +40,7 @@ pub(crate) mod order;
 mod pack;
 pub(crate) mod pool;
 pub(crate) mod random;
+pub(crate) mod recurrent;
 pub(crate) mod resize;
 pub(crate) mod row_norm;
 mod row_team;

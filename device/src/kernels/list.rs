@@ -34,6 +34,8 @@ list! {
     Reduce,
     Sort,
     Scan,
+    RecurrentForward,
+    RecurrentBackward,
     MatMul,
     Sum,
     AttentionForward,

@@ -5,6 +5,7 @@ mod embedding;
 mod epilogue;
 mod instance_norm;
 mod linear;
+mod recurrent;
 mod resample;
 mod sample_norm;
 
@@ -16,6 +17,7 @@ pub use embedding::Embedding;
 pub use epilogue::Epilogue;
 pub use instance_norm::{InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, InstanceNormNd};
 pub use linear::Linear;
+pub use recurrent::{Gru, Lstm, RecurrentOptions};
 pub use resample::{AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d, AdaptiveAvgPoolNd};
 pub use resample::{AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d, AdaptiveMaxPoolNd};
 pub use resample::{AvgPool1d, AvgPool2d, AvgPool3d, AvgPoolNd, MaxPool1d, MaxPool2d, MaxPool3d, MaxPoolNd};
