@@ -36,6 +36,7 @@ impl<M: Module> Ema<M> {
     /// since 16 bits would round each update away. `decay` is the share of the average that lasts through an update.
     ///
     /// To leave out a frozen base, give [`without_frozen`](Module::without_frozen) of both, here and to `update`.
+    /// A selection has no mode, so call `set_training(false)` on the second model yourself.
     #[track_caller]
     pub fn new(mut module: M, model: &dyn Module, decay: f64) -> Result<Self> {
         let decay = valid_decay(decay);
@@ -74,7 +75,7 @@ impl<M: Module> Ema<M> {
 
 impl<M: Module> Module for Ema<M> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.module.visit(visitor);
+        visitor.average(&self.module);
     }
 
     /// The average is never trained, so it does not follow the modules around it.

@@ -1,4 +1,4 @@
-use std::{path::Path, sync::Arc};
+use std::{collections::HashSet, path::Path, sync::Arc};
 
 use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::{DType, Result};
@@ -122,9 +122,9 @@ pub trait Module {
     /// # Ok(()) }
     /// ```
     fn without_frozen(&self) -> Selection {
-        let Members { mut parameters, rngs, .. } = Members::of(self);
-        parameters.retain(|(_, param)| param.is_trainable() || param.is_state());
-        Selection { parameters, rngs }
+        let Members { mut parameters, rngs, averages, .. } = Members::of(self);
+        parameters.retain(|(_, param)| param.is_trainable() || param.is_state() || averages.contains(&param.id()));
+        Selection { parameters, rngs, averages }
     }
 
     /// Writes a safetensors file, as [`save_weights`] does.
@@ -153,11 +153,12 @@ pub trait Module {
 pub struct Selection {
     parameters: Vec<(String, Param)>,
     rngs: Vec<Arc<Mutex<DropoutRng>>>,
+    averages: HashSet<u64>,
 }
 
 impl FromIterator<(String, Param)> for Selection {
     fn from_iter<I: IntoIterator<Item = (String, Param)>>(parameters: I) -> Self {
-        Self { parameters: parameters.into_iter().collect(), rngs: Vec::new() }
+        Self { parameters: parameters.into_iter().collect(), rngs: Vec::new(), averages: HashSet::new() }
     }
 }
 
@@ -165,6 +166,7 @@ impl Module for Selection {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.parameters.iter().for_each(|(name, param)| visitor.child(name, param));
         self.rngs.iter().for_each(|rng| visitor.rng(rng));
+        visitor.found.averages.extend(&self.averages);
     }
 
     fn set_training(&mut self, _: bool) {}
@@ -184,6 +186,8 @@ pub(crate) struct Members {
     pub rngs: Vec<Arc<Mutex<DropoutRng>>>,
     /// Its linear layers.
     pub sites: Vec<AdapterSite>,
+    /// The ids of the weights in an [`Ema`](crate::Ema), which are frozen and yet change.
+    pub averages: HashSet<u64>,
 }
 
 impl Members {
@@ -204,6 +208,12 @@ impl Visitor<'_> {
         self.name.push_str(name);
         child.visit(self);
         self.name.truncate(outer);
+    }
+
+    pub(crate) fn average<M: Module>(&mut self, average: &M) {
+        let first = self.found.parameters.len();
+        average.visit(self);
+        self.found.averages.extend(self.found.parameters[first..].iter().map(|(_, param)| param.id()));
     }
 
     pub(crate) fn rng(&mut self, rng: &Arc<Mutex<DropoutRng>>) {

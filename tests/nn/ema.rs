@@ -8,6 +8,7 @@ pub fn cases() -> Vec<Case> {
         weights_are_averaged_and_state_is_copied,
         narrow_and_tied_weights_move_once_in_f32,
         a_run_resumes_with_its_average,
+        an_average_is_among_what_training_changes,
         an_update_goes_through_the_host,
         another_model_is_refused,
     ]
@@ -88,6 +89,11 @@ fn a_run_resumes_with_its_average(device: &Device) {
     let (plain, (_, ema)) = (net(2, device), &straight.0);
     ema.save(&path).and_then(|()| plain.load(&path)).unwrap();
     assert_eq!(snapshot(&plain), snapshot(ema));
+}
+
+fn an_average_is_among_what_training_changes(device: &Device) {
+    let both = (net(0, device), Ema::new(net(1, device), &net(0, device), 0.9).unwrap());
+    assert_eq!(names(&both.without_frozen().without_frozen()), names(&both));
 }
 
 fn an_update_goes_through_the_host(device: &Device) {

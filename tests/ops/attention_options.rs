@@ -181,6 +181,8 @@ fn a_bias_of_every_shape(device: &Device) {
         for bias in [[2, 2, 70, 131], [1, 2, 70, 131], [2, 1, 70, 131], [1, 2, 1, 131]] {
             Scene { bias: Some(bias), ..scene }.check(device);
         }
+        // More samples than its gradient has parts.
+        Scene { scores: [300, 2, 3, 3], bias: Some([1, 2, 3, 3]), ..scene }.check(device);
     }
 }
 

@@ -5,7 +5,7 @@ use ebbtide_device::{
     kernels::{MapOp, Reduce},
 };
 
-use super::{map, reduce::Reduction};
+use super::{map, reduce::ReducedAxes};
 use crate::{TapeEntry, Tensor};
 
 impl Tensor {
@@ -68,7 +68,7 @@ impl Tensor {
     #[track_caller]
     fn extreme(self, op: &str, axes: impl Axes, keeps_axes: bool, greatest: bool) -> Self {
         let axes = self.axes(op, axes);
-        let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
+        let ReducedAxes { kept, result, terms } = ReducedAxes::new(op, &self, axes, keeps_axes);
         assert!(terms > 0, "{op}: {self:?} has no values along the axes {axes:?}");
         let (entry, dtype, x) = (TapeEntry::new([&self]), self.dtype(), self.detach());
         let extreme = x.clone().reduce_to(kept, Reduce::Extreme { greatest }, x.view.dtype).standing_for(dtype);
@@ -86,7 +86,7 @@ impl Tensor {
 
     #[track_caller]
     fn position_of_extreme(self, op: &str, axis: usize, greatest: bool) -> Self {
-        let Reduction { kept, result, terms } = Reduction::new(op, &self, [axis], false);
+        let ReducedAxes { kept, result, terms } = ReducedAxes::new(op, &self, [axis], false);
         assert!(terms > 0, "{op}: {self:?} has no values along axis {axis}");
         self.expect_indexable(op, axis);
         self.reduce_to(kept, Reduce::Position { greatest }, DType::I32).reshape(result)

@@ -7,7 +7,7 @@ use super::{as_caller, map, second_order};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The shapes of a reduction.
-pub(super) struct Reduction {
+pub(super) struct ReducedAxes {
     /// The input's, with 1 for each reduced axis.
     pub kept: Shape,
     pub result: Shape,
@@ -15,7 +15,7 @@ pub(super) struct Reduction {
     pub terms: usize,
 }
 
-impl Reduction {
+impl ReducedAxes {
     #[track_caller]
     pub fn new(op: &str, x: &Tensor, axes: impl Axes, keeps_axes: bool) -> Self {
         let (axes, mut kept, mut terms) = (x.axes(op, axes), x.shape(), 1);
@@ -40,7 +40,7 @@ impl Tensor {
     /// an op that needs 16 bits, such as a matrix product. So it is as exact as under PyTorch's autocast.
     #[track_caller]
     pub fn sum(self, axes: impl Axes) -> Self {
-        let reduction = Reduction::new("sum", &self, axes, false);
+        let reduction = ReducedAxes::new("sum", &self, axes, false);
         self.total(reduction, false)
     }
 
@@ -48,7 +48,7 @@ impl Tensor {
     /// and give `f32`.
     #[track_caller]
     pub fn mean(self, axes: impl Axes) -> Self {
-        let reduction = Reduction::new("mean", &self, axes, false);
+        let reduction = ReducedAxes::new("mean", &self, axes, false);
         self.total(reduction, true)
     }
 
@@ -56,7 +56,7 @@ impl Tensor {
     #[doc(alias = "keepdim")]
     #[track_caller]
     pub fn sum_keep_axes(self, axes: impl Axes) -> Self {
-        let reduction = Reduction::new("sum_keep_axes", &self, axes, true);
+        let reduction = ReducedAxes::new("sum_keep_axes", &self, axes, true);
         self.total(reduction, false)
     }
 
@@ -64,7 +64,7 @@ impl Tensor {
     #[doc(alias = "keepdim")]
     #[track_caller]
     pub fn mean_keep_axes(self, axes: impl Axes) -> Self {
-        let reduction = Reduction::new("mean_keep_axes", &self, axes, true);
+        let reduction = ReducedAxes::new("mean_keep_axes", &self, axes, true);
         self.total(reduction, true)
     }
 
@@ -100,19 +100,19 @@ impl Tensor {
     /// are equal. PyTorch's default correction is 1. Saves its input and its output.
     #[track_caller]
     pub fn std(self, axes: impl Axes, correction: usize) -> Self {
-        let reduction = Reduction::new("std", &self, axes, false);
+        let reduction = ReducedAxes::new("std", &self, axes, false);
         self.deviation(reduction, correction)
     }
 
     /// Like [`std`](Self::std), but the axes stay with size 1.
     #[track_caller]
     pub fn std_keep_axes(self, axes: impl Axes, correction: usize) -> Self {
-        let reduction = Reduction::new("std_keep_axes", &self, axes, true);
+        let reduction = ReducedAxes::new("std_keep_axes", &self, axes, true);
         self.deviation(reduction, correction)
     }
 
     #[track_caller]
-    fn total(self, Reduction { kept, result, terms }: Reduction, is_mean: bool) -> Self {
+    fn total(self, ReducedAxes { kept, result, terms }: ReducedAxes, is_mean: bool) -> Self {
         let (shape, dtype) = (self.shape(), self.dtype());
         if !dtype.is_float() {
             let (kernel, dtype) =
@@ -133,7 +133,7 @@ impl Tensor {
     #[track_caller]
     fn spread(self, op: &str, axes: impl Axes, correction: usize, keeps_axes: bool) -> Self {
         self.expect_float(op);
-        let Reduction { kept, result, terms } = Reduction::new(op, &self, axes, keeps_axes);
+        let ReducedAxes { kept, result, terms } = ReducedAxes::new(op, &self, axes, keeps_axes);
         let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
         let distances = move |x: Tensor| {
             let mean = x.clone().reduce_to(kept, sum_over(terms), DType::F32);
@@ -154,7 +154,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn deviation(self, Reduction { kept, result, terms }: Reduction, correction: usize) -> Self {
+    fn deviation(self, ReducedAxes { kept, result, terms }: ReducedAxes, correction: usize) -> Self {
         self.expect_float("std");
         let (entry, dtype, stored) = (TapeEntry::new([&self]), self.dtype(), self.view.dtype);
         // The mean of equal values may round to another. Counted from the first of them, they are all exactly 0.

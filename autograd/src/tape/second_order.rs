@@ -55,7 +55,7 @@ impl Tensor {
     /// let weight = Param::new(Tensor::ones([1, 4], DType::F32, &device));
     /// let x = Tensor::ones([8, 4], DType::F32, &device).tracked();
     /// let slope = x.clone().linear(weight.tensor(), None).tanh().sum_all().grad(&x)?;
-    /// let penalty = (slope.powf(2.0).sum([1]).sqrt() - 1.0).powf(2.0).mean_all();
+    /// let penalty = ((slope.powf(2.0).sum([1]) + 1e-12).sqrt() - 1.0).powf(2.0).mean_all();
     /// assert!(penalty.backward()?.get(&weight).is_some());
     /// # Ok::<(), ebbtide_device::Error>(())
     /// ```

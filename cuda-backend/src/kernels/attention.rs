@@ -59,7 +59,7 @@ pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
 pub(crate) fn bias_grad(job: &Job, call: &CudaCall) -> Result<()> {
     let [dbias] = check::exactly(call.outputs);
     let shape = check::floats::<4>(dbias);
-    expect_broadcast(dbias, &job.sizes);
+    expect_broadcast(&shape[1..], &job.sizes);
     let (saved, sizes) = (saved(job, &call.inputs[5], call)?, shape.map(|size| size as u64));
     let arguments = [words(&saved), dbias.into(), words(&sizes)];
     launch(of_dtype!("bias_gradient", job.sizes.dtype), tiles_of(dbias, shape[3]), job, &arguments, call)

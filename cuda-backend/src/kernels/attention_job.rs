@@ -114,7 +114,7 @@ impl Job {
         for length in [sizes.queries, sizes.keys] {
             segments.inspect(|numbers| expect(numbers, DType::I32, Layout::contiguous([sizes.batch, length].into())));
         }
-        mask.iter().chain(bias).for_each(|extra| expect_broadcast(extra, sizes));
+        mask.iter().chain(bias).for_each(|extra| expect_broadcast(&extra.dims::<4>(), sizes));
         self
     }
 }
@@ -124,9 +124,9 @@ fn expect(array: &Array, dtype: DType, layout: Layout) {
     assert!(fits, "attention expected {dtype} {layout:?}, got {array:?}");
 }
 
-pub(super) fn expect_broadcast(array: &Array, sizes: &Attention) {
-    let fits = array.dims::<4>().into_iter().zip(sizes.score_shape()).all(|(own, all)| own == 1 || own == all);
-    assert!(fits, "{array:?} does not broadcast to the scores of {sizes:?}");
+pub(super) fn expect_broadcast(shape: &[usize], sizes: &Attention) {
+    let fits = shape.iter().rev().zip(sizes.score_shape().into_iter().rev()).all(|(&own, all)| own == 1 || own == all);
+    assert!(fits, "{shape:?} does not broadcast to the scores of {sizes:?}");
 }
 
 fn expect_heads_inside(array: &Array, dtype: DType, shape: [usize; 4]) {

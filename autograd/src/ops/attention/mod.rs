@@ -13,6 +13,9 @@ use crate::{Call, Saved, TapeEntry, Tensor};
 
 /// Its number among the entry's inputs.
 const BIAS: usize = 3;
+/// A card gives each tile of a bias's gradient one block, and wants so many.
+const TILE: usize = 64;
+const WANTED_TILES: usize = 512;
 
 fn heads_inside(shape: [usize; 4]) -> Layout {
     Layout::in_order(shape.into(), &HEADS_INSIDE)
@@ -23,6 +26,16 @@ fn heads_inside(shape: [usize; 4]) -> Layout {
 fn joined_layout(sizes: &Attention, inputs: [&Tensor; 3]) -> Option<Layout> {
     let joined = heads_inside(sizes.joined_shape());
     (sizes.can_join() && are_parts_of_one(inputs.into_iter().zip(sizes.parts_of(joined)), joined)).then_some(joined)
+}
+
+/// A small bias that many samples share, as Swin's windows do, is summed in parts, which backward then adds up.
+fn bias_gradient_output(call: Call, bias: &Tensor, sizes: &Attention) -> Call {
+    let [samples, heads, rows, columns] = bias.dims();
+    let parts = (WANTED_TILES / (heads * rows.div_ceil(TILE) * columns.div_ceil(TILE)).max(1)).min(sizes.batch);
+    match samples == 1 && parts > 1 {
+        true => call.output([parts, heads, rows, columns], DType::F32),
+        false => call.output(bias.shape(), bias.dtype()),
+    }
 }
 
 impl Tensor {
@@ -72,7 +85,7 @@ impl Tensor {
             let with_inputs = |call: Call| call.inputs(&saved).input(&dy).inputs(extras.iter());
             if let Some(bias) = extras.bias.as_ref().filter(|_| slots.wants(BIAS)) {
                 let call = with_inputs(Call::new(dy.device(), AttentionBiasGrad(sizes)));
-                slots.add(BIAS, call.output(bias.shape(), bias.dtype()).run());
+                slots.add(BIAS, bias_gradient_output(call, bias, &sizes).run());
             }
             if !(0..BIAS).any(|input| slots.wants(input)) {
                 return;

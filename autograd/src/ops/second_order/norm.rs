@@ -3,7 +3,7 @@
 use ebbtide_device::{DType, Shape, kernels::RowNorm};
 
 use super::through_relu;
-use crate::{Saved, Slots, Tensor, tape::Repeatable};
+use crate::{Saved, Slots, Tensor, ops::sides::channel_shape, tape::Repeatable};
 
 struct Normalised {
     values: Tensor,
@@ -73,7 +73,7 @@ pub(crate) fn batch_norm(
     move |dy: Tensor, slots: &mut Slots<'_>| {
         let (mut dy, shape) = (activated.into_iter().fold(dy.clone(), through_relu), dy.shape());
         let axes = Shape::from_iter((0..shape.len()).filter(|&axis| axis != 1));
-        let per_channel = Shape::from_iter((1..shape.len()).map(|axis| if axis == 1 { shape[1] } else { 1 }));
+        let per_channel = channel_shape(shape[1], shape.len());
         let normalised = Normalised::new(slots.input(0, x), axes, true, eps);
         let weight = slots.input(1, weight).reshape(per_channel);
         if relu {
