@@ -14,6 +14,7 @@ use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, Error, Result}
 use parking_lot::Mutex;
 
 use crate::{
+    card::wants_hopper_kernels,
     compiler::{compile_cached, dtype_code},
     kernels::{is_variant, only_variant},
     libraries,
@@ -129,7 +130,7 @@ impl Loaded {
             .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
         // SAFETY: the function has just been loaded.
         let parameters = unsafe { libraries::parameter_sizes(raw) };
-        let starts_early = arch >= FIRST_EARLY_START_ARCH && is_variant(source, name);
+        let starts_early = arch >= FIRST_EARLY_START_ARCH && wants_hopper_kernels() && is_variant(source, name);
         Ok(slot.insert(Function { raw, shared_bytes: 0, parameters, starts_early }))
     }
 }

@@ -1,5 +1,5 @@
-//! Our own 16-bit convolutions, for Hopper. cuDNN's are faster where the arithmetic sets the time. These win where the
-//! memory does, by their epilogue, and on small maps, since they cost the host one launch and no plan.
+//! Our own 16-bit convolutions, for Hopper. They are meant for where memory sets the time, since their epilogue
+//! saves passes, and for small maps, since they cost the host one launch and no plan.
 //!
 //! Each launcher gives `None`, and enqueues nothing, for a convolution that it leaves to cuDNN. Only shapes decide.
 
@@ -10,6 +10,7 @@ use ebbtide_device::{
 };
 
 use super::{check, divisor::divisor, sum::add_up_workspace};
+use crate::card::wants_hopper_kernels;
 
 static SOURCE: CudaSource = source!("warpgroup.cuh", "conv.cu");
 
@@ -178,6 +179,7 @@ impl Product<'_> {
             reach.max(stride[axis]).max(padding[axis]).saturating_mul(self.source.shape[3] + 1) <= MAX_COUNT / 4
         };
         arch == HOPPER
+            && wants_hopper_kernels()
             && settings.groups == 1
             && self.source.shape.len() == 4
             && self.source.dtype.size() == 2

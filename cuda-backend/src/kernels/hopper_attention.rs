@@ -6,7 +6,7 @@ use super::{
     attention_job::{Job, view},
     words,
 };
-use crate::libraries;
+use crate::{card::wants_hopper_kernels, libraries};
 
 static SOURCE: CudaSource = source!("hopper_attention.cu" after concat!(include_str!("../../kernels/scoring.cuh"), include_str!("../../kernels/warpgroup.cuh")));
 
@@ -28,6 +28,7 @@ const CAUSAL_BAND: usize = 64;
 pub(crate) fn suits(job: &Job, arch: u32) -> bool {
     let Attention { batch, heads, queries, keys, head_size, value_size, dtype, scale, .. } = job.sizes;
     arch == ARCH
+        && wants_hopper_kernels()
         && dtype != DType::F32
         && [head_size, value_size] == [SIDE; 2]
         && scale > 0.0

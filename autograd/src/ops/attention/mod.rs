@@ -59,11 +59,10 @@ impl Tensor {
     /// assert_eq!(mixed.dims(), [2, 100, 768]);
     /// ```
     ///
-    /// On an H100 or H200, `bf16` and `f16` with a `D` and an `E` of 64 run on the tensor cores at any length, and give
-    /// the same bits on every run. Otherwise, from Ampere on, they run in cuDNN's fused kernels if `D` is `E` and a
-    /// multiple of 8 up to 128, both lengths are at least 64, and there is no option but `causal`, `scale` and
-    /// `key_lengths`. Each new shape then compiles a kernel, so pad batches to a few lengths, and the last bits of the
-    /// queries' gradient vary from run to run. The rest, and a bias's gradient, run in slower kernels, in full `f32`.
+    /// From Ampere on, `bf16` and `f16` run in cuDNN's fused kernels if `D` is `E` and a multiple of 8 up to 128, both
+    /// lengths are at least 64, and there is no option but `causal`, `scale` and `key_lengths`. Each new shape then
+    /// compiles a kernel, so pad batches to a few lengths, and the last bits of the queries' gradient vary from run to
+    /// run. The rest runs in slower kernels, in full `f32`.
     #[track_caller]
     pub fn attention(self, keys: Tensor, values: Tensor, options: AttentionOptions) -> Self {
         let (sizes, extras) = options.describe(&self, &keys, &values);
