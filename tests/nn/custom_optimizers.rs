@@ -40,6 +40,7 @@ fn loss(model: &[Param]) -> Tensor {
     model.iter().map(|param| (param.tensor() * 3.0).sin().sum_all()).reduce(|a, b| a + b).unwrap()
 }
 
+#[expect(clippy::ptr_arg, reason = "a slice cannot become a `dyn Module`")]
 fn train(optimizer: &mut dyn Optimizer, model: &mut Vec<Param>, steps: usize) {
     for _ in 0..steps {
         let gradients = loss(model).backward().unwrap();

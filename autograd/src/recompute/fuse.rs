@@ -93,7 +93,6 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    #[expect(clippy::result_large_err, reason = "the builder is larger")]
     fn build(graph: &'a Graph, root: ValueId, layout: Layout, fusing: Fusing<'a>) -> Result<Self, Layout> {
         let fused = Fused { chain: Chain::default(), reads: Vec::new(), layout, passed: Ids::new() };
         let (operands, outputs, terms) = (Ids::new(), Ids::from_slice(&[root]), Vec::with_capacity(4));

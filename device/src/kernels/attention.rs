@@ -66,7 +66,8 @@ pub struct WeightDropout {
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionForward(pub Attention);
 
-/// The inputs of [`AttentionBackward`] → the bias's gradient, row-major.
+/// The inputs of [`AttentionBackward`] → the bias's gradient, row-major. With `S` along its first axis, sample `b`
+/// adds to `b % S`.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionBiasGrad(pub Attention);
 
