@@ -1,6 +1,9 @@
 use std::any::Any;
 
-use crate::{DType, Kernel, Layout, Shape, kernels::ConvForward};
+use crate::{
+    DType, Kernel, Layout, Shape,
+    kernels::{Chain, ConvForward, Source},
+};
 
 /// A convolution of fewer input channels, such as a stem, takes about as long as one of this many.
 const TILE_CHANNELS: usize = 64;
@@ -17,13 +20,17 @@ pub struct Work {
 impl Work {
     /// Of a kernel on these operands, the inputs first.
     pub fn of(kernel: &dyn Kernel, operands: impl Iterator<Item = (DType, Layout)>, inputs: usize) -> Self {
-        let (mut bytes, mut shapes) = (0, Vec::<Shape>::new());
-        for (dtype, layout) in operands {
-            bytes += layout.shape.count().min(layout.span()) * dtype.size();
+        let (mut bytes, mut shapes, any): (_, Vec<Shape>, &dyn Any) = (0, Vec::new(), kernel);
+        let terms = any.downcast_ref::<Chain>().map_or(&[][..], |chain| &chain.terms);
+        for (index, (dtype, layout)) in operands.enumerate() {
+            // A chain that works in place reads its output too.
+            let is_read =
+                terms.iter().any(|term| matches!(term.source, Source::Output(output) if inputs + output == index));
+            bytes += (1 + usize::from(is_read)) * layout.shape.count().min(layout.span()) * dtype.size();
             shapes.push(layout.shape);
         }
         let (inputs, outputs) = shapes.split_at(inputs);
-        let (operations, any): (_, &dyn Any) = (kernel.operations(inputs, outputs), kernel);
+        let operations = kernel.operations(inputs, outputs);
         let is_dense_convolution = any.is::<ConvForward>() && inputs[0][1] == inputs[1][1];
         let channels = if is_dense_convolution { inputs[1][1].clamp(1, TILE_CHANNELS) } else { TILE_CHANNELS };
         Self { bytes, operations, wasted: operations / channels as u64 * (TILE_CHANNELS - channels) as u64 }

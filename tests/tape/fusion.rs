@@ -7,7 +7,7 @@ use std::{
 };
 
 use ebbtide::{
-    Bytes, DType, Device, DeviceKind, Error, Generator, Param, Result, Tensor, checkpoint,
+    Bytes, DType, Device, DeviceKind, Error, Generator, Param, Phase, Result, Tensor, checkpoint,
     nn::{Optimizer, Sgd},
     no_grad,
 };
@@ -28,6 +28,8 @@ pub fn cases() -> Vec<Case> {
         a_product_takes_in_its_scale_and_its_sum,
         a_product_rounds_alike_wherever_a_checkpoint_ends,
         waiting_takes_no_more_memory,
+        under_a_budget_forward_skips_what_it_would_only_evict,
+        a_chain_in_place_counts_its_read_and_its_write,
         an_error_names_the_line_of_a_deferred_op,
         a_deferred_op_reads_the_weight_from_before_a_step,
         threads_share_a_deferred_value,
@@ -255,4 +257,27 @@ fn what_an_ended_thread_deferred_frees_its_operands(device: &Device) {
     let _rows = [(); 8].map(|()| first_row(device.clone()).join().unwrap());
     device.sync().unwrap();
     assert!(device.memory_stats().allocated < Bytes(MIB));
+}
+
+fn a_chain_in_place_counts_its_read_and_its_write(device: &Device) {
+    let x = random([1024], 0, device);
+    let (_, profile) = device.profile(|| x.tanh().check()).unwrap();
+    assert_eq!(profile.by_op[0].bytes, Bytes(2 * 4096));
+}
+
+fn under_a_budget_forward_skips_what_it_would_only_evict(_: &Device) {
+    let forward_ms = |budget: usize| {
+        let device = &Device::dry();
+        device.set_budget(Bytes(budget * MIB)).unwrap();
+        let weight = Tensor::zeros([64, 128], DType::F32, device).tracked();
+        let gated = |x: Tensor, _| {
+            let [gate, value] = x.matmul(weight.clone()).chunk(1, 2).try_into().unwrap();
+            gate.sigmoid() * value.tanh()
+        };
+        let x = Tensor::zeros([1 << 16, 64], DType::F32, device);
+        let (_, timeline) = device.timeline(|| (0..40).fold(x, gated).sum_all().backward()).unwrap();
+        timeline.points.iter().take_while(|point| point.phase == Phase::Forward).last().unwrap().ms
+    };
+    let [short, ample] = [512, 4096].map(forward_ms);
+    assert!(short < 0.9 * ample, "{short} against {ample}");
 }

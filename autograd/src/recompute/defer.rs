@@ -20,7 +20,7 @@ use super::{
     graph::Graph,
     listed::{is_aside, is_lazy},
     recording,
-    records::{State, ValueId},
+    records::{State, Value, ValueId},
     region::Region,
     step::Step,
     store::with_graph,
@@ -147,11 +147,13 @@ fn is_heavy(graph: &Graph, id: ValueId, chosen: &[ValueId]) -> bool {
     }
     let outweighs = |bytes: usize| bytes > value.bytes + value.bytes / SLACK_DIVISOR;
     let unsaved = leaves().filter(|leaf| leaf.saves == leaf.saves_as_input);
+    // Once memory is short, the value would likely be written only to be evicted. Its operands can be evicted as well.
+    let could_go = |leaf: &Value| graph.is_under_pressure() && leaf.recipe.is_some();
     // Backward must not have to enter a checkpoint for a value that was saved outside it.
     let lasts = |region: &_| value.region.as_ref().is_some_and(|own| Region::encloses(region, own));
     let is_worth_keeping = || {
         ops > MAX_OPS_FOR_A_SAVE
-            || outweighs(unsaved.map(|leaf| leaf.bytes).sum())
+            || outweighs(unsaved.filter(|leaf| !could_go(leaf)).map(|leaf| leaf.bytes).sum())
             || !leaves().filter(|leaf| leaf.recipe.is_some()).flat_map(|leaf| &leaf.region).all(lasts)
     };
     (value.handles > 0 && outweighs(leaves().map(|leaf| leaf.bytes).sum())) || (is_saved && is_worth_keeping())
