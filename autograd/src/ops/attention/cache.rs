@@ -12,9 +12,10 @@ const MIN_GROWTH: usize = 64;
 /// ```
 /// # use ebbtide_autograd::{AttentionOptions, KvCache, Tensor};
 /// # use ebbtide_device::{DType, Device};
+/// # let device = &Device::dry();
 /// let mut cache = KvCache::new();
 /// for new_tokens in [20, 1, 3] {
-///     let [q, k, v] = [(); 3].map(|()| Tensor::zeros([1, 8, new_tokens, 64], DType::BF16, &Device::dry()));
+///     let [q, k, v] = [(); 3].map(|()| Tensor::zeros([1, 8, new_tokens, 64], DType::BF16, device));
 ///     let (k, v) = cache.append(k, v);
 ///     let mixed = q.attention(k, v, AttentionOptions::new().causal_lower_right());
 /// }
