@@ -7,6 +7,7 @@ mod mobilenet;
 mod overflow;
 mod support;
 mod targets;
+mod tiles;
 mod torchvision;
 mod training;
 
@@ -21,6 +22,7 @@ fn main() {
             files::cases(),
             mobilenet::cases(),
             overflow::cases(),
+            tiles::cases(),
         ]
         .concat(),
     );

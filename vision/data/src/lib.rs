@@ -26,6 +26,8 @@ mod resize;
 mod sample;
 mod score;
 mod shapes;
+mod tiling;
+pub mod write;
 
 pub use coco::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results};
 pub use dataset::{Dataset, Truth};
@@ -41,3 +43,4 @@ pub use resize::Resize;
 pub use sample::{Sample, Target};
 pub use score::{COCO_DETECTIONS, MAX_DETECTIONS, Scorer, Scores, detections_for};
 pub use shapes::Shapes;
+pub use tiling::Tiling;

@@ -8,12 +8,14 @@ mod framing;
 mod losses;
 mod mask_head;
 mod micro_batch;
+mod onnx;
 mod options;
 mod overflow;
 mod pyramid;
 mod rpn;
 mod samples;
 mod sampling;
+mod tiles;
 
 use std::path::Path;
 
@@ -23,6 +25,7 @@ use box_head::BoxHead;
 use ebbtide_autograd::Tensor;
 use ebbtide_device::{Device, Result, scope};
 use ebbtide_nn::{Init, Module};
+use ebbtide_vision_data::Tiling;
 pub use file::OpenedMaskRcnn;
 use framing::Framing;
 pub use losses::Losses;
@@ -81,6 +84,11 @@ impl MaskRcnn {
     /// What it was built with, such as to build its twin on a dry device.
     pub fn options(&self) -> MaskRcnnOptions {
         self.options
+    }
+
+    /// That of [`MaskRcnnOptions::tiling`].
+    pub fn tiling(&self) -> Option<Tiling> {
+        self.options.tiling
     }
 
     /// Switches the checkpoints of [`MaskRcnnOptions::checkpointed`].

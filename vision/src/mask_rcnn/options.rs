@@ -1,5 +1,5 @@
 use ebbtide_device::DType;
-use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize};
+use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize, Tiling};
 
 use crate::{Backbone, Depth};
 
@@ -13,6 +13,7 @@ pub struct MaskRcnnOptions {
     pub(super) channels: usize,
     pub(super) frozen_parts: usize,
     pub(super) resize: Resize,
+    pub(super) tiling: Option<Tiling>,
     pub(super) contrast: Contrast,
     pub(super) dtype: DType,
     pub(super) checkpointed: bool,
@@ -33,6 +34,7 @@ impl MaskRcnnOptions {
             channels: 256,
             frozen_parts: 2,
             resize: Resize::new(800),
+            tiling: None,
             contrast: Contrast::default(),
             dtype: DType::F32,
             checkpointed: false,
@@ -66,6 +68,16 @@ impl MaskRcnnOptions {
     pub fn size(self, size: usize) -> Self {
         assert!(size > 0, "Mask R-CNN needs a size of at least 1");
         Self { resize: Resize::new(size), ..self }
+    }
+
+    /// Whether it sees photos in tiles, and in which. It then trains on crops of a tile's size. By default it sees each
+    /// photo whole.
+    #[track_caller]
+    pub fn tiling(self, tiling: Option<Tiling>) -> Self {
+        if let Some(Err(cause)) = tiling.map(|tiling| tiling.check()) {
+            panic!("{cause}");
+        }
+        Self { tiling, ..self }
     }
 
     /// The [contrast](ebbtide_vision_data::Dataset::contrast) of the photos that it trains on, for its file to keep.

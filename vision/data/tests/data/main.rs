@@ -1,5 +1,6 @@
 //! Tests of the public API. `scripts/data_fixtures.py` writes the fixtures.
 
+mod augment;
 mod coco;
 mod contrast;
 mod drawing;
@@ -14,7 +15,9 @@ mod results;
 mod samples;
 mod scoring;
 mod tiff;
+mod tiling;
 mod voc;
+mod writing;
 
 use std::fmt::Debug;
 use std::fs;

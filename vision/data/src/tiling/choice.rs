@@ -1,0 +1,1 @@
+//! The scale that suits a data set's objects.

@@ -1,0 +1,1 @@
+//! Detections as the files of labelling tools and spreadsheets.

@@ -1,0 +1,1 @@
+//! Colour, turns, copy-paste and crops.

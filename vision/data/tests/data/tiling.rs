@@ -1,0 +1,1 @@
+//! Tiles, and merging what is found in them.

@@ -1,0 +1,1 @@
+//! Detections as labelme, YOLO and CSV files.

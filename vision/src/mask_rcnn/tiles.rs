@@ -1,0 +1,1 @@
+//! Detecting in a large photo, a tile at a time.
