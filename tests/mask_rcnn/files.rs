@@ -8,7 +8,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         Depth, Image, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
-        data::{Contrast, Dataset, Detection, Shapes},
+        data::{Contrast, Dataset, Detection, Shapes, Tiling},
     },
 };
 use ebbtide_testing::{Case, cases};
@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_model_file_needs_nothing_else,
         a_model_file_keeps_its_contrast_and_a_raised_cap,
+        a_model_file_keeps_its_tiling_from_older_readers,
         fine_tuning_replaces_only_the_predictors_of_other_classes,
         a_nested_state_dict_opens_without_names,
         the_published_coco_file_keeps_its_function,
@@ -98,6 +99,16 @@ fn a_model_file_keeps_its_contrast_and_a_raised_cap(device: &Device) {
         MaskRcnn::new(options, &mut Init::new(device, 5)).save_model(&file, &names("a")).unwrap();
         let opened = MaskRcnn::open(&file, device, |options| options).unwrap();
         assert_eq!((opened.contrast, opened.most_detections), kept);
+    }
+}
+
+fn a_model_file_keeps_its_tiling_from_older_readers(device: &Device) {
+    let plain = small_model(1, device).options();
+    for (tiling, version) in [(None, "1"), (Some(Tiling { scale: 0.7, side: 96, overlap: 24 }), "2")] {
+        let file = NamedTempFile::new().unwrap();
+        MaskRcnn::new(plain.tiling(tiling), &mut Init::new(device, 5)).save_model(&file, &names("a")).unwrap();
+        assert_eq!(Weights::open(&file).unwrap().metadata("model_version"), Some(version));
+        assert_eq!(open(&file, device).unwrap().model.tiling(), tiling);
     }
 }
 
@@ -181,15 +192,17 @@ fn wrong_model_files_say_why(device: &Device) {
     let good = Weights::open(&good).unwrap();
     let keys = ["model", "model_version", "classes", "min_size", "max_size", "image_mean", "image_std"];
     for (wrong_key, value, cause) in [
-        ("model_version", "2", "model version is 2"),
+        ("model_version", "3", "model version is 3"),
+        ("tiling", r#"{"scale": 1, "side": 8, "overlap": 0}"#, "`tiling` is wrong: a tile's side"),
+        ("tiling", "yes", "`tiling` is wrong"),
         ("classes", r#"["a"]"#, "names 1 classes"),
         ("classes", "a, b", "no JSON list"),
         ("min_size", "0", "`min_size` is no number from 1"),
         ("max_size", "99999999", "`max_size` is no number from 1"),
         ("image_mean", "[0, 0, 0]", "`image_mean` is not"),
     ] {
-        let metadata = keys.map(|key| (key, if key == wrong_key { value } else { good.metadata(key).unwrap() }));
-        assert_refused(write(&model, slim, &metadata), cause);
+        let others = keys.into_iter().filter(|&key| key != wrong_key).map(|key| (key, good.metadata(key).unwrap()));
+        assert_refused(write(&model, slim, &Vec::from_iter(others.chain([(wrong_key, value)]))), cause);
     }
 
     // Another tool must write this one, since ebbtide saves no NaN.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ebbtide_device::{Device, Error, Result};
 use ebbtide_nn::{Init, Module, Selection, Weights, save_weights};
-use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize};
+use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize, Tiling};
 use serde_json::json;
 
 use super::{
@@ -16,7 +16,8 @@ use super::{
 use crate::ops::boxes::MAX_KEPT;
 
 const KIND: &str = "mask_rcnn";
-const VERSION: u32 = 1;
+/// The newest that this ebbtide reads. A file gets the oldest that describes it, so that older readers still open it.
+const VERSION: u32 = 2;
 const MAX_CLASSES: usize = 10_000;
 const MAX_CHANNELS: usize = 1024;
 const LONGEST_SIDE: usize = 16_384;
@@ -60,7 +61,7 @@ impl MaskRcnn {
         }
         let mut metadata = vec![
             ("model", KIND.to_owned()),
-            ("model_version", VERSION.to_string()),
+            ("model_version", version(&self.options).to_string()),
             ("classes", json!(classes).to_string()),
             ("backbone", backbone.name()),
             ("channels", channels.to_string()),
@@ -72,6 +73,7 @@ impl MaskRcnn {
         metadata.extend((most_detections > COCO_DETECTIONS).then(|| ("max_detections", most_detections.to_string())));
         let contrast = self.options.contrast;
         metadata.extend((contrast != Contrast::default()).then(|| ("contrast", json!(contrast).to_string())));
+        metadata.extend(self.options.tiling.map(|tiling| ("tiling", json!(tiling).to_string())));
         metadata.extend(provenance.map(|note| ("provenance", note.to_owned())));
         save_weights(self, path, &Vec::from_iter(metadata.iter().map(|(key, value)| (*key, value.as_str()))))
     }
@@ -166,6 +168,7 @@ impl ModelFile {
         let count = options.classes_with_background - 1;
         let classes = if is_ours {
             options.resize = preprocessing(&weights)?;
+            options.tiling = tiling(&weights)?;
             options.contrast = contrast(&weights)?;
             options.most_detections = most_detections(&weights)?;
             Some(class_names(&weights, count)?)
@@ -200,6 +203,11 @@ fn field<'a>(weights: &'a Weights, key: &str) -> Result<&'a str, String> {
     weights.metadata(key).ok_or_else(|| format!("its metadata lacks `{key}`"))
 }
 
+/// A reader of version 1 knows no tiles, and would shrink each photo whole.
+fn version(options: &MaskRcnnOptions) -> u32 {
+    if options.tiling.is_some() { 2 } else { 1 }
+}
+
 fn check_version(weights: &Weights) -> Result<(), String> {
     match field(weights, "model_version")?.parse() {
         Ok(1..=VERSION) => Ok(()),
@@ -221,6 +229,13 @@ fn preprocessing(weights: &Weights) -> Result<Resize, String> {
         side.ok_or_else(|| format!("its `{key}` is no number from 1 to {LONGEST_SIDE}"))
     };
     Ok(Resize { shorter: side("min_size")?, longest: side("max_size")? })
+}
+
+fn tiling(weights: &Weights) -> Result<Option<Tiling>, String> {
+    let Some(text) = weights.metadata("tiling") else { return Ok(None) };
+    let tiling = serde_json::from_str::<Tiling>(text).map_err(|cause| cause.to_string());
+    let checked = tiling.and_then(|tiling| tiling.check().map(|()| Some(tiling)));
+    checked.map_err(|cause| format!("its `tiling` is wrong: {cause}"))
 }
 
 fn contrast(weights: &Weights) -> Result<Contrast, String> {
