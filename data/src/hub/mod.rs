@@ -10,6 +10,8 @@
 mod cache;
 mod download;
 mod model;
+mod progress;
+mod published;
 mod request;
 mod settings;
 #[cfg(test)]
@@ -20,6 +22,8 @@ use std::path::{Path, PathBuf};
 
 use ebbtide_device::Result;
 use model::{INDEX, Model, WEIGHTS, is_plain_name, refusal};
+#[doc(hidden)]
+pub use published::Published;
 use settings::Settings;
 
 /// The path of a weight file, given a file, a folder that holds `model.safetensors`, or a model's name on the Hub,

@@ -8,7 +8,7 @@ use ebbtide_device::{Error, Result};
 use serde::Deserialize;
 
 use super::cache::ModelCache;
-use super::download::{self, Download};
+use super::download::{self, Download, Source};
 use super::request::{Failure, Kind};
 use super::settings::Settings;
 use super::verify::read_json;
@@ -68,7 +68,7 @@ impl<'a> Model<'a> {
             return Err(Kind::Permanent.because(cause));
         }
         let url = format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.name.display());
-        download::download(&url, file, &self.cache, self.settings)
+        download::download(&url, file, Source::Hub(&self.cache), self.settings)
     }
 
     fn keep(&self, download: Result<Download, Failure>) -> Result<PathBuf> {

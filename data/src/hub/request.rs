@@ -1,4 +1,4 @@
-//! One request to the Hub, through its redirects.
+//! One request, through its redirects.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -61,12 +61,24 @@ pub(super) struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// The file's version, and the answer to a request for its bytes from `start` on.
-    pub fn get(&self, start: u64) -> Result<(Version, Response<Body>), Failure> {
-        let (mut version, response) = self.follow(Agent::get, start)?;
+    /// The answer to a request for the file's bytes from `start` on.
+    pub fn get(&self, start: u64) -> Result<Response<Body>, Failure> {
+        Ok(self.follow(Agent::get, start)?.1)
+    }
+
+    /// The same from the Hub, with the file's version.
+    pub fn get_from_hub(&self, start: u64) -> Result<(Version, Response<Body>), Failure> {
+        let file = self.url.rsplit('/').next().unwrap_or(self.url);
+        let advise = |Failure { cause, kind }| match kind {
+            Kind::Unauthorized => kind
+                .because(format!("{cause}: check the name. For a private model, run `hf auth login` or set HF_TOKEN")),
+            Kind::NotFound => kind.because(format!("{cause}: there is no such model, or it has no {file}")),
+            _ => kind.because(cause),
+        };
+        let (mut version, response) = self.follow(Agent::get, start).map_err(advise)?;
         if version.is_none() {
             // Hugging Face's own client asks for the commit with HEAD, so some mirrors give it only there.
-            version = self.follow(Agent::head, 0)?.0;
+            version = self.follow(Agent::head, 0).map_err(advise)?.0;
         }
         let no_hub = || format!("{} answered without a commit: is it a Hugging Face Hub?", origin(self.url));
         Ok((version.ok_or_else(|| Kind::Permanent.because(no_hub()))?, response))
@@ -79,7 +91,7 @@ impl Request<'_> {
         start: u64,
     ) -> Result<(Option<Version>, Response<Body>), Failure> {
         let (url, agent) = (self.url, agent(self.settings));
-        let (mut at, mut version, file) = (url.to_owned(), None, url.rsplit('/').next().unwrap_or(url));
+        let (mut at, mut version) = (url.to_owned(), None);
         for _ in 0..=MAX_REDIRECTS {
             let mut request = method(&agent, at.clone());
             // The token is for the Hub, not for the storage that it points to.
@@ -99,15 +111,8 @@ impl Request<'_> {
                 (206 | 416, _) if start > 0 => return Ok((version, response)),
                 (300..=399, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&at)),
                 (300..=399, Some(to)) => to.to_owned(),
-                (401 | 403, _) => {
-                    let advice = "check the name. For a private model, run `hf auth login` or set HF_TOKEN";
-                    return Err(Kind::Unauthorized.because(format!("{answer}: {advice}")));
-                }
-                (404, _) => {
-                    return Err(
-                        Kind::NotFound.because(format!("{answer}: there is no such model, or it has no {file}"))
-                    );
-                }
+                (401 | 403, _) => return Err(Kind::Unauthorized.because(answer)),
+                (404, _) => return Err(Kind::NotFound.because(answer)),
                 (408 | 429 | 500 | 502..=504, _) => return Err(Kind::Transient(asked_wait(&response)).because(answer)),
                 _ => return Err(Kind::Permanent.because(answer)),
             };

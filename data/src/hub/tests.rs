@@ -1,5 +1,7 @@
 //! Downloads from a mock of the Hub on the loopback interface.
 
+mod published;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs;
