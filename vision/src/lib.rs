@@ -3,6 +3,7 @@
 
 mod batch;
 mod casts;
+mod conv_unit;
 mod fpn;
 mod init;
 mod mask_rcnn;
@@ -15,7 +16,7 @@ pub use batch::{Batch, Image};
 #[doc(inline)]
 pub use ebbtide_vision_data as data;
 pub use fpn::Fpn;
-pub use mask_rcnn::{Backbone, Losses, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn};
+pub use mask_rcnn::{Backbone, Losses, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn, Variant};
 #[doc(hidden)]
 pub use mask_rcnn::{GivenSamples, SampledBatch, Share};
 pub use mobilenet::MobileNetV3;

@@ -5,7 +5,7 @@
 //! Nor is its gradient made: upsampling and then smoothing is one transposed convolution of 4 × 4 taps, with 4/9 of the
 //! arithmetic.
 
-use ebbtide_autograd::{Call, ConvEpilogue, ConvOptions, Saved, TapeEntry, Tensor};
+use ebbtide_autograd::{Call, ConvEpilogue, ConvOptions, Saved, Slots, TapeEntry, Tensor};
 use ebbtide_device::kernels::{ConvSettings, ConvWeightGrad};
 
 use super::Level;
@@ -29,7 +29,7 @@ pub(super) fn record(output: Tensor, map: &Tensor, coarser: &Tensor, level: &Lev
     entry.record(output, move |dy, slots| {
         let (dy, [lateral, lateral_bias, smooth]) = (dy.channels_last(), weights.map(Saved::take));
         let ([_, inputs, ..], [channels, ..]) = (lateral.dims::<4>(), smooth.dims::<4>());
-        slots.add(4, channel_sums(&dy));
+        add_channel_sums(slots, 4, &dy);
         let through_lateral = weight_grad(&dy, &map.take(), [channels, inputs, 3, 3], 1, 1);
         slots.add(1, weight_grad(&smooth, &through_lateral, [channels, inputs, 1, 1], 1, 0));
 
@@ -48,7 +48,7 @@ pub(super) fn record(output: Tensor, map: &Tensor, coarser: &Tensor, level: &Lev
 
         let widened = smooth.reshape([pairs, 9]).matmul(taps).reshape([channels, channels, 4, 4]).transpose(0, 1);
         let for_coarser = dy.conv2d(widened, None, ConvOptions::new().stride(2).padding(1));
-        slots.add(2, channel_sums(&for_coarser));
+        add_channel_sums(slots, 2, &for_coarser);
         slots.add(0, for_coarser);
     })
 }
@@ -59,8 +59,11 @@ fn taps_that_meet() -> [f32; 9 * 16] {
     std::array::from_fn(|at| f32::from(meets(at / 16 / 3, at % 16 / 4) && meets(at / 16 % 3, at % 4)))
 }
 
-fn channel_sums(map: &Tensor) -> Tensor {
-    map.clone().sum([0, 2, 3])
+/// A bias's gradient. The shift of a frozen norm wants none.
+fn add_channel_sums(slots: &mut Slots<'_>, bias: usize, map: &Tensor) {
+    if slots.wants(bias) {
+        slots.add(bias, map.clone().sum([0, 2, 3]));
+    }
 }
 
 fn weight_grad(dy: &Tensor, x: &Tensor, shape: [usize; 4], stride: usize, padding: usize) -> Tensor {

@@ -1,18 +1,19 @@
 mod finest;
 
 use ebbtide_autograd::{ConvEpilogue, ConvOptions, Tensor, is_grad_enabled, no_grad};
-use ebbtide_nn::{Conv2d, Init, Module};
+use ebbtide_nn::{Init, Module};
 
 use crate::{
+    conv_unit::{ConvUnit, Shift},
     init::WeightInit,
-    ops::weights::{Weights, weight_and_bias},
+    ops::weights::Weights,
 };
 
 /// A feature pyramid: each level adds the coarser ones to its own, and all come out with the same channels.
 #[derive(Module)]
 pub struct Fpn {
-    inner_blocks: Vec<[Conv2d; 1]>,
-    layer_blocks: Vec<[Conv2d; 1]>,
+    inner_blocks: Vec<ConvUnit>,
+    layer_blocks: Vec<ConvUnit>,
 }
 
 /// One level's weights, as kernels read them.
@@ -48,9 +49,14 @@ impl Level {
 impl Fpn {
     /// For maps with these channels, the finest first.
     pub fn new(inputs: &[usize], channels: usize, init: &mut Init) -> Self {
+        Self::with(inputs, channels, Shift::Bias, init)
+    }
+
+    pub(crate) fn with(inputs: &[usize], channels: usize, shift: Shift, init: &mut Init) -> Self {
+        let mut conv = |inputs, size| ConvUnit::new([inputs, channels, size], WeightInit::FanIn, shift, init);
         Self {
-            inner_blocks: inputs.iter().map(|&inputs| [WeightInit::FanIn.conv(inputs, channels, 1, init)]).collect(),
-            layer_blocks: inputs.iter().map(|_| [WeightInit::FanIn.conv(channels, channels, 3, init)]).collect(),
+            inner_blocks: inputs.iter().map(|&inputs| conv(inputs, 1)).collect(),
+            layer_blocks: inputs.iter().map(|_| conv(channels, 3)).collect(),
         }
     }
 
@@ -61,10 +67,8 @@ impl Fpn {
         let count = self.inner_blocks.len();
         assert!(maps.len() == count, "this FPN has {count} levels, got {:?}", maps.as_slice());
         let Some(map) = maps.next() else { return Vec::new() };
-        let convs =
-            self.inner_blocks.iter().zip(&self.layer_blocks).flat_map(|([lateral], [smooth])| [lateral, smooth]);
-        let weights =
-            Weights::new(convs.flat_map(|conv| weight_and_bias(&conv.weight, &conv.bias)), map.dtype()).prepare();
+        let convs = self.inner_blocks.iter().zip(&self.layer_blocks).flat_map(|(lateral, smooth)| [lateral, smooth]);
+        let weights = Weights::new(convs.flat_map(ConvUnit::weights), map.dtype()).prepare();
         let level = |[lateral, lateral_bias, smooth, smooth_bias]: [Tensor; 4]| Level {
             lateral,
             lateral_bias,

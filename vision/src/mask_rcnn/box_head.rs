@@ -7,12 +7,14 @@ use ebbtide_device::DType;
 use ebbtide_nn::{Epilogue, Init, Linear, Module};
 
 use super::{
-    MaskRcnnOptions, OverflowWatch, Pyramid,
+    MaskRcnnOptions, OverflowWatch, Pyramid, Variant,
     pyramid::{Features, Rois},
     samples::join,
 };
 use crate::{
     casts::Casts,
+    conv_unit::{ConvUnit, convolve_all},
+    init::WeightInit,
     ops::{
         boxes::{Proposals, RoiSamples, roi_losses},
         weights::{Weight, Weights, weight_and_bias},
@@ -22,17 +24,43 @@ use crate::{
 pub(super) const POOLED: usize = 7;
 /// Enough rows to fill a large GPU, and at 256 channels 110 MiB of pooled features in bf16.
 const CHUNK: usize = 4608;
+/// Each convolution saves a map as large as the features. This many RoIs have the pixels of a chunk of the mask head.
+const CONVOLVED_CHUNK: usize = 2048;
 
 #[derive(Module)]
 pub(super) struct BoxHead {
-    #[module(name = "roi_heads.box_head.fc6")]
-    fc6: Linear,
-    #[module(name = "roi_heads.box_head.fc7")]
-    fc7: Linear,
+    #[module(name = "roi_heads.box_head")]
+    hidden: Hidden,
     #[module(name = "roi_heads.box_predictor.cls_score")]
     cls_score: Linear,
     #[module(name = "roi_heads.box_predictor.bbox_pred")]
     bbox_pred: Linear,
+}
+
+/// The layers before the predictors.
+#[derive(Module)]
+enum Hidden {
+    Linear {
+        fc6: Linear,
+        fc7: Linear,
+    },
+    /// In torchvision's sequence, place 4 flattens.
+    Convolved {
+        #[module(flatten)]
+        convs: Vec<ConvUnit>,
+        #[module(name = "5")]
+        fc: Linear,
+    },
+}
+
+impl Hidden {
+    /// The convolutions, the linear layer that reads their map, and the one after it.
+    fn layers(&self) -> (&[ConvUnit], &Linear, Option<&Linear>) {
+        match self {
+            Self::Linear { fc6, fc7 } => (&[], fc6, Some(fc7)),
+            Self::Convolved { convs, fc } => (convs, fc, None),
+        }
+    }
 }
 
 /// What the chunks of one forward pass share.
@@ -40,26 +68,34 @@ struct ChunkedForward<'a> {
     head: &'a BoxHead,
     weights: Weights,
     casts: Vec<Tensor>,
-    /// Whether the layers after fc6 must run as layers, since one has an adapter.
+    /// Whether the layers after the first linear one must run as layers, since one has an adapter.
     is_adapted: bool,
 }
 
 impl BoxHead {
-    pub fn new(channels: usize, classes: usize, init: &mut Init) -> Self {
-        let width = 4 * channels;
-        Self {
-            fc6: Linear::new(channels * POOLED * POOLED, width, init),
-            fc7: Linear::new(width, width, init),
-            cls_score: Linear::new(width, classes, init),
-            bbox_pred: Linear::new(width, 4 * classes, init),
-        }
+    pub fn new(channels: usize, classes: usize, variant: Variant, init: &mut Init) -> Self {
+        let (inputs, width) = (channels * POOLED * POOLED, 4 * channels);
+        let hidden = match variant {
+            Variant::V1 => {
+                Hidden::Linear { fc6: Linear::new(inputs, width, init), fc7: Linear::new(width, width, init) }
+            }
+            Variant::V2 => {
+                let conv = |_| ConvUnit::new([channels, channels, 3], WeightInit::FanOut, variant.shift(), init);
+                Hidden::Convolved { convs: (0..4).map(conv).collect(), fc: Linear::new(inputs, width, init) }
+            }
+        };
+        Self { hidden, cls_score: Linear::new(width, classes, init), bbox_pred: Linear::new(width, 4 * classes, init) }
     }
 
-    /// The features of boxes `[N, P, 4]`, in chunks. Those that are pooled at once are one.
-    pub fn features(pyramid: &Pyramid, boxes: &Tensor, at_once: bool) -> Vec<(Range<usize>, Features)> {
+    /// The features of boxes `[N, P, 4]`, in chunks. Those that are pooled at once for linear layers are one.
+    pub fn features(&self, pyramid: &Pyramid, boxes: &Tensor, at_once: bool) -> Vec<(Range<usize>, Features)> {
         let [images, per_image, _] = boxes.dims();
         let (count, boxes) = (images * per_image, boxes.clone().reshape([images * per_image, 4]));
-        let chunk = if at_once { count } else { CHUNK };
+        let chunk = match self.hidden {
+            Hidden::Convolved { .. } => CONVOLVED_CHUNK,
+            Hidden::Linear { .. } if at_once => count,
+            Hidden::Linear { .. } => CHUNK,
+        };
         let features = |rows: Range<usize>| {
             let images = rows.clone().map(|row| (row / per_image) as i32).collect();
             let rois = Rois { boxes: boxes.clone().narrow(0, rows.start, rows.len()), images, size: POOLED };
@@ -92,7 +128,7 @@ impl BoxHead {
     pub fn classify(&self, pyramid: &Pyramid, proposals: &Proposals, overflow: &mut OverflowWatch) -> [Tensor; 2] {
         let ([images, per_image, _], classes) = (proposals.boxes.dims(), self.cls_score.weight.tensor().shape()[0]);
         let (forward, chunks) =
-            (self.chunked(pyramid.0[0].dtype(), None), Self::features(pyramid, &proposals.boxes, false));
+            (self.chunked(pyramid.0[0].dtype(), None), self.features(pyramid, &proposals.boxes, false));
         let outputs = join(chunks.into_iter().map(|(_, features)| forward.predict(features)).collect());
         overflow.watch(slice::from_ref(&outputs));
         let probabilities = outputs.clone().narrow(1, 4 * classes, classes).cast(DType::F32).softmax(1);
@@ -103,23 +139,24 @@ impl BoxHead {
     }
 
     fn chunked(&self, dtype: DType, casts: Option<&Casts>) -> ChunkedForward<'_> {
-        let layers = [&self.fc6, &self.fc7, &self.bbox_pred, &self.cls_score];
-        let is_adapted = layers[1..].iter().any(|layer| layer.parameters().len() > 2);
-        let [[fc6, fc6_bias], fc7, deltas, logits] = layers.map(|layer| weight_and_bias(&layer.weight, &layer.bias));
-        // As filters, fc6's columns come to lie as channels-last features do, which spares transposing those.
-        let [width, inputs] = fc6.dims();
-        let mut list =
-            Vec::from([fc6.reshape([width, inputs / (POOLED * POOLED), POOLED, POOLED]), fc6_bias].map(Weight::from));
+        let ((convs, first, second), predictors) = (self.hidden.layers(), [&self.bbox_pred, &self.cls_score]);
+        let is_adapted = second.iter().chain(&predictors).any(|layer| layer.parameters().len() > 2);
+        let tensors = |layer: &Linear| weight_and_bias(&layer.weight, &layer.bias);
+        let ([matrix, bias], [deltas, logits]) = (tensors(first), predictors.map(tensors));
+        let mut list = Vec::from_iter(convs.iter().flat_map(ConvUnit::weights));
+        // As filters, its columns come to lie as channels-last features do, which spares transposing those.
+        let [width, inputs] = matrix.dims();
+        list.extend([matrix.reshape([width, inputs / (POOLED * POOLED), POOLED, POOLED]), bias].map(Weight::from));
         if !is_adapted {
             // Both predictors as one product, padded since tensor cores want a multiple of 8.
             let outputs = (5 * logits[1].count()).next_multiple_of(8);
-            list.extend(fc7.map(Weight::from));
+            list.extend(second.into_iter().flat_map(tensors).map(Weight::from));
             list.extend(
                 deltas.into_iter().zip(logits).map(|(deltas, logits)| Weight::stacked(vec![deltas, logits], outputs)),
             );
         }
         let weights = Weights::new(list, dtype);
-        ChunkedForward { head: self, casts: Casts::of(casts, &self.fc6.weight, &weights), weights, is_adapted }
+        ChunkedForward { head: self, casts: Casts::of(casts, &first.weight, &weights), weights, is_adapted }
     }
 }
 
@@ -127,14 +164,17 @@ impl ChunkedForward<'_> {
     /// For each RoI: four deltas for each class, the classes' logits, and any padding.
     fn predict(&self, features: Features) -> Tensor {
         let mut weights = self.weights.attach(self.casts.clone()).into_iter();
+        let (convs, _, second) = self.head.hidden.layers();
+        let maps = convolve_all(features.take(), &Vec::from_iter(weights.by_ref().take(2 * convs.len())));
         let mut next = || weights.next().expect("each layer has a weight and a bias");
         let as_rows = |maps: Tensor| maps.permute([0, 2, 3, 1]).flatten(1);
-        let hidden = as_rows(features.take()).linear_relu(as_rows(next()), Some(next()));
+        let hidden = as_rows(maps).linear_relu(as_rows(next()), Some(next()));
         if self.is_adapted {
-            let BoxHead { fc7, cls_score, bbox_pred, .. } = self.head;
-            let hidden = fc7.forward_with(hidden, Epilogue::new().relu());
+            let BoxHead { cls_score, bbox_pred, .. } = self.head;
+            let hidden = second.iter().fold(hidden, |x, layer| layer.forward_with(x, Epilogue::new().relu()));
             return Tensor::cat([bbox_pred.forward(hidden.clone()), cls_score.forward(hidden)], 1);
         }
-        hidden.linear_relu(next(), Some(next())).linear(next(), Some(next()))
+        let hidden = if second.is_some() { hidden.linear_relu(next(), Some(next())) } else { hidden };
+        hidden.linear(next(), Some(next()))
     }
 }

@@ -1,26 +1,19 @@
 //! A model as one file: its weights under torchvision's names, and what using them needs in the metadata.
 
+mod coco;
+mod metadata;
 mod torchvision;
 
 use std::path::{Path, PathBuf};
 
 use ebbtide_device::{Device, Error, Result};
 use ebbtide_nn::{Init, Module, Selection, Weights, save_weights};
-use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize, Tiling};
-use serde_json::json;
+use ebbtide_vision_data::Contrast;
 
-use super::{
-    MaskRcnn, MaskRcnnOptions,
-    framing::{IMAGENET_MEAN, IMAGENET_STD},
-};
-use crate::ops::boxes::MAX_KEPT;
+use super::{MaskRcnn, MaskRcnnOptions};
 
-const KIND: &str = "mask_rcnn";
-/// The newest that this ebbtide reads. A file gets the oldest that describes it, so that older readers still open it.
-const VERSION: u32 = 2;
 const MAX_CLASSES: usize = 10_000;
 const MAX_CHANNELS: usize = 1024;
-const LONGEST_SIDE: usize = 16_384;
 /// The layers whose shapes follow the number of classes.
 const PREDICTORS: [&str; 2] = ["roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits."];
 
@@ -54,31 +47,20 @@ impl MaskRcnn {
     /// With [`OpenedMaskRcnn::provenance`].
     #[doc(hidden)]
     pub fn save_trained(&self, path: impl AsRef<Path>, classes: &[String], provenance: Option<&str>) -> Result<()> {
-        let MaskRcnnOptions { classes_with_background, backbone, channels, resize, most_detections, .. } = self.options;
-        if classes.len() + 1 != classes_with_background {
-            let (given, expected) = (classes.len(), classes_with_background - 1);
+        let (given, expected) = (classes.len(), self.options.classes_with_background - 1);
+        if given != expected {
             return Err(Error::file(path.as_ref(), format!("{given} names were given for {expected} classes")));
         }
-        let mut metadata = vec![
-            ("model", KIND.to_owned()),
-            ("model_version", version(&self.options).to_string()),
-            ("classes", json!(classes).to_string()),
-            ("backbone", backbone.name()),
-            ("channels", channels.to_string()),
-            ("min_size", resize.shorter.to_string()),
-            ("max_size", resize.longest.to_string()),
-            ("image_mean", format!("{IMAGENET_MEAN:?}")),
-            ("image_std", format!("{IMAGENET_STD:?}")),
-        ];
-        metadata.extend((most_detections > COCO_DETECTIONS).then(|| ("max_detections", most_detections.to_string())));
-        let contrast = self.options.contrast;
-        metadata.extend((contrast != Contrast::default()).then(|| ("contrast", json!(contrast).to_string())));
-        metadata.extend(self.options.tiling.map(|tiling| ("tiling", json!(tiling).to_string())));
+        let mut metadata = metadata::of(&self.options, classes);
         metadata.extend(provenance.map(|note| ("provenance", note.to_owned())));
         save_weights(self, path, &Vec::from_iter(metadata.iter().map(|(key, value)| (*key, value.as_str()))))
     }
 
     /// Reads a file of [`save_model`](Self::save_model), or a state dict of torchvision's as safetensors or `.pth`.
+    ///
+    /// In place of a path, `coco-v1` and `coco-v2` name torchvision's published models, and `coco` the better one, v2.
+    /// They are downloaded once, into the cache of `torch.hub`, and have COCO's 80 classes. If a file or a model's folder
+    /// has such a name, it is opened instead, with a warning.
     ///
     /// `adjust` gets the options that the file implies, and may change how the model runs. A state dict has no names
     /// for its classes: one with 91 outputs gets COCO's.
@@ -96,14 +78,13 @@ impl MaskRcnn {
         device: &Device,
         adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
     ) -> Result<OpenedMaskRcnn> {
-        let mut file = ModelFile::open(path.as_ref())?;
-        let (names, count) = (file.classes.take(), file.options.classes_with_background);
-        let provenance = file.weights.metadata("provenance").map(String::from);
-        let model = Self::new(adjust(file.options), &mut Init::new(device, 0));
-        let (skipped, has_class_names) = (file.load_into(&model, &[])?, names.is_some());
-        let classes = names.unwrap_or_else(|| (1..count).map(|label| format!("class {label}")).collect());
-        let MaskRcnnOptions { contrast, most_detections, .. } = model.options;
-        Ok(OpenedMaskRcnn { model, classes, has_class_names, skipped, contrast, most_detections, provenance })
+        ModelFile::open(path.as_ref())?.into_model(device, adjust)
+    }
+
+    /// What `open` does with a published model once it is in the cache, for a file with the same shapes.
+    #[doc(hidden)]
+    pub fn open_as_published(path: &Path, device: &Device) -> Result<OpenedMaskRcnn> {
+        ModelFile::read(path)?.without_unused_ids().into_model(device, |options| options)
     }
 
     /// Takes the weights of a saved model of the same shapes, a tensor at a time, so the device never holds both sets.
@@ -129,7 +110,7 @@ impl MaskRcnn {
         let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..file.options };
         let same_classes = options == file.options && file.classes.as_ref().is_none_or(|names| names == classes);
         let model = Self::new(adjust(options), init);
-        let skipped = file.load_into(&model, if same_classes { &[] } else { &PREDICTORS })?;
+        let skipped = file.load_into(&model, same_classes)?;
         let (classes, MaskRcnnOptions { contrast, most_detections, .. }) = (classes.to_vec(), model.options);
         Ok(OpenedMaskRcnn {
             model,
@@ -150,39 +131,69 @@ struct ModelFile {
     options: MaskRcnnOptions,
     classes: Option<Vec<String>>,
     norms_lack_eps: bool,
+    /// Whether its predictors also have rows for the ids that COCO does not use, which `options` and `classes` lack.
+    has_unused_rows: bool,
 }
 
 impl ModelFile {
-    fn open(path: &Path) -> Result<Self> {
+    fn open(name_or_path: &Path) -> Result<Self> {
+        match coco::fetch(name_or_path)? {
+            Some(published) => Ok(Self::read(&published)?.without_unused_ids()),
+            None => Self::read(name_or_path),
+        }
+    }
+
+    fn read(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { ebbtide_vision_data::hub::fetch(path)? } else { path.to_owned() };
         Self::describe(Weights::open(&path)?, &path).map_err(|cause| Error::file(&path, cause))
     }
 
     fn describe(weights: Weights, path: &Path) -> Result<Self, String> {
-        let is_ours = weights.metadata("model") == Some(KIND);
-        if is_ours {
-            check_version(&weights)?;
-        }
+        let is_ours = metadata::is_ours(&weights)?;
         let (weights, had_older_names) = torchvision::under_current_names(weights)?;
         let mut options = torchvision::architecture(&weights)?;
         let count = options.classes_with_background - 1;
         let classes = if is_ours {
-            options.resize = preprocessing(&weights)?;
-            options.tiling = tiling(&weights)?;
-            options.contrast = contrast(&weights)?;
-            options.most_detections = most_detections(&weights)?;
-            Some(class_names(&weights, count)?)
+            metadata::restore(&weights, &mut options)?;
+            Some(metadata::class_names(&weights, count)?)
         } else {
-            Some(torchvision::coco_classes()).filter(|coco| coco.len() == count)
+            Some(coco::categories()).filter(|names| names.len() == count)
         };
         let norms_lack_eps = had_older_names && !is_ours && classes.is_some();
-        Ok(Self { path: path.into(), weights, options, classes, norms_lack_eps })
+        Ok(Self { path: path.into(), weights, options, classes, norms_lack_eps, has_unused_rows: false })
     }
 
-    /// Leaves out the tensors under these prefixes, and gives their names.
-    fn load_into(self, model: &MaskRcnn, left_out: &[&str]) -> Result<Vec<String>> {
-        let is_wanted = |name: &str| !left_out.iter().any(|prefix| name.starts_with(prefix));
-        let skipped = self.weights.names().filter(|name| !is_wanted(name)).map(String::from).collect();
+    /// Only for a published file: in any other, those outputs may be classes of its owner's.
+    fn without_unused_ids(self) -> Self {
+        let classes = coco::classes();
+        let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..self.options };
+        Self { options, classes: Some(classes), has_unused_rows: true, ..self }
+    }
+
+    fn into_model(
+        mut self,
+        device: &Device,
+        adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
+    ) -> Result<OpenedMaskRcnn> {
+        let (names, count) = (self.classes.take(), self.options.classes_with_background);
+        let provenance = self.weights.metadata("provenance").map(String::from);
+        let model = MaskRcnn::new(adjust(self.options), &mut Init::new(device, 0));
+        let (skipped, has_class_names) = (self.load_into(&model, true)?, names.is_some());
+        let classes = names.unwrap_or_else(|| (1..count).map(|label| format!("class {label}")).collect());
+        let MaskRcnnOptions { contrast, most_detections, .. } = model.options;
+        Ok(OpenedMaskRcnn { model, classes, has_class_names, skipped, contrast, most_detections, provenance })
+    }
+
+    /// Gives the names of the tensors that it leaves out.
+    fn load_into(self, model: &MaskRcnn, with_predictors: bool) -> Result<Vec<String>> {
+        let is_predictor = |name: &str| PREDICTORS.iter().any(|prefix| name.starts_with(prefix));
+        let skipped = self.weights.names().filter(|name| !with_predictors && is_predictor(name));
+        let skipped = skipped.map(String::from).collect();
+        if with_predictors && self.has_unused_rows {
+            let mut predictors = model.parameters().into_iter().filter(|(name, _)| is_predictor(name));
+            predictors.try_for_each(|(name, param)| coco::load_used_rows(&self.weights, &name, &param))?;
+        }
+        let is_wanted = |name: &str| !is_predictor(name) || (with_predictors && !self.has_unused_rows);
         let weights = self.weights.filter(is_wanted);
         let wanted = Vec::from_iter(model.parameters().into_iter().filter(|(name, _)| is_wanted(name)));
         weights.load_into(&Selection::from_iter(wanted.iter().cloned()))?;
@@ -197,63 +208,4 @@ impl ModelFile {
         }
         Ok(skipped)
     }
-}
-
-fn field<'a>(weights: &'a Weights, key: &str) -> Result<&'a str, String> {
-    weights.metadata(key).ok_or_else(|| format!("its metadata lacks `{key}`"))
-}
-
-/// A reader of version 1 knows no tiles, and would shrink each photo whole.
-fn version(options: &MaskRcnnOptions) -> u32 {
-    if options.tiling.is_some() { 2 } else { 1 }
-}
-
-fn check_version(weights: &Weights) -> Result<(), String> {
-    match field(weights, "model_version")?.parse() {
-        Ok(1..=VERSION) => Ok(()),
-        Ok(version) => {
-            Err(format!("its model version is {version}, and this ebbtide reads 1 to {VERSION}: upgrade it"))
-        }
-        Err(_) => Err("its `model_version` is no number".into()),
-    }
-}
-
-fn preprocessing(weights: &Weights) -> Result<Resize, String> {
-    for (key, expected) in [("image_mean", IMAGENET_MEAN), ("image_std", IMAGENET_STD)] {
-        if serde_json::from_str::<[f32; 3]>(field(weights, key)?).ok() != Some(expected) {
-            return Err(format!("its `{key}` is not {expected:?}, the only one that this ebbtide applies"));
-        }
-    }
-    let side = |key| {
-        let side = field(weights, key)?.parse().ok().filter(|side| (1..=LONGEST_SIDE).contains(side));
-        side.ok_or_else(|| format!("its `{key}` is no number from 1 to {LONGEST_SIDE}"))
-    };
-    Ok(Resize { shorter: side("min_size")?, longest: side("max_size")? })
-}
-
-fn tiling(weights: &Weights) -> Result<Option<Tiling>, String> {
-    let Some(text) = weights.metadata("tiling") else { return Ok(None) };
-    let tiling = serde_json::from_str::<Tiling>(text).map_err(|cause| cause.to_string());
-    let checked = tiling.and_then(|tiling| tiling.check().map(|()| Some(tiling)));
-    checked.map_err(|cause| format!("its `tiling` is wrong: {cause}"))
-}
-
-fn contrast(weights: &Weights) -> Result<Contrast, String> {
-    let Some(text) = weights.metadata("contrast") else { return Ok(Contrast::default()) };
-    serde_json::from_str(text).map_err(|cause| format!("its `contrast` is no rule that this ebbtide knows: {cause}"))
-}
-
-fn most_detections(weights: &Weights) -> Result<usize, String> {
-    let Some(text) = weights.metadata("max_detections") else { return Ok(COCO_DETECTIONS) };
-    let most = text.parse().ok().filter(|most| (1..=MAX_KEPT).contains(most));
-    most.ok_or_else(|| format!("its `max_detections` is no number from 1 to {MAX_KEPT}"))
-}
-
-fn class_names(weights: &Weights, count: usize) -> Result<Vec<String>, String> {
-    let names: Vec<String> = serde_json::from_str(field(weights, "classes")?)
-        .map_err(|cause| format!("its `classes` are no JSON list of names: {cause}"))?;
-    if names.len() != count {
-        return Err(format!("it names {} classes, and its weights predict {count}", names.len()));
-    }
-    Ok(names)
 }

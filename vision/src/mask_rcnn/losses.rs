@@ -4,11 +4,11 @@ use ebbtide_autograd::{Generator, Tensor};
 use ebbtide_device::{Result, scope};
 
 use super::{
-    BoxHead, GivenSamples, MaskRcnn, SampledBatch, Share, box_head,
+    GivenSamples, MaskRcnn, SampledBatch, Share, box_head,
     framing::object_slots,
     mask_head::{self, MASK_SIDE, MaskChunk},
 };
-use crate::{Batch, ops::features::anchor_patches};
+use crate::Batch;
 
 /// Mask R-CNN's five losses, each an `f32` scalar on the tape.
 #[derive(Clone, Debug)]
@@ -83,10 +83,10 @@ impl SampledBatch<'_> {
         // Where the features are smaller than the pyramid, all are pooled first, and it goes before the heads grow.
         let pixels = drawn.rois.labels.count() * box_head::POOLED.pow(2) + positives.len() * mask_head::POOLED.pow(2);
         let at_once = pyramid.outweighs(pixels);
-        let patches = scope("rpn", || anchor_patches(&pyramid.0, &drawn.anchors.indices));
+        let patches = scope("rpn", || model.rpn.patches(&pyramid, &drawn.anchors.indices));
         let boxes = drawn.rois.boxes.clone().reshape([part.len() * options.rois_per_image, 4]);
         let mask_chunks = scope("mask_head", || MaskChunk::all(&pyramid, &boxes, &positives, at_once));
-        let box_chunks = scope("box_head", || BoxHead::features(&pyramid, &drawn.rois.boxes, at_once));
+        let box_chunks = scope("box_head", || model.box_head.features(&pyramid, &drawn.rois.boxes, at_once));
         drop(pyramid);
 
         // The box head goes first: its long kernels let the host get ahead of the device again.

@@ -1,6 +1,6 @@
 //! Draws a mask in each RoI. Only the channel of the RoI's own class is ever read, so only that one is computed.
 
-use ebbtide_autograd::{ConvEpilogue, ConvOptions, Tensor};
+use ebbtide_autograd::Tensor;
 use ebbtide_device::DType;
 use ebbtide_nn::{Conv2d, ConvTranspose2d, Init, Module};
 
@@ -11,10 +11,11 @@ use super::{
     upload,
 };
 use crate::{
+    conv_unit::{ConvUnit, Shift, convolve_all},
     init::WeightInit,
     ops::{
         features::{PackedMasks, mask_logits, mask_targets},
-        weights::{Weights, weight_and_bias},
+        weights::{Weight, Weights, weight_and_bias},
     },
 };
 
@@ -28,7 +29,7 @@ const BUCKET: usize = 32;
 #[derive(Module)]
 pub(super) struct MaskHead {
     #[module(name = "roi_heads.mask_head")]
-    convs: [[Conv2d; 1]; 4],
+    convs: [ConvUnit; 4],
     #[module(name = "roi_heads.mask_predictor.conv5_mask")]
     enlarge: ConvTranspose2d,
     #[module(name = "roi_heads.mask_predictor.mask_fcn_logits")]
@@ -64,8 +65,8 @@ fn column(rois: &[PositiveRoi], of: fn(&PositiveRoi) -> usize) -> Vec<i32> {
 }
 
 impl MaskHead {
-    pub fn new(channels: usize, classes: usize, init: &mut Init) -> Self {
-        let convs = [(); 4].map(|()| [WeightInit::FanOut.conv(channels, channels, 3, init)]);
+    pub fn new(channels: usize, classes: usize, shift: Shift, init: &mut Init) -> Self {
+        let convs = [(); 4].map(|()| ConvUnit::new([channels, channels, 3], WeightInit::FanOut, shift, init));
         let mut enlarge = ConvTranspose2d::new(channels, channels, 2, init).stride(2);
         enlarge.weight = WeightInit::FanOut.weight([channels, channels, 2, 2], init);
         let mut logits = Conv2d::new(channels, classes, 1, init);
@@ -104,16 +105,12 @@ impl MaskHead {
         let [weight, bias] = weight_and_bias(&self.enlarge.weight, &self.enlarge.bias);
         let channels = bias.count();
         let weight = weight.permute([2, 3, 1, 0]).reshape([4 * channels, channels, 1, 1]);
-        let convs = self.convs.iter().flat_map(|[conv]| weight_and_bias(&conv.weight, &conv.bias));
-        Weights::new(convs.chain([weight, bias.broadcast_to([4, channels]).flatten(0)]), dtype)
+        let enlarge = [weight, bias.broadcast_to([4, channels]).flatten(0)].map(Weight::from);
+        Weights::new(self.convs.iter().flat_map(ConvUnit::weights).chain(enlarge), dtype)
     }
 
     fn forward(&self, MaskChunk { rois, features, .. }: MaskChunk<'_>, weights: Vec<Tensor>) -> Tensor {
-        let convolve = |x: Tensor, [weight, bias]: [Tensor; 2]| {
-            let options = ConvOptions::new().padding(weight.shape()[2] / 2);
-            x.conv2d_fused(weight, options, ConvEpilogue { bias: Some(bias), relu: true, ..Default::default() })
-        };
-        let map = weights.as_chunks().0.iter().cloned().fold(features.take(), convolve);
+        let map = convolve_all(features.take(), &weights);
         let [weight, bias] = weight_and_bias(&self.logits.weight, &self.logits.bias);
         let labels = upload(&column(rois, |roi| roi.label), map.device());
         mask_logits(map, weight, bias, &labels).narrow(0, 0, rois.len())

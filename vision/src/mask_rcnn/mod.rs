@@ -1,4 +1,4 @@
-//! Mask R-CNN (He et al. 2017), computing what torchvision's `maskrcnn_resnet50_fpn` computes.
+//! Mask R-CNN (He et al. 2017), computing what torchvision's `maskrcnn_resnet50_fpn` or its `_v2` computes.
 
 mod backbone;
 mod box_head;
@@ -30,7 +30,7 @@ pub use file::OpenedMaskRcnn;
 use framing::Framing;
 pub use losses::Losses;
 use mask_head::MaskHead;
-pub use options::MaskRcnnOptions;
+pub use options::{MaskRcnnOptions, Variant};
 use overflow::OverflowWatch;
 use pyramid::Pyramid;
 use rpn::Rpn;
@@ -62,13 +62,13 @@ pub struct MaskRcnn {
 impl MaskRcnn {
     /// With random weights.
     pub fn new(options: MaskRcnnOptions, init: &mut Init) -> Self {
-        let MaskRcnnOptions { backbone, channels, classes_with_background: classes, .. } = options;
+        let MaskRcnnOptions { variant, backbone, channels, classes_with_background: classes, .. } = options;
         Self {
             body: Body::new(backbone, options.frozen_parts, options.checkpointed, init),
-            fpn: Fpn::new(&backbone.channels(), channels, init),
-            rpn: Rpn::new(channels, init),
-            box_head: BoxHead::new(channels, classes, init),
-            mask_head: MaskHead::new(channels, classes, init),
+            fpn: Fpn::with(&backbone.channels(), channels, variant.shift(), init),
+            rpn: Rpn::new(channels, variant, init),
+            box_head: BoxHead::new(channels, classes, variant, init),
+            mask_head: MaskHead::new(channels, classes, variant.shift(), init),
             options,
             device: init.device().clone(),
         }

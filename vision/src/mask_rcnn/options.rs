@@ -1,7 +1,28 @@
 use ebbtide_device::DType;
 use ebbtide_vision_data::{COCO_DETECTIONS, Contrast, Resize, Tiling};
 
-use crate::{Backbone, Depth};
+use crate::{Backbone, Depth, conv_unit::Shift};
+
+/// Which of torchvision's two designs the pyramid and the heads follow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Variant {
+    /// `maskrcnn_resnet50_fpn`
+    #[default]
+    V1,
+    /// `maskrcnn_resnet50_fpn_v2` (Li et al. 2021). Its RPN has two convolutions, and its box head four before one
+    /// linear layer. Those of the pyramid, the box head and the mask head have batch norms, frozen like the backbone's.
+    V2,
+}
+
+impl Variant {
+    pub(super) fn shift(self) -> Shift {
+        match self {
+            Self::V1 => Shift::Bias,
+            Self::V2 => Shift::FrozenNorm,
+        }
+    }
+}
 
 /// How a [`MaskRcnn`](super::MaskRcnn) is built and run. The defaults are those of torchvision's
 /// `maskrcnn_resnet50_fpn` with a pretrained backbone.
@@ -9,6 +30,7 @@ use crate::{Backbone, Depth};
 #[must_use]
 pub struct MaskRcnnOptions {
     pub(super) classes_with_background: usize,
+    pub(super) variant: Variant,
     pub(super) backbone: Backbone,
     pub(super) channels: usize,
     pub(super) frozen_parts: usize,
@@ -30,6 +52,7 @@ impl MaskRcnnOptions {
         assert!(classes > 0, "Mask R-CNN needs at least one class");
         Self {
             classes_with_background: classes + 1,
+            variant: Variant::V1,
             backbone: Depth::ResNet50.into(),
             channels: 256,
             frozen_parts: 2,
@@ -45,13 +68,18 @@ impl MaskRcnnOptions {
         }
     }
 
+    /// The design of the pyramid and the heads; [`Variant::V1`] by default.
+    pub fn variant(self, variant: Variant) -> Self {
+        Self { variant, ..self }
+    }
+
     /// The backbone; ResNet-50 by default.
     pub fn backbone(self, backbone: impl Into<Backbone>) -> Self {
         Self { backbone: backbone.into(), ..self }
     }
 
-    /// The channels of the pyramid and the mask head, a multiple of 8; 256 by default. The box head is four times as
-    /// wide.
+    /// The channels of the pyramid and the heads' convolutions, a multiple of 8; 256 by default. The box head's linear
+    /// layers are four times as wide.
     #[track_caller]
     pub fn channels(self, channels: usize) -> Self {
         assert!(channels > 0 && channels.is_multiple_of(8), "the channels are a multiple of 8, got {channels}");

@@ -28,10 +28,7 @@ pub(super) struct Pairs<'a> {
 /// The weight and the shift of each pair, whose norms are frozen.
 #[track_caller]
 pub(super) fn fold(pairs: &[Pair<'_>], dtype: DType, casts: Option<&Casts>) -> Vec<Tensor> {
-    let weight = |(conv, BatchNorm2d { weight, bias, running_mean, running_var, .. }): &Pair<'_>| {
-        Weight::normed(conv.weight.tensor(), [weight, bias, running_mean, running_var].map(|param| param.tensor()))
-    };
-    let weights = Weights::new(pairs.iter().map(weight), dtype);
+    let weights = Weights::new(pairs.iter().map(|(conv, norm)| Weight::folded(conv, norm)), dtype);
     weights.attach(Casts::of(casts, &pairs[0].0.weight, &weights))
 }
 

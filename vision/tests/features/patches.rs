@@ -15,11 +15,13 @@ const ANCHORS: i32 = 3 * (11 * 14 + 6 * 7 + 3 * 4 + 2 + 1);
 #[track_caller]
 fn check(device: &Device, [images, channels]: [usize; 2], frozen: &[usize], indices: &[i32]) {
     let (shapes, samples) = (SIZES.map(|[height, width]| [images, channels, height, width]), indices.len() / images);
-    check_linear(device, &shapes, frozen, &reference::anchor_patches(&shapes, indices), |levels| {
-        let patches = anchor_patches(levels, &Tensor::from_slice(indices, [images, samples], device));
-        assert_eq!(patches.shape(), [indices.len(), 9 * channels]);
-        patches
-    });
+    for side in [3, 5] {
+        check_linear(device, &shapes, frozen, &reference::anchor_patches(&shapes, indices, side), |levels| {
+            let patches = anchor_patches(levels, &Tensor::from_slice(indices, [images, samples], device), side);
+            assert_eq!(patches.shape(), [indices.len(), side * side * channels]);
+            patches
+        });
+    }
 }
 
 fn sample(count: usize) -> Vec<i32> {
@@ -41,7 +43,7 @@ fn add_up_where_they_overlap(device: &Device) {
 fn have_the_gradient_of_central_differences(device: &Device) {
     let levels = SIZES.map(|[height, width]| random([2, 8, height, width], DType::F32, &mut rng(0), device));
     let indices = Tensor::from_slice(&sample(200), [2, 100], device);
-    check_gradients(&levels[..3], |levels| anchor_patches(levels, &indices));
+    check_gradients(&levels[..3], |levels| anchor_patches(levels, &indices, 3));
 }
 
 fn skip_frozen_levels(device: &Device) {
@@ -56,8 +58,9 @@ fn are_zero_without_an_anchor(device: &Device) {
 fn name_mistakes(device: &Device) {
     let (levels, indices) =
         ([Tensor::zeros([2, 8, 4, 4], DType::F32, device)], Tensor::zeros([3, 5], DType::I32, device));
-    assert_panics("i32[3, 5]", || anchor_patches(&levels, &indices));
-    assert_panics("anchor_patches takes 1 to 8 float maps", || anchor_patches(&[], &indices));
+    assert_panics("i32[3, 5]", || anchor_patches(&levels, &indices, 3));
+    assert_panics("a side of 3 or 5", || anchor_patches(&levels, &indices, 4));
+    assert_panics("anchor_patches takes 1 to 8 float maps", || anchor_patches(&[], &indices, 3));
 }
 
 pub fn cases() -> Vec<Case> {

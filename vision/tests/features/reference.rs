@@ -95,8 +95,8 @@ pub fn roi_align(shapes: &Shapes, scales: &[f32], boxes: &[[f32; 4]], images: &[
     Linear { output_len: boxes.len() * channels * size * size, terms }
 }
 
-pub fn anchor_patches(shapes: &Shapes, indices: &[i32]) -> Linear {
-    let [count, channels, ..] = shapes[0];
+pub fn anchor_patches(shapes: &Shapes, indices: &[i32], side: usize) -> Linear {
+    let ([count, channels, ..], reach) = (shapes[0], side / 2);
     let mut anchors = Vec::new();
     for (level, &[_, _, height, width]) in shapes.iter().enumerate() {
         for y in 0..height {
@@ -107,18 +107,18 @@ pub fn anchor_patches(shapes: &Shapes, indices: &[i32]) -> Linear {
     for (patch, &index) in indices.iter().enumerate() {
         let Some(&(level, y, x)) = anchors.get(index as usize) else { continue };
         let ([_, _, height, width], image) = (shapes[level], patch / (indices.len() / count));
-        for row in y.saturating_sub(1)..height.min(y + 2) {
-            for column in x.saturating_sub(1)..width.min(x + 2) {
+        for row in y.saturating_sub(reach)..height.min(y + reach + 1) {
+            for column in x.saturating_sub(reach)..width.min(x + reach + 1) {
                 terms.extend((0..channels).map(|channel| Term {
                     level,
                     from: ((image * channels + channel) * height + row) * width + column,
-                    to: ((patch * 3 + row + 1 - y) * 3 + column + 1 - x) * channels + channel,
+                    to: ((patch * side + row + reach - y) * side + column + reach - x) * channels + channel,
                     weight: 1.0,
                 }));
             }
         }
     }
-    Linear { output_len: indices.len() * 9 * channels, terms }
+    Linear { output_len: indices.len() * side * side * channels, terms }
 }
 
 /// One image `[3, height, width]`, normalised first and then resized and padded.

@@ -5,25 +5,11 @@ use ebbtide_device::Result;
 use ebbtide_nn::Weights;
 
 use super::{MAX_CHANNELS, MAX_CLASSES};
-use crate::{Backbone, Depth, MaskRcnnOptions, ops::weights::EPS};
+use crate::{Backbone, Depth, MaskRcnnOptions, Variant, ops::weights::EPS};
 
 const STEM: &str = "backbone.body.conv1.weight";
 const MOBILENET_STEM: &str = "backbone.body.0.0.weight";
 const CLASSIFIER: &str = "roi_heads.box_predictor.cls_score.weight";
-
-/// By category id, from 1. An empty place is an id that COCO does not use.
-const COCO_CLASSES: &str = "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,,\
-    stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,,backpack,umbrella,,,\
-    handbag,tie,suitcase,frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,\
-    tennis racket,bottle,,wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,\
-    pizza,donut,cake,chair,couch,potted plant,bed,,dining table,,,toilet,,tv,laptop,mouse,remote,keyboard,cell phone,\
-    microwave,oven,toaster,sink,refrigerator,,book,clock,vase,scissors,teddy bear,hair drier,toothbrush";
-
-/// No two are the same, so that classes can be matched by name.
-pub(super) fn coco_classes() -> Vec<String> {
-    let name = |(name, id): (&str, usize)| if name.is_empty() { format!("unused {id}") } else { name.to_owned() };
-    COCO_CLASSES.split(',').zip(1..).map(name).collect()
-}
 
 /// Picks the model out of a checkpoint that nests it, as under `model.` or `module.`, and renews its names. Also says
 /// whether any were the older ones.
@@ -64,12 +50,10 @@ fn current_name(older: &str) -> Option<String> {
     }
 }
 
-/// The backbone, the channels and the number of classes, from the tensors' names and shapes.
+/// The variant, the backbone, the channels and the number of classes, from the tensors' names and shapes.
 pub(super) fn architecture(weights: &Weights) -> Result<MaskRcnnOptions, String> {
     let has = |name| weights.shape(name).is_some();
-    if has("rpn.head.conv.1.0.weight") {
-        return Err("it is a version 2 model, such as maskrcnn_resnet50_fpn_v2, which ebbtide does not run".into());
-    }
+    let variant = if has("rpn.head.conv.1.0.weight") { Variant::V2 } else { Variant::V1 };
     if !has("roi_heads.mask_predictor.mask_fcn_logits.weight") {
         return Err("it has no mask head: it is another kind of detector, such as Faster R-CNN".into());
     }
@@ -94,7 +78,7 @@ pub(super) fn architecture(weights: &Weights) -> Result<MaskRcnnOptions, String>
     } else {
         Depth::ResNet18.into()
     };
-    Ok(MaskRcnnOptions::new(classes).backbone(backbone).channels(channels))
+    Ok(MaskRcnnOptions::new(classes).variant(variant).backbone(backbone).channels(channels))
 }
 
 /// The published COCO file was trained with norms that add nothing to the variance. Scaling each norm's weight gives

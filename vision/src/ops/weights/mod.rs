@@ -5,6 +5,7 @@ mod cast;
 use cast::{CastWeights, UncastGradients};
 use ebbtide_autograd::{Call, Param, Saved, Slots, TapeEntry, Tensor};
 use ebbtide_device::{DType, Layout, Shape};
+use ebbtide_nn::{BatchNorm2d, Conv2d};
 
 /// What a frozen norm adds to the variance, in a ResNet and in torchvision's detectors, whatever the backbone.
 pub const EPS: f32 = 1e-5;
@@ -40,6 +41,13 @@ impl Weight {
         let fits = norm.iter().all(|vector| vector.shape() == [master.shape()[0]]);
         assert!(fits, "{norm:?} is no norm of the outputs of {master:?}");
         Self { norm: Some(norm), ..master.into() }
+    }
+
+    /// [`normed`](Self::normed), of a convolution without a bias.
+    #[track_caller]
+    pub(crate) fn folded(conv: &Conv2d, norm: &BatchNorm2d) -> Self {
+        let BatchNorm2d { weight, bias, running_mean, running_var, .. } = norm;
+        Self::normed(conv.weight.tensor(), [weight, bias, running_mean, running_var].map(Param::tensor))
     }
 
     fn shape(&self) -> Shape {
