@@ -10,6 +10,7 @@ mod data;
 mod data_table;
 mod doctor;
 mod eval;
+mod export;
 mod figures;
 mod folder_lock;
 mod memory;
@@ -37,6 +38,7 @@ enum Command {
     Eval(eval::Eval),
     Train(train::Train),
     Predict(predict::Predict),
+    Export(export::Export),
     Doctor(doctor::Doctor),
 }
 
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
         Command::Eval(eval) => eval.run(),
         Command::Train(train) => train.run(),
         Command::Predict(predict) => predict.run(),
+        Command::Export(export) => export.run(),
         Command::Doctor(doctor) => doctor.run(),
     };
     match result {
