@@ -5,6 +5,9 @@ use std::fmt;
 use crate::Mask;
 use crate::bilinear::Tap;
 
+/// The places within a cell of the grid that a probability is read at.
+const STEPS: usize = 64;
+
 /// One object found in a photo.
 #[derive(Clone, PartialEq)]
 pub struct Detection {
@@ -52,6 +55,22 @@ impl Detection {
         Mask::from_fn(self.image_size, [left, top, columns.len(), rows.len()], |x, y| {
             rows[y - top].blend(|row| widened[row][x - left]) > 0.5
         })
+    }
+
+    /// The mask's probability at a point of the image, which is 0 outside the box.
+    pub(crate) fn probability(&self, point: [f32; 2]) -> f32 {
+        let side = self.probabilities.len().isqrt();
+        let along = [0, 1].map(|axis| (point[axis] - self.bbox[axis]) / (self.bbox[axis + 2] - self.bbox[axis]));
+        if !along.iter().all(|share| (0.0..=1.0).contains(share)) {
+            return 0.0;
+        }
+        let [column, row] = along.map(|share| Tap::new((share * (side * STEPS) as f32) as usize, side, side * STEPS));
+        row.blend(|y| column.blend(|x| self.probabilities[y * side + x]))
+    }
+
+    /// The same object, at a box of another image.
+    pub(crate) fn placed(self, bbox: [f32; 4], image_size: [usize; 2]) -> Self {
+        Self { bbox, image_size, ..self }
     }
 
     /// The first pixel that the padded grid covers along `axis`, and a tap for each pixel that it covers.

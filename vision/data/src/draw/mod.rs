@@ -23,6 +23,6 @@ pub use png::{save_instance_ids, save_mask};
 pub use results::ResultsWriter;
 
 /// The name of a label, or its number if it has none.
-fn class_name(classes: &[String], label: u32) -> String {
+pub(crate) fn class_name(classes: &[String], label: u32) -> String {
     classes.get((label as usize).wrapping_sub(1)).cloned().unwrap_or_else(|| label.to_string())
 }

@@ -68,14 +68,16 @@ impl Overlay {
         self
     }
 
-    /// Lines and letters grow with the photo, so that they can be read when all of it is on the screen.
-    fn line_width(&self) -> usize {
-        self.size[0].max(self.size[1]).div_ceil(1000)
+    /// The width of an object's lines and the height of its letters. They grow with the photo, so that they can be read
+    /// when all of it is on the screen, but not so far that they bury a small object and its neighbours.
+    fn pen(&self, [x1, y1, x2, y2]: [f32; 4]) -> [usize; 2] {
+        let (photo, object) = (self.size[0].max(self.size[1]), (x2 - x1).max(y2 - y1) as usize);
+        [photo.div_ceil(1000).min(object / 24).max(1), (photo / 70).min(object / 3).max(12)]
     }
 
     /// A solid rim tells touching objects of one class apart.
     fn mask(&mut self, mask: &Mask, colour: Colour) {
-        let ([_, top, _, height], rim) = (mask.window(), self.line_width());
+        let ([_, top, _, height], [rim, _]) = (mask.window(), self.pen(mask.bbox()));
         for y in top..top + height {
             for x in mask.columns_in_row(y) {
                 let around = [(x.wrapping_sub(rim), y), (x + rim, y), (x, y.wrapping_sub(rim)), (x, y + rim)];
@@ -88,14 +90,13 @@ impl Overlay {
     fn captioned_box(&mut self, bbox: [f32; 4], caption: &str, colour: Colour) {
         let [left, top, right, bottom] =
             [0, 1, 2, 3].map(|edge| (bbox[edge].round() as usize).min(self.size[edge % 2]));
-        let line = self.line_width();
+        let [line, height] = self.pen(bbox);
         for x in [left, right.saturating_sub(line)] {
             self.fill(x..x + line, top..bottom, colour);
         }
         for y in [top, bottom.saturating_sub(line)] {
             self.fill(left..right, y..y + line, colour);
         }
-        let height = (self.size[0].max(self.size[1]) / 70).max(12);
         let text = Text::new(caption, height);
         let width = text.width + 2 * line;
         let (left, top) = (left.min(self.size[0].saturating_sub(width)), top.checked_sub(height).unwrap_or(top));

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
 
+use super::box_tree::{BoxTree, around};
 use crate::{Mask, Result};
 
 /// The IoU thresholds 0.5, 0.55, ... 0.95.
@@ -40,6 +41,14 @@ pub(crate) struct Shape {
 impl Shape {
     pub(crate) fn new(bbox: [f64; 4], mask: Option<Mask>, areas: [f64; 2]) -> Self {
         Self { bbox, mask: mask.map(|mask| (mask.clone(), mask.area() as f64)), areas }
+    }
+
+    /// Around both the box and the mask, as `[x1, y1, x2, y2]`.
+    fn bounds(&self) -> [f64; 4] {
+        let [left, top, width, height] = self.bbox;
+        let bbox = [left, top, left + width, top + height];
+        let mask = self.mask.as_ref().filter(|(_, area)| *area > 0.0);
+        mask.map_or(bbox, |(mask, _)| around(bbox, mask.bbox().map(f64::from)))
     }
 
     /// The box's and the mask's. Against a crowd, it is the share of this shape that lies inside.
@@ -89,8 +98,9 @@ impl PhotoMatches {
         let match_class = |(class, (regions, mut found)): (usize, (Vec<&Region>, Vec<&D>))| {
             found.sort_by(|a, b| key(b).1.total_cmp(&key(a).1));
             found.truncate(most);
+            let tree = BoxTree::new(regions.iter().map(|region| region.shape.bounds()));
             let compared: Vec<_> =
-                found.par_iter().map(|one| Ok(compare(key(one).1, &shape(one)?, &regions))).collect();
+                found.par_iter().map(|one| Ok(compare(key(one).1, &shape(one)?, &regions, &tree))).collect();
             let objects = std::array::from_fn(|size| regions.iter().filter(|region| region.counts_in(size)).count());
             Ok((class, objects, match_greedily(compared.into_iter().collect::<Result<_>>()?, &regions)))
         };
@@ -111,8 +121,8 @@ fn threshold(step: usize) -> f64 {
     step as f64 * ((0.95 - 0.5) / 9.0) + 0.5
 }
 
-fn compare(score: f64, shape: &Shape, regions: &[&Region]) -> Candidate {
-    let ious = regions.iter().map(|region| shape.ious(region)).enumerate();
+fn compare(score: f64, shape: &Shape, regions: &[&Region], tree: &BoxTree) -> Candidate {
+    let ious = tree.near(shape.bounds()).into_iter().map(|at| (at, shape.ious(regions[at])));
     Candidate {
         score,
         areas: shape.areas,

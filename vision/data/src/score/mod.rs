@@ -1,5 +1,6 @@
 //! COCO's average precision and recall, for boxes and for masks.
 
+pub(crate) mod box_tree;
 mod matching;
 mod tally;
 
@@ -12,7 +13,7 @@ pub(crate) use tally::Tally;
 
 /// COCO's cap on the detections in a photo.
 pub const COCO_DETECTIONS: usize = 100;
-/// The most that a model can give.
+/// The most that a model can give in an image, or in each tile of one.
 pub const MAX_DETECTIONS: usize = 4096;
 
 /// The cap on detections for photos with up to `objects` objects. It is COCO's if that can find them all, so that the

@@ -1,17 +1,16 @@
 use ebbtide_vision_data::{CocoDataset, Dataset, Detection, Scorer, Scores, Shapes};
 use serde_json::Value;
 
-use crate::{assert_refused, detection, fixture, folder_with, parse};
+use crate::{assert_refused, detection, fixture, folder_with, parse, tiling};
 
 /// Each true object, with its mask sampled on a grid.
 fn perfect(dataset: &dyn Dataset, index: usize) -> Vec<Detection> {
     let truth = dataset.truth(index).unwrap();
     let objects = truth.objects.masks.iter().zip(&truth.objects.labels);
     let detections = objects.map(|(mask, &label)| {
-        let [left, top, width, height] = mask.window();
-        let inside = |x: usize, y: usize| mask.get(left + (2 * x + 1) * width / 56, top + (2 * y + 1) * height / 56);
-        let grid = (0..28 * 28).map(|at| f32::from(inside(at % 28, at / 28))).collect();
-        Detection::new(mask.bbox(), label, 0.5, grid, truth.image_size)
+        let mut found = tiling::perfect(mask);
+        (found.label, found.score) = (label, 0.5);
+        found
     });
     detections.collect()
 }
