@@ -1,7 +1,7 @@
 //! Images on a device, and their true objects.
 
 use ebbtide_autograd::{Generator, Tensor};
-use ebbtide_device::{DType, Device};
+use ebbtide_device::{DType, Device, DeviceKind, Result};
 use ebbtide_vision_data::{Mask, Photo, Sample, Target};
 
 /// An RGB image on a device, at its own size.
@@ -26,6 +26,17 @@ impl Image {
     pub fn from_photo(photo: &Photo, device: &Device) -> Self {
         let pixels = Tensor::from_slice(photo.rgb(), [photo.height(), photo.width(), 3], device);
         Self::new(photo.name(), pixels.permute([2, 0, 1]))
+    }
+
+    /// Copies it to the host, rounded to 8 bits. On the dry device it is black.
+    pub(crate) fn to_photo(&self) -> Result<Photo> {
+        let ([width, height], pixels) = (self.size(), self.pixels.clone().detach().permute([1, 2, 0]));
+        let rgb = match pixels.dtype() {
+            _ if pixels.device().kind() == DeviceKind::Dry => vec![0; pixels.count()],
+            DType::U8 => pixels.to_vec()?,
+            _ => pixels.to_vec::<f32>()?.into_iter().map(|value| (value * 255.0).round() as u8).collect(),
+        };
+        Photo::new(&self.name, width, height, rgb)
     }
 
     /// The name that errors give.

@@ -7,7 +7,7 @@ use ebbtide_device::{DeviceKind, Result};
 use ebbtide_vision_data::{Dataset, Detection, Photo, Scorer, Scores};
 
 use super::{
-    Framing, MaskRcnn, OverflowWatch,
+    MaskRcnn, OverflowWatch,
     mask_head::{CHUNK, MASK_SIDE},
     rpn,
     samples::PositiveRoi,
@@ -20,15 +20,21 @@ const NMS_IOU: f32 = 0.5;
 impl MaskRcnn {
     /// Each image's objects, the best first, in the image's own pixels. It records nothing on the tape.
     ///
+    /// A model with a [tiling](Self::tiling) copies each image to the host, at 8 bits, to cut it into tiles.
+    /// [`detect_photo`](Self::detect_photo) spares the device the whole photo.
+    ///
     /// It is an error if a head's outputs are not finite, as after an overflow in `f16`.
     ///
     /// The dry device finds nothing, but takes the memory that the most detections would.
     pub fn detect(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
-        if images.is_empty() { Ok(Vec::new()) } else { no_grad(|| self.detect_some(images)) }
+        if self.tiling().is_none() && !images.is_empty() {
+            return self.detect_in_batch(images, self.options.most_detections);
+        }
+        images.iter().map(|image| self.detect_photo(&image.to_photo()?)).collect()
     }
 
     /// COCO's average precision on a data set. It detects in one photo at a time, so no photo's result depends on its
-    /// neighbours' sizes, and calls `after_each` as it goes.
+    /// neighbours' sizes, and calls `after_each` as it goes. With a tiling, all that the tiles give counts.
     pub fn score(&self, dataset: &dyn Dataset, mut after_each: impl FnMut()) -> Result<Scores> {
         let scores = self.score_with(dataset, |_, _, _| {
             after_each();
@@ -44,10 +50,11 @@ impl MaskRcnn {
         dataset: &dyn Dataset,
         mut after_each: impl FnMut(usize, Photo, Vec<Detection>) -> Result<ControlFlow<()>>,
     ) -> Result<Option<Scores>> {
-        let mut scorer = Scorer::new(dataset).most_detections(self.options.most_detections);
+        // The model has applied its cap already, to the photo or to each tile.
+        let mut scorer = Scorer::new(dataset).most_detections(usize::MAX);
         for index in 0..dataset.len() {
             let photo = dataset.get(index)?.photo;
-            let found = self.detect(&[Image::from_photo(&photo, &self.device)])?.remove(0);
+            let found = self.detect_photo(&photo)?;
             scorer.add(index, &found)?;
             if after_each(index, photo, found)?.is_break() {
                 return Ok(None);
@@ -56,11 +63,16 @@ impl MaskRcnn {
         Ok(Some(scorer.finish()))
     }
 
-    fn detect_some(&self, images: &[Image]) -> Result<Vec<Vec<Detection>>> {
-        let framing = Framing::new(images, self.options.resize);
+    /// Up to `most` objects in each of the photos, or of one photo's tiles.
+    pub(super) fn detect_in_batch(&self, images: &[Image], most: usize) -> Result<Vec<Vec<Detection>>> {
+        no_grad(|| self.detect_some(images, most))
+    }
+
+    fn detect_some(&self, images: &[Image], most: usize) -> Result<Vec<Vec<Detection>>> {
+        let framing = self.framing(images);
         let (pyramid, sizes) = (self.pyramid(images, &framing, None), framing.sizes(&self.device));
         let mut overflow = OverflowWatch::new(self.options.dtype);
-        let (min_score, most) = (self.options.min_score, self.options.most_detections);
+        let min_score = self.options.min_score;
         // Each object that is found needs a proposal of its own, and most objects take several.
         let keep = (2 * most).clamp(MIN_PROPOSALS, boxes::MAX_KEPT);
         let heads = self.rpn.heads(&pyramid, &mut overflow);
@@ -96,6 +108,7 @@ impl MaskRcnn {
                 ));
             }
         }
-        overflow.check(images).map(|()| detections)
+        let photos = if self.tiling().is_some() { &images[..1] } else { images };
+        overflow.check(photos).map(|()| detections)
     }
 }

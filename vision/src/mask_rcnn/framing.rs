@@ -6,7 +6,7 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::{DType, Device};
 use ebbtide_vision_data::{Resize, Target};
 
-use super::upload;
+use super::{MaskRcnn, upload};
 use crate::{
     Image,
     ops::{
@@ -27,10 +27,19 @@ pub(super) struct Framing {
     pub padded: [usize; 2],
 }
 
+impl MaskRcnn {
+    /// Tiles and crops have been scaled already.
+    pub(super) fn framing(&self, images: &[Image]) -> Framing {
+        Framing::new(images, self.tiling().is_none().then_some(self.options.resize))
+    }
+}
+
 impl Framing {
-    pub fn new(images: &[Image], resize: Resize) -> Self {
-        let swap = |[width, height]: [usize; 2]| [height, width];
-        let resized: Vec<_> = images.iter().map(|image| swap(resize.apply(image.size()))).collect();
+    /// Without a `resize`, each image keeps its size.
+    pub fn new(images: &[Image], resize: impl Into<Option<Resize>>) -> Self {
+        let (resize, swap) = (resize.into(), |[width, height]: [usize; 2]| [height, width]);
+        let seen = |size| resize.map_or(size, |resize| resize.apply(size));
+        let resized: Vec<_> = images.iter().map(|image| swap(seen(image.size()))).collect();
         let longest = |axis: usize| resized.iter().map(|size| size[axis]).max().unwrap_or(1);
         let padded = [0, 1].map(|axis| longest(axis).next_multiple_of(SIZE_MULTIPLE));
         Self { original: images.iter().map(|image| swap(image.size())).collect(), resized, padded }
