@@ -12,7 +12,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         Depth, Image, MaskRcnn, MaskRcnnOptions,
-        data::{Dataset, Detection, Photo, Shapes, draw::Overlay},
+        data::{Dataset, Detection, Photo, Shapes, Tiling, draw::Overlay},
     },
 };
 use serde_json::{Value, json};
@@ -290,6 +290,108 @@ fn mistakes_are_refused_before_anything_is_written() {
     assert_refused("a.png --out out --min-score NaN", 2, "from 0 to 1");
     fs::File::options().write(true).open(place.path("model.safetensors")).unwrap().set_len(1 << 20).unwrap();
     assert_refused("a.png --out out", 1, "model.safetensors: it is truncated");
+}
+
+#[test]
+fn tiles_are_the_models_own_unless_flags_say_otherwise() {
+    let mut place = Place::new();
+    let photo = place.photo("a.png", [200, 140]);
+    place.model.set_most_detections(5);
+    let own = Tiling { scale: 0.5, side: 64, overlap: 24 };
+    for (saved, flags, used) in [
+        (None, "", None),
+        (None, " --tile 96", Some(Tiling { scale: 1.0, side: 96, overlap: 24 })),
+        (None, " --scale 0.5", Some(Tiling { overlap: 16, ..own })),
+        (Some(own), "", Some(own)),
+        (Some(own), " --tile 40", Some(Tiling { side: 40, overlap: 20, ..own })),
+        (Some(own), " --tile-overlap 8 --scale 0.6", Some(Tiling { scale: 0.6, overlap: 8, ..own })),
+        (Some(own), " --tile off", None),
+        (Some(own), " --size 64", None),
+    ] {
+        place.model.set_tiling(saved);
+        place.model.save_model(place.path("model.safetensors"), &CLASSES.map(String::from)).unwrap();
+        let (_, errors) = place.predict(&format!("a.png --out out --overwrite --max-detections 5{flags}"), 0);
+        place.model.set_tiling(used);
+        let (results, found) = (place.json("out/results.json"), place.detect(&photo));
+        let masks = results.as_array().unwrap().iter().map(|entry| entry["segmentation"]["counts"].as_str().unwrap());
+        assert!(masks.eq(found.iter().map(|found| found.mask().to_compressed_rle())), "{flags}");
+        assert_eq!(found.len() > 5, used.is_some());
+        assert_eq!(errors.contains("a.png is shrunk from 200x140 to 91x64"), used.is_none(), "{errors}");
+        assert_eq!(errors.contains("photos are seen at a scale of"), used.is_some(), "{errors}");
+    }
+    for (flags, status, cause) in [
+        ("--tile 16", 1, "a tile's side is from 32"),
+        ("--tile-overlap 33", 1, "overlap by at most 32"),
+        ("--scale NaN", 1, "the scale is from"),
+        ("--tile off --scale 2", 1, "--tile is off"),
+        ("--tile 64 --size 64", 2, "cannot be used with"),
+    ] {
+        let (_, errors) = place.predict(&format!("a.png --out new {flags}"), status);
+        assert!(errors.contains(cause) && !place.path("new").exists(), "{errors}");
+    }
+}
+
+const WRITING: &str = "--no-overlays --masks none --max-detections 6 --write labelme,yolo,csv --write-score";
+
+#[test]
+fn labels_hold_the_objects_above_their_score_and_lie_with_their_photos() {
+    let place = Place::new();
+    let found = place.detect(&place.photo("in/=a.png", [120, 90]));
+    place.photo("in/sub/b.jfif", [40, 30]);
+    let (report, errors) = place.predict(&format!("in --out in/out {WRITING} {}", found[4].score), 0);
+    assert!(!errors.contains("shrunk"), "{errors}");
+    let labelme = ["_a.json", "_a.png", "b.json", "b.png"];
+    let yolo = ["data.yaml", "images/train/_a.png", "images/train/b.png", "labels/train/_a.txt", "labels/train/b.txt"];
+    assert!(place.files("in/out/labelme") == labelme && place.files("in/out/yolo") == yolo);
+    let table = fs::read_to_string(place.path("in/out/objects.csv")).unwrap();
+    assert_eq!(report["written"], table.lines().count() - 1);
+    let areas = table.lines().filter(|row| row.starts_with("\"'=a.png\",")).map(|row| row.rsplit(',').next().unwrap());
+    assert!(areas.eq(found[..4].iter().map(|found| found.mask().area().to_string())), "{table}");
+
+    // The copies are not taken for more photos, and go with the run that made them.
+    assert!(place.predict("in/out/labelme --out in/out --overwrite", 1).1.contains("would remove this photo"));
+    assert_eq!(place.predict("in --out in/out --overwrite --no-overlays --masks none", 0).0["photos"], 2);
+    assert_eq!(place.files("in/out"), ["photos.json", "results.json"]);
+    assert!(!place.path("in/out/yolo").exists());
+}
+
+#[test]
+fn corrected_labels_and_other_peoples_files_are_never_overwritten() {
+    let place = Place::new();
+    ["a.png", "b.png"].iter().for_each(|name| drop(place.photo(name, [40, 30])));
+    let predict =
+        |photos: &str, status| place.predict(&format!("{photos} --out out --overwrite {WRITING} 0"), status).1;
+    // A folder from a run without labels, to which its owner has added a table.
+    place.predict("a.png --out out", 0);
+    fs::write(place.path("out/objects.csv"), "mine").unwrap();
+    assert!(predict("a.png", 1).contains("objects.csv: this is not from `ebbtide predict`"));
+    fs::remove_file(place.path("out/objects.csv")).unwrap();
+    predict("a.png", 0);
+
+    fs::write(place.path("out/labelme/b.json"), "mine").unwrap();
+    assert!(predict("b.png", 1).contains("b.json: this is not from `ebbtide predict`"));
+    for file in ["labelme/a.json", "yolo/labels/train/a.txt", "yolo/data.yaml", "objects.csv"] {
+        let (path, before) = (place.path("out").join(file), place.files("out"));
+        let written = fs::read(&path).unwrap();
+        fs::write(&path, "corrected").unwrap();
+        assert!(predict("a.png", 1).contains(&format!("{file}: it has been edited")));
+        assert!(place.files("out") == before && fs::read(&path).unwrap() == b"corrected");
+        fs::write(&path, written).unwrap();
+    }
+
+    // A run that is cut short leaves labels, which are known and guarded all the same.
+    fs::create_dir_all(place.path("out/overlays/a.png/in the way")).unwrap();
+    place.predict("a.png --out out --overwrite --write labelme", 1);
+    assert!(place.path("out/labelme/a.json").exists() && !place.path("out/results.json").exists());
+    let written = fs::read(place.path("out/labelme/a.json")).unwrap();
+    fs::write(place.path("out/labelme/a.json"), "corrected").unwrap();
+    assert!(predict("a.png", 1).contains("it has been edited"));
+    fs::write(place.path("out/labelme/a.json"), written).unwrap();
+    let ledger = fs::read_to_string(place.path("out/written.jsonl")).unwrap();
+    fs::write(place.path("out/written.jsonl"), ledger + "{\"file\": \"yolo/../../b.png\"}\n{\"fi").unwrap();
+    fs::create_dir(place.path("out/yolo")).unwrap();
+    place.predict("b.png --out out --overwrite", 0);
+    assert!(place.files("out/labelme") == ["b.json"] && place.path("b.png").exists());
 }
 
 #[test]

@@ -1,7 +1,10 @@
 mod photos;
 mod report;
 
-use std::path::{Path, PathBuf};
+use std::{
+    ops::ControlFlow,
+    path::{Path, PathBuf},
+};
 
 use clap::{ArgGroup, Args};
 use ebbtide::{
@@ -20,6 +23,7 @@ use crate::{
     figures::print_json,
     memory,
     output::{show, tell},
+    predict::tiles::{ShrinkWatch, TileChoice},
     progress::Progress,
 };
 
@@ -34,16 +38,16 @@ use crate::{
 pub struct Eval {
     #[command(flatten)]
     data: DataArgs,
-    /// A model that `train` wrote, or a state dict of torchvision's Mask R-CNN
-    #[arg(long, value_name = "FILE")]
+    /// A model that `train` wrote, a state dict of torchvision's Mask R-CNN, or `coco` for torchvision's published model
+    #[arg(long, value_name = "FILE|coco")]
     weights: Option<PathBuf>,
     /// Detections in COCO's results format, with boxes, masks or both. No photo is read
     #[arg(long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["classes", "all", "held_out", "device", "dtype", "size"])]
+    #[arg(conflicts_with_all = ["classes", "all", "held_out", "device", "dtype", "size", "tiles"])]
     #[arg(conflicts_with_all = ["crowds_as_objects", "masks_as_classes"])]
     results: Option<PathBuf>,
-    /// The most detections in a photo: from the model in all, and from a results file of each class [default: 100,
-    /// or twice the most objects in a photo if one has over 100]
+    /// The most detections: from the model in a photo or in each tile, and from a results file of each class in a photo
+    /// [default: 100, or twice the most objects in one if that is over 100]
     #[arg(long, value_name = "N", value_parser = detection_count())]
     max_detections: Option<usize>,
     #[command(flatten)]
@@ -57,9 +61,11 @@ pub struct Eval {
     /// The precision of the activations. f32 runs without TF32, so that devices agree on the score [default: f32]
     #[arg(long)]
     dtype: Option<Precision>,
-    /// Resize each photo's shorter side to this [default: the model's own size, or 800 for a state dict]
+    /// See each photo whole, with its shorter side resized to this [default: the model's own tiles or size, or 800]
     #[arg(long, value_parser = image_size())]
     size: Option<usize>,
+    #[command(flatten)]
+    tiles: TileChoice,
     /// Give the result as one line of JSON
     #[arg(long)]
     json: bool,
@@ -90,7 +96,7 @@ impl Eval {
         scored.problems.iter().for_each(|problem| tell!("warning: {problem}"));
         let photos = Scored::whole(layout);
         tell!("scored {}", photos.describe(scored.scores.images));
-        Ok(Report::new(&scored.scores, photos, scored.most_detections))
+        Ok(Report::new(&scored.scores, photos, scored.most_detections, None))
     }
 
     fn score_model(&self, layout: &Layout, weights: &Path) -> Result<Report> {
@@ -99,13 +105,22 @@ impl Eval {
         }
         let device = self.device.open()?;
         device.set_tf32(false);
-        let opened = MaskRcnn::open(weights, &device, |options| self.adjust(options))?;
+        let mut opened = MaskRcnn::open(weights, &device, |options| self.adjust(options))?;
+        self.tiles.apply(&mut opened.model, self.size)?;
         let classes = self.classes(&opened, layout, weights)?;
         let (dataset, photos) = self.photos.choose(&self.data, layout, (weights, &opened), &classes)?;
-        let most = self.max_detections.unwrap_or_else(|| detections_for(dataset.max_objects()));
+        let tiling = opened.model.tiling();
+        let objects = tiling.map_or(Ok(dataset.max_objects()), |tiling| tiling.max_objects(&dataset))?;
+        let most = self.max_detections.unwrap_or(detections_for(objects));
         let (mut model, progress) = (opened.model, Progress::new("score", dataset.len()));
         model.set_most_detections(most);
-        Ok(Report::new(&model.score(&dataset, || progress.advance(String::new()))?, photos, most))
+        let mut shrinking = ShrinkWatch::default();
+        let scores = model.score_with(&dataset, |_, photo, _| {
+            shrinking.watch(&model, &photo, &progress);
+            progress.advance(String::new());
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(Report::new(&scores.expect("nothing stops it"), photos, most, tiling))
     }
 
     fn adjust(&self, options: MaskRcnnOptions) -> MaskRcnnOptions {

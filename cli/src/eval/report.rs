@@ -1,6 +1,6 @@
 //! COCO's figures as JSON and as tables.
 
-use ebbtide::vision::data::Scores;
+use ebbtide::vision::data::{Scores, Tiling};
 use serde::Serialize;
 
 use super::photos::Scored;
@@ -14,7 +14,9 @@ pub struct Report {
     #[serde(flatten)]
     scored: Scored,
     images: usize,
+    /// In a photo, or in each tile.
     max_detections: usize,
+    tiling: Option<Tiling>,
     box_ap: f64,
     mask_ap: f64,
     box_stats: [f64; 12],
@@ -33,7 +35,7 @@ struct Class {
 }
 
 impl Report {
-    pub fn new(scores: &Scores, scored: Scored, max_detections: usize) -> Self {
+    pub fn new(scores: &Scores, scored: Scored, max_detections: usize, tiling: Option<Tiling>) -> Self {
         let [box_stats, mask_stats] = [scores.box_stats, scores.mask_stats]
             .map(|stats| stats.map(|figure| if figure.is_nan() { UNDEFINED } else { figure }));
         let class = |at: usize| Class {
@@ -46,11 +48,15 @@ impl Report {
         };
         let by_class = (0..scores.classes.len()).map(class).filter(|class| class.objects > 0).collect();
         let (box_ap, mask_ap) = (box_stats[0], mask_stats[0]);
-        Self { scored, images: scores.images, max_detections, box_ap, mask_ap, box_stats, mask_stats, by_class }
+        Self { scored, images: scores.images, max_detections, tiling, box_ap, mask_ap, box_stats, mask_stats, by_class }
     }
 
     pub fn text(&self) -> String {
-        let [one, ten, all] = [1, 10, usize::MAX].map(|cap| format!("AR, best {}", cap.min(self.max_detections)));
+        let [one, ten, all] = [1, 10, usize::MAX].map(|cap| match self.tiling {
+            Some(_) if cap == usize::MAX => "AR, all".into(),
+            Some(_) => format!("AR, best {cap}"),
+            None => format!("AR, best {}", cap.min(self.max_detections)),
+        });
         let precisions = ["AP", "AP50", "AP75", "AP, small", "AP, medium", "AP, large"];
         let names = precisions.into_iter().chain([&*one, &ten, &all, "AR, small", "AR, medium", "AR, large"]);
         let figures = names.zip(self.box_stats).zip(self.mask_stats);

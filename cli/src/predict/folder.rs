@@ -19,7 +19,11 @@ use ebbtide::{
 use ebbtide_device::AtomicFile;
 use serde_json::{Value, json};
 
-use super::InputPhoto;
+use super::{
+    InputPhoto, above,
+    labels::{LabelChoice, LabelWriter, ledger_in, sets_in},
+    ledger::LEDGER,
+};
 use crate::{folder_lock, output::tell};
 
 const OVERLAYS: &str = "overlays";
@@ -75,37 +79,45 @@ pub struct PredictionFolder {
     path: PathBuf,
     classes: Vec<String>,
     drawings: Drawings,
-    /// The name and the files of each photo that is to come.
+    /// The files' name and the pictures of each photo that is to come.
     planned: Vec<(String, [Option<String>; 2])>,
     results: ResultsWriter,
+    labels: LabelWriter,
     photos: Vec<Value>,
     _lock: File,
 }
 
 impl PredictionFolder {
-    /// The folders of overlays and masks, if `path` holds predictions.
+    /// The folders of overlays, masks and copied photos, if `path` holds predictions.
     pub fn pictures_in(path: &Path) -> Vec<PathBuf> {
-        read_version(&path.join(INDEX)).map_or(Vec::new(), |_| vec![path.join(OVERLAYS), path.join(MASKS)])
+        read_version(&path.join(INDEX))
+            .map_or(Vec::new(), |_| [vec![path.join(OVERLAYS), path.join(MASKS)], sets_in(path)].concat())
     }
 
     /// Whether predictions of these photos can go there, and lose nothing that was not given up.
-    pub fn check(path: &Path, overwrites: bool, photos: &[InputPhoto]) -> Result<()> {
+    pub fn check(path: &Path, overwrites: bool, photos: &[InputPhoto], labels: &LabelChoice) -> Result<()> {
         let first_of = |names: &[&str]| names.iter().map(|name| path.join(name)).find(|path| path.exists());
+        let foreign = |taken| (taken, "this is not from `ebbtide predict`".to_owned());
         let refusal = match read_version(&path.join(INDEX)) {
-            None => first_of(&[OVERLAYS, MASKS, RESULTS, INDEX])
-                .map(|taken| (taken, "this is not from `ebbtide predict`".into())),
+            None => first_of(&[OVERLAYS, MASKS, RESULTS, INDEX, LEDGER]).or(first_of(&labels.roots())).map(foreign),
             Some(version) if version > VERSION => {
                 Some((path.join(INDEX), format!("its format version is {version}, and this ebbtide writes {VERSION}")))
             }
-            Some(_) if !overwrites => first_of(&[OVERLAYS, MASKS, RESULTS])
+            Some(_) if !overwrites => first_of(&[OVERLAYS, MASKS, RESULTS, LEDGER])
                 .map(|_| (path.into(), "it holds earlier predictions, which --overwrite removes".into())),
             Some(_) => {
                 let folders: Vec<_> = Self::pictures_in(path).iter().flat_map(|folder| folder.canonicalize()).collect();
                 let is_picture = |real: PathBuf| folders.iter().any(|folder| real.starts_with(folder));
                 let doomed = photos.iter().find(|photo| photo.path.canonicalize().is_ok_and(is_picture));
-                doomed.map(|photo| (photo.path.clone(), "--overwrite would remove this photo".into()))
+                doomed.map(|photo| (photo.path.clone(), "--overwrite would remove this photo".into())).or_else(|| {
+                    Some((
+                        ledger_in(path).first_edited()?,
+                        "it has been edited, and --overwrite would lose that".into(),
+                    ))
+                })
             }
         };
+        let refusal = refusal.or_else(|| labels.first_in_the_way(path, &stems(photos)).map(foreign));
         refusal.map_or(Ok(()), |(path, cause)| Err(Error::file(path, format!("{cause}: choose another --out"))))
     }
 
@@ -116,26 +128,34 @@ impl PredictionFolder {
         photos: &[InputPhoto],
         classes: Vec<String>,
         drawings: Drawings,
+        labels: &LabelChoice,
     ) -> Result<Self> {
         make_folder(path)?;
         let _lock = folder_lock::take(path, "another ebbtide is writing here")?;
         // Another may have come and gone while the model was read.
-        Self::check(path, overwrites, &[])?;
+        Self::check(path, overwrites, photos, labels)?;
         let results = ResultsWriter::create(path.join(RESULTS), &classes)?;
-        let mut names = FileNames::default();
-        let planned =
-            photos.iter().map(|photo| (photo.name.clone(), drawings.files(&names.stem(&photo.name)))).collect();
-        Ok(Self { path: path.into(), classes, drawings, planned, results, photos: vec![], _lock })
+        let labels = LabelWriter::new(path, labels, &classes)?;
+        let planned = stems(photos).into_iter().map(|stem| (stem.clone(), drawings.files(&stem))).collect();
+        Ok(Self { path: path.into(), classes, drawings, planned, results, labels, photos: vec![], _lock })
     }
 
-    /// Takes a photo's place in the list and its detections best first, and gives the number that are drawn.
-    pub fn add(&mut self, listed: usize, photo: Photo, detections: &[Detection]) -> Result<usize> {
+    /// Takes a photo's place in the list and its detections best first, and gives the numbers that are drawn and
+    /// that are written as labels.
+    pub fn add(
+        &mut self,
+        (listed, input): (usize, &InputPhoto),
+        photo: Photo,
+        detections: &[Detection],
+    ) -> Result<[usize; 2]> {
         if self.photos.is_empty() {
             self.clear()?;
+            self.labels.start()?;
         }
-        let (id, size, (name, [overlay, mask])) = (self.photos.len() as u64 + 1, photo.size(), &self.planned[listed]);
+        let (id, size, (stem, [overlay, mask])) = (self.photos.len() as u64 + 1, photo.size(), &self.planned[listed]);
         let Drawings { draw_score, masks, .. } = self.drawings;
-        let drawn = &detections[..detections.partition_point(|detection| detection.score > draw_score)];
+        let (name, drawn) = (&input.name, above(draw_score, detections));
+        let written = self.labels.add(input, stem, &photo, detections)?;
 
         let place = |file: &str| {
             let path = self.path.join(file);
@@ -159,12 +179,13 @@ impl PredictionFolder {
         self.photos.push(json!({
             "id": id, "file_name": name, "width": width, "height": height, "overlay": overlay, "masks": mask,
         }));
-        Ok(drawn.len())
+        Ok([drawn.len(), written])
     }
 
     /// Gives the path of the results.
     pub fn finish(self) -> Result<PathBuf> {
         self.write_index(None)?;
+        self.labels.finish()?;
         self.results.finish()?;
         Ok(self.path.join(RESULTS))
     }
@@ -176,6 +197,7 @@ impl PredictionFolder {
         if results.exists() {
             fs::remove_file(&results).map_err(|cause| Error::file(&results, cause))?;
         }
+        ledger_in(&self.path).remove_all()?;
         let planned: Vec<_> = self.planned.iter().flat_map(|(_, files)| files).flatten().map(String::as_str).collect();
         let earlier = read_index(&self.path.join(INDEX)).unwrap_or_default();
         let pictures = pictures_named_in(&earlier).chain(planned.iter().copied()).map(|file| self.path.join(file));
@@ -205,6 +227,11 @@ impl PredictionFolder {
     }
 }
 
+fn stems(photos: &[InputPhoto]) -> Vec<String> {
+    let mut names = FileNames::default();
+    photos.iter().map(|photo| names.stem(&photo.name)).collect()
+}
+
 fn read_index(path: &Path) -> Option<Value> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
@@ -219,7 +246,7 @@ fn pictures_named_in(index: &Value) -> impl Iterator<Item = &str> {
     photos.flat_map(|photo| [&photo["overlay"], &photo["masks"]]).chain(planned).filter_map(Value::as_str)
 }
 
-fn make_folder(path: &Path) -> Result<()> {
+pub fn make_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).map_err(|cause| Error::file(path, format!("cannot make this folder: {cause}")))
 }
 

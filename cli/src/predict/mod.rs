@@ -1,5 +1,8 @@
 mod folder;
+mod labels;
+mod ledger;
 mod photos;
+pub mod tiles;
 
 use std::{
     path::{Path, PathBuf},
@@ -9,14 +12,15 @@ use std::{
 use clap::Args;
 use ebbtide::{
     Error, Result,
-    prelude::*,
     vision::{
-        Image, MaskRcnn, OpenedMaskRcnn,
-        data::{Detection, MAX_DETECTIONS, Photo},
+        MaskRcnn, OpenedMaskRcnn,
+        data::{Detection, Photo},
     },
 };
 use folder::{Drawings, PredictionFolder};
+use labels::LabelChoice;
 use serde::Serialize;
+use tiles::{ShrinkWatch, TileChoice};
 
 use crate::{
     choices::{DeviceChoice, Precision, detection_count, image_size},
@@ -25,9 +29,6 @@ use crate::{
     output::{say, tell},
     progress::Progress,
 };
-
-/// A photo that fills the cap with scores above this has more objects than the cap.
-const CONFIDENT: f32 = 0.5;
 
 struct InputPhoto {
     path: PathBuf,
@@ -38,7 +39,8 @@ struct InputPhoto {
 /// Finds the objects in photos, and writes overlays, masks and COCO results
 ///
 /// DIR gets overlays/NAME.png, masks/NAME.png, results.json in COCO's results format, and photos.json, which gives each
-/// photo's id and files. All are in the photo's own pixels, upright as its EXIF data says.
+/// photo's id and files. All are in the photo's own pixels, upright as its EXIF data says. --write adds labelme and YOLO
+/// files to correct and train on, and a CSV.
 ///
 /// A photo that cannot be read does not stop the rest: it is reported at the end, and the exit status is 1.
 #[derive(Args)]
@@ -46,29 +48,36 @@ pub struct Predict {
     /// JPEG, PNG, TIFF, BMP or WebP files, or folders to search for them
     #[arg(required = true)]
     photos: Vec<PathBuf>,
-    /// A model from `ebbtide train`, or a Mask R-CNN state dict of torchvision's (safetensors or .pth)
-    #[arg(long, value_name = "FILE")]
+    /// A model from `ebbtide train`, a Mask R-CNN state dict of torchvision's (safetensors or .pth), or `coco` for
+    /// torchvision's published model
+    #[arg(long, value_name = "FILE|coco")]
     weights: PathBuf,
     /// The folder for the results. One that holds earlier predictions is refused
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Remove the earlier predictions in DIR, with their overlays and masks, once a photo has succeeded
+    /// Remove the earlier predictions in DIR, with their pictures and labels, once a photo has succeeded. It refuses
+    /// to remove labels that have been edited
     #[arg(long)]
     overwrite: bool,
     /// Keep the objects that score above this. A low one suits scoring the results
     #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = folder::score)]
     min_score: f32,
-    /// The most objects in a photo [default: what suits the model's training data, and more where a photo has more]
+    /// The most objects in a photo, or in each tile [default: what suits the model's training data, and more where
+    /// there are more]
     #[arg(long, value_name = "N", value_parser = detection_count())]
     max_detections: Option<usize>,
     #[command(flatten)]
     drawings: Drawings,
+    #[command(flatten)]
+    labels: LabelChoice,
     /// The model's classes in the order of its labels [default: its own names]
     #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
     classes: Option<Vec<String>>,
-    /// Resize each photo's shorter side to this for the model [default: the model's own, or 800]
+    /// See each photo whole, with its shorter side resized to this [default: the model's own tiles or size, or 800]
     #[arg(long, value_parser = image_size())]
     size: Option<usize>,
+    #[command(flatten)]
+    tiles: TileChoice,
     /// Where to run
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
@@ -87,6 +96,8 @@ struct Report {
     photos: usize,
     detections: usize,
     drawn: usize,
+    /// In the formats of `--write`.
+    written: usize,
     failed: Vec<Failure>,
     seconds: f64,
     device: String,
@@ -105,7 +116,7 @@ impl Predict {
             return Err(Error::invalid("the dry device computes nothing, so it cannot predict"));
         }
         let photos = photos::list(&self.photos)?;
-        PredictionFolder::check(&self.out, self.overwrite, &photos)?;
+        PredictionFolder::check(&self.out, self.overwrite, &photos, &self.labels)?;
         let device = self.device.open()?;
         let dtype = self.dtype.unwrap_or(Precision::usual_on(&device));
         let mut opened = MaskRcnn::open(&self.weights, &device, |options| {
@@ -113,15 +124,21 @@ impl Predict {
             options.dtype(dtype.into()).min_score(self.min_score)
         })
         .map_err(memory::advise_on_detecting)?;
+        self.tiles.apply(&mut opened.model, self.size)?;
+        opened.model.set_most_detections(self.max_detections.unwrap_or(opened.most_detections));
+        let classes = self.classes(&opened)?;
         let mut folder =
-            PredictionFolder::create(&self.out, self.overwrite, &photos, self.classes(&opened)?, self.drawings)?;
+            PredictionFolder::create(&self.out, self.overwrite, &photos, classes, self.drawings, &self.labels)?;
 
         let (mut report, started) = (Report { device: device.name(), ..Report::default() }, Instant::now());
-        let progress = Progress::new("photo", photos.len());
-        for (listed, InputPhoto { path, .. }) in photos.iter().enumerate() {
-            match self.detect(&mut opened, &device, path) {
+        let (progress, mut shrinking) = (Progress::new("photo", photos.len()), ShrinkWatch::default());
+        for (listed, input @ InputPhoto { path, .. }) in photos.iter().enumerate() {
+            match self.detect(&opened, path) {
                 Ok((photo, detections)) => {
-                    report.drawn += folder.add(listed, photo, &detections)?;
+                    shrinking.watch(&opened.model, &photo, &progress);
+                    let [drawn, written] = folder.add((listed, input), photo, &detections)?;
+                    report.drawn += drawn;
+                    report.written += written;
                     report.detections += detections.len();
                     report.photos += 1;
                 }
@@ -142,24 +159,15 @@ impl Predict {
     }
 
     /// One photo at a time, so that no photo's result depends on its neighbours' sizes.
-    fn detect(&self, opened: &mut OpenedMaskRcnn, device: &Device, path: &Path) -> Result<(Photo, Vec<Detection>)> {
+    fn detect(&self, opened: &OpenedMaskRcnn, path: &Path) -> Result<(Photo, Vec<Detection>)> {
         let photo = Photo::open_with(path, opened.contrast)?;
-        let images = [Image::from_photo(&photo, device)];
-        let mut most = self.max_detections.unwrap_or(opened.most_detections);
-        loop {
-            opened.model.set_most_detections(most);
-            let found = match opened.model.detect(&images) {
-                Ok(mut found) => found.remove(0),
-                Err(error @ Error::OutOfMemory(_)) => {
-                    return Err(Error::file(path, memory::advise_on_detecting(error)));
-                }
-                Err(error) => return Err(error),
-            };
-            let is_cut_off = found.get(most - 1).is_some_and(|last| last.score > CONFIDENT);
-            if !is_cut_off || self.max_detections.is_some() || most == MAX_DETECTIONS {
-                return Ok((photo, found));
-            }
-            most = MAX_DETECTIONS.min(2 * most);
+        let found = match self.max_detections {
+            Some(_) => opened.model.detect_photo(&photo),
+            None => opened.model.detect_crowded_photo(&photo),
+        };
+        match found {
+            Err(error @ Error::OutOfMemory(_)) => Err(Error::file(path, memory::advise_on_detecting(error))),
+            found => Ok((photo, found?)),
         }
     }
 
@@ -190,10 +198,18 @@ impl Predict {
                 say!("none was drawn: a lower --draw-score shows the less certain ones");
             }
             say!("wrote {}", self.out.display());
+            if let roots @ [_, ..] = &self.labels.roots()[..] {
+                say!("{} model-labelled objects are in its {}", report.written, roots.join(", "));
+            }
         }
         match report.failed.len() {
             0 => Ok(()),
             failed => Err(Error::invalid(format!("{failed} of {} photos failed", failed + photos))),
         }
     }
+}
+
+/// Those of detections, which come best first, that score above this.
+fn above(score: f32, detections: &[Detection]) -> &[Detection] {
+    &detections[..detections.partition_point(|detection| detection.score > score)]
 }

@@ -5,7 +5,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         Depth, Image, MaskRcnn, MaskRcnnOptions,
-        data::{Dataset, Detection},
+        data::{Dataset, Detection, Tiling},
     },
 };
 use serde_json::{Value, json};
@@ -69,6 +69,27 @@ fn a_model_scores_as_its_predictions_do_with_or_without_class_names() {
     assert_says(&place.run(&format!("{bare} --classes a,b"), 1).errors, "it predicts 3 classes");
     assert_says(&place.run(&format!("{bare} --classes a,b,c"), 1).errors, "none of the expected");
     assert_eq!(place.run(&format!("{bare} --held-out 0"), 0).json()["images"], 1);
+}
+
+#[test]
+fn a_model_in_tiles_scores_all_that_it_predicts() {
+    let mut place = Place::new();
+    let mut model = model_and_its_labels(&mut place);
+    let tiling = Tiling { scale: 1.0, side: SIDE * 3 / 4, overlap: 8 };
+    model.set_tiling(Some(tiling));
+    model.save_model(place.path("model.safetensors"), shapes().classes()).unwrap();
+    let running = "--weights model.safetensors --device cpu --max-detections 8 --json";
+    let report = place.run(&format!("eval export {running}"), 0).json();
+    assert!(report["tiling"] == json!(tiling) && report["box_ap"].as_f64().unwrap() > 0.0, "{report}");
+
+    let predicted = place.run(&format!("predict export/images --out found {running}"), 0).json();
+    assert!(predicted["detections"].as_u64().unwrap() > 16 * PHOTOS as u64);
+    let of_file = place.run("eval export --results found/results.json --json", 0).json();
+    for (key, at) in [("box_stats", 0), ("box_stats", 8), ("mask_stats", 0)] {
+        assert!((report[key][at].as_f64().unwrap() - of_file[key][at].as_f64().unwrap()).abs() < 1e-9, "{of_file}");
+    }
+    let whole = place.run(&format!("eval export {running} --tile off"), 0).json();
+    assert!(whole["tiling"].is_null() && whole["box_ap"] != report["box_ap"]);
 }
 
 #[test]
