@@ -17,6 +17,7 @@ from parity.driver import ROOT, Driver, add_driver_arguments, write_arrays
 from parity.figures import Figure, print_table
 
 FIXTURE = ROOT / "tests/mask_rcnn/torchvision.safetensors"
+V2_FIXTURE = FIXTURE.with_name("torchvision_v2.safetensors")
 MOBILENET_FIXTURE = FIXTURE.with_name("mobilenet.safetensors")
 FIXTURE_SIZE = 128
 
@@ -26,27 +27,34 @@ def parse_arguments() -> argparse.Namespace:
     add_driver_arguments(parser)
     parser.add_argument("--size", type=int, default=FIXTURE_SIZE, help="of the shorter side (default: %(default)s)")
     parser.add_argument("--mobilenet", action="store_true", help="build the detector on MobileNetV3, not ResNet-50")
+    parser.add_argument("--v2", action="store_true", help="compare maskrcnn_resnet50_fpn_v2; its fixture is narrower")
     parser.add_argument("--backbone", type=Path, help="a file of ImageNet weights for the backbone")
     parser.add_argument("--write-fixture", action="store_true", help="keep torchvision's results for tests/mask_rcnn")
     args = parser.parse_args()
     if args.size < 64:
         parser.error("--size is at least 64")
+    if args.v2 and args.mobilenet:
+        parser.error("--v2 is compared on ResNet-50")
+    args.narrow = args.v2 and args.write_fixture
     if args.write_fixture and (args.backbone or args.mobilenet or args.size != FIXTURE_SIZE or args.device != "cpu"):
-        parser.error("the fixture is written on the CPU, at the default size and on a random ResNet-50")
+        parser.error("the fixture is written on the CPU, at the default size and on a random ResNet")
     return args
 
 
 def model_flags(args: argparse.Namespace) -> list[str | Path]:
     flags: list[str | Path] = ["--size", str(args.size)]
-    flags += ["--mobilenet"] if args.mobilenet else []
+    flags += [f"--{flag}" for flag in ("mobilenet", "v2", "narrow") if getattr(args, flag)]
     flags += ["--backbone", args.backbone.resolve()] if args.backbone else []
     return flags
 
 
 def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
     driver.run("prepare")
-    figures = [] if args.mobilenet else weights.compare(driver.read("initial"))
-    model = weights.mask_rcnn(driver.read("model"), args.size, args.mobilenet).to(args.device)
+    figures = [] if args.mobilenet or args.narrow else weights.compare(driver.read("initial"), args.v2)
+    if args.v2:
+        model = weights.mask_rcnn_v2(driver.read("model"), args.size, args.narrow).to(args.device)
+    else:
+        model = weights.mask_rcnn(driver.read("model"), args.size, args.mobilenet).to(args.device)
     images, targets = training.unpack_batch(driver.read("batch"), args.device)
     fixture = {"size": torch.tensor(args.size)}
     if args.write_fixture:
@@ -70,11 +78,14 @@ def compare(args: argparse.Namespace, driver: Driver) -> list[Figure]:
     if args.write_fixture and all(figure.holds for figure in figures):
         driver.write("gradients", step.gradients)
         driver.run("sketch")
-        write_arrays(fixture | step.samples | step.losses | driver.read("sketches") | found.summary(), FIXTURE)
-        driver.write("gradients", small.results)
-        driver.run("sketch")
-        write_arrays(driver.read("sketches"), MOBILENET_FIXTURE)
-        print(f"wrote {FIXTURE.relative_to(ROOT)} and {MOBILENET_FIXTURE.name}")
+        path = V2_FIXTURE if args.v2 else FIXTURE
+        write_arrays(fixture | step.samples | step.losses | driver.read("sketches") | found.summary(), path)
+        print(f"wrote {path.relative_to(ROOT)}")
+        if not args.v2:
+            driver.write("gradients", small.results)
+            driver.run("sketch")
+            write_arrays(driver.read("sketches"), MOBILENET_FIXTURE)
+            print(f"wrote {MOBILENET_FIXTURE.relative_to(ROOT)}")
     return figures
 
 

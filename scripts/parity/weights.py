@@ -3,15 +3,19 @@
 import math
 
 import torch
-from torch import Tensor
-from torchvision.models import resnet50
-from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
-from torchvision.models.detection.backbone_utils import _resnet_fpn_extractor, mobilenet_backbone
+from torch import Tensor, nn
+from torchvision.models import resnet18, resnet50
+from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn, maskrcnn_resnet50_fpn_v2
+from torchvision.models.detection.backbone_utils import BackboneWithFPN, _resnet_fpn_extractor, mobilenet_backbone
+from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import FrozenBatchNorm2d
 
 from .figures import Arrays, Figure, exact, worst
 
 CLASSES = 91
+NARROW_CHANNELS = 32
 MAX_SAMPLED = 50_000
 # Frozen norms do not normalise, so ebbtide starts each block's last one here to keep a random backbone finite.
 LAST_NORM_SCALE = 0.2
@@ -30,6 +34,35 @@ def mask_rcnn(weights: Arrays, size: int, mobilenet: bool) -> MaskRCNN:
     return model
 
 
+def narrow_v2(**sizes: int) -> MaskRCNN:
+    """What `narrow_v2` is in testing/parity/src/scene.rs."""
+    channels, norm = NARROW_CHANNELS, nn.BatchNorm2d
+    stages = {f"layer{index + 1}": str(index) for index in range(4)}
+    return MaskRCNN(
+        BackboneWithFPN(resnet18(), stages, [64, 128, 256, 512], channels, norm_layer=norm),
+        rpn_head=RPNHead(channels, 3, conv_depth=2),
+        box_head=FastRCNNConvFCHead((channels, 7, 7), [channels] * 4, [4 * channels], norm_layer=norm),
+        box_predictor=FastRCNNPredictor(4 * channels, CLASSES),
+        mask_head=MaskRCNNHeads(channels, [channels] * 4, 1, norm_layer=norm),
+        mask_predictor=MaskRCNNPredictor(channels, channels, CLASSES),
+        **sizes,
+    )
+
+
+def mask_rcnn_v2(weights: Arrays, size: int, narrow: bool) -> MaskRCNN:
+    """Frozen where `mask_rcnn` is, and in the norms of the pyramid and the heads."""
+    sizes = {"min_size": size, "max_size": size * 5 // 3}
+    model = narrow_v2(**sizes) if narrow else maskrcnn_resnet50_fpn_v2(weights=None, num_classes=CLASSES, **sizes)
+    model.load_state_dict(weights, strict=True)
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    for module in [model.backbone.body.conv1, model.backbone.body.layer1, *norms]:
+        module.requires_grad_(False)
+    for norm in norms:
+        # A step puts the whole model in training.
+        norm.register_forward_pre_hook(lambda norm, _inputs: setattr(norm, "training", False))
+    return model
+
+
 def spread_gap(ours: Tensor, theirs: Tensor) -> float:
     """How far the standard deviations differ, in standard errors of a normal sample."""
     return float((ours.std() / theirs.std()).log().abs()) * math.sqrt(ours.numel())
@@ -43,8 +76,9 @@ def shape_gap(ours: Tensor, theirs: Tensor) -> float:
     return float((first - second).abs().max()) / math.sqrt(2 * len(samples[0]))
 
 
-def compare(ours: Arrays) -> list[Figure]:
-    model = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=CLASSES)
+def compare(ours: Arrays, v2: bool) -> list[Figure]:
+    build = maskrcnn_resnet50_fpn_v2 if v2 else maskrcnn_resnet50_fpn
+    model = build(weights=None, weights_backbone=None, num_classes=CLASSES)
     theirs = {name: value.clone() for name, value in model.state_dict().items() if "num_batches_tracked" not in name}
     model.load_state_dict(ours, strict=True)
 

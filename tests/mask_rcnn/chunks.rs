@@ -1,8 +1,9 @@
-//! The heads run in chunks of 4,608 box RoIs and 512 mask RoIs. A batch past both must equal the sum of its parts.
+//! The heads run in chunks of 4,608 box RoIs (2,048 in the second variant) and 512 mask RoIs. A batch past both must equal
+//! the sum of its parts.
 
 use ebbtide::{
     prelude::*,
-    vision::{Batch, Depth, GivenSamples, Losses, MaskRcnnOptions},
+    vision::{Batch, Depth, GivenSamples, Losses, MaskRcnnOptions, Variant},
 };
 use ebbtide_parity::scene;
 use ebbtide_testing::{Case, assert_values_close, cases};
@@ -13,10 +14,6 @@ pub fn cases() -> Vec<Case> {
     cases![training_in_chunks_is_the_sum_of_its_parts, detecting_in_chunks_is_detecting_one_by_one]
 }
 
-fn options() -> MaskRcnnOptions {
-    small_options().channels(8).frozen_parts(5)
-}
-
 /// The heads' losses as sums, not means, so that those of parts add up.
 fn head_sums(losses: Losses, rois: usize) -> Tensor {
     let sums = [losses.class * rois as f32, losses.roi_box * rois as f32, losses.mask * losses.mask_rois as f32];
@@ -24,6 +21,12 @@ fn head_sums(losses: Losses, rois: usize) -> Tensor {
 }
 
 fn training_in_chunks_is_the_sum_of_its_parts(device: &Device) {
+    for variant in [Variant::V1, Variant::V2] {
+        train_in_chunks_and_in_parts(small_options().variant(variant).channels(8).frozen_parts(5), device);
+    }
+}
+
+fn train_in_chunks_and_in_parts(options: MaskRcnnOptions, device: &Device) {
     // An image's positives come first. The last image's are rows 4,400 to 4,950, on both sides of a chunk's end.
     const ROIS: usize = 1100;
     const PART: usize = 275;
@@ -31,7 +34,7 @@ fn training_in_chunks_is_the_sum_of_its_parts(device: &Device) {
     batch.targets[1..4].fill(Default::default());
     let samples = fixed_samples(&batch, ROIS);
 
-    let model = scene::model(options().rois_per_image(PART), device).unwrap();
+    let model = scene::model(options.rois_per_image(PART), device).unwrap();
     let (mut sums, mut gradients, mut mask_rois) = (Tensor::zeros([3], DType::F32, device), Gradients::default(), 0);
     for (image, rois) in samples.rois.iter().enumerate() {
         let alone = Batch::new(vec![batch.images[image].clone()], vec![batch.targets[image].clone()]);
@@ -48,7 +51,7 @@ fn training_in_chunks_is_the_sum_of_its_parts(device: &Device) {
     let (sums, gradients) = (sums.to_vec::<f32>().unwrap(), read_gradients(&model, &gradients));
 
     for checkpointed in [false, true] {
-        let model = scene::model(options().rois_per_image(ROIS).checkpointed(checkpointed), device).unwrap();
+        let model = scene::model(options.rois_per_image(ROIS).checkpointed(checkpointed), device).unwrap();
         let losses = model.losses_on_samples(&batch, &samples).unwrap();
         assert_eq!(losses.mask_rois, mask_rois);
         let whole = head_sums(losses, 5 * ROIS);

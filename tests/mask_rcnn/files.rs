@@ -7,10 +7,11 @@ use ebbtide::{
     nn::{Visitor, Weights, save_weights},
     prelude::*,
     vision::{
-        Depth, Image, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
+        Depth, Image, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn, Variant,
         data::{Contrast, Dataset, Detection, Shapes, Tiling},
     },
 };
+use ebbtide_parity::scene;
 use ebbtide_testing::{Case, cases};
 use safetensors::{SafeTensors, serialize, tensor::TensorView};
 use tempfile::NamedTempFile;
@@ -25,6 +26,8 @@ pub fn cases() -> Vec<Case> {
         fine_tuning_replaces_only_the_predictors_of_other_classes,
         a_nested_state_dict_opens_without_names,
         the_published_coco_file_keeps_its_function,
+        a_second_variant_is_known_by_its_tensors,
+        a_published_model_has_only_the_80_classes_that_coco_uses,
         wrong_model_files_say_why,
     ]
 }
@@ -173,6 +176,47 @@ fn the_published_coco_file_keeps_its_function(device: &Device) {
     assert!(values(&open(&file, device).unwrap().model) == values(&opened.model));
 }
 
+fn a_second_variant_is_known_by_its_tensors(device: &Device) {
+    let options = small_model(2, device).options().variant(Variant::V2);
+    let (model, file) = (scene::model(options, device).unwrap(), NamedTempFile::new().unwrap());
+    model.save_model(&file, &names("a,b")).unwrap();
+    let saved = Weights::open(&file).unwrap();
+    assert_eq!(["model_version", "variant"].map(|key| saved.metadata(key)), [Some("2"), Some("v2")]);
+    let (opened, found) = (open(&file, device).unwrap().model, detect(&model, device));
+    assert!(opened.options() == options && !found.is_empty() && detect(&opened, device) == found);
+
+    let state_dict = write(&model, |name| Some(format!("model.{name}")), &[]);
+    assert!(values(&open(&state_dict, device).unwrap().model) == values(&model));
+    let tuned = MaskRcnn::open_to_fine_tune(&state_dict, &names("c"), &mut Init::new(device, 6), |it| it).unwrap();
+    let (before, after) = (values(&model), values(&tuned.model));
+    assert!(tuned.skipped.len() == 6 && before.keys().filter(|name| before[*name] != after[*name]).eq(&tuned.skipped));
+}
+
+fn a_published_model_has_only_the_80_classes_that_coco_uses(device: &Device) {
+    const UNUSED: [usize; 10] = [12, 26, 29, 30, 45, 66, 68, 69, 71, 83];
+    let model = scene::model(small_model(90, device).options().variant(Variant::V2), device).unwrap();
+    let file = write(&model, |name| Some(name.into()), &[]);
+    let (all, published) = (open(&file, device).unwrap(), MaskRcnn::open_as_published(file.path(), device).unwrap());
+    let used = Vec::from_iter((0..=90).filter(|id| !UNUSED.contains(id)));
+    assert!(published.classes.iter().eq(used[1..].iter().map(|id| &all.classes[id - 1])));
+    assert!(published.has_class_names && published.skipped.is_empty());
+
+    let (kept, mut predictors) = (values(&published.model), 0);
+    for (name, whole) in values(&model) {
+        if name.contains("box_predictor") || name.contains("mask_fcn_logits") {
+            let rows = Vec::from_iter(whole.chunks(whole.len() / 91));
+            assert!(kept[&name].iter().eq(used.iter().flat_map(|&id| rows[id])), "{name}");
+            predictors += 1;
+        } else {
+            assert!(kept[&name] == whole, "{name}");
+        }
+    }
+    assert_eq!(predictors, 6);
+
+    let message = open("coco-v3", device).err().expect("it fails").to_string();
+    assert!(message.contains("the published models are coco, coco-v1, coco-v2"), "{message}");
+}
+
 fn wrong_model_files_say_why(device: &Device) {
     let model = small_model(2, device);
     let assert_refused = |file: NamedTempFile, cause: &str| {
@@ -183,7 +227,6 @@ fn wrong_model_files_say_why(device: &Device) {
     let slim = |name: &str| (!name.starts_with("backbone.body.layer")).then(|| name.to_owned());
     assert_refused(write(&model, slim, &[]), "missing: backbone.body.layer1.0.conv1.weight");
     assert_refused(write(&model, |name| slim(name).filter(|name| !name.contains("mask")), &[]), "Faster R-CNN");
-    assert_refused(write(&model, |name| slim(&name.replace("conv.0.0", "conv.1.0")), &[]), "version 2");
     assert_refused(write(&model, |name| Some(name.strip_prefix("backbone.body.")?.into()), &[]), "It is a ResNet");
     assert_refused(write(&model, |_| None, &[]), "no tensors");
 

@@ -10,6 +10,7 @@ mod targets;
 mod tiles;
 mod torchvision;
 mod training;
+mod v2;
 
 fn main() {
     ebbtide_testing::run(
@@ -21,6 +22,7 @@ fn main() {
             targets::cases(),
             files::cases(),
             mobilenet::cases(),
+            v2::cases(),
             overflow::cases(),
             tiles::cases(),
         ]

@@ -3,7 +3,7 @@
 use ebbtide::{
     prelude::*,
     vision::{
-        Backbone, Batch, Depth, Image, MaskRcnn, MaskRcnnOptions, Share,
+        Backbone, Batch, Depth, Image, MaskRcnn, MaskRcnnOptions, Share, Variant,
         data::{Mask, Target},
     },
 };
@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         any_split_gives_the_whole_batchs_step,
         a_crowded_photo_and_a_sparse_one_weigh_by_their_rois,
-        other_backbones_checkpoints_and_bf16_split_as_exactly,
+        other_networks_checkpoints_and_bf16_split_as_exactly,
         parts_that_are_sampled_in_several_groups_draw_as_the_whole,
         the_ranks_shares_average_to_the_whole,
         a_budget_changes_no_part_and_the_step_frees_its_memory,
@@ -91,9 +91,11 @@ fn a_crowded_photo_and_a_sparse_one_weigh_by_their_rois(device: &Device) {
     assert_same_step(&parts, &whole);
 }
 
-fn other_backbones_checkpoints_and_bf16_split_as_exactly(device: &Device) {
+fn other_networks_checkpoints_and_bf16_split_as_exactly(device: &Device) {
     let batch = batch(3, SMALL_SIZE, device);
-    for options in [small_options().backbone(Depth::ResNet50), small_options().backbone(Backbone::MobileNetV3)] {
+    let small = small_options();
+    for options in [small.backbone(Depth::ResNet50), small.backbone(Backbone::MobileNetV3), small.variant(Variant::V2)]
+    {
         let model = model(options.frozen_parts(0).checkpointed(true), device);
         assert_same_step(&in_parts(&model, &batch, 2), &step(&model, &batch));
     }

@@ -1,10 +1,11 @@
-//! The full model against what torchvision computed. `scripts/compare_torchvision.py --write-fixture` writes the file.
+//! The full model, and a narrow one of the second variant, against what torchvision computed.
+//! `scripts/compare_torchvision.py --write-fixture` writes the one file, and with `--v2` the other.
 
 use std::collections::BTreeMap;
 
 use ebbtide::{
     prelude::*,
-    vision::{Batch, MaskRcnn, MaskRcnnOptions, data::Detection},
+    vision::{Batch, MaskRcnn, MaskRcnnOptions, Variant, data::Detection},
 };
 use ebbtide_parity::{Arrays, scene, sketch};
 use ebbtide_testing::{Case, cases};
@@ -12,13 +13,31 @@ use ebbtide_testing::{Case, cases};
 use crate::support::{Named, assert_each_within, assert_whole_within, backward};
 
 pub fn cases() -> Vec<Case> {
-    cases![losses_and_gradients_are_torchvisions, detections_are_torchvisions]
+    cases![losses_and_gradients_are_torchvisions, detections_are_torchvisions, the_second_variant_is_torchvisions]
 }
 
-fn set_up(device: &Device) -> (Arrays, MaskRcnn, Batch) {
-    let fixture = Arrays::parse(include_bytes!("torchvision.safetensors")).unwrap();
+fn losses_and_gradients_are_torchvisions(device: &Device) {
+    compare_step(&set_up(Variant::V1, device));
+}
+
+fn detections_are_torchvisions(device: &Device) {
+    compare_detections(&set_up(Variant::V1, device));
+}
+
+fn the_second_variant_is_torchvisions(device: &Device) {
+    let scene = set_up(Variant::V2, device);
+    compare_step(&scene);
+    compare_detections(&scene);
+}
+
+fn set_up(variant: Variant, device: &Device) -> (Arrays, MaskRcnn, Batch) {
+    let (bytes, options): (&[u8], _) = match variant {
+        Variant::V1 => (include_bytes!("torchvision.safetensors"), MaskRcnnOptions::new(scene::CLASSES)),
+        _ => (include_bytes!("torchvision_v2.safetensors"), scene::narrow_v2()),
+    };
+    let fixture = Arrays::parse(bytes).unwrap();
     let size = fixture.get::<i32>("size")[0] as usize;
-    let model = scene::model(MaskRcnnOptions::new(scene::CLASSES).size(size), device).unwrap();
+    let model = scene::model(options.size(size), device).unwrap();
     // A few biases are moved, so that no ReLU's input is within rounding of zero, where its gradient jumps.
     let parameters = BTreeMap::from_iter(model.parameters());
     for name in fixture.names() {
@@ -32,21 +51,19 @@ fn set_up(device: &Device) -> (Arrays, MaskRcnn, Batch) {
     (fixture, model, scene::batch(size, device))
 }
 
-fn losses_and_gradients_are_torchvisions(device: &Device) {
-    let (fixture, model, batch) = set_up(device);
+fn compare_step((fixture, model, batch): &(Arrays, MaskRcnn, Batch)) {
     let expected = |prefix: &str| -> Named {
         fixture.names().filter_map(|name| Some((name.strip_prefix(prefix)?.into(), fixture.get(name)))).collect()
     };
-    let [losses, gradients] = backward(&model, model.losses_on_samples(&batch, &scene::samples(&fixture)).unwrap());
+    let [losses, gradients] = backward(model, model.losses_on_samples(batch, &scene::samples(fixture)).unwrap());
     assert_each_within(&losses, &expected("loss."), 1e-5);
     let sketches = gradients.into_iter().map(|(name, values)| (name, sketch(&values).into())).collect();
     assert_whole_within(&sketches, &expected("gradient."), 1e-3);
     assert_each_within(&sketches, &expected("gradient."), 1e-3);
 }
 
-fn detections_are_torchvisions(device: &Device) {
+fn compare_detections((fixture, model, batch): &(Arrays, MaskRcnn, Batch)) {
     const TOLERANCES: [f32; 10] = [1e-2, 1e-2, 1e-2, 1e-2, 0.0, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4];
-    let (fixture, model, batch) = set_up(device);
     let found = model.detect(&batch.images).unwrap();
     assert_eq!(found.len(), batch.images.len());
     for (image, found) in found.iter().enumerate() {

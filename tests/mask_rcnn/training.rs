@@ -1,6 +1,6 @@
 use ebbtide::{
     prelude::*,
-    vision::{Batch, MaskRcnn, data::Target},
+    vision::{Batch, MaskRcnn, Variant, data::Target},
 };
 use ebbtide_parity::scene;
 use ebbtide_testing::{Case, cases};
@@ -23,8 +23,11 @@ pub fn cases() -> Vec<Case> {
 
 fn checkpoints_change_no_gradient(device: &Device) {
     let batch = scene::batch(SMALL_SIZE, device);
-    for (dtype, frozen_parts) in [(DType::F32, 2), (DType::BF16, 0)] {
-        let mut model = scene::model(small_options().dtype(dtype).frozen_parts(frozen_parts), device).unwrap();
+    for (variant, dtype, frozen_parts) in
+        [(Variant::V1, DType::F32, 2), (Variant::V1, DType::BF16, 0), (Variant::V2, DType::F32, 2)]
+    {
+        let options = small_options().variant(variant).dtype(dtype).frozen_parts(frozen_parts);
+        let mut model = scene::model(options, device).unwrap();
         let mut run = |checkpointed| {
             model.set_checkpointed(checkpointed);
             let losses = model.losses(&batch, &mut Generator::new(3)).unwrap();
@@ -41,11 +44,15 @@ fn checkpoints_change_no_gradient(device: &Device) {
 }
 
 fn half_precisions_are_near_f32(device: &Device) {
+    [Variant::V1, Variant::V2].into_iter().for_each(|variant| compare_precisions(variant, device));
+}
+
+fn compare_precisions(variant: Variant, device: &Device) {
     // Rounding would change the proposals, so both get the same samples.
     let batch = scene::batch(SMALL_SIZE, device);
     let samples = fixed_samples(&batch, 16);
     let run = |dtype, loss_scale: f32| {
-        let model = scene::model(small_options().dtype(dtype), device).unwrap();
+        let model = scene::model(small_options().variant(variant).dtype(dtype), device).unwrap();
         backward_scaled(&model, model.losses_on_samples(&batch, &samples).unwrap(), loss_scale)
     };
     let [exact_losses, exact_gradients] = run(DType::F32, 1.0);
@@ -61,7 +68,9 @@ fn half_precisions_are_near_f32(device: &Device) {
 
 fn a_batch_without_objects_gives_zero_gradients_not_none(device: &Device) {
     let batch = Batch::new(scene::batch(SMALL_SIZE, device).images, vec![Target::default(); 3]);
-    for options in [small_options(), small_options().checkpointed(true).dtype(DType::BF16)] {
+    for options in
+        [small_options(), small_options().checkpointed(true).dtype(DType::BF16), small_options().variant(Variant::V2)]
+    {
         let model = scene::model(options, device).unwrap();
         let losses = model.losses(&batch, &mut Generator::new(3)).unwrap();
         assert_eq!(losses.mask_rois, 0);
@@ -101,10 +110,15 @@ fn a_loaded_model_is_the_saved_one(device: &Device) {
 }
 
 fn a_few_steps_lower_the_loss(device: &Device) {
+    [Variant::V1, Variant::V2].into_iter().for_each(|variant| take_a_few_steps(variant, device));
+}
+
+fn take_a_few_steps(variant: Variant, device: &Device) {
     const STEPS: usize = 50;
     const RATE: f32 = 3e-3;
     let (batch, mut init) = (scene::batch(SMALL_SIZE, device), Init::new(device, 0));
-    let (mut model, mut optimizer) = (MaskRcnn::new(small_options().frozen_parts(5), &mut init), AdamW::new(RATE));
+    let (mut model, mut optimizer) =
+        (MaskRcnn::new(small_options().variant(variant).frozen_parts(5), &mut init), AdamW::new(RATE));
     // The same samples before and after, since better proposals bring more positives and so raise some losses.
     let samples = fixed_samples(&batch, 16);
     let measure = |model: &MaskRcnn| read_losses(&model.losses_on_samples(&batch, &samples).unwrap());
@@ -124,9 +138,15 @@ fn a_few_steps_lower_the_loss(device: &Device) {
 }
 
 fn adapters_on_the_box_head_change_nothing_at_first_and_learn(device: &Device) {
-    let (model, batch) = (scene::model(small_options(), device).unwrap(), scene::batch(SMALL_SIZE, device));
+    adapt(Variant::V1, ["fc7", "cls_score"], device);
+    adapt(Variant::V2, ["bbox_pred", "cls_score"], device);
+}
+
+fn adapt(variant: Variant, layers: [&str; 2], device: &Device) {
+    let model = scene::model(small_options().variant(variant), device).unwrap();
+    let batch = scene::batch(SMALL_SIZE, device);
     let [expected, _] = step(&model, &batch);
-    let options = ebbtide::nn::lora::LoraOptions::new(2).targets(["fc7", "cls_score"]);
+    let options = ebbtide::nn::lora::LoraOptions::new(2).targets(layers);
     ebbtide::nn::lora::add(&model, &options, &mut Init::new(device, 0)).unwrap();
     let [losses, gradients] = step(&model, &batch);
     assert_each_within(&losses, &expected, 1e-5);

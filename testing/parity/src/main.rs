@@ -12,7 +12,7 @@ use ebbtide_device::{Device, Result};
 use ebbtide_nn::{Init, Module};
 use ebbtide_parity::{Arrays, mobilenet, scene, sketch};
 use ebbtide_vision::{
-    Backbone, Depth, MaskRcnn, MaskRcnnOptions, ResNet,
+    Backbone, Depth, MaskRcnn, MaskRcnnOptions, ResNet, Variant,
     data::{Detection, Mask},
 };
 
@@ -30,6 +30,12 @@ struct Driver {
     /// Build the detector on MobileNetV3, not ResNet-50.
     #[arg(long)]
     mobilenet: bool,
+    /// Build the second variant.
+    #[arg(long)]
+    v2: bool,
+    /// Build it as its fixture has it.
+    #[arg(long, requires = "v2")]
+    narrow: bool,
     /// ImageNet weights for the backbone.
     #[arg(long)]
     backbone: Option<PathBuf>,
@@ -71,7 +77,8 @@ impl Driver {
     }
 
     fn options(&self) -> MaskRcnnOptions {
-        let options = MaskRcnnOptions::new(scene::CLASSES).size(self.size);
+        let options = if self.narrow { scene::narrow_v2() } else { MaskRcnnOptions::new(scene::CLASSES) };
+        let options = options.variant(if self.v2 { Variant::V2 } else { Variant::V1 }).size(self.size);
         if self.mobilenet { options.backbone(Backbone::MobileNetV3) } else { options }
     }
 

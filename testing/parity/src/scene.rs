@@ -1,11 +1,11 @@
 //! The model and the batch that are compared. Both come from seeds, so a fixture need not hold them.
-//! After a change here, write the fixture again: `scripts/compare_torchvision.py --write-fixture`.
+//! After a change here, write the fixtures again: `scripts/compare_torchvision.py --write-fixture`, also with `--v2`.
 
 use ebbtide_autograd::{Generator, Tensor};
 use ebbtide_device::{DType, Device, Result};
 use ebbtide_nn::{Init, Module};
 use ebbtide_vision::{
-    Batch, GivenSamples, Image, MaskRcnn, MaskRcnnOptions,
+    Batch, Depth, GivenSamples, Image, MaskRcnn, MaskRcnnOptions, Variant,
     data::{Mask, Target},
 };
 
@@ -44,19 +44,29 @@ const GAINS: [(&str, f32); 5] = [
     ("roi_heads.box_predictor.bbox_pred", 4.0),
 ];
 
+/// The second variant on ResNet-18 and 32 channels. At full width, its box head takes a CPU too long for a test.
+pub fn narrow_v2() -> MaskRcnnOptions {
+    MaskRcnnOptions::new(CLASSES).variant(Variant::V2).backbone(Depth::ResNet18).channels(32)
+}
+
 /// A model with random weights that detects something, and in which every parameter matters.
 pub fn model(options: MaskRcnnOptions, device: &Device) -> Result<MaskRcnn> {
     let mut init = Init::new(device, 1);
     let model = MaskRcnn::new(options, &mut init);
     vary_constants(&model, &mut init)?;
     GAINS.into_iter().try_for_each(|(prefix, gain)| scale_weights(&model, prefix, gain))?;
+    // A second convolution in the RPN would shrink its outputs, until proposals tie.
+    if let Some((name, weight)) = model.parameters().iter().find(|(name, _)| name == "rpn.head.conv.1.0.weight") {
+        let fan_in = 9.0 * weight.tensor().shape()[1] as f32;
+        scale_weights(&model, name, (2.0 / fan_in).sqrt() / 0.01)?;
+    }
     Ok(model)
 }
 
-/// Multiplies the weights whose names start with `prefix`.
+/// Multiplies the weights whose names start with `prefix`, but for those of norms.
 pub fn scale_weights(module: &dyn Module, prefix: &str, gain: f32) -> Result<()> {
     let mut weights = module.parameters();
-    weights.retain(|(name, _)| name.starts_with(prefix) && name.ends_with(".weight"));
+    weights.retain(|(name, weight)| name.starts_with(prefix) && weight.tensor().shape().len() > 1);
     assert!(!weights.is_empty(), "no weight is named {prefix}");
     weights.iter().try_for_each(|(_, weight)| weight.set(weight.tensor().detach() * gain))
 }
