@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     figures::{gib, print_json},
     output::say,
-    workload::{Model, Workload},
+    workload::Workload,
 };
 
 const MAX_IMAGES: usize = 1024;
@@ -106,7 +106,7 @@ impl Report<'_> {
     fn print(&self) {
         let (workload @ Workload { batch, .. }, card) = (self.config.workload, self.config.card);
         say!("{}, predicted", workload.describe(batch));
-        if workload.model == Model::MaskRcnn {
+        if workload.model.is_mask_rcnn() {
             say!("It assumes {} mask RoIs: --mask-rois states another count.", workload.assumed_mask_rois());
         }
         say!("{:<14}{:>15}   largest batch on a card of {card}", "", "peak reserved");

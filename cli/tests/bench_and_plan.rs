@@ -58,6 +58,15 @@ fn the_dry_device_gives_peaks_and_null_times() {
 }
 
 #[test]
+fn the_second_variant_takes_more_memory_and_fits_a_budget_in_parts() {
+    let [first, second] = ["mask-rcnn", "mask-rcnn-v2"].map(|model| json(&format!("{DRY} --model {model}")));
+    assert_eq!(second["config"]["model"], "mask-rcnn-v2");
+    assert!(number(&second, "peak_reserved_gib") > number(&first, "peak_reserved_gib"), "{first} {second}");
+    let report = json(&format!("{DRY} --model mask-rcnn-v2 --budget 3GiB --micro-batch auto"));
+    assert!(number(&report, "peak_reserved_gib") <= 3.0 && number(&report, "micro_batch") < 36.0, "{report}");
+}
+
+#[test]
 fn a_real_device_gives_times_and_a_loss() {
     let report = json("bench --device cpu --batch 1 --size 32 --objects 1 --steps 1");
     assert_has_every_key(&report);

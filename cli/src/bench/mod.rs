@@ -17,7 +17,7 @@ use crate::{
     figures::print_json,
     memory::{self, MemoryArgs},
     progress::Progress,
-    workload::{Model, Step, Workload},
+    workload::{Step, Workload},
 };
 
 const WARM_UP_STEPS: usize = 3;
@@ -93,7 +93,7 @@ impl Bench {
         if self.device == DeviceChoice::Dry && (self.inference || self.profile) {
             return Err(Error::invalid("--inference and --profile need a real device: the dry one computes nothing"));
         }
-        if self.inference && self.workload.model != Model::MaskRcnn {
+        if self.inference && !self.workload.model.is_mask_rcnn() {
             return Err(Error::invalid("--inference is for --model mask-rcnn"));
         }
         let (device, workload) = (self.device.open()?, &self.workload);

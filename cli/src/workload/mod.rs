@@ -7,7 +7,7 @@ use ebbtide::{
     Error, Result, plan,
     prelude::*,
     scope,
-    vision::{Batch, MaskRcnn, MaskRcnnOptions},
+    vision::{Batch, MaskRcnn, MaskRcnnOptions, Variant},
 };
 use serde::Serialize;
 
@@ -24,10 +24,18 @@ const MIN_RESNET_SIZE: usize = 33;
 pub enum Model {
     /// With frozen batch norm
     MaskRcnn,
+    /// torchvision's second design, which `--weights coco` has
+    MaskRcnnV2,
     /// A classifier with training batch norm, and SGD with momentum. By default 256 images of 224 px
     Resnet50,
     /// GPT-2 small, and AdamW. By default 16 texts of 1,024 tokens
     Gpt2,
+}
+
+impl Model {
+    pub fn is_mask_rcnn(self) -> bool {
+        matches!(self, Self::MaskRcnn | Self::MaskRcnnV2)
+    }
 }
 
 #[derive(Args, Clone, Copy, Serialize)]
@@ -81,7 +89,7 @@ struct Detector {
 
 impl Workload {
     pub fn check(&self) -> Result<()> {
-        if self.model != Model::MaskRcnn && (self.objects.or(self.mask_rois).is_some() || self.optimizer.is_some()) {
+        if !self.model.is_mask_rcnn() && (self.objects.or(self.mask_rois).is_some() || self.optimizer.is_some()) {
             return Err(Error::invalid("--objects, --optimizer and --mask-rois are for --model mask-rcnn"));
         }
         if self.model == Model::Resnet50 && self.size < MIN_RESNET_SIZE {
@@ -107,6 +115,7 @@ impl Workload {
     pub fn describe(&self, batch: usize) -> String {
         let (name, unit) = match self.model {
             Model::MaskRcnn => ("Mask R-CNN", "px"),
+            Model::MaskRcnnV2 => ("Mask R-CNN v2", "px"),
             Model::Resnet50 => ("ResNet-50", "px"),
             Model::Gpt2 => ("GPT-2", "tokens"),
         };
@@ -119,7 +128,8 @@ impl Workload {
     }
 
     pub fn options(&self) -> MaskRcnnOptions {
-        let options = MaskRcnnOptions::new(CLASSES).size(self.size).dtype(self.dtype.into());
+        let variant = if self.model == Model::MaskRcnnV2 { Variant::V2 } else { Variant::V1 };
+        let options = MaskRcnnOptions::new(CLASSES).variant(variant).size(self.size).dtype(self.dtype.into());
         options.dry_mask_rois(self.assumed_mask_rois())
     }
 
@@ -130,7 +140,7 @@ impl Workload {
 
     pub fn trainer(&self, checkpointed: bool, device: &Device) -> Box<dyn Trainer> {
         match self.model {
-            Model::MaskRcnn => Box::new(self.detector(checkpointed, device)),
+            Model::MaskRcnn | Model::MaskRcnnV2 => Box::new(self.detector(checkpointed, device)),
             Model::Resnet50 => Box::new(supervised::resnet50(self, checkpointed, device)),
             Model::Gpt2 => Box::new(supervised::gpt2(self, checkpointed, device)),
         }
