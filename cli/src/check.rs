@@ -27,9 +27,8 @@ use crate::{
 /// A quirk that leaves the meaning clear is a warning. What would train on wrong or missing labels is refused, and the
 /// exit status is then 1. `train` runs the same check.
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  ebbtide check export/ --draw labels/\n  ebbtide check result.json --images photos/"
-)]
+#[command(after_help = "Examples:\n  ebbtide check export/ --draw drawn/\n  ebbtide check data.yaml\n  \
+    ebbtide check result.json --images photos/")]
 pub struct Check {
     #[command(flatten)]
     data: DataArgs,

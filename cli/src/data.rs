@@ -22,7 +22,7 @@ const MAX_HELD_OUT: usize = 5000;
 
 #[derive(Args, Clone)]
 pub struct DataArgs {
-    /// A COCO file, or a folder: a labelling tool's export, train/ beside valid/, or images/ beside masks/
+    /// A file or a folder of labels: COCO, YOLO, labelme, CVAT, VIA, Pascal VOC, or masks as images
     pub data: PathBuf,
     /// The folder of the photos [default: the usual places near DATA]
     #[arg(long, value_name = "DIR")]
@@ -68,15 +68,19 @@ impl DataArgs {
         Ok(layout)
     }
 
-    /// Checks one set: under the given classes and contrast, or else its own.
-    pub fn check_one(&self, source: &Source, classes: Option<&[String]>, contrast: Option<Contrast>) -> Checked {
+    pub fn options(&self) -> CheckOptions {
         let decoded = match self.decode {
             Decode::Auto => PHOTOS_DECODED_UNASKED,
             Decode::All => usize::MAX,
             Decode::None => 0,
         };
-        let mut options = CheckOptions::default().decode_up_to(decoded).crowds_as_objects(self.crowds_as_objects);
-        options = options.masks_as_classes(self.masks_as_classes).literal_labels(self.literal_labels);
+        let options = CheckOptions::default().decode_up_to(decoded).crowds_as_objects(self.crowds_as_objects);
+        options.masks_as_classes(self.masks_as_classes).literal_labels(self.literal_labels)
+    }
+
+    /// Checks one set: under the given classes and contrast, or else its own.
+    pub fn check_one(&self, source: &Source, classes: Option<&[String]>, contrast: Option<Contrast>) -> Checked {
+        let mut options = self.options();
         if let Some(contrast) = contrast {
             options = options.contrast(contrast);
         }

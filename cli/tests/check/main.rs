@@ -1,6 +1,7 @@
 //! `ebbtide check` and `ebbtide eval`, on a small export of generated shapes.
 
 mod eval;
+mod formats;
 mod problems;
 
 use std::{

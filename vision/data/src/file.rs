@@ -7,14 +7,17 @@ use std::path::Path;
 
 use crate::{Error, Result};
 
-const MAX_LIST_BYTES: u64 = 1 << 30;
+const MAX_TEXT_BYTES: u64 = 1 << 30;
 
 /// Opens a file and gives its length, unless that is past `limit` bytes.
 pub(crate) fn open(path: &Path, limit: u64) -> io::Result<(File, u64)> {
     let file = File::open(path)?;
     match file.metadata()?.len() {
         length if length <= limit => Ok((file, length)),
-        length => Err(io::Error::other(format!("{length} bytes are past the limit of {} GiB", limit >> 30))),
+        length => {
+            let (count, unit) = if limit < 1 << 30 { (limit >> 20, "MiB") } else { (limit >> 30, "GiB") };
+            Err(io::Error::other(format!("{length} bytes are past the limit of {count} {unit}")))
+        }
     }
 }
 
@@ -41,13 +44,11 @@ pub(crate) fn text<'a>(path: &Path, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
     Ok(text)
 }
 
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    Ok(text(path, &read(path, MAX_TEXT_BYTES)?)?.into_owned())
+}
+
 /// The lines of a text file that are not blank, trimmed.
 pub(crate) fn read_lines(path: &Path) -> Result<Vec<String>> {
-    let bytes = read(path, MAX_LIST_BYTES)?;
-    Ok(text(path, &bytes)?
-        .split(['\r', '\n'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty())
-        .map(String::from)
-        .collect())
+    Ok(read_text(path)?.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect())
 }

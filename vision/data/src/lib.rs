@@ -14,11 +14,11 @@
 //! ```
 
 mod bilinear;
-mod coco;
 mod dataset;
 mod detection;
 pub mod draw;
 mod file;
+mod labels;
 mod loader;
 mod mask;
 mod photo;
@@ -29,13 +29,13 @@ mod shapes;
 mod tiling;
 pub mod write;
 
-pub use coco::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results};
 pub use dataset::{Dataset, Truth};
 pub use detection::Detection;
 #[doc(inline)]
 pub use ebbtide_data::hub;
 pub use ebbtide_data::{DataLoader, Epoch};
 pub use ebbtide_device::{Error, Result};
+pub use labels::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results};
 pub use loader::{Loader, LoaderOptions};
 pub use mask::Mask;
 pub use photo::{Contrast, Photo};

@@ -3,6 +3,7 @@
 mod bits;
 mod canvas;
 mod footprint;
+mod patch;
 mod polygon;
 mod rle;
 
@@ -13,6 +14,7 @@ use bits::read_bits;
 use canvas::Canvas;
 pub(crate) use footprint::Footprint;
 use footprint::corners;
+pub(crate) use patch::Patch;
 
 /// The pixels of one object, as one bit each within the tightest window that holds them. Clones share the bits.
 #[derive(Clone, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 const FINE: i64 = 5;
 const MAX_COORDINATE: f64 = 1e6;
 /// Drawing takes a step for each column that an edge crosses, and for each 32 pixels of each polygon's window.
-const MAX_STEPS: usize = 1 << 26;
+pub(super) const MAX_STEPS: usize = 1 << 26;
 
 impl Mask {
     /// The union of polygons given as `x, y, x, y, ...`, rasterised as pycocotools does.

@@ -14,7 +14,7 @@ use super::{Contrast, Header, Photo, Pixels, check_size};
 use crate::{Error, Result, file};
 
 pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
-const PNG_START: &[u8] = b"\x89PNG";
+pub(crate) const PNG_START: &[u8] = b"\x89PNG";
 const PNG_END: &[u8] = b"IEND\xAE\x42\x60\x82";
 
 impl Photo {
@@ -69,9 +69,13 @@ enum Decoder {
 
 impl PhotoFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        Self::of(path, file::read(path, MAX_FILE_BYTES)?)
+    }
+
+    /// The path only names it.
+    pub(crate) fn of(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         let name = path.display().to_string();
         let refuse = |cause: String| Error::Photo { name: name.clone(), cause };
-        let bytes = file::read(path, MAX_FILE_BYTES)?;
         if jpeg::is_cut_short(&bytes) || is_cut_short_png(&bytes) {
             return Err(refuse("the file is cut short".into()));
         }
@@ -97,6 +101,12 @@ impl PhotoFile {
             Decoder::Other(decoder) => DynamicImage::from_decoder(decoder).map(Pixels::from).map_err(Box::from),
         };
         pixels.map_err(|cause| Error::Photo { name: self.name, cause: format!("cannot be decoded ({cause})") })
+    }
+
+    /// The numbers that a TIFF file of one band stores, whatever colours it shows them in. Nothing for other files.
+    pub(crate) fn numbers(&mut self) -> Result<Option<Vec<u32>>> {
+        let Decoder::Tiff(tiff, bytes) = &mut self.decoder else { return Ok(None) };
+        tiff.numbers(bytes).map_err(|cause| Error::Photo { name: self.name.clone(), cause: cause.to_string() })
     }
 
     pub(crate) fn decode(self, orientation: Orientation, contrast: Contrast) -> Result<Photo> {

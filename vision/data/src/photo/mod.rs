@@ -15,7 +15,7 @@ use crate::bilinear::Tap;
 use crate::{Error, Result};
 pub use contrast::Contrast;
 pub(crate) use contrast::{bounds, level};
-pub(crate) use file::{MAX_FILE_BYTES, PhotoFile};
+pub(crate) use file::{MAX_FILE_BYTES, PNG_START, PhotoFile};
 pub(crate) use header::{Header, Pages};
 pub(crate) use jpeg::JPEG_START;
 pub(crate) use pixels::Pixels;

@@ -146,7 +146,7 @@ impl Tiff {
             [self].into_iter().chain(channels).enumerate().try_for_each(|(channel, page)| {
                 page.for_each_value(&mut bytes, |pixel, band, value| match self.palette.get(value as usize) {
                     Some(colour) => (0..3).for_each(|band| visit(pixel, band, colour[band].into())),
-                    None => visit(pixel, channel + band, value),
+                    None => visit(pixel, channel + band, value as f32),
                 })
             })
         };
@@ -182,9 +182,30 @@ impl Tiff {
         Ok(Pixels::Bytes(image))
     }
 
+    /// The values of a mask of one band. Those below 0 become 0, as does the mark for no data.
+    pub(super) fn numbers(&self, bytes: &mut [u8]) -> Result<Option<Vec<u32>>> {
+        if !matches!(self.header.pages, Pages::One) || !self.channels.is_empty() {
+            return Err("it is a stack of pages, and a mask is one; save each slice and its photo apart".into());
+        }
+        if self.bands != 1 {
+            return Ok(None);
+        }
+        let (mut numbers, mut stray) = (vec![0; self.header.stored_size.iter().product()], None);
+        self.for_each_value(bytes, |pixel, _, value| {
+            if value > 0.0 && Some(value as f32) != self.no_data {
+                numbers[pixel] = value as u32;
+                stray = stray.or((f64::from(value as u32) != value).then_some(value));
+            }
+        })?;
+        match stray {
+            Some(value) => Err(format!("its value {value} is not an id: a whole number of up to 32 bits").into()),
+            None => Ok(Some(numbers)),
+        }
+    }
+
     /// Tells `visit` the pixel, the band and the value. It goes by chunks, since the crate's reader of whole images
     /// overruns the planes of a tiled file.
-    fn for_each_value(&self, bytes: &mut [u8], mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
+    fn for_each_value(&self, bytes: &mut [u8], mut visit: impl FnMut(usize, usize, f64)) -> Result<()> {
         check_size(self.chunk_size)?;
         let ([width, height], [chunk_width, chunk_height]) = (self.header.stored_size, self.chunk_size);
         let (across, down) = (width.div_ceil(chunk_width), height.div_ceil(chunk_height));
@@ -221,10 +242,10 @@ impl Tiff {
     }
 
     /// Row `y` of a chunk whose rows hold `count` samples.
-    fn row(&self, chunk: &DecodingResult, y: usize, count: usize) -> Vec<f32> {
+    fn row(&self, chunk: &DecodingResult, y: usize, count: usize) -> Vec<f64> {
         macro_rules! floats {
             ($values:ident) => {
-                $values[y * count..][..count].iter().map(|&value| value as f32).collect()
+                $values[y * count..][..count].iter().map(|&value| value as f64).collect()
             };
         }
         match chunk {
@@ -241,9 +262,9 @@ impl Tiff {
             DecodingResult::I16(values) => floats!(values),
             DecodingResult::I32(values) => floats!(values),
             DecodingResult::I64(values) => floats!(values),
-            DecodingResult::F16(values) => values[y * count..][..count].iter().map(|value| value.to_f32()).collect(),
-            DecodingResult::F32(values) => values[y * count..][..count].to_vec(),
-            DecodingResult::F64(values) => floats!(values),
+            DecodingResult::F16(values) => values[y * count..][..count].iter().map(|value| value.to_f64()).collect(),
+            DecodingResult::F32(values) => floats!(values),
+            DecodingResult::F64(values) => values[y * count..][..count].to_vec(),
         }
     }
 }

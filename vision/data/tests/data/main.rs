@@ -5,6 +5,7 @@ mod coco;
 mod contrast;
 mod drawing;
 mod exports;
+mod formats;
 mod layouts;
 mod loader;
 mod mask_files;

@@ -1,0 +1,8 @@
+//! The labelling tools' own formats. Each reader gives the shapes on each photo, and `shapes` makes objects of them.
+
+pub(super) mod cvat;
+mod figure;
+pub(super) mod labelme;
+mod shapes;
+pub(super) mod via;
+pub(super) mod yolo;
