@@ -4,12 +4,13 @@ use clap::Args;
 use ebbtide::{
     Error, Result,
     prelude::*,
-    vision::{MaskRcnn, OpenedMaskRcnn, data::Tiling},
+    vision::{MaskRcnn, OpenedMaskRcnn},
 };
 
 use crate::{
     choices::{detection_count, image_size},
     output::{say, tell},
+    predict::tiles::TileChoice,
 };
 
 /// Writes a model as one ONNX file, with its resizing and its NMS
@@ -19,8 +20,9 @@ use crate::{
 /// tile of the scaled photo. docs/export.md shows how to paste the masks, and how to tile.
 #[derive(Args)]
 pub struct Export {
-    /// A model from `ebbtide train`, a Mask R-CNN state dict of torchvision's (safetensors or .pth), or `coco`
-    #[arg(long, value_name = "FILE")]
+    /// A model from `ebbtide train`, a Mask R-CNN state dict of torchvision's (safetensors or .pth), or `coco` for
+    /// torchvision's published model
+    #[arg(long, value_name = "FILE|coco")]
     weights: PathBuf,
     /// The file to write, such as model.onnx. One that exists is refused
     #[arg(long, value_name = "FILE")]
@@ -37,6 +39,8 @@ pub struct Export {
     /// Take whole photos, and resize each one's shorter side to this [default: the model's own size or tiles, or 800]
     #[arg(long, value_parser = image_size())]
     size: Option<usize>,
+    #[command(flatten)]
+    tiles: TileChoice,
     /// The model's classes in the order of its labels [default: its own names]
     #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
     classes: Option<Vec<String>>,
@@ -53,10 +57,11 @@ impl Export {
                 .map_err(|cause| Error::file(folder, format!("cannot make this folder: {cause}")))?;
         }
         self.check_out()?;
-        let opened = MaskRcnn::open(&self.weights, &Device::cpu()?, |options| {
-            let options = self.size.map_or(options, |size| options.size(size).tiling(None));
+        let mut opened = MaskRcnn::open(&self.weights, &Device::cpu()?, |options| {
+            let options = self.size.map_or(options, |size| options.size(size));
             self.max_detections.map_or(options, |most| options.most_detections(most)).min_score(self.min_score)
         })?;
+        self.tiles.apply(&mut opened.model, self.size)?;
         let classes = self.classes(&opened)?;
         if self.full_masks {
             opened.model.save_onnx_with_full_masks(&self.out, classes)?;
@@ -66,8 +71,10 @@ impl Export {
 
         let (most, least) = (opened.most_detections, self.min_score);
         say!("wrote {}: it gives up to {most} objects that score above {least}", self.out.display());
-        if let Some(Tiling { scale, side, overlap }) = opened.model.tiling() {
-            say!("it takes one tile: scale each photo by {scale}, and cut tiles of {side} px that share {overlap} px");
+        if opened.model.tiling().is_some() {
+            say!(
+                "it takes one tile of the scaled photo, and does not resize it; with --tile off it takes whole photos"
+            );
         }
         Ok(())
     }

@@ -84,14 +84,21 @@ fn full_masks_are_asked_for() {
 }
 
 #[test]
-fn a_tiled_model_says_what_it_takes_and_a_size_makes_it_take_whole_photos() {
+fn a_tiled_model_says_what_it_takes_and_flags_change_that() {
     let place = Place::new(small().tiling(Some(TILING)));
     let printed = place.export("--weights model.safetensors --out tiled.onnx", 0);
-    assert!(printed.contains("scale each photo by 0.5, and cut tiles of 96 px that share 32 px"), "{printed}");
+    assert!(
+        printed.contains("a scale of 0.5, in tiles of 96 px") && printed.contains("it takes one tile"),
+        "{printed}"
+    );
     assert!(place.holds("tiled.onnx", small().tiling(Some(TILING))));
 
     assert!(!place.export("--weights model.safetensors --out whole.onnx --size 128", 0).contains("tile"));
     assert!(place.holds("whole.onnx", small().size(128)));
+    place.export("--weights model.safetensors --out off.onnx --tile off", 0);
+    assert!(place.holds("off.onnx", small()));
+    place.export("--weights model.safetensors --out larger.onnx --tile 200", 0);
+    assert!(place.holds("larger.onnx", small().tiling(Some(Tiling { side: 200, ..TILING }))));
 }
 
 #[test]
