@@ -1,5 +1,5 @@
-//! The heads run in chunks of 4,608 box RoIs (2,048 in the second variant) and 512 mask RoIs. A batch past both must equal
-//! the sum of its parts.
+//! The heads run in chunks of 4,608 box RoIs (2,048 in the second variant) and 512 mask RoIs. A batch past both must
+//! equal the sum of its parts.
 
 use ebbtide::{
     prelude::*,

@@ -59,8 +59,8 @@ impl MaskRcnn {
     /// Reads a file of [`save_model`](Self::save_model), or a state dict of torchvision's as safetensors or `.pth`.
     ///
     /// In place of a path, `coco-v1` and `coco-v2` name torchvision's published models, and `coco` the better one, v2.
-    /// They are downloaded once, into the cache of `torch.hub`, and have COCO's 80 classes. If a file or a model's folder
-    /// has such a name, it is opened instead, with a warning.
+    /// They are downloaded once, into the cache of `torch.hub`, and have COCO's 80 classes. If a file or a model's
+    /// folder has such a name, it is opened instead, with a warning.
     ///
     /// `adjust` gets the options that the file implies, and may change how the model runs. A state dict has no names
     /// for its classes: one with 91 outputs gets COCO's.

@@ -10,8 +10,8 @@ use crate::ops::boxes::RATIOS;
 static SOURCE: CudaSource =
     CudaSource::new("patches.cu", concat!(include_str!("pyramid.cuh"), include_str!("patches.cu")));
 
-/// The patch of 3×3 or 5×5 pixels around each sampled anchor, zero beyond the map's edge, as `[N * S, side² * C]` in the
-/// order row, column, channel.
+/// The patch of 3×3 or 5×5 pixels around each sampled anchor, zero beyond the map's edge, as `[N * S, side² * C]` in
+/// the order row, column, channel.
 ///
 /// `indices` is `i32` `[N, S]`, and counts anchors in the order level, y, x, ratio, with 3 ratios. An index that names
 /// no anchor, such as -1, gives zeros.
