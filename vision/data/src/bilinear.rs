@@ -1,4 +1,4 @@
-//! Linear interpolation along one axis, with half-pixel centres and no antialiasing.
+//! Linear interpolation, with half-pixel centres and no antialiasing.
 
 /// The two source pixels that one resized pixel blends.
 #[derive(Clone, Copy)]
@@ -20,4 +20,44 @@ impl Tap {
     pub(crate) fn blend(self, value: impl Fn(usize) -> f32) -> f32 {
         value(self.near) * (1.0 - self.far_weight) + value(self.far) * self.far_weight
     }
+}
+
+/// Fills `rows` with RGB pixels of the size `to`, from the rows of `source`, which has the size `from`. Each of those
+/// is blended across only once.
+pub(crate) fn resample<'a, 'b>(
+    source: impl Fn(usize) -> &'a [u8],
+    from: [usize; 2],
+    rows: impl Iterator<Item = &'b mut [u8]>,
+    to: [usize; 2],
+) {
+    if from == to {
+        return (0..to[1]).zip(rows).for_each(|(y, row)| row.copy_from_slice(source(y)));
+    }
+    let columns: Vec<_> = (0..to[0]).map(|x| Tap::new(x, from[0], to[0])).collect();
+    // The last even row and the last odd one, with their numbers.
+    let mut across = [(); 2].map(|()| (None, vec![[0.0; 3]; to[0]]));
+    for (y, row) in (0..to[1]).zip(rows) {
+        let Tap { near, far, far_weight } = Tap::new(y, from[1], to[1]);
+        for wanted in [near, far] {
+            let (held, line) = &mut across[wanted % 2];
+            if held.replace(wanted) != Some(wanted) {
+                let pixels = source(wanted).as_chunks::<3>().0;
+                for (value, column) in line.iter_mut().zip(&columns) {
+                    *value = [0, 1, 2].map(|channel| column.blend(|x| pixels[x][channel].into()));
+                }
+            }
+        }
+        let [near, far] = [near, far].map(|y| across[y % 2].1.as_flattened());
+        for ((value, near), far) in row.iter_mut().zip(near).zip(far) {
+            *value = floor(near * (1.0 - far_weight) + far * far_weight + 0.5);
+        }
+    }
+}
+
+/// `value as u8` from 0 to 256, in a way that compiles to vectors: the sum has whole numbers in its last bits.
+#[inline]
+fn floor(value: f32) -> u8 {
+    const SHIFT: f32 = (1 << 23) as f32;
+    let nearest = value + SHIFT;
+    (nearest.to_bits() - u32::from(nearest - SHIFT > value)) as u8
 }

@@ -1,6 +1,7 @@
 //! A photo with its true objects.
 
-use crate::{Error, Mask, Photo, Result};
+use crate::photo::check_size;
+use crate::{Error, Mask, Photo, Result, bilinear};
 
 /// How far a box may stick out of its image, in pixels. Labelling tools round.
 pub(crate) const BOX_SLACK: f32 = 1.0;
@@ -90,16 +91,64 @@ impl Sample {
         Self { photo: photo.flip(), target }
     }
 
+    /// Mirrors top and bottom in the photo, the boxes and the masks.
+    pub fn flip_vertically(self) -> Self {
+        let Self { photo, mut target } = self;
+        let size @ [width, height] = photo.size();
+        for [_, y1, _, y2] in &mut target.boxes {
+            (*y1, *y2) = (height as f32 - *y2, height as f32 - *y1);
+        }
+        for mask in &mut target.masks {
+            let [left, top, columns, rows] = mask.window();
+            *mask = Mask::from_fn(size, [left, height - top - rows, columns, rows], |x, y| mask.get(x, height - 1 - y));
+        }
+        let rgb = Vec::from_iter(photo.rgb().rchunks_exact(width * 3)).concat();
+        Self { photo: repainted(&photo, size, rgb), target }
+    }
+
+    /// Turns the photo, the boxes and the masks a quarter anticlockwise, so that width and height change places.
+    pub fn turn(self) -> Self {
+        /// The rows that are read side by side, so that whole cache lines are written.
+        const BAND: usize = 32;
+        let Self { photo, mut target } = self;
+        let [width, height] = photo.size();
+        for bbox in &mut target.boxes {
+            *bbox = [bbox[1], width as f32 - bbox[2], bbox[3], width as f32 - bbox[0]];
+        }
+        for mask in &mut target.masks {
+            let [left, top, columns, rows] = mask.window();
+            let window = [top, width - left - columns, rows, columns];
+            *mask = Mask::from_fn([height, width], window, |x, y| mask.get(width - 1 - y, x));
+        }
+        let mut turned = vec![[0; 3]; width * height];
+        for (band, first) in photo.rgb().as_chunks::<3>().0.chunks(BAND * width).zip((0..).step_by(BAND)) {
+            for (x, row) in turned.rchunks_exact_mut(height).enumerate() {
+                row[first..].iter_mut().zip(band.chunks_exact(width)).for_each(|(pixel, old)| *pixel = old[x]);
+            }
+        }
+        Self { photo: repainted(&photo, [height, width], turned.into_flattened()), target }
+    }
+
     /// Brings the photo, the boxes and the masks to `[width, height]`.
     #[track_caller]
     pub fn resize(self, size: [usize; 2]) -> Self {
         let Self { photo, mut target } = self;
         let scale = [0, 1].map(|axis| size[axis] as f32 / photo.size()[axis] as f32);
-        let photo = photo.resize(size);
+        if let Err(cause) = check_size(size) {
+            panic!("Sample::resize: {cause}");
+        }
+        let (stride, mut rgb) = (photo.width() * 3, vec![0; size[0] * size[1] * 3]);
+        let source = |y: usize| &photo.rgb()[y * stride..][..stride];
+        bilinear::resample(source, photo.size(), rgb.chunks_exact_mut(size[0] * 3), size);
+        let photo = repainted(&photo, size, rgb);
         for bbox in &mut target.boxes {
             *bbox = [0, 1, 2, 3].map(|edge| bbox[edge] * scale[edge % 2]);
         }
         target.masks = target.masks.iter().map(|mask| mask.resize(size)).collect();
         Self { photo, target }
     }
+}
+
+fn repainted(photo: &Photo, [width, height]: [usize; 2], rgb: Vec<u8>) -> Photo {
+    Photo::new(photo.name(), width, height, rgb).expect("the size is one that a photo may have")
 }
