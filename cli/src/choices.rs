@@ -103,3 +103,13 @@ pub fn detection_count() -> RangedU64ValueParser<usize> {
 pub fn step_count() -> RangedU64ValueParser<usize> {
     within(1, 100_000_000)
 }
+
+pub fn positive(text: &str) -> Result<f32, &'static str> {
+    text.trim().parse().ok().filter(|number: &f32| number.is_finite() && *number > 0.0).ok_or("not a positive number")
+}
+
+/// `off` is 0.
+pub fn fraction(text: &str) -> Result<f32, &'static str> {
+    let number = if text == "off" { Some(0.0) } else { text.trim().parse().ok() };
+    number.filter(|number| (0.0..=1.0).contains(number)).ok_or("not `off` or a number from 0 to 1")
+}

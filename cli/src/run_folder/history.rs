@@ -120,6 +120,11 @@ impl History {
         self.scores().find(|score| score.step == step)
     }
 
+    /// Whether the last step has been scored.
+    pub fn ends_with_score(&self) -> bool {
+        matches!(self.0.last(), Some(Record::Score(_)))
+    }
+
     pub fn best(&self) -> Option<&Score> {
         self.scores().fold(None, |best, score| {
             if score.is_best.unwrap_or_else(|| best.is_none_or(|best| score.beats(best))) { Some(score) } else { best }

@@ -1,6 +1,7 @@
 //! Where a training run leaves its results. `docs/train.md` describes the files.
 
 mod events;
+mod excerpt;
 mod history;
 mod journal;
 mod plots;
@@ -24,7 +25,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::folder_lock;
 
 /// Of the folder as a whole: the settings, the log and the position in the saved state.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_SETTINGS_BYTES: u64 = 16 << 20;
 const MIN_SCORE_DRAWN: f32 = 0.5;
 
@@ -173,11 +174,22 @@ impl RunFolder {
         self.write(CLASS_TABLE, &table::by_class(last, classes))
     }
 
-    /// The file is named by a number, so no name in the data has a say in where it goes.
-    pub fn draw_sample(&self, number: usize, photo: Photo, mut found: Vec<Detection>, names: &[String]) -> Result<()> {
+    /// The file is named by a number, so no name in the data has a say in where it goes. With `longest`, it
+    /// draws no more than that many pixels each way.
+    pub fn draw_sample(
+        &self,
+        number: usize,
+        mut photo: Photo,
+        mut found: Vec<Detection>,
+        longest: Option<usize>,
+        names: &[String],
+    ) -> Result<()> {
         let folder = self.path.join(SAMPLES);
         fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
         found.retain(|detection| detection.score >= MIN_SCORE_DRAWN);
+        if let Some(longest) = longest {
+            (photo, found) = excerpt::excerpt(&photo, &found, longest)?;
+        }
         Overlay::new(photo).detections(&found, names).save(folder.join(format!("{number}.png")))
     }
 

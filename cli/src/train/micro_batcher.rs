@@ -175,7 +175,7 @@ impl<'a> MicroBatcher<'a> {
     }
 
     fn padded_pixels(&self, batch: &Batch) -> usize {
-        let sizes = || batch.images.iter().map(|image| Resize::new(self.recipe.size).apply(image.size()));
+        let sizes = || batch.images.iter().map(|image| Resize::new(self.recipe.image_size()).apply(image.size()));
         let longest = |axis: usize| sizes().map(|size| size[axis]).fold(1, usize::max);
         longest(0).next_multiple_of(PADDING) * longest(1).next_multiple_of(PADDING)
     }
@@ -192,9 +192,11 @@ impl<'a> MicroBatcher<'a> {
         let batch = Batch::new(batch.images.iter().map(blank).collect(), batch.targets.clone());
         let (mut model, mut optimizer) =
             (MaskRcnn::new(model.options(), &mut Init::new(device, 0)), self.recipe.optimizer());
-        (0..2).try_for_each(|_| {
+        let mut average = self.recipe.average(&model, self.world.rank())?;
+        (0..2).try_for_each(|step| {
             let (_, gradients) = model.gradients(&batch, images, &mut Generator::new(0))?;
-            optimizer.step(&mut model, gradients)
+            optimizer.step(&mut model, gradients)?;
+            average.as_mut().map_or(Ok(()), |average| average.update(step))
         })
     }
 }

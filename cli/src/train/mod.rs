@@ -1,7 +1,12 @@
 //! `ebbtide train`.
 
+mod augmentation;
+mod average;
+mod defaults;
 mod flags;
 mod micro_batcher;
+mod orientation;
+mod patience;
 mod ranks;
 mod recipe;
 mod report;
@@ -10,6 +15,7 @@ mod sets;
 mod settings;
 mod signals;
 mod soundness;
+mod tiles;
 mod trainer;
 mod training_loop;
 mod validator;
@@ -17,7 +23,7 @@ mod validator;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ebbtide::{Error, Result, parallel::World, vision::data::Dataset};
+use ebbtide::{Error, Result, parallel::World};
 use flags::RecipeFlags;
 use micro_batcher::MicroBatcher;
 use ranks::RankArgs;
@@ -40,8 +46,9 @@ use crate::{
 /// Trains Mask R-CNN on labelled photos, and scores it
 ///
 /// By default the recipe is AdamW with a weight decay of 0.05, a warm-up over the first tenth of the steps times a
-/// cosine, and horizontal flips. It writes RUN/model.safetensors, with the best model, a log, curves and sample
-/// predictions beside it. Ctrl-C saves first, and --resume goes on from there.
+/// cosine, augmentation, an average of the weights and early stopping. Large photos of small objects are trained on in
+/// crops. It writes RUN/model.safetensors, with the best model, a log, curves and sample predictions beside it. Ctrl-C
+/// saves first, and --resume goes on from there.
 ///
 /// For several GPUs, start it with torchrun --no-python, mpirun or srun. Each batch is then shared among them.
 #[derive(Args)]
@@ -110,7 +117,7 @@ impl Train {
         let data =
             earlier.as_ref().map_or_else(|| Ok(self.data.clone()), |earlier| earlier.resumed_data(&self.data))?;
         let sets = self.open_sets(&data, earlier.as_ref().zip(existing.as_ref()))?;
-        let recipe = self.recipe.over(earlier.as_ref().map(|earlier| &earlier.recipe), sets.train.len());
+        let recipe = self.recipe.over(earlier.as_ref().map(|earlier| &earlier.recipe), &sets)?;
         let memory = earlier.as_ref().map_or(self.memory, |earlier| self.memory.over(earlier.memory));
         let settings = Settings::new(recipe, memory, &data, &sets);
         let recipe = &settings.recipe;
@@ -128,7 +135,10 @@ impl Train {
 
         let mut remedies = memory.or_automatic().remedies();
         remedies.extend((recipe.precision_on(world.device()) == Precision::F32).then_some("--dtype bf16"));
-        remedies.extend(["a new run with a smaller --size", "one with a smaller --backbone"]);
+        let smaller =
+            if recipe.tile.is_some() { "a new run with a smaller --tile" } else { "a new run with a smaller --size" };
+        remedies.extend([smaller, "one with a smaller --backbone"]);
+        remedies.extend((recipe.ema > 0.0).then_some("one with --ema off"));
         self.go_on(world, &settings, &data, &sets, &folder).map_err(|error| memory::advise(error, &remedies))
     }
 

@@ -8,12 +8,12 @@ use ebbtide::{
     prelude::*,
     vision::{
         self, Depth, IMAGENET_RESNET50, MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
-        data::{Dataset, LoaderOptions, MAX_DETECTIONS, Resize, detections_for},
+        data::{Dataset, LoaderOptions, MAX_DETECTIONS, Resize, Tiling, detections_for},
     },
 };
 use serde::{Deserialize, Serialize};
 
-use super::sets::Sets;
+use super::{augmentation::Augmentation, average::Average, patience::Patience, set::Set, sets::Sets};
 use crate::{
     choices::{OptimizerChoice, Precision},
     output::note,
@@ -32,12 +32,23 @@ pub struct Recipe {
     pub dtype: Option<Precision>,
     pub checkpoint: bool,
     pub batch: usize,
+    /// Of whole photos.
     pub size: usize,
+    /// This and the next two are all there, or none.
+    pub tile: Option<usize>,
+    pub scale: Option<f32>,
+    pub tile_overlap: Option<usize>,
     pub steps: usize,
+    #[serde(default)]
+    pub patience: Patience,
+    /// With 0 the average is the last weights, and none is kept.
+    #[serde(default)]
+    pub ema: f32,
     pub optimizer: OptimizerChoice,
     pub lr: f32,
     pub seed: u64,
-    pub scale_jitter: Option<[f32; 2]>,
+    #[serde(flatten)]
+    pub augmentation: Augmentation,
     pub group_by_aspect: bool,
     pub backbone: Option<Backbone>,
     pub backbone_weights: Option<String>,
@@ -92,7 +103,7 @@ impl Recipe {
             ("channels", channels, 8, 1024),
             ("save-every", self.save_interval(), 1, MAX_STEPS),
             ("eval-every", self.eval_interval(), 1, MAX_STEPS),
-            ("max-detections", self.detections(0), 1, MAX_DETECTIONS),
+            ("max-detections", self.max_detections.unwrap_or(1), 1, MAX_DETECTIONS),
         ] {
             if !(least..=most).contains(&value) {
                 return Err(format!("--{flag} is from {least} to {most}, not {value}"));
@@ -107,7 +118,19 @@ impl Recipe {
         if !(self.lr.is_finite() && self.lr > 0.0) {
             return Err(format!("--lr is a positive number, not {}", self.lr));
         }
+        if !(0.0..1.0).contains(&self.ema) {
+            return Err(format!("--ema is at least 0 and below 1, not {}", self.ema));
+        }
         Ok(())
+    }
+
+    pub fn tiling(&self) -> Option<Tiling> {
+        Some(Tiling { scale: self.scale?, side: self.tile?, overlap: self.tile_overlap? })
+    }
+
+    /// What the model resizes its images to. Crops have that size already.
+    pub fn image_size(&self) -> usize {
+        self.tile.unwrap_or(self.size)
     }
 
     pub fn save_interval(&self) -> usize {
@@ -118,15 +141,16 @@ impl Recipe {
         self.eval_every.unwrap_or(self.steps.div_ceil(SAVES_IN_A_RUN))
     }
 
-    /// The cap for photos with up to this many objects.
-    pub fn detections(&self, objects: usize) -> usize {
-        self.max_detections.unwrap_or(detections_for(objects))
+    /// The cap for the photos of these sets, or for their tiles.
+    pub fn detections(&self, sets: &[&Set]) -> Result<usize> {
+        let fullest = || sets.iter().try_fold(0, |most, set| Ok(set.max_objects(self.tiling())?.max(most)));
+        self.max_detections.map_or_else(|| fullest().map(detections_for), Ok)
     }
 
     /// The model at step 0.
     pub fn first_model(&self, sets: &Sets, init: &mut Init) -> Result<MaskRcnn> {
         let Some(weights) = &self.weights else {
-            let mut model = self.random_model(sets, init);
+            let mut model = self.random_model(sets, init)?;
             self.pretrained_backbone().map(|name| model.load_backbone(name)).transpose()?;
             return Ok(model);
         };
@@ -140,7 +164,7 @@ impl Recipe {
     /// A model of the right shapes to load a saved state into. The run's last model, if it is still there, spares it
     /// the file that the run began from.
     pub fn model_to_resume(&self, last: &Path, sets: &Sets, init: &mut Init) -> Result<MaskRcnn> {
-        let Some(weights) = &self.weights else { return Ok(self.random_model(sets, init)) };
+        let Some(weights) = &self.weights else { return self.random_model(sets, init) };
         Ok(self.open_model(if last.exists() { last } else { Path::new(weights) }, sets, init)?.model)
     }
 
@@ -148,16 +172,25 @@ impl Recipe {
         self.optimizer.build(self.lr)
     }
 
+    /// Only rank 0 scores and saves, so only it keeps one.
+    pub fn average(&self, model: &MaskRcnn, rank: usize) -> Result<Option<Average>> {
+        (self.ema > 0.0 && rank == 0).then(|| Average::new(model, self.ema)).transpose()
+    }
+
     pub fn schedule(&self) -> Schedule {
         Schedule::cosine(self.lr, self.steps).warm_up(self.steps.div_ceil(10))
     }
 
     pub fn loader_options(&self) -> LoaderOptions {
-        let options = LoaderOptions::new(self.batch).seed(self.seed).shrink_to(Resize::new(self.size));
-        let options = options.group_by_aspect(self.group_by_aspect);
-        match self.scale_jitter {
-            Some([least, most]) => options.scale_jitter(least, most),
-            None => options,
+        self.augmentation.add_to(self.plain_batches(self.batch).seed(self.seed).group_by_aspect(self.group_by_aspect))
+    }
+
+    /// Photos or crops of the size that the run trains at, without augmentation.
+    pub fn plain_batches(&self, batch: usize) -> LoaderOptions {
+        let options = LoaderOptions::new(batch).flip(false);
+        match self.tiling() {
+            Some(tiling) => options.crops(tiling),
+            None => options.shrink_to(Resize::new(self.size)),
         }
     }
 
@@ -166,20 +199,29 @@ impl Recipe {
     }
 
     fn open_model(&self, path: &Path, sets: &Sets, init: &mut Init) -> Result<OpenedMaskRcnn> {
-        let device = init.device().clone();
-        MaskRcnn::open_to_fine_tune(path, sets.train.classes(), init, |options| self.adjust(options, sets, &device))
+        let adjust = self.adjustment(sets, init.device())?;
+        MaskRcnn::open_to_fine_tune(path, sets.train.classes(), init, adjust)
     }
 
-    fn random_model(&self, sets: &Sets, init: &mut Init) -> MaskRcnn {
-        let options = self.adjust(MaskRcnnOptions::new(sets.train.classes().len()), sets, init.device());
+    fn random_model(&self, sets: &Sets, init: &mut Init) -> Result<MaskRcnn> {
+        let options = self.adjustment(sets, init.device())?(MaskRcnnOptions::new(sets.train.classes().len()));
         let options = self.backbone.map_or(options, |backbone| options.backbone(backbone.network()));
         let options = self.channels.map_or(options, |channels| options.channels(channels));
-        MaskRcnn::new(if self.pretrained_backbone().is_some() { options } else { options.frozen_parts(0) }, init)
+        Ok(MaskRcnn::new(if self.pretrained_backbone().is_some() { options } else { options.frozen_parts(0) }, init))
     }
 
-    fn adjust(&self, options: MaskRcnnOptions, sets: &Sets, device: &Device) -> MaskRcnnOptions {
-        let options = options.contrast(sets.train.contrast()).most_detections(self.detections(sets.max_objects()));
-        options.size(self.size).dtype(self.precision_on(device).into()).checkpointed(self.checkpoint)
+    /// All of this follows the run and its data, whatever a model's file says.
+    fn adjustment<'a>(
+        &'a self,
+        sets: &Sets,
+        device: &Device,
+    ) -> Result<impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions + use<'a>> {
+        let (contrast, cap) = (sets.train.contrast(), self.detections(&[&sets.train, &sets.valid])?);
+        let dtype = self.precision_on(device).into();
+        Ok(move |options: MaskRcnnOptions| {
+            let options = options.contrast(contrast).most_detections(cap).tiling(self.tiling());
+            options.size(self.image_size()).dtype(dtype).checkpointed(self.checkpoint)
+        })
     }
 
     pub fn precision_on(&self, device: &Device) -> Precision {

@@ -28,6 +28,7 @@ pub struct Report {
     ranks: usize,
     pub step: usize,
     pub finished: bool,
+    stopped_early: bool,
     skipped_steps: usize,
     best_step: Option<usize>,
     best_mask_ap: Option<f64>,
@@ -39,6 +40,7 @@ impl Report {
         history: &History,
         rescored: Option<&Score>,
         [step, steps]: [usize; 2],
+        stopped_early: bool,
         micro_batch: Option<usize>,
         world: &World,
     ) -> Self {
@@ -65,7 +67,8 @@ impl Report {
             device: device.name(),
             ranks: world.size(),
             step,
-            finished: step == steps && score.is_some(),
+            finished: (step == steps || stopped_early) && score.is_some(),
+            stopped_early,
             skipped_steps: history.skips(),
             best_step: best.map(|best| best.step),
             best_mask_ap: rescored.or(best).and_then(|best| best.mask_ap).map(|ap| rounded(ap, 4)),
@@ -73,11 +76,17 @@ impl Report {
     }
 
     pub fn print(&self, folder: &RunFolder) {
+        if self.stopped_early {
+            say!(
+                "stopped early at step {}, with no better mask AP for long: --resume --patience off goes on",
+                self.step
+            );
+        }
         if let [Some(boxes), Some(masks), Some(masks50)] = [self.box_ap, self.mask_ap, self.mask_ap50] {
             say!("box AP {boxes:.3}, mask AP {masks:.3}, mask AP50 {masks50:.3}");
         }
         if let Some(most) = self.max_detections.filter(|&most| most != COCO_DETECTIONS) {
-            say!("these count up to {most} detections in a photo, where COCO's count {COCO_DETECTIONS}");
+            say!("these count up to {most} detections in a photo or a tile, where COCO's count {COCO_DETECTIONS}");
         }
         say!("trained in {} s, with a peak of {:.2} GiB reserved", self.train_s, self.peak_reserved_gib);
         if self.evicted_gib > 0.0 {

@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use crc32c::{crc32c, crc32c_append};
-use ebbtide::vision::data::{CocoDataset, Contrast, Dataset, Result, Sample, Target, Truth};
+use ebbtide::vision::data::{CocoDataset, Contrast, Dataset, Result, Sample, Target, Tiling, Truth};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,7 @@ pub struct Set {
 #[derive(Clone, Copy)]
 struct Member {
     index: usize,
+    size: [usize; 2],
     objects: usize,
     labels: u32,
 }
@@ -34,7 +35,7 @@ impl Set {
     pub fn new(dataset: CocoDataset) -> Result<Self> {
         let member = |index| {
             let truth = dataset.truth(index)?;
-            Ok(Member { index, objects: truth.objects.labels.len(), labels: checksum(&truth) })
+            Ok(Member { index, size: truth.image_size, objects: truth.objects.labels.len(), labels: checksum(&truth) })
         };
         let members = (0..dataset.len()).into_par_iter().map(member).collect::<Result<_>>()?;
         Ok(Self { dataset: Arc::new(dataset), members })
@@ -62,9 +63,15 @@ impl Set {
         self.members.iter().map(|member| self.dataset.path(member.index)).collect()
     }
 
-    /// In one photo.
-    pub fn max_objects(&self) -> usize {
-        self.members.iter().map(|member| member.objects).max().unwrap_or(0)
+    /// In one photo, or in one tile.
+    pub fn max_objects(&self, tiling: Option<Tiling>) -> Result<usize> {
+        let in_a_photo = self.members.iter().map(|member| member.objects).max().unwrap_or(0);
+        tiling.map_or(Ok(in_a_photo), |tiling| tiling.max_objects(self))
+    }
+
+    /// The photos, or their crops, that make an epoch.
+    pub fn samples(&self, tiling: Option<Tiling>) -> usize {
+        self.members.iter().map(|member| tiling.map_or(1, |tiling| tiling.crops(member.size))).sum()
     }
 
     /// Of the labels, in their order.

@@ -117,11 +117,6 @@ impl Sources {
 }
 
 impl Sets {
-    /// In one photo.
-    pub fn max_objects(&self) -> usize {
-        self.train.max_objects().max(self.valid.max_objects())
-    }
-
     pub fn split(&self) -> Split {
         Split { validation: self.validation, photos: self.photos, train: self.train.list(), valid: self.valid.list() }
     }

@@ -17,8 +17,8 @@ use crate::{data::DataArgs, memory::MemoryArgs, output::note};
 
 /// The others decide what the saved weights, state and position in the data mean. What the data flags change is held
 /// to the run's list of photos.
-const CHANGEABLE: &str = "dtype checkpoint steps lr save_every eval_every max_detections budget micro_batch images \
-                          valid crowds_as_objects masks_as_classes";
+const CHANGEABLE: &str = "dtype checkpoint steps patience lr save_every eval_every max_detections budget host_limit \
+                          micro_batch images valid crowds_as_objects masks_as_classes";
 
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
@@ -146,6 +146,7 @@ fn compare<T: Serialize>(now: &T, then: &T) -> Result<()> {
 fn shown(value: &Value) -> String {
     match value {
         Value::Null => "unset".into(),
+        Value::Bool(is_on) => if *is_on { "on" } else { "off" }.into(),
         // A recipe's fractions are `f32`, which JSON has widened.
         Value::Number(number) if number.is_f64() => (number.as_f64().unwrap_or_default() as f32).to_string(),
         Value::Array(values) => values.iter().map(shown).collect::<Vec<_>>().join(","),

@@ -1,6 +1,6 @@
 //! What weights must pass before they may replace a save.
 
-use std::sync::Arc;
+use std::{cell::OnceCell, sync::Arc};
 
 use ebbtide::{
     Device, Error, Result,
@@ -8,11 +8,11 @@ use ebbtide::{
     prelude::*,
     vision::{
         Batch, MaskRcnn,
-        data::{Dataset, Loader, LoaderOptions, Resize},
+        data::{Dataset, Loader, LoaderOptions, Sample},
     },
 };
 
-use super::set::Set;
+use super::{recipe::Recipe, set::Set};
 use crate::run_folder::RunFolder;
 
 /// A loss has diverged once it is past both this, which is worse than knowing nothing, and a multiple of the run's first.
@@ -27,22 +27,29 @@ const CHECKSUMS_KEY: &str = "ebbtide_checksums";
 /// A step's loss tells of the weights before its update. Those after it are tried on a few training photos.
 pub struct DivergenceCheck {
     /// All have objects: weights that call everything background have no loss on the others.
-    photos: Arc<Set>,
+    photos: Set,
     options: LoaderOptions,
+    samples: OnceCell<Vec<Vec<Sample>>>,
 }
 
 impl DivergenceCheck {
-    pub fn new(train: &Set, size: usize) -> Self {
-        let options = LoaderOptions::new(1).flip(false).threads(1).shrink_to(Resize::new(size));
-        Self { photos: Arc::new(train.some_with_objects(CHECKED_PHOTOS)), options }
+    pub fn new(train: &Set, recipe: &Recipe) -> Self {
+        let options = recipe.plain_batches(1).crops_on_objects(1.0).threads(1);
+        Self { photos: train.some_with_objects(CHECKED_PHOTOS), options, samples: OnceCell::new() }
+    }
+
+    /// A batch of one from each photo that can be read.
+    fn samples(&self) -> &[Vec<Sample>] {
+        let first = |at| Loader::new(Arc::new(self.photos.select(&[at])), self.options.clone()).ok()?.next()?.ok();
+        self.samples.get_or_init(|| (0..self.photos.len()).filter_map(first).collect())
     }
 
     /// The loss that shows the model to have diverged, if it has. It takes the losses of the run's first and last step.
     pub fn diverged_loss(&self, model: &MaskRcnn, device: &Device, [first, last]: [f32; 2]) -> Result<Option<f32>> {
         let mut losses = Vec::new();
         // A run that has failed on a photo is saved too, so one that cannot be read or does not fit has no say.
-        for samples in Loader::new(self.photos.clone(), self.options.clone())?.take(self.photos.len()).flatten() {
-            let batch = Batch::from_samples(samples, device);
+        for samples in self.samples() {
+            let batch = Batch::from_samples(samples.clone(), device);
             match no_grad(|| model.losses(&batch, &mut Generator::new(0))?.total().item::<f32>()) {
                 Err(Error::OutOfMemory(_)) => {}
                 loss => losses.push(loss?),

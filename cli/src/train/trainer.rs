@@ -13,14 +13,12 @@ use ebbtide::{
     nn::Weights,
     parallel::World,
     prelude::*,
-    vision::{
-        Batch, Losses, MaskRcnn,
-        data::{Dataset, Loader},
-    },
+    vision::{Batch, Losses, MaskRcnn, data::Loader},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
+    average::{Average, WithAverage},
     micro_batcher::{AutoMicroBatch, MicroBatcher},
     recipe::Recipe,
     sets::Sets,
@@ -35,8 +33,10 @@ pub struct Trainer<'a> {
     pub world: &'a World,
     /// The batches that have been used, with an update or without.
     pub step: usize,
-    pub photos: usize,
+    /// The photos or the crops of an epoch.
+    pub epoch: usize,
     pub micro_batcher: MicroBatcher<'a>,
+    average: Option<Average>,
     optimizer: Box<dyn Optimizer>,
     schedule: Schedule,
     generator: Generator,
@@ -75,7 +75,7 @@ impl<'a> Trainer<'a> {
         mut micro_batcher: MicroBatcher<'a>,
         world: &'a World,
     ) -> Result<Self> {
-        let (path, photos) = (folder.state_path(), Arc::new(sets.train.clone()));
+        let path = folder.state_path();
         let state = path.exists().then(|| Weights::open(&path)).transpose()?;
         let position = state.as_ref().map(|state| Position::read(state, &path)).transpose()?;
         let step = position.as_ref().map_or(0, |position| position.step);
@@ -83,17 +83,20 @@ impl<'a> Trainer<'a> {
             Error::invalid(format!("cannot resume: the run is at step {step}, past --steps {}", recipe.steps))
         })?;
         let options = recipe.loader_options().first_batch(step as u64).shard(world.rank(), world.size());
-        let loader = Loader::new(photos.clone(), options)?;
+        let loader = Loader::new(Arc::new(sets.train.clone()), options)?;
 
         let (mut init, mut optimizer) = (Init::new(world.device(), recipe.seed), recipe.optimizer());
         let model = if let Some(state) = &state {
             soundness::check_state(state, folder)?;
-            let model = recipe.model_to_resume(&folder.model_path(), sets, &mut init)?;
-            optimizer.load(&model, state)?;
-            model
+            recipe.model_to_resume(&folder.model_path(), sets, &mut init)?
         } else {
             recipe.first_model(sets, &mut init)?
         };
+        let average = recipe.average(&model, world.rank())?;
+        if let Some(state) = state {
+            let state = state.filter(|name| world.rank() == 0 || !Average::owns(name));
+            optimizer.load(&WithAverage(&model, average.as_ref()), &state)?;
+        }
         micro_batcher.resume(position.as_ref().and_then(|position| position.parts));
         let saved_scale = position.as_ref().and_then(|position| position.loss_scale);
         let loss_scale = saved_scale.map_or_else(LossScale::new, |(factor, steps)| LossScale::resume(factor, steps));
@@ -102,14 +105,15 @@ impl<'a> Trainer<'a> {
             model,
             world,
             step,
-            photos: photos.len(),
+            epoch: sets.train.samples(recipe.tiling()),
             micro_batcher,
+            average,
             optimizer,
             schedule: recipe.schedule(),
             generator: position.map_or(init.generator().clone(), |position| Generator::from_state(position.generator)),
             loader: loader.take(steps_left),
             staged: None,
-            divergence: DivergenceCheck::new(&sets.train, recipe.size),
+            divergence: DivergenceCheck::new(&sets.train, recipe),
         })
     }
 
@@ -126,6 +130,10 @@ impl<'a> Trainer<'a> {
         let (values, mask_rois) = read(&losses, self.world)?;
         let (loss, lr) = (values.iter().map(|(_, value)| value).sum::<f32>(), self.schedule.at(self.step));
         let is_updated = loss.is_finite() && self.update(gradients, lr)?;
+        if let Some(average) = self.average.as_mut().filter(|_| is_updated) {
+            // The weights have moved on, so after an error here the last save is the only whole state.
+            average.update(self.step).inspect_err(|_| self.step += 1)?;
+        }
         let skipped = (!is_updated).then(|| at_fault(names, &losses, self.world)).transpose()?;
         (self.step, self.generator) = (self.step + 1, generator);
         Ok(StepOutcome { losses: values, lr, mask_rois, data_wait, skipped })
@@ -172,7 +180,16 @@ impl<'a> Trainer<'a> {
         let loss_scale = self.loss_scale.as_ref().map(|scale| (scale.factor(), scale.clean_steps()));
         let (generator, parts) = (self.generator.state(), self.micro_batcher.parts());
         let position = serde_json::json!(Position { step: self.step, generator, loss_scale, parts });
-        self.optimizer.save(&self.model, path, &[(POSITION_KEY, &position.to_string())])
+        let weights = WithAverage(&self.model, self.average.as_ref());
+        self.optimizer.save(&weights, path, &[(POSITION_KEY, &position.to_string())])
+    }
+
+    /// Lends the model that the run gives its user: that of the average, if it keeps one.
+    pub fn with_result<T>(&mut self, work: impl FnOnce(&mut MaskRcnn) -> Result<T>) -> Result<T> {
+        let swap = || self.average.as_ref().map_or(Ok(()), Average::swap);
+        swap()?;
+        let outcome = work(&mut self.model);
+        swap().and(outcome)
     }
 
     fn stage(&mut self, wait: &mut Duration) -> Option<Result<Batch>> {

@@ -40,7 +40,7 @@ pub struct TrainingLoop<'a> {
 
 impl<'a> TrainingLoop<'a> {
     pub fn new(
-        trainer: Trainer<'a>,
+        mut trainer: Trainer<'a>,
         recipe: &'a Recipe,
         validator: Validator<'a>,
         folder: &'a RunFolder,
@@ -49,7 +49,7 @@ impl<'a> TrainingLoop<'a> {
         let (saved_step, journal) = (trainer.step, folder.journal(trainer.step)?);
         if saved_step > 0 {
             tell!("resuming at step {saved_step} of {}", recipe.steps);
-            validator.save_model(&trainer.model, &folder.model_path())?;
+            trainer.with_result(|model| validator.save_model(model, &folder.model_path()))?;
         }
         let last = journal.history().steps().next_back();
         let (train_s, data_wait_s) = last.map_or((0.0, 0.0), |last| (last.train_s, last.data_wait_s));
@@ -62,12 +62,13 @@ impl<'a> TrainingLoop<'a> {
             self.history(),
             self.validator.best(),
             [*step, self.recipe.steps],
+            self.has_stopped_early(),
             micro_batcher.micro_batch(),
             world,
         )
     }
 
-    /// Trains to the end, to `stop_at` or to a signal, and leaves everything saved.
+    /// Trains to the end, to an early stop, to `stop_at` or to a signal, and leaves everything saved.
     pub fn run(&mut self, stop_at: Option<usize>) -> Result<()> {
         let (recipe, steps) = (self.recipe, self.recipe.steps);
         let progress = Progress::new("step", steps).starting_at(self.step());
@@ -85,7 +86,7 @@ impl<'a> TrainingLoop<'a> {
                 }
             }
             // The other ranks wait here before each step, and a signal to any of them stops all.
-            let is_over = self.trainer.world.any(stops || self.stop.is_asked());
+            let is_over = self.trainer.world.any(stops || self.has_stopped_early() || self.stop.is_asked());
             if is_over.inspect_err(|error| progress.aside(|| self.rescue(error)))? {
                 return self.save_if_sound()?.map_or(Ok(()), |doubt| Err(self.set_aside(&doubt)));
             }
@@ -95,6 +96,10 @@ impl<'a> TrainingLoop<'a> {
 
     fn history(&self) -> &History {
         self.journal.history()
+    }
+
+    fn has_stopped_early(&self) -> bool {
+        self.recipe.patience.has_run_out(self.history(), [self.step(), self.recipe.steps])
     }
 
     fn step(&self) -> usize {
@@ -124,7 +129,7 @@ impl<'a> TrainingLoop<'a> {
         self.journal.add(Record::Step(Step {
             step: self.step(),
             time: unix_time(),
-            epoch: rounded((self.step() * batch) as f64 / self.trainer.photos as f64, 3),
+            epoch: rounded((self.step() * batch) as f64 / self.trainer.epoch as f64, 3),
             lr: outcome.lr,
             loss,
             losses: outcome.losses.iter().map(|&(name, value)| (name.into(), value)).collect(),
@@ -210,13 +215,13 @@ impl<'a> TrainingLoop<'a> {
         self.journal.sync()?;
         self.trainer.save(&self.folder.state_path())?;
         self.saved_step = self.step();
-        self.validator.save_model(&self.trainer.model, &self.folder.model_path())?;
+        self.trainer.with_result(|model| self.validator.save_model(model, &self.folder.model_path()))?;
         self.folder.draw_losses(self.history()).map(|()| None)
     }
 
     fn score(&mut self) -> Result<()> {
-        let Trainer { model, step, .. } = &mut self.trainer;
-        let Some(score) = self.validator.score(model, *step)? else { return Ok(()) };
+        let step = self.step();
+        let Some(score) = self.trainer.with_result(|model| self.validator.score(model, step))? else { return Ok(()) };
         let [boxes, masks] = [score.box_ap, score.mask_ap].map(|ap| ap.unwrap_or(f64::NAN));
         tell!("step {step}: box AP {boxes:.3}, mask AP {masks:.3}");
         self.folder.draw_losses(self.history())?;

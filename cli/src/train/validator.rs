@@ -21,6 +21,8 @@ use crate::{
 };
 
 const SAMPLES: usize = 4;
+/// Along each side of a sample. A whole large photo takes seconds to write, and shows nothing on a screen.
+const TILES_DRAWN: f32 = 2.0;
 
 pub struct Validator<'a> {
     valid: &'a Set,
@@ -49,8 +51,8 @@ impl<'a> Validator<'a> {
             valid,
             folder,
             stop,
-            cap_for_scores: recipe.detections(valid.max_objects()),
-            cap_of_model: recipe.detections(sets.max_objects()),
+            cap_for_scores: recipe.detections(&[valid])?,
+            cap_of_model: recipe.detections(&[train, valid])?,
             provenance: serde_json::json!(Provenance::new(data, &train.paths(), &apart)?).to_string(),
             best: None,
         })
@@ -114,7 +116,8 @@ impl<'a> Validator<'a> {
         let spacing = count.div_ceil(SAMPLES);
         let scores = model.score_with(self.valid, |index, photo, found| {
             if step.is_some() && index.is_multiple_of(spacing) {
-                self.folder.draw_sample(index / spacing, photo, found, self.classes())?;
+                let longest = model.tiling().map(|tiling| (TILES_DRAWN * tiling.side as f32 / tiling.scale) as usize);
+                self.folder.draw_sample(index / spacing, photo, found, longest, self.classes())?;
             }
             progress(count);
             let stops = index + 1 < count && self.stop.is_asked();

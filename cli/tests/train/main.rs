@@ -1,14 +1,18 @@
 //! `ebbtide train`, run as a user runs it, on a narrow ResNet-18 and a few tiny photos.
 
+mod average;
 mod crashes;
 mod folder;
 mod older_runs;
+mod patience;
 mod photos;
 mod ranks;
 mod recipe;
 mod resume;
 mod scores;
 mod soundness;
+mod tiles;
+mod turns;
 
 use std::{
     fs,
@@ -26,6 +30,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const SMALL: &str = "--backbone resnet18 --backbone-weights none --channels 8 --size 32 --batch 2";
+/// The first release's recipe.
+const PLAIN: &str = "--ema off --patience off --scale-jitter off --color-jitter off --copy-paste off --vertical-flip off \
+                     --quarter-turns off";
 const LABELS: &str = "data/train/_annotations.coco.json";
 
 /// A data set in `data`, with its runs beside it.

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{Project, SMALL, photos::deep_photo};
+use crate::{PLAIN, Project, SMALL, photos::deep_photo};
 
 const FLAGS: &str = "--optimizer sgd --steps 4 --save-every 1000 --eval-every 1000";
 /// As that release wrote them for `Project::without_validation`, `SMALL` and `FLAGS`.
@@ -24,7 +24,7 @@ const METADATA: &str = "format ebbtide_format_version model model_version classe
 
 /// Its weight files are too large to keep, so this takes all that it did not write out of a new run's.
 fn begin(project: &Project, run: &str, steps: usize) {
-    project.train(run, &format!("{SMALL} {FLAGS} --stop-at {steps}"));
+    project.train(run, &format!("{SMALL} {PLAIN} {FLAGS} --stop-at {steps}"));
     fs::write(project.path(run).join("settings.json"), SETTINGS).unwrap();
     fs::remove_file(project.path(run).join("split.json")).unwrap();
     for name in ["state", "model"].map(|file| format!("{run}/{file}.safetensors")) {
@@ -46,7 +46,7 @@ fn begin(project: &Project, run: &str, steps: usize) {
 #[test]
 fn an_older_run_resumes_with_the_same_losses() {
     let project = Project::without_validation();
-    project.train("straight", &format!("{SMALL} {FLAGS}"));
+    project.train("straight", &format!("{SMALL} {PLAIN} {FLAGS}"));
     begin(&project, "old", 2);
     let (report, messages) = project.run("eval data --weights old/model.safetensors");
     assert!(messages.contains("it is taken to be that run's"), "{messages}");
@@ -65,6 +65,25 @@ fn an_older_run_resumes_with_the_same_losses() {
     );
     assert!(project.have_same_weights(["old/state.safetensors", "straight/state.safetensors"]));
     assert!(project.have_same(["old", "straight"], "split.json"));
+}
+
+/// Later ones have all of that, and still no key for an average, patience, tiles or most augmentation.
+#[test]
+fn a_run_keeps_its_recipe_where_its_settings_are_silent() {
+    let project = Project::new();
+    let flags =
+        format!("{SMALL} {} --optimizer sgd --steps 3", PLAIN.replace("scale-jitter off", "scale-jitter 0.5,2"));
+    project.train("straight", &flags);
+    project.train("old", &format!("{flags} --stop-at 1"));
+    project.edit_json("old/settings.json", |settings| {
+        let first: Value = serde_json::from_str(SETTINGS).unwrap();
+        settings["run_format_version"] = 1.into();
+        settings["recipe"].as_object_mut().unwrap().retain(|key, _| first["recipe"].get(key).is_some());
+    });
+    project.assert_refused("old", "--resume --ema 0.9", "the run's --ema is 0, not 0.9");
+    project.train("old", "--resume");
+    project.assert_same_runs(["straight", "old"]);
+    assert!(project.have_same(["straight", "old"], "settings.json"));
 }
 
 /// That release counted a repeated object twice, and did not take `my_val` for a validation set.

@@ -6,7 +6,7 @@ use std::{
     process::{Child, Command, Output},
 };
 
-use crate::{LABELS, Project, SMALL, assert_failed, report};
+use crate::{LABELS, PLAIN, Project, SMALL, assert_failed, report};
 
 /// A quarter of `SMALL`'s weights, since sending and saving them takes most of the time.
 const LIGHT: &str = "--backbone mobilenet-v3 --backbone-weights none --channels 8 --size 32";
@@ -34,7 +34,8 @@ fn train(project: &Project, run: &str, flags: &str) -> Output {
 
 #[test]
 fn two_ranks_share_a_batch_and_resume_bit_for_bit() {
-    let (project, flags) = (Project::new(), format!("{LIGHT} --batch 3 --steps 2 --dtype f16"));
+    let averaged = PLAIN.replace("--ema off", "--ema 0.9");
+    let (project, flags) = (Project::new(), format!("{LIGHT} {averaged} --batch 3 --steps 2 --dtype f16"));
     let report = report(&train(&project, "straight", &flags));
     assert!(report["ranks"] == 2 && report["finished"] == true, "{report}");
     assert_eq!(project.column("straight", "step", "epoch"), [0.6, 1.2]);

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use ebbtide::{
+    nn::Ema,
     prelude::*,
     vision::{
         Batch, Depth, MaskRcnn, MaskRcnnOptions,
@@ -11,22 +12,27 @@ use ebbtide::{
 use crate::{Project, SMALL};
 
 #[test]
-fn the_default_recipe_is_this_loop() {
+fn the_recipe_is_this_loop() {
     let project = Project::new();
-    project.train("run", &format!("{SMALL} --steps 20 --stop-at 3"));
+    let varied = "--scale-jitter 0.7,1.4 --color-jitter 0.2 --copy-paste 0.6 --vertical-flip on --quarter-turns on";
+    project.train("run", &format!("{SMALL} --steps 20 --stop-at 3 --ema 0.15 {varied}"));
 
     let (device, photos) = (Device::cpu().unwrap(), Arc::new(CocoDataset::open(project.path("data/train")).unwrap()));
     let options = MaskRcnnOptions::new(2).backbone(Depth::ResNet18).channels(8).size(32).frozen_parts(0);
     let mut init = Init::new(&device, 0);
     let mut model = MaskRcnn::new(options, &mut init);
     let (mut optimizer, schedule) = (AdamW::new(4e-4).weight_decay(0.05), Schedule::cosine(4e-4, 20).warm_up(2));
-    let loader = Loader::new(photos.clone(), LoaderOptions::new(2).shrink_to(Resize::new(32))).unwrap();
+    let mut ema = Ema::new(MaskRcnn::new(options, &mut Init::new(&device, 1)), &model, 0.0).unwrap();
+    let batches = LoaderOptions::new(2).shrink_to(Resize::new(32)).scale_jitter(0.7, 1.4).color_jitter(0.2);
+    let loader = Loader::new(photos.clone(), batches.copy_paste(0.6).vertical_flip(true).quarter_turns(true)).unwrap();
     for (step, samples) in loader.take(3).enumerate() {
         let losses = model.losses(&Batch::from_samples(samples.unwrap(), &device), init.generator()).unwrap();
         optimizer.set_lr(schedule.at(step));
         optimizer.step(&mut model, losses.total().backward().unwrap()).unwrap();
+        ema.set_decay([0.0, 1.0 / 11.0, 0.15_f32.into()][step]);
+        ema.update(&model).unwrap();
     }
-    model.save_model(project.path("model.safetensors"), photos.classes()).unwrap();
+    ema.module.save_model(project.path("model.safetensors"), photos.classes()).unwrap();
     assert!(project.have_same_weights(["run/model.safetensors", "model.safetensors"]));
 }
 
@@ -90,6 +96,15 @@ fn flags_that_make_no_run_are_refused() {
         ("--channels 12", "a multiple of 8"),
         ("--scale-jitter 2", "two numbers"),
         ("--scale-jitter 2,1", "within 0.1 to 10"),
+        ("--color-jitter 2", "a number from 0 to 1"),
+        ("--copy-paste nan", "a number from 0 to 1"),
+        ("--ema 1", "below 1"),
+        ("--patience 0", "a number of steps from 1 up"),
+        ("--size 64 --tile 64", "cannot be used with"),
+        ("--tile 8", "a side from 32 to 8192"),
+        ("--tile off --scale 2", "takes no --scale"),
+        ("--scale 1e30", "the scale is from 0.01 to 8"),
+        ("--tile 64 --tile-overlap 33", "overlap by at most 32"),
         ("--lr nan", "not a positive number"),
     ] {
         project.assert_refused("run", flags, cause);

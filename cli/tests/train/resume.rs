@@ -4,9 +4,10 @@ use crate::{Project, SMALL};
 
 #[test]
 fn four_steps_equal_two_a_resume_and_two_more() {
-    for more in
-        ["--dtype f16", "--optimizer sgd --lr 1e-5 --scale-jitter 0.5,2 --group-by-aspect --checkpoint --seed 3"]
-    {
+    for more in [
+        "--dtype f16 --copy-paste 1 --vertical-flip on --quarter-turns on",
+        "--optimizer sgd --lr 1e-5 --scale-jitter 0.5,2 --group-by-aspect --checkpoint --seed 3",
+    ] {
         let (project, flags) = (Project::new(), format!("{SMALL} --steps 4 {more}"));
         let (straight, _) = project.train("straight", &flags);
         let (half, _) = project.train("halves", &format!("{flags} --stop-at 2"));
@@ -33,7 +34,9 @@ fn a_resume_may_lengthen_a_run_but_not_make_another_of_it() {
 
     let settings = project.text("run/settings.json");
     project.assert_refused("run", "--resume --batch 3", "the run's --batch is 2, not 3");
-    project.assert_refused("run", "--resume --scale-jitter 0.8,1.2", "--scale-jitter is unset, not 0.8,1.2");
+    project.assert_refused("run", "--resume --scale-jitter 0.8,1.2", ", not 0.8,1.2");
+    project.assert_refused("run", "--resume --quarter-turns on", "--quarter-turns is off, not on");
+    project.assert_refused("run", "--resume --tile 32", "is unset, not");
     project.assert_refused("run", "--resume --steps 1", "at step 2, past --steps 1");
     assert_eq!(project.text("run/settings.json"), settings);
     assert!(project.train("run", "--resume --steps 3").1.contains("--steps changes from 2 to 3"));
@@ -48,7 +51,7 @@ fn a_resume_may_lengthen_a_run_but_not_make_another_of_it() {
 
 #[test]
 fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
-    let (project, flags) = (Project::new(), format!("{SMALL} --optimizer sgd --steps 30 --micro-batch 1"));
+    let (project, flags) = (Project::new(), format!("{SMALL} --optimizer sgd --ema off --steps 30 --micro-batch 1"));
     project.train("straight", &format!("{flags} --budget 160MiB --stop-at 2"));
     project.train("halves", &format!("{flags} --budget 160MiB --stop-at 1"));
     let (report, _) = project.train("halves", "--resume --stop-at 2");
@@ -66,8 +69,8 @@ fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
 #[test]
 fn a_resume_keeps_the_parts_that_auto_chose() {
     let project = Project::new();
-    let flags =
-        SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --steps 30 --micro-batch auto --budget 160MiB";
+    let flags = SMALL.replace("--size 32", "--size 512")
+        + " --optimizer sgd --ema off --steps 30 --micro-batch auto --budget 160MiB";
     assert_eq!(project.train("run", &format!("{flags} --stop-at 1")).0["micro_batch"], 1);
     assert_eq!(project.train("run", "--resume --stop-at 1").0["micro_batch"], 1);
     assert!(project.train("run", "--resume --stop-at 1 --budget 1GiB").0["micro_batch"].is_null());
@@ -75,7 +78,8 @@ fn a_resume_keeps_the_parts_that_auto_chose() {
 
 #[test]
 fn a_run_takes_the_fastest_way_that_fits_and_says_which() {
-    let (project, flags) = (Project::new(), SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --steps 30");
+    let (project, flags) =
+        (Project::new(), SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --ema off --steps 30");
     let ways = [
         ("plain", "", "memory: the whole batch fits\n"),
         ("recomputing", "--budget 352MiB", "memory: the batch runs whole, and recomputes"),
@@ -93,7 +97,7 @@ fn a_run_takes_the_fastest_way_that_fits_and_says_which() {
 fn one_command_line_starts_a_run_and_goes_on_with_it() {
     let (project, flags) = (Project::new(), format!("{SMALL} --steps 2 --resume=auto"));
     // A start that fails before its first step does not settle the recipe.
-    project.assert_refused("run", &format!("{flags} --seed 1 --budget 60MiB"), "out of memory");
+    project.assert_refused("run", &format!("{flags} --seed 1 --budget 120MiB"), "one with --ema off");
     assert!(project.path("run/settings.json").exists());
     assert!(!project.train("run", &format!("{flags} --stop-at 1")).1.contains("resuming"));
     project.assert_refused("run", &format!("{flags} --seed 1"), "the run's --seed is 0, not 1");
@@ -112,7 +116,7 @@ fn a_damaged_run_is_refused_by_name() {
     let project = Project::new();
     project.train("run", &format!("{SMALL} --optimizer sgd --lr 1e-5 --steps 2 --stop-at 1"));
     for (file, from, to, cause) in [
-        ("settings.json", r#"format_version": 1"#, r#"format_version": 2"#, "settings.json: its format version is 2"),
+        ("settings.json", r#"format_version": 2"#, r#"format_version": 3"#, "settings.json: its format version is 3"),
         ("settings.json", "{", "", "settings.json: these are not the settings of a run"),
         ("settings.json", r#""batch": 2"#, r#""batch": 0"#, "--batch is from 1 to 1024, not 0"),
         ("log.jsonl", "{", "", "log.jsonl: line 1 is damaged"),
