@@ -12,7 +12,7 @@ use ebbtide::{
     prelude::*,
     vision::{
         Depth, Image, MaskRcnn, MaskRcnnOptions,
-        data::{Dataset, Detection, Photo, Shapes, Tiling, draw::Overlay},
+        data::{CocoDataset, Dataset, Detection, Photo, Shapes, Tiling, draw::Overlay},
     },
 };
 use serde_json::{Value, json};
@@ -347,6 +347,15 @@ fn labels_hold_the_objects_above_their_score_and_lie_with_their_photos() {
     assert_eq!(report["written"], table.lines().count() - 1);
     let areas = table.lines().filter(|row| row.starts_with("\"'=a.png\",")).map(|row| row.rsplit(',').next().unwrap());
     assert!(areas.eq(found[..4].iter().map(|found| found.mask().area().to_string())), "{table}");
+    let masks: Vec<_> = found[..4].iter().map(Detection::mask).filter(|mask| mask.area() > 0).collect();
+    for set in ["in/out/labelme", "in/out/yolo"] {
+        let dataset = CocoDataset::open(place.path(set)).unwrap();
+        let read = dataset.get(0).unwrap().target.masks;
+        assert!(dataset.len() == 2 && !read.is_empty() && read.len() == masks.len(), "{set}");
+        for (read, own) in read.iter().zip(&masks) {
+            assert!(10 * read.overlap(own) > 9 * read.area().max(own.area()), "{set}: {read:?} is not {own:?}");
+        }
+    }
 
     // The copies are not taken for more photos, and go with the run that made them.
     assert!(place.predict("in/out/labelme --out in/out --overwrite", 1).1.contains("would remove this photo"));

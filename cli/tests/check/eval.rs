@@ -83,7 +83,7 @@ fn a_model_in_tiles_scores_all_that_it_predicts() {
     assert!(report["tiling"] == json!(tiling) && report["box_ap"].as_f64().unwrap() > 0.0, "{report}");
 
     let predicted = place.run(&format!("predict export/images --out found {running}"), 0).json();
-    assert!(predicted["detections"].as_u64().unwrap() > 16 * PHOTOS as u64);
+    assert!(predicted["detections"].as_u64().unwrap() > 8 * PHOTOS as u64, "the cap is for each tile");
     let of_file = place.run("eval export --results found/results.json --json", 0).json();
     for (key, at) in [("box_stats", 0), ("box_stats", 8), ("mask_stats", 0)] {
         assert!((report[key][at].as_f64().unwrap() - of_file[key][at].as_f64().unwrap()).abs() < 1e-9, "{of_file}");

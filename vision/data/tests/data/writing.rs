@@ -3,13 +3,13 @@
 use std::fs;
 
 use ebbtide_vision_data::write::{PhotoCopy, TableWriter, labelme, polygons, yolo_data, yolo_labels};
-use ebbtide_vision_data::{Detection, Mask, Photo};
+use ebbtide_vision_data::{CocoDataset, Dataset, Detection, Mask, Photo};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use crate::tiling::{iou, perfect};
-use crate::{fixture_path, rectangle};
+use crate::{fixture_path, rectangle, save_black_photo};
 
 const SIZE: [usize; 2] = [300, 200];
 
@@ -87,6 +87,29 @@ fn yolo_has_a_line_for_each_object() {
     let names = ["no", "1", "a: \"b\" #c\\", "two\nlines\u{85}", "пчела"].map(String::from);
     let data: Value = serde_saphyr::from_str(&yolo_data("images", &names)).unwrap();
     assert!(data["names"].as_object().unwrap().values().eq(&names.map(Value::from)));
+}
+
+#[test]
+fn both_formats_are_read_back_as_the_same_objects() {
+    let (folder, objects, classes) = (tempfile::tempdir().unwrap(), objects(), ["no", "a: b"].map(String::from));
+    let path = |name: &str| folder.path().join(name);
+    fs::create_dir_all(path("yolo/labels")).unwrap();
+    for (stem, objects) in [("full", &objects[..]), ("none", &[])] {
+        ["labelme", "yolo/images"].iter().for_each(|set| save_black_photo(&path(&format!("{set}/{stem}.png")), SIZE));
+        fs::write(path(&format!("labelme/{stem}.json")), labelme(&format!("{stem}.png"), SIZE, objects, &classes))
+            .unwrap();
+        fs::write(path(&format!("yolo/labels/{stem}.txt")), yolo_labels(objects)).unwrap();
+    }
+    fs::write(path("yolo/data.yaml"), yolo_data("images", &classes)).unwrap();
+    for set in ["labelme", "yolo"] {
+        let dataset = CocoDataset::open(path(set)).unwrap();
+        let [full, none] = [0, 1].map(|index| dataset.get(index).unwrap().target);
+        assert!(dataset.len() == 2 && full.masks.len() == 2 && none.masks.is_empty(), "{set}");
+        for ((mask, &label), object) in full.masks.iter().zip(&full.labels).zip([&objects[0], &objects[2]]) {
+            assert_eq!(dataset.classes()[label as usize - 1], classes[object.label as usize - 1]);
+            assert!(iou(mask, &object.mask()) > 0.98, "{set}: {}", iou(mask, &object.mask()));
+        }
+    }
 }
 
 #[test]
