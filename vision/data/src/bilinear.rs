@@ -34,23 +34,32 @@ pub(crate) fn resample<'a, 'b>(
         return (0..to[1]).zip(rows).for_each(|(y, row)| row.copy_from_slice(source(y)));
     }
     let columns: Vec<_> = (0..to[0]).map(|x| Tap::new(x, from[0], to[0])).collect();
+    // A pixel is blended as a vector of four, whose last value the next pixel overwrites. So rows have one to spare.
+    let mut floats = vec![0.0; from[0] * 3 + 1];
     // The last even row and the last odd one, with their numbers.
-    let mut across = [(); 2].map(|()| (None, vec![[0.0; 3]; to[0]]));
+    let mut across = [(); 2].map(|()| (None, vec![0.0; to[0] * 3 + 1]));
     for (y, row) in (0..to[1]).zip(rows) {
         let Tap { near, far, far_weight } = Tap::new(y, from[1], to[1]);
         for wanted in [near, far] {
             let (held, line) = &mut across[wanted % 2];
             if held.replace(wanted) != Some(wanted) {
-                let pixels = source(wanted).as_chunks::<3>().0;
-                for (value, column) in line.iter_mut().zip(&columns) {
-                    *value = [0, 1, 2].map(|channel| column.blend(|x| pixels[x][channel].into()));
-                }
+                floats.iter_mut().zip(source(wanted)).for_each(|(float, &value)| *float = value.into());
+                blend_across(&floats, &columns, line);
             }
         }
-        let [near, far] = [near, far].map(|y| across[y % 2].1.as_flattened());
+        let [near, far] = [near, far].map(|y| &across[y % 2].1);
         for ((value, near), far) in row.iter_mut().zip(near).zip(far) {
             *value = floor(near * (1.0 - far_weight) + far * far_weight + 0.5);
         }
+    }
+}
+
+fn blend_across(row: &[f32], columns: &[Tap], blended: &mut [f32]) {
+    let pixel = |x: usize| *row[x * 3..].first_chunk::<4>().expect("the row has a value to spare");
+    for (x, &Tap { near, far, far_weight }) in columns.iter().enumerate() {
+        let (near, far) = (pixel(near), pixel(far));
+        let values: [f32; 4] = std::array::from_fn(|at| near[at] * (1.0 - far_weight) + far[at] * far_weight);
+        blended[x * 3..][..4].copy_from_slice(&values);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Decoded photos that several threads share. It decides only how long a batch takes, and never what is in it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -13,7 +14,7 @@ const FEWEST: usize = 4;
 
 type Slot = OnceLock<Result<Sample>>;
 
-/// The first in is the first out: photos are wanted for a stretch, in the order in which they came.
+/// The photo that was last asked for longest ago is the first to go.
 pub(super) struct Cache {
     load: Arc<dyn Fn(usize) -> Result<Sample> + Send + Sync>,
     /// Of each photo.
@@ -25,8 +26,9 @@ pub(super) struct Cache {
 
 #[derive(Default)]
 struct Held {
-    slots: HashMap<usize, Arc<Slot>>,
-    order: VecDeque<usize>,
+    /// With the time of each one's last use.
+    slots: HashMap<usize, (Arc<Slot>, u64)>,
+    by_time: BTreeMap<u64, usize>,
     bytes: usize,
 }
 
@@ -62,16 +64,20 @@ impl Cache {
     /// Also says whether it is new.
     fn slot(&self, photo: usize) -> (Arc<Slot>, bool) {
         let held = &mut *self.held.lock();
-        if let Some(slot) = held.slots.get(&photo) {
+        let now = held.by_time.last_key_value().map_or(0, |(time, _)| time + 1);
+        held.by_time.insert(now, photo);
+        if let Some((slot, time)) = held.slots.get_mut(&photo) {
+            held.by_time.remove(&mem::replace(time, now));
             return (slot.clone(), false);
         }
         held.bytes += self.bytes[photo];
-        held.order.push_back(photo);
-        while held.bytes > self.most_bytes && held.order.len() > FEWEST {
-            let oldest = held.order.pop_front().expect("there are several");
+        while held.bytes > self.most_bytes && held.by_time.len() > FEWEST {
+            let (_, oldest) = held.by_time.pop_first().expect("there are several");
             held.slots.remove(&oldest);
             held.bytes -= self.bytes[oldest];
         }
-        (held.slots.entry(photo).or_default().clone(), true)
+        let slot = Arc::<Slot>::default();
+        held.slots.insert(photo, (slot.clone(), now));
+        (slot, true)
     }
 }

@@ -13,8 +13,11 @@ const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
 const HUE: f32 = 0.3;
 /// The mean is that of every so many pixels. A prime does not keep to a few columns.
 const MEAN_SPACING: usize = 61;
-/// The fractional bits of the map.
-const BITS: u32 = 12;
+/// A pixel's three sums lie side by side in one word, with this many whole and fractional bits each. They count from
+/// the middle of their range, which no map leaves.
+const WHOLE: usize = 13;
+const FRACTION: usize = 8;
+const ZERO: usize = 1 << (WHOLE - 1);
 
 pub(super) fn jitter(photo: Photo, strength: f32, random: &mut ChaCha8Rng) -> Result<Photo> {
     let mut draw = || random.random_range(-strength..=strength);
@@ -24,20 +27,21 @@ pub(super) fn jitter(photo: Photo, strength: f32, random: &mut ChaCha8Rng) -> Re
     let (across, along) = (hue * cos / 3.0_f32.sqrt(), (1.0 - cos) / 3.0);
     let turned = |row: usize, column: usize| along + [cos, -across, across][(3 + column - row) % 3];
     let weight = |row, column: usize| saturation * turned(row, column) + (1.0 - saturation) * LUMA[column];
-    let fixed = |value: f32| (value * (1 << BITS) as f32).round() as i32;
+    let packed = |sums: [f32; 3]| -> i64 {
+        (0..3).map(|row| ((sums[row] * (1 << FRACTION) as f32).round() as i64) << (row * (WHOLE + FRACTION))).sum()
+    };
     // What each value of a channel adds to the three.
-    let tables: [[[i32; 4]; 256]; 3] = from_fn(|column| {
-        let weights = [0, 1, 2, 0].map(|row| brightness * contrast * weight(row, column));
-        from_fn(|value| weights.map(|weight| fixed(weight * value as f32)))
+    let tables: [[i64; 256]; 3] = from_fn(|column| {
+        from_fn(|value| packed(from_fn(|row| brightness * contrast * weight(row, column) * value as f32)))
     });
-    let offset = fixed(brightness * (1.0 - contrast) * mean_grey(&photo) + 0.5);
+    let offset = packed([ZERO as f32 + brightness * (1.0 - contrast) * mean_grey(&photo) + 0.5; 3]);
+    let clamped: [u8; 1 << WHOLE] = from_fn(|sum| sum.saturating_sub(ZERO).min(255) as u8);
 
     let (name, [width, height]) = (photo.name().to_owned(), photo.size());
     let mut rgb = photo.into_rgb();
     for pixel in rgb.as_chunks_mut::<3>().0 {
-        let [red, green, blue] = [0, 1, 2].map(|channel| tables[channel][usize::from(pixel[channel])]);
-        let sums: [i32; 4] = from_fn(|row| ((red[row] + green[row] + blue[row] + offset) >> BITS).clamp(0, 255));
-        *pixel = from_fn(|row| sums[row] as u8);
+        let sums = (0..3).fold(offset, |sums, channel| sums + tables[channel][usize::from(pixel[channel])]);
+        *pixel = from_fn(|row| clamped[(sums >> (row * (WHOLE + FRACTION) + FRACTION)) as usize % (1 << WHOLE)]);
     }
     Photo::new(name, width, height, rgb)
 }

@@ -152,10 +152,35 @@ fn colour_jitter_varies_within_its_strength_and_leaves_the_labels() {
     }
     factors.sort_by(f32::total_cmp);
     assert!((0.6..0.76).contains(&factors[0]) && (1.24..1.45).contains(&factors[199]), "{factors:?}");
-    for sample in
-        samples(rectangles(1, [8, 8], &[]), LoaderOptions::new(50).scale_jitter(1.0, 1.0).color_jitter(1.0), 1)
-    {
-        assert!(sample.photo.rgb().iter().all(|&value| value == 0));
+}
+
+/// The map is affine, so what a brighter channel gives is never darker in that channel, even where it clips.
+#[test]
+fn the_strongest_colour_jitter_clips_and_never_wraps() {
+    struct Ramps(Sample);
+    impl Dataset for Ramps {
+        fn len(&self) -> usize {
+            1
+        }
+
+        fn get(&self, _: usize) -> Result<Sample> {
+            Ok(self.0.clone())
+        }
+
+        fn classes(&self) -> &[String] {
+            &[]
+        }
+    }
+    // Each channel rises in a row of its own, beside the others at 0 and at 255. The last row is grey.
+    let ramp = |row: usize, value: u8| {
+        [0, 1, 2].map(|at| if row == 6 || at == row % 3 { value } else { 255 * (row / 3) as u8 })
+    };
+    let rgb = (0..7).flat_map(|row| (0..=255).flat_map(move |value| ramp(row, value))).collect();
+    let ramps = Ramps(Sample::new(Photo::new("ramps", 256, 7, rgb).unwrap(), Target::default()));
+    for sample in samples(ramps, LoaderOptions::new(500).flip(false).color_jitter(1.0), 1) {
+        let rows = Vec::from_iter(pixels(&sample.photo).chunks(256));
+        assert!((0..7).all(|row| rows[row].is_sorted_by_key(|pixel| pixel[row % 3])));
+        assert!(rows[6].iter().all(|&[red, green, blue]| red.abs_diff(green).max(red.abs_diff(blue)) <= 1));
     }
 }
 
