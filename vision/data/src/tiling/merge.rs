@@ -62,6 +62,7 @@ fn group(pieces: &[Piece]) -> Vec<usize> {
 
 fn unite(mut group: Vec<Piece>) -> Option<([f64; 4], Detection)> {
     let bbox = group.iter().map(|piece| piece.bbox).reduce(around)?;
+    // Or else a seam would have the false alarms of both its tiles.
     if let [lone] = &group[..]
         && lone.is_seen_better_next_door()
     {

@@ -39,19 +39,16 @@ impl<'a> Piece<'a> {
 
     /// Whether the object may go on beyond the tile.
     pub fn is_cut(&self) -> bool {
-        (0..4).any(|edge| self.is_cut_at(edge))
+        (0..4).any(|edge| outwards(edge) * (self.tile.view[edge] - self.bbox[edge]) <= self.margin(edge))
     }
 
-    /// Whether it is cut towards a neighbour that sees both its other end and what lies beyond the cut.
+    /// Whether it lies mostly on a neighbour's side of an overlap, and that neighbour sees all of it.
     pub fn is_seen_better_next_door(&self) -> bool {
         (0..4).any(|edge| {
             let gap = outwards(edge) * (self.bbox[(edge + 2) % 4] - self.tile.unshared[edge]);
-            self.is_cut_at(edge) && gap > self.margin(edge)
+            let centre = self.bbox[edge].midpoint(self.bbox[(edge + 2) % 4]);
+            outwards(edge) * (centre - self.tile.core[edge]) > 0.0 && gap > self.margin(edge)
         })
-    }
-
-    fn is_cut_at(&self, edge: usize) -> bool {
-        outwards(edge) * (self.tile.view[edge] - self.bbox[edge]) <= self.margin(edge)
     }
 
     fn margin(&self, edge: usize) -> f64 {

@@ -196,6 +196,14 @@ fn branches_that_a_tile_sees_apart_join_their_trunk() {
 }
 
 #[test]
+fn what_only_one_tile_finds_counts_if_it_lies_on_that_tiles_side() {
+    // The middle of the overlap is at 224.
+    let found = [210, 218].map(|left| perfect(&rectangle([256; 2], [left, left - 200, 20, 6])));
+    let merged = TILING.merge([448, 256], vec![found.to_vec(), Vec::new()]);
+    assert_eq!(Vec::from_iter(merged.iter().map(|one| one.bbox)), [found[0].bbox]);
+}
+
+#[test]
 fn a_single_tile_gives_what_it_found() {
     let found: Vec<_> =
         [[0, 0, 30, 30], [5, 5, 30, 30], [170, 60, 30, 40]].map(|window| perfect(&ellipse([200, 100], window))).into();
