@@ -7,6 +7,7 @@ use std::path::Path;
 use super::folder::has_extension;
 
 const START_BYTES: u64 = 1 << 16;
+pub(super) const VIA_COLUMN: &str = "region_shape_attributes";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -25,7 +26,7 @@ impl Kind {
         } else if has_extension(path, &["xml"]) {
             start(path)?.0.contains("<annotations").then_some(Self::Cvat)
         } else if has_extension(path, &["csv"]) {
-            start(path)?.0.contains("region_shape_attributes").then_some(Self::Via)
+            as_column(&start(path)?.0).contains(VIA_COLUMN).then_some(Self::Via)
         } else {
             None
         }
@@ -65,6 +66,11 @@ impl Kind {
         }
         None
     }
+}
+
+/// A table's heading, as VIA spells it.
+pub(super) fn as_column(heading: &str) -> String {
+    heading.to_lowercase().replace(' ', "_")
 }
 
 pub(super) fn is_labelme(path: &Path) -> bool {

@@ -28,6 +28,9 @@ pub(super) struct ListedPhoto {
     pub(super) annotations: Vec<ListedAnnotation>,
 }
 
+/// A photo and its objects, each with its class.
+pub(super) type ClassedPhoto<C> = (ListedPhoto, Vec<(C, ListedAnnotation)>);
+
 /// How the labelling tool shows a photo that has an EXIF orientation.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shown {
@@ -67,7 +70,7 @@ impl ListedAnnotation {
 impl Listing {
     /// For the formats in which each object names its class. `category` is told each class and its place among them.
     pub(super) fn from_classes<C: Clone + Ord>(
-        photos: Vec<(ListedPhoto, Vec<(C, ListedAnnotation)>)>,
+        photos: Vec<ClassedPhoto<C>>,
         category: impl Fn(usize, C) -> (Id, String),
         problems: Vec<Problem>,
     ) -> Self {

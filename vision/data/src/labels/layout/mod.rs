@@ -119,11 +119,11 @@ impl Layout {
     /// Tells the training file from the validation file by their names.
     fn among(folder: &Path, files: Vec<PathBuf>, images: Option<&Path>) -> Result<Self> {
         let with = |split: Split| files.iter().filter(|file| split.is_in(file)).collect::<Vec<_>>();
-        let source = |file: &PathBuf| Source::of_file(file.clone(), images);
+        let source = |file: &PathBuf| Self::of_file(file, images).map(|layout| layout.train);
         match (&files[..], &with(Split::Train)[..], &with(Split::Valid)[..]) {
-            ([only], ..) => Ok(Self { train: source(only), valid: None }),
+            ([only], ..) => Self::of_file(only, images),
             (_, [train], valid @ ([] | [_])) => {
-                Ok(Self { train: source(train), valid: valid.first().copied().map(source) })
+                Ok(Self { train: source(train)?, valid: valid.first().copied().map(source).transpose()? })
             }
             _ => {
                 let (count, first, second) = (files.len(), name_of(&files[0]), name_of(&files[1]));

@@ -64,7 +64,6 @@ impl Source {
         let folders = photo_folders::of(&file, images);
         let format = match Kind::of(&file) {
             Some(Kind::Labelme) => Format::Labelme { has_given_photos: images.is_some() },
-            Some(Kind::Cvat) => Format::Cvat(Split::Train),
             Some(Kind::Via) => Format::Via,
             _ if has_extension(&file, &["csv"]) => Format::Via,
             _ => Format::Coco,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::source::{Format, Layout, Source};
 use super::{masks, photo_folders, yolo};
 use crate::Result;
-use crate::labels::folder::{Split, children, has_extension, holds, named, only};
+use crate::labels::folder::{Split, children, has_extension, holds, named};
 use crate::labels::kind::{Kind, is_labelme};
 use crate::labels::tools::cvat;
 
@@ -66,12 +66,9 @@ impl Layout {
     /// The files of CVAT or VIA, among others.
     fn of_exports(folder: &Path, files: &[PathBuf], images: Option<&Path>) -> Result<Option<Self>> {
         let mut exports = files.to_vec();
-        exports.retain(|file| matches!(Kind::of(file), Some(Kind::Cvat | Kind::Via)));
-        match only(&exports) {
-            _ if exports.is_empty() => Ok(None),
-            Some(file) => Self::of_file(file, images).map(Some),
-            None => Self::among(folder, exports, images).map(Some),
-        }
+        exports
+            .retain(|file| file.ends_with("annotations.xml") || matches!(Kind::of(file), Some(Kind::Cvat | Kind::Via)));
+        (!exports.is_empty()).then(|| Self::among(folder, exports, images)).transpose()
     }
 }
 

@@ -14,14 +14,18 @@ use crate::labels::tools::yolo::{Description, NAME_FILES, Names, Part, Yolo, is_
 use crate::{Error, Result, file};
 
 const FILE_NAMES: [&str; 4] = ["data.yaml", "data.yml", "dataset.yaml", "dataset.yml"];
+/// A YAML file with one of these describes a set.
+const KEYS: [&str; 2] = ["names", "nc"];
 /// The folders at the end of a stale path that may still be there.
 const MAX_FOLDERS: usize = 8;
 
 /// The one of a folder's files that describes a set, if any does.
 pub(super) fn description_among(files: &[PathBuf]) -> Result<Option<&PathBuf>> {
     let describes = |path: &&PathBuf| {
-        let is_telling = |line: &str| ["names:", "nc:"].iter().any(|key| line.replace([' ', '"'], "").starts_with(key));
-        has_extension(path, &["yaml", "yml"]) && start(path).is_some_and(|(text, _)| text.lines().any(is_telling))
+        let is_telling =
+            |line: &str| line.split_once(':').is_some_and(|(key, _)| KEYS.contains(&key.trim().trim_matches('"')));
+        has_extension(path, &["yaml", "yml"])
+            && start(path).is_some_and(|(text, _)| text.split(['\r', '\n']).any(is_telling))
     };
     match (named(files, &FILE_NAMES), &Vec::from_iter(files.iter().filter(describes))[..]) {
         (None, [first, second, ..]) => {
@@ -41,6 +45,7 @@ pub(super) fn described(path: &Path, images: Option<&Path>) -> Result<Layout> {
         let cause = format!("its nc is {count}, but it has {} names", names.len());
         warnings.push(Problem::warning(path.display(), cause, "the names count"));
     }
+    let names = description.names.take().map_or_else(|| listed_names(home), |names| Ok(Some(names)))?;
     let finder = Finder { roots: roots(home, description.path.as_deref()), images };
     let others = Some(description.other_lists).filter(|lists| !lists.is_empty());
     let mut take = |split| description.splits.remove(&split);
@@ -54,7 +59,7 @@ pub(super) fn described(path: &Path, images: Option<&Path>) -> Result<Layout> {
     };
     let source = |places: &[String]| {
         let parts = places.iter().map(|place| finder.part(place)).collect::<Result<_, _>>()?;
-        Ok::<_, String>(source(Yolo { parts, names: description.names.clone() }, images))
+        Ok::<_, String>(source(Yolo { parts, names: names.clone() }, images))
     };
     let mut train = source(&train).map_err(|cause| Error::Annotations { path: path.into(), cause })?;
     // Roboflow lists every split, even one that it gave no photos.
@@ -112,18 +117,24 @@ pub(super) fn undescribed(folder: &Path, folders: &[PathBuf], images: Option<&Pa
     }))
 }
 
-/// From the nearest file that has them: in the folder, or up to two above it.
+/// From the nearest file that has them: in the folder, beside it, or above its split.
 fn names_near(folder: &Path) -> Result<Option<Names>> {
     let folder = or_current(folder).canonicalize().map_err(Error::io(folder))?;
-    for folder in folder.ancestors().take(3) {
+    let is_split = folder.ancestors().take(2).any(|folder| Split::of(folder).is_some());
+    for folder in folder.ancestors().take(2 + usize::from(is_split)) {
         let files = children(folder).unwrap_or_default();
-        if let Some(path) = description_among(&files)? {
-            return Ok(Description::read(path)?.names);
-        } else if let Some(path) = named(&files, &NAME_FILES) {
-            return Ok(Some(file::read_lines(path)?.into_iter().enumerate().collect()));
+        let description = description_among(&files)?.map(|path| Description::read(path)).transpose()?;
+        let names = description.and_then(|description| description.names);
+        if let names @ Some(_) = names.map_or_else(|| listed_names(folder), |names| Ok(Some(names)))? {
+            return Ok(names);
         }
     }
     Ok(None)
+}
+
+fn listed_names(folder: &Path) -> Result<Option<Names>> {
+    let files = children(or_current(folder)).unwrap_or_default();
+    named(&files, &NAME_FILES).map(|path| Ok(file::read_lines(path)?.into_iter().enumerate().collect())).transpose()
 }
 
 fn source(yolo: Yolo, images: Option<&Path>) -> Source {
@@ -172,13 +183,13 @@ struct Finder<'a> {
 impl Finder<'_> {
     fn find(&self, place: &str) -> Option<PathBuf> {
         // Roboflow's `../train/images` is inside the export, whatever else lies beside that.
-        let names = place.strip_prefix("../").into_iter().chain([place]).map(String::from).chain(endings(place));
+        let mut names = place.strip_prefix("../").into_iter().chain([place]).map(String::from).chain(endings(place));
         let locator = Locator::new(&[]);
         let within = |name: String| {
             let mut paths = self.roots.iter().filter_map(|root| locator.respell(root, &name));
             paths.find(|path| path.exists()).map(|path| path.components().collect())
         };
-        names.into_iter().find_map(within)
+        names.find_map(within)
     }
 
     fn part(&self, written: &str) -> Result<Part, String> {

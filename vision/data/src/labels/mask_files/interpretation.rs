@@ -5,7 +5,6 @@ use std::path::Path;
 use super::file::MaskFile;
 use super::legend::{Class, Legend};
 use super::meaning::{self, Evidence};
-use super::pairing::has_ids_suffix;
 use crate::Result;
 use crate::labels::Problem;
 use crate::labels::folder::{Split, mentions};
@@ -69,8 +68,7 @@ impl Interpretation {
         files: &[&MaskFile],
         problems: &mut Vec<Problem>,
     ) -> Option<Self> {
-        let is_of_cellpose = |file: &&MaskFile| has_ids_suffix(&file.path);
-        if !is_named(masks, &ID_WORDS) && !files.iter().all(is_of_cellpose) && !meaning::are_two_valued(files) {
+        if !is_named(masks, &ID_WORDS) && !meaning::are_two_valued(files) {
             let otherwise = ". If they do hold ids, name their folder `instances`";
             if let Some((file, evidence)) = sign_of_classes(masks, files) {
                 problems.push(refusal_of_classes(file, &evidence, otherwise));

@@ -5,6 +5,7 @@ mod image;
 mod interpretation;
 mod legend;
 mod meaning;
+mod naming;
 mod pairing;
 mod per_object;
 mod pieces;
@@ -18,14 +19,14 @@ use rayon::prelude::*;
 use super::folder::name_of;
 use super::json::Image;
 use super::layout::Voc;
-use super::listing::{ListedAnnotation, ListedPhoto, Listing, ONLY_CLASS};
+use super::listing::{ClassedPhoto, Listing, ONLY_CLASS};
 use super::scalar::{Id, Number};
 use super::{CheckOptions, Problem};
 use crate::Result;
 use file::MaskFile;
 use interpretation::Interpretation;
 use legend::{Class, Legend};
-pub(super) use pairing::suffix_among_photos;
+pub(super) use naming::suffix_among_photos;
 use pairing::{MaskPath, Paired};
 pub(super) use per_object::{only_photo, own_folders};
 use pixel_value::PixelValue;
@@ -62,6 +63,9 @@ impl Listing {
                 None if is_literal => Some(Interpretation::of_values(class)),
                 None if folder != masks => Some(Interpretation::of_one_class(class, files, as_classes, &mut problems)),
                 None if as_classes => Some(Interpretation::of_classes(Legend::near(masks)?.unwrap_or_default())),
+                None if photos == masks && files.iter().all(|file| naming::has_ids_suffix(&file.path)) => {
+                    Some(Interpretation::of_one_class(class, files, false, &mut problems))
+                }
                 None => Interpretation::unless_classes(class, masks, files, &mut problems),
             });
         }
@@ -95,11 +99,7 @@ fn read(paired: &[Paired], is_literal: bool, progress: impl Fn(usize) + Sync) ->
 }
 
 /// Turns a photo's masks into annotations, and their size into its stated size.
-fn list(
-    photo: String,
-    files: Files,
-    readings: &[Option<Interpretation>],
-) -> ((ListedPhoto, Vec<(Class, ListedAnnotation)>), Vec<Problem>) {
+fn list(photo: String, files: Files, readings: &[Option<Interpretation>]) -> (ClassedPhoto<Class>, Vec<Problem>) {
     let (mut size, mut annotations, mut problems) = (None, Vec::new(), Vec::new());
     for file in files {
         let (folder, file) = match file {

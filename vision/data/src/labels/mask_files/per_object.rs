@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::pairing::{MASK_SUFFIXES, MaskPath, Paired, without_suffix};
+use super::naming::{MASK_SUFFIXES, without_suffix};
+use super::pairing::{MaskPath, Paired};
 use crate::Result;
 use crate::labels::Problem;
 use crate::labels::folder::{children, files_in, is_photo, name_of, named, only, relative};
@@ -52,8 +53,8 @@ pub(super) fn objects_in(masks: &Path) -> Result<Vec<MaskPath>> {
 pub(super) fn numbered<'a>(stem: &'a str, photos: &Spellings<usize>) -> Option<(usize, Option<&'a str>)> {
     let stem = MASK_SUFFIXES[1..].iter().find_map(|suffix| without_suffix(stem, suffix)).unwrap_or(stem);
     let named = Some(stem.trim_end_matches(|c: char| c.is_ascii_digit())).filter(|rest| rest.len() < stem.len())?;
-    let cuts = named.rmatch_indices(SEPARATORS).map(|(at, _)| (&named[..at], named[at..].trim_matches(SEPARATORS)));
-    let (photo, word) = cuts.into_iter().find_map(|(own, word)| Some((*photos.get(own)?, word)))?;
-    let plain = MASK_SUFFIXES.iter().map(|suffix| suffix.trim_matches(SEPARATORS)).chain(PLAIN_WORDS);
-    Some((photo, Some(word).filter(|word| !plain.into_iter().any(|plain| word.eq_ignore_ascii_case(plain)))))
+    let mut cuts = named.rmatch_indices(SEPARATORS).map(|(at, _)| (&named[..at], named[at..].trim_matches(SEPARATORS)));
+    let (photo, word) = cuts.find_map(|(own, word)| Some((*photos.get(own)?, word)))?;
+    let mut plain = MASK_SUFFIXES.iter().map(|suffix| suffix.trim_matches(SEPARATORS)).chain(PLAIN_WORDS);
+    Some((photo, Some(word).filter(|word| !plain.any(|plain| word.eq_ignore_ascii_case(plain)))))
 }

@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 
 use super::figure::Figure;
 use super::shapes::{Drawing, Shape, class_named};
+use super::typed_names;
 use crate::labels::folder::{children, files_in, has_extension, is_photo, name_of, or_current, relative, stem};
 use crate::labels::json::{self, Image};
 use crate::labels::kind::is_labelme;
@@ -81,6 +82,7 @@ pub(in crate::labels) fn list(
     if is_folder && !problems.iter().any(|problem| problem.refused) {
         problems.extend(unlabelled(&drawings, &files));
     }
+    problems.extend(typed_names::unify(&mut drawings, labels));
     Ok(Listing::from_drawings(labels, drawings, problems))
 }
 

@@ -4,5 +4,6 @@ pub(super) mod cvat;
 mod figure;
 pub(super) mod labelme;
 mod shapes;
+mod typed_names;
 pub(super) mod via;
 pub(super) mod yolo;

@@ -178,3 +178,12 @@ fn exif_counts_as_in_the_tool_that_wrote_the_file() {
         assert_eq!((is_as_stored(&dataset), dataset.problems().len()), (as_stored, as_stored.into()));
     }
 }
+
+#[test]
+fn spellings_of_one_label_are_one_class() {
+    let labels = ["Bolt", "bolt", "bolt", "bolt.", "ｂｏｌｔ", "e\u{301}crou", "\u{e9}crou", "A", "a"];
+    let shapes = labels.iter().zip(0..).map(|(label, at)| shape(label, "polygon", &corners([at * 5, 0, 4, 4])));
+    let dataset = one_photo(&Vec::from_iter(shapes)).open("").unwrap();
+    assert_eq!(dataset.classes(), ["A", "a", "bolt", "\u{e9}crou"]);
+    assert_warns(&dataset, &["is another spelling of"; 4]);
+}

@@ -115,3 +115,12 @@ fn the_shapes_tell_which_way_up_a_photo_was() {
     }
     assert_refused(open([20, 20, 100, 100]), "its labels reach to 120x120");
 }
+
+#[test]
+fn two_photos_of_one_name_are_refused() {
+    let export = Export::with(&["a.png"]);
+    let mut records = [(); 2].map(|()| record("a.png", both([json!({}), json!({})])));
+    records[0]["size"] = export.path("a.png").metadata().unwrap().len().into();
+    export.write("via.json", json!({"a": records[0], "b": records[1]}).to_string());
+    assert_refused(export.open(""), "several photos have this name");
+}

@@ -46,10 +46,11 @@ fn paths_are_found_wherever_the_set_was_made() {
         ("parts/*/train", "parts/*/val", "path: ../datasets/parts\ntrain: images/train\nval: images/val"),
         ("parts/*/train", "parts/*/val", "path: old\npath: parts\ntrain: [images/train]\nvalidation: ./images/val"),
         ("train/*", "val/*", "train: train\nval: val\ndownload: |\n  import os\nflip_idx: [0, 1]"),
+        ("*/train", "*/val", "train: images/train\rval: images/val"),
         ("one", "two", "train: one\nval: two"),
     ] {
         let export = export(&format!("set/{train}"), &format!("set/{valid}"));
-        export.write("set/parts.yaml", format!("{paths}\n{NAMES}"));
+        export.write("set/parts.yaml", format!("{paths}\r{NAMES}"));
         // Another export's photos, where Roboflow's path leads if it is taken at its word.
         crate::save_black_photo(&export.path("train/images/other.png"), SIZE);
         assert_reads(&export, "set", None);
@@ -92,7 +93,9 @@ fn photos_may_be_kept_apart() {
 fn a_set_needs_no_yaml_file() {
     for (train, valid) in [("*/train", "*/val"), ("train/*", "valid/*"), ("train", "val")] {
         let export = export(train, valid);
-        assert_eq!(export.open("").unwrap().classes(), ["class 0", "class 1"]);
+        let unnamed = export.open("").unwrap();
+        assert_eq!(unnamed.classes(), ["class 0", "class 1"]);
+        assert_warns(&unnamed, &["they are called by their numbers"]);
         export.write("classes.txt", "bolt\r\nnut\r\n").write("notes.json", r#"{"categories": [], "info": {}}"#);
         assert_reads(&export, "", None);
         assert_holds(&export.open(&valid.replace('*', "images")).unwrap(), &[&[("nut", NUT)]]);

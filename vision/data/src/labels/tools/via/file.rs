@@ -11,10 +11,11 @@ use serde_json::Value;
 
 use crate::labels::folder::has_extension;
 use crate::labels::json;
+use crate::labels::kind::{VIA_COLUMN, as_column};
 use crate::labels::scalar::{Number, Scalar};
 use crate::{Error, Result, file};
 
-const COLUMNS: [&str; 4] = ["filename", "file_size", "region_shape_attributes", "region_attributes"];
+const COLUMNS: [&str; 4] = ["filename", "file_size", VIA_COLUMN, "region_attributes"];
 
 /// An export has only the records.
 #[derive(Default)]
@@ -29,8 +30,7 @@ pub(super) struct Project {
 #[serde(expecting = "a photo with a filename and regions")]
 pub(super) struct Record {
     pub(super) filename: String,
-    /// The bytes of the photo's file.
-    pub(super) size: Option<Scalar>,
+    size: Option<Scalar>,
     regions: Option<Values<Option<Region>>>,
 }
 
@@ -60,6 +60,11 @@ pub(super) struct Geometry {
 }
 
 impl Record {
+    /// The length of the photo's file, if it is noted.
+    pub(super) fn bytes(&self) -> Option<u64> {
+        self.size.as_ref()?.to_string().parse().ok().filter(|&size| size > 0)
+    }
+
     pub(super) fn regions(&self) -> impl Iterator<Item = &Region> {
         self.regions.iter().flat_map(|regions| &regions.0).flatten()
     }
@@ -93,24 +98,32 @@ impl Project {
 /// A row is a region, with JSON in its cells. A photo without regions has a row with an empty shape.
 fn rows(text: &str) -> Result<Vec<Record>, String> {
     // A spreadsheet may have saved it, with a title above the header and its own separator.
-    let column = text.find(COLUMNS[2]).ok_or_else(|| format!("it has no column {}, as VIA's CSV has", COLUMNS[2]))?;
-    let table = &text[text[..column].rfind(['\r', '\n']).map_or(0, |at| at + 1)..];
-    let separator = table.bytes().find(|byte| b",;\t|".contains(byte)).unwrap_or(b',');
-    let mut reader = csv::ReaderBuilder::new().delimiter(separator).trim(csv::Trim::All).from_reader(table.as_bytes());
-    let header = reader.headers().map_err(|cause| cause.to_string())?;
+    let lines = text.split_inclusive(['\r', '\n']);
+    let title: usize = lines.take_while(|line| !as_column(line).contains(VIA_COLUMN)).map(str::len).sum();
+    let separator = text[title..].bytes().find(|byte| b",;\t|".contains(byte)).unwrap_or(b',');
+    let mut options = csv::ReaderBuilder::new();
+    let mut reader =
+        options.delimiter(separator).trim(csv::Trim::All).flexible(true).from_reader(&text.as_bytes()[title..]);
+    let header = reader.headers().map_err(|cause| cause.to_string())?.clone();
     let [name, size, shape, attributes] =
-        COLUMNS.map(|name| header.iter().position(|own| own.trim_start_matches('#').eq_ignore_ascii_case(name)));
-    let (name, shape) = name.zip(shape).ok_or("it has no column filename, as VIA's CSV has")?;
-    let (mut records, mut places) = (Vec::new(), HashMap::new());
+        COLUMNS.map(|name| header.iter().position(|own| as_column(own.trim_start_matches('#')) == name));
+    let (name, shape) = name.zip(shape).ok_or_else(|| format!("it lacks VIA's columns filename and {VIA_COLUMN}"))?;
+    let (mut records, mut places) = (Vec::<Record>::new(), HashMap::<String, usize>::new());
     for (number, row) in (1..).zip(reader.records()) {
         let row = row.map_err(|cause| cause.to_string())?;
         if row.iter().all(str::is_empty) {
             continue;
+        } else if row.len() != header.len() {
+            return Err(format!("row {number} below the header has {} cells, not {}", row.len(), header.len()));
         }
-        let size = size.map(|at| row[at].to_owned());
-        let place = *places.entry((row[name].to_owned(), size.clone())).or_insert(records.len());
+        let record =
+            Record { filename: row[name].into(), size: size.map(|at| Scalar::Text(row[at].into())), regions: None };
+        let is_same =
+            |place: &usize| record.bytes().zip(records[*place].bytes()).is_none_or(|(own, other)| own == other);
+        let place = places.get(&record.filename).copied().filter(is_same).unwrap_or(records.len());
         if place == records.len() {
-            records.push(Record { filename: row[name].into(), size: size.map(Scalar::Text), regions: None });
+            places.insert(record.filename.clone(), place);
+            records.push(record);
         }
         if row[shape] != *"{}" {
             let fault = |cause: serde_json::Error| format!("row {number} below the header is not a region: {cause}");

@@ -3,12 +3,14 @@
 mod class_attribute;
 mod file;
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use rayon::prelude::*;
 
 use super::figure::Figure;
-use super::shapes::{Drawing, Shape};
+use super::shapes::{Drawing, Shape, class_named};
+use super::typed_names;
 use crate::Result;
 use crate::labels::json::Image;
 use crate::labels::listing::{ListedPhoto, Listing};
@@ -27,24 +29,35 @@ pub(in crate::labels) fn list(source: &Source) -> Result<Listing> {
     let project = Project::read(path)?;
     let classes = ClassAttribute::choose(&project, path, &mut problems)?;
     let locator = Locator::new(&source.photo_folders);
+    let mut sizes = HashMap::<_, HashSet<_>>::new();
+    project.records.iter().for_each(|record| sizes.entry(&record.filename).or_default().extend(record.bytes()));
     let read = |record: &Record| {
         let shape = |(place, region): (usize, &Region)| {
             let (class, figure) = match (classes.class_of(region), figure(&region.shape_attributes)) {
                 (Ok(class), Ok(figure)) => (class, figure),
-                (Err(cause), _) | (_, Err(cause)) => (super::shapes::class_named(""), Figure::Faulty(cause)),
+                (Err(cause), _) | (_, Err(cause)) => (class_named(""), Figure::Faulty(cause)),
             };
             Shape { title: format!("number {place}"), class, group: None, figure }
         };
         let shapes: Vec<_> = (1..).zip(record.regions()).map(shape).collect();
         let names = [record.filename.clone(), format!("{}/{}", project.photo_folder, record.filename)];
         let path = names.iter().find_map(|name| locator.locate(name).ok());
-        let size = path.as_deref().map_or(Ok(None), |path| labelled_size(path, record, &shapes));
+        let size = match &path {
+            // VIA drops a photo's folders, and tells those of one name apart by their bytes.
+            Some(path) if sizes[&record.filename].len() > 1 && has_changed(path, record) => {
+                let cause = format!("several photos have this name, and one of them is not {}", path.display());
+                Err(Problem::refusal(&record.filename, cause))
+            }
+            Some(path) => labelled_size(path, record, &shapes),
+            None => Ok(None),
+        };
         let sides = [0, 1].map(|axis| Some(Number((*size.as_ref().ok()?)?[axis] as f64)));
         let photo = ListedPhoto { path, ..Image::named(record.filename.clone(), sides).into() };
         (Drawing { photo, file: record.filename.clone(), shapes }, size.err())
     };
-    let (drawings, refusals): (Vec<_>, Vec<_>) = project.records.par_iter().map(read).unzip();
+    let (mut drawings, refusals): (Vec<_>, Vec<_>) = project.records.par_iter().map(read).unzip();
     problems.extend(refusals.into_iter().flatten());
+    problems.extend(typed_names::unify(&mut drawings, path));
     Ok(Listing::from_drawings(path, drawings, problems))
 }
 
@@ -53,19 +66,19 @@ fn labelled_size(path: &Path, record: &Record, shapes: &[Shape]) -> Result<Optio
     let Ok(header) = Header::read(path) else { return Ok(None) };
     let reach = [0, 1].map(|axis| shapes.iter().map(|shape| shape.figure.reach()[axis]).fold(0.0, f64::max));
     let fits = |size: &[usize; 2]| (0..2).all(|axis| reach[axis] <= size[axis] as f64 * (1.0 + OVERHANG));
-    let has_changed = || {
-        let noted = record.size.as_ref().and_then(|size| size.to_string().parse::<u64>().ok()).filter(|&size| size > 0);
-        noted.zip(path.metadata().ok()).is_some_and(|(noted, file)| noted != file.len())
-    };
     match [header.upright_size(), header.stored_size].map(|size| Some(size).filter(fits)) {
         [Some(size), None] | [None, Some(size)] => Ok(Some(size)),
-        [None, None] if has_changed() => {
+        [None, None] if has_changed(path, record) => {
             let ([width, height], [right, bottom]) = (header.upright_size(), reach.map(f64::round));
             let cause = format!("the photo is {width}x{height}, but its labels reach to {right}x{bottom}");
             Err(Problem::refusal(&record.filename, cause + ", and it is not the file that was labelled"))
         }
         _ => Ok(None),
     }
+}
+
+fn has_changed(path: &Path, record: &Record) -> bool {
+    record.bytes().zip(path.metadata().ok()).is_some_and(|(noted, file)| noted != file.len())
 }
 
 fn figure(shape: &Geometry) -> Result<Figure, String> {
@@ -88,7 +101,8 @@ fn figure(shape: &Geometry) -> Result<Figure, String> {
             let radians = shape.theta.map_or(0.0, |theta| theta.0);
             Figure::ellipse(centre()?, [get(shape.rx, "rx")?, get(shape.ry, "ry")?], radians)
         }
-        "point" | "none" | "" => Figure::without_area(&name),
+        "point" | "none" => Figure::without_area(&name),
+        "" => return Err("its shape has no name".into()),
         _ => return Err(format!("its shape {name:?} is not known")),
     })
 }

@@ -47,6 +47,10 @@ pub(in crate::labels) fn list(source: &Source, yolo: &Yolo, progress: impl Fn(us
         let cause = format!("{bare} of its {total} photos have no .txt file of labels");
         problems.push(Problem::warning(path.display(), cause, "they are taken to show no object"));
     }
+    if yolo.names.is_none() {
+        let cause = "no YAML file or classes.txt names its classes";
+        problems.push(Problem::warning(path.display(), cause, "they are called by their numbers"));
+    }
     let read = |pair: Pair| drawing(pair, yolo.names.as_ref());
     let read: Vec<_> = pairs.into_par_iter().map(read).inspect(|_| progress(total)).collect();
     let mut drawings = Vec::with_capacity(total);

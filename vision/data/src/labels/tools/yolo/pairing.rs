@@ -25,7 +25,7 @@ pub(super) struct Pair {
 /// Whether it starts as a file of labels does: with a whole number and then others.
 pub(in crate::labels) fn is_label_file(path: &Path) -> bool {
     let starts_so = |(text, _): (String, bool)| {
-        let first_line = text.trim_start().lines().next().unwrap_or_default();
+        let first_line = text.trim_start().split(['\r', '\n']).next().unwrap_or_default();
         let numbers: Vec<_> =
             first_line.split_whitespace().take(5).map_while(|word| word.parse::<f64>().ok()).collect();
         numbers.len() == 5 && numbers[0].fract() == 0.0
