@@ -76,7 +76,7 @@ pub struct Train {
     json: bool,
     #[command(flatten)]
     recipe: RecipeFlags,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Memory")]
     memory: MemoryArgs,
     #[command(flatten)]
     ranks: RankArgs,

@@ -66,8 +66,8 @@ impl SizeFlags {
             Some(tiling @ Tiling { scale, side, overlap }) => {
                 tiling.check().map_err(Error::invalid)?;
                 note!(
-                    "size: {small}. Photos are scaled by {scale}, trained on in crops of {side} px, and scored in tiles \
-                     that overlap by {overlap}"
+                    "size: {small}. Photos are scaled by {scale}, trained on in crops of {side} px, and scored in \
+                     tiles that overlap by {overlap}"
                 );
             }
             None if needed.is_some() => note!("warning: {small}, which is too small to find. Try --tile {size}"),

@@ -31,8 +31,8 @@ use tempfile::TempDir;
 
 const SMALL: &str = "--backbone resnet18 --backbone-weights none --channels 8 --size 32 --batch 2";
 /// The first release's recipe.
-const PLAIN: &str = "--ema off --patience off --scale-jitter off --color-jitter off --copy-paste off --vertical-flip off \
-                     --quarter-turns off";
+const PLAIN: &str = "--ema off --patience off --scale-jitter off --color-jitter off --copy-paste off \
+                     --vertical-flip off --quarter-turns off";
 const LABELS: &str = "data/train/_annotations.coco.json";
 
 /// A data set in `data`, with its runs beside it.

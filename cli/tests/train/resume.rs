@@ -61,7 +61,7 @@ fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
 
     let advice = "Try a larger --budget, --dtype bf16, a new run with a smaller --size";
     project.assert_refused("halves", "--resume --budget 60MiB", advice);
-    let (report, _) = project.train("halves", "--resume --budget off --micro-batch off --stop-at 3");
+    let (report, _) = project.train("halves", "--resume --budget off --host-limit off --micro-batch off --stop-at 3");
     assert!(report["micro_batch"].is_null(), "{report}");
     assert_eq!(project.json("halves/settings.json")["memory"]["budget"], "off");
 }

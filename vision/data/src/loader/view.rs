@@ -5,7 +5,7 @@ use crate::{Mask, Photo, Result, Sample, Target, bilinear};
 /// ImageNet's mean colour, which a detector normalises to zero, like its own padding.
 const PADDING: [u8; 3] = [124, 116, 104];
 
-/// The rectangle of the size `part` at `from` becomes one of the size `size` at `to`, in a new image of the size `frame`.
+/// The rectangle of the size `part` at `from` becomes one of the size `size` at `to`, in a new image of `frame`.
 #[derive(Clone, Copy)]
 pub(super) struct View {
     pub from: [usize; 2],
