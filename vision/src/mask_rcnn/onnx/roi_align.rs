@@ -27,7 +27,7 @@ pub fn roi_align<'g>(pyramid: &[Value<'g>], boxes: Value<'g>, size: usize) -> Va
             ("spatial_scale", Float(STRIDES[level].recip())),
         ];
         // The last input is each box's image.
-        (rows, pyramid[level].op("RoiAlign", &[boxes.gather(0, rows), rows * 0], &attributes))
+        (rows, pyramid[level].op("RoiAlign", &[boxes.gather(0, rows), rows.binary("Mul", 0)], &attributes))
     };
     let (rows, pooled): (Vec<_>, Vec<_>) = (0..STRIDES.len()).map(pool).unzip();
     // The levels have shuffled the boxes, and this is the inverse.
