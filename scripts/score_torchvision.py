@@ -22,7 +22,7 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from safetensors import safe_open
-from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
+from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn, maskrcnn_resnet50_fpn_v2
 from torchvision.models.detection.backbone_utils import mobilenet_backbone, resnet_fpn_backbone
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -51,7 +51,8 @@ def build_model(state: dict[str, torch.Tensor], metadata: dict[str, str], size: 
     options = {"num_classes": outputs, "min_size": shorter, "max_size": longest}
     backbone = metadata.get("backbone", "resnet50")
     if backbone == "resnet50":
-        model = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, **options)
+        build = maskrcnn_resnet50_fpn_v2 if "rpn.head.conv.1.0.weight" in state else maskrcnn_resnet50_fpn
+        model = build(weights=None, weights_backbone=None, **options)
     elif backbone == "mobilenet-v3":
         body = mobilenet_backbone(
             backbone_name="mobilenet_v3_large", weights=None, fpn=True, returned_layers=[1, 2, 3, 5]

@@ -68,7 +68,7 @@ impl MaskRcnn {
         given: Option<&GivenSamples>,
     ) -> Result<SampledBatch<'a>> {
         self.check(batch)?;
-        let (framing, count) = (Framing::new(&batch.images, self.options.resize), batch.images.len());
+        let (framing, count) = (self.framing(&batch.images), batch.images.len());
         // A short part comes first, so that the one which runs only once is a full one.
         let ends = (1..=count).rev().step_by(micro_batch);
         let mut parts: Vec<_> = ends.map(|end| end.saturating_sub(micro_batch)..end).collect();
