@@ -24,6 +24,7 @@ pub fn cases() -> Vec<Case> {
         a_model_file_keeps_its_contrast_and_a_raised_cap,
         a_model_file_keeps_its_tiling_from_older_readers,
         fine_tuning_replaces_only_the_predictors_of_other_classes,
+        fine_tuning_on_known_classes_keeps_what_each_has_learnt,
         a_nested_state_dict_opens_without_names,
         the_published_coco_file_keeps_its_function,
         a_second_variant_is_known_by_its_tensors,
@@ -122,7 +123,7 @@ fn fine_tuning_replaces_only_the_predictors_of_other_classes(device: &Device) {
     let predictors = ["box_predictor.bbox_pred", "box_predictor.cls_score", "mask_predictor.mask_fcn_logits"];
     let predictors =
         predictors.map(|layer| ["bias", "weight"].map(|part| format!("roi_heads.{layer}.{part}"))).concat();
-    for (classes, expected) in [("a,b", &[][..]), ("b,a", &predictors), ("a,b,c", &predictors)] {
+    for (classes, expected) in [("a,b", &[][..]), ("b,c", &predictors), ("a,b,c", &predictors)] {
         let classes = names(classes);
         let opened = MaskRcnn::open_to_fine_tune(&file, &classes, &mut Init::new(device, 6), |it| it).unwrap();
         let after = values(&opened.model);
@@ -130,6 +131,43 @@ fn fine_tuning_replaces_only_the_predictors_of_other_classes(device: &Device) {
         assert!(before.keys().filter(|name| before[*name] != after[*name]).eq(expected));
         assert_eq!(after["roi_heads.box_predictor.cls_score.bias"].len(), classes.len() + 1);
     }
+}
+
+fn fine_tuning_on_known_classes_keeps_what_each_has_learnt(device: &Device) {
+    let (model, file) =
+        (scene::model(small_model(3, device).options(), device).unwrap(), NamedTempFile::new().unwrap());
+    model.save_model(&file, &names("wall,door,roof")).unwrap();
+    let tune = |file: &NamedTempFile, classes| {
+        MaskRcnn::open_to_fine_tune(file, &names(classes), &mut Init::new(device, 6), |it| it)
+    };
+    // As labelme's files give them: by name, and only those that occur.
+    for (classes, outputs) in [("door,roof,wall", &[0, 2, 3, 1][..]), ("roof", &[0, 3])] {
+        let opened = tune(&file, classes).unwrap();
+        assert!(opened.skipped.is_empty() && opened.classes == names(classes));
+        assert_has_outputs(&opened.model, outputs, (&model, 4));
+    }
+
+    let metadata = Weights::open(&file).unwrap();
+    let keys = ["model", "model_version", "classes", "min_size", "max_size", "image_mean", "image_std"];
+    let metadata = keys.map(|key| (key, metadata.metadata(key).unwrap()));
+    let lacking = write(&model, |name| (!name.ends_with("predictor.bbox_pred.bias")).then(|| name.into()), &metadata);
+    let cause = "it has no `roi_heads.box_predictor.bbox_pred.bias` of the shape [16]";
+    assert!(tune(&lacking, "roof").err().expect("it fails").to_string().contains(cause));
+}
+
+/// Its predictors have the rows of these outputs, among the `count` of the `source`, and all else is the same.
+fn assert_has_outputs(model: &MaskRcnn, outputs: &[usize], (source, count): (&MaskRcnn, usize)) {
+    let (kept, mut predictors) = (values(model), 0);
+    for (name, whole) in values(source) {
+        if name.contains("box_predictor") || name.contains("mask_fcn_logits") {
+            let rows = Vec::from_iter(whole.chunks(whole.len() / count));
+            assert!(kept[&name].iter().eq(outputs.iter().flat_map(|&output| rows[output])), "{name}");
+            predictors += 1;
+        } else {
+            assert!(kept[&name] == whole, "{name}");
+        }
+    }
+    assert_eq!(predictors, 6);
 }
 
 fn a_nested_state_dict_opens_without_names(device: &Device) {
@@ -200,18 +238,7 @@ fn a_published_model_has_only_the_80_classes_that_coco_uses(device: &Device) {
     let used = Vec::from_iter((0..=90).filter(|id| !UNUSED.contains(id)));
     assert!(published.classes.iter().eq(used[1..].iter().map(|id| &all.classes[id - 1])));
     assert!(published.has_class_names && published.skipped.is_empty());
-
-    let (kept, mut predictors) = (values(&published.model), 0);
-    for (name, whole) in values(&model) {
-        if name.contains("box_predictor") || name.contains("mask_fcn_logits") {
-            let rows = Vec::from_iter(whole.chunks(whole.len() / 91));
-            assert!(kept[&name].iter().eq(used.iter().flat_map(|&id| rows[id])), "{name}");
-            predictors += 1;
-        } else {
-            assert!(kept[&name] == whole, "{name}");
-        }
-    }
-    assert_eq!(predictors, 6);
+    assert_has_outputs(&published.model, &used, (&model, 91));
 
     let message = open("coco-v3", device).err().expect("it fails").to_string();
     assert!(message.contains("the published models are coco, coco-v1, coco-v2"), "{message}");

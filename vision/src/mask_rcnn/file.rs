@@ -2,6 +2,7 @@
 
 mod coco;
 mod metadata;
+mod predictors;
 mod torchvision;
 
 use std::path::{Path, PathBuf};
@@ -11,11 +12,10 @@ use ebbtide_nn::{Init, Module, Selection, Weights, save_weights};
 use ebbtide_vision_data::Contrast;
 
 use super::{MaskRcnn, MaskRcnnOptions};
+use predictors::is_predictor;
 
 const MAX_CLASSES: usize = 10_000;
 const MAX_CHANNELS: usize = 1024;
-/// The layers whose shapes follow the number of classes.
-const PREDICTORS: [&str; 2] = ["roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits."];
 
 /// A model that was read from a file.
 #[non_exhaustive]
@@ -78,13 +78,16 @@ impl MaskRcnn {
         device: &Device,
         adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
     ) -> Result<OpenedMaskRcnn> {
-        ModelFile::open(path.as_ref())?.into_model(device, adjust)
+        match coco::fetch(path.as_ref())? {
+            Some(published) => ModelFile::read(&published)?.into_published_model(device, adjust),
+            None => ModelFile::read(path.as_ref())?.into_own_model(device, adjust),
+        }
     }
 
     /// What `open` does with a published model once it is in the cache, for a file with the same shapes.
     #[doc(hidden)]
     pub fn open_as_published(path: &Path, device: &Device) -> Result<OpenedMaskRcnn> {
-        ModelFile::read(path)?.without_unused_ids().into_model(device, |options| options)
+        ModelFile::read(path)?.into_published_model(device, |options| options)
     }
 
     /// Takes the weights of a saved model of the same shapes, a tensor at a time, so the device never holds both sets.
@@ -95,8 +98,9 @@ impl MaskRcnn {
         self.parameters().into_iter().try_for_each(|named| weights.load_part_into(&Selection::from_iter([named])))
     }
 
-    /// Like [`open`](Self::open), to train on `classes`. If the file has other classes, the layers that predict them
-    /// start anew from `init`, and `skipped` names their tensors. Unnamed classes count as the same if their number is.
+    /// Like [`open`](Self::open), to train on `classes`. If the file has them all, in any order, each keeps what it has
+    /// learnt. Otherwise the layers that predict them start anew from `init`, and `skipped` names their tensors. Unnamed
+    /// classes count as the same if their number is.
     pub fn open_to_fine_tune(
         path: impl AsRef<Path>,
         classes: &[String],
@@ -106,21 +110,10 @@ impl MaskRcnn {
         if !(1..=MAX_CLASSES).contains(&classes.len()) {
             return Err(Error::invalid(format!("a model has 1 to {MAX_CLASSES} classes, not {}", classes.len())));
         }
-        let file = ModelFile::open(path.as_ref())?;
-        let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..file.options };
-        let same_classes = options == file.options && file.classes.as_ref().is_none_or(|names| names == classes);
-        let model = Self::new(adjust(options), init);
-        let skipped = file.load_into(&model, same_classes)?;
-        let (classes, MaskRcnnOptions { contrast, most_detections, .. }) = (classes.to_vec(), model.options);
-        Ok(OpenedMaskRcnn {
-            model,
-            classes,
-            has_class_names: true,
-            skipped,
-            contrast,
-            most_detections,
-            provenance: None,
-        })
+        let published = coco::fetch(path.as_ref())?;
+        let file = ModelFile::read(published.as_deref().unwrap_or(path.as_ref()))?;
+        let opened = file.into_model(classes.to_vec(), init, adjust)?;
+        Ok(OpenedMaskRcnn { has_class_names: true, provenance: None, ..opened })
     }
 }
 
@@ -131,18 +124,9 @@ struct ModelFile {
     options: MaskRcnnOptions,
     classes: Option<Vec<String>>,
     norms_lack_eps: bool,
-    /// Whether its predictors also have rows for the ids that COCO does not use, which `options` and `classes` lack.
-    has_unused_rows: bool,
 }
 
 impl ModelFile {
-    fn open(name_or_path: &Path) -> Result<Self> {
-        match coco::fetch(name_or_path)? {
-            Some(published) => Ok(Self::read(&published)?.without_unused_ids()),
-            None => Self::read(name_or_path),
-        }
-    }
-
     fn read(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { ebbtide_vision_data::hub::fetch(path)? } else { path.to_owned() };
         Self::describe(Weights::open(&path)?, &path).map_err(|cause| Error::file(&path, cause))
@@ -160,52 +144,79 @@ impl ModelFile {
             Some(coco::categories()).filter(|names| names.len() == count)
         };
         let norms_lack_eps = had_older_names && !is_ours && classes.is_some();
-        Ok(Self { path: path.into(), weights, options, classes, norms_lack_eps, has_unused_rows: false })
+        Ok(Self { path: path.into(), weights, options, classes, norms_lack_eps })
     }
 
-    /// Only for a published file: in any other, those outputs may be classes of its owner's.
-    fn without_unused_ids(self) -> Self {
-        let classes = coco::classes();
-        let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..self.options };
-        Self { options, classes: Some(classes), has_unused_rows: true, ..self }
-    }
-
-    fn into_model(
-        mut self,
+    /// Without the outputs for the ids that COCO does not use. In any other file they may be classes of its owner's.
+    fn into_published_model(
+        self,
         device: &Device,
         adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
     ) -> Result<OpenedMaskRcnn> {
-        let (names, count) = (self.classes.take(), self.options.classes_with_background);
+        self.into_model(coco::classes(), &mut Init::new(device, 0), adjust)
+    }
+
+    fn into_own_model(
+        self,
+        device: &Device,
+        adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
+    ) -> Result<OpenedMaskRcnn> {
+        let numbered = || (1..self.options.classes_with_background).map(|label| format!("class {label}")).collect();
+        let classes = self.classes.clone().unwrap_or_else(numbered);
+        self.into_model(classes, &mut Init::new(device, 0), adjust)
+    }
+
+    fn into_model(
+        self,
+        classes: Vec<String>,
+        init: &mut Init,
+        adjust: impl FnOnce(MaskRcnnOptions) -> MaskRcnnOptions,
+    ) -> Result<OpenedMaskRcnn> {
+        let options = MaskRcnnOptions { classes_with_background: classes.len() + 1, ..self.options };
+        let (model, has_class_names) = (MaskRcnn::new(adjust(options), init), self.classes.is_some());
         let provenance = self.weights.metadata("provenance").map(String::from);
-        let model = MaskRcnn::new(adjust(self.options), &mut Init::new(device, 0));
-        let (skipped, has_class_names) = (self.load_into(&model, true)?, names.is_some());
-        let classes = names.unwrap_or_else(|| (1..count).map(|label| format!("class {label}")).collect());
+        let skipped = self.load_into(&model, &classes)?;
         let MaskRcnnOptions { contrast, most_detections, .. } = model.options;
         Ok(OpenedMaskRcnn { model, classes, has_class_names, skipped, contrast, most_detections, provenance })
     }
 
     /// Gives the names of the tensors that it leaves out.
-    fn load_into(self, model: &MaskRcnn, with_predictors: bool) -> Result<Vec<String>> {
-        let is_predictor = |name: &str| PREDICTORS.iter().any(|prefix| name.starts_with(prefix));
-        let skipped = self.weights.names().filter(|name| !with_predictors && is_predictor(name));
-        let skipped = skipped.map(String::from).collect();
-        if with_predictors && self.has_unused_rows {
-            let mut predictors = model.parameters().into_iter().filter(|(name, _)| is_predictor(name));
-            predictors.try_for_each(|(name, param)| coco::load_used_rows(&self.weights, &name, &param))?;
+    fn load_into(self, model: &MaskRcnn, classes: &[String]) -> Result<Vec<String>> {
+        let outputs = self.options.classes_with_background;
+        let are_same = self.classes.as_ref().map_or(classes.len() + 1 == outputs, |own| own == classes);
+        let mut skipped = Vec::new();
+        match self.classes.as_ref().and_then(|own| predictors::outputs_of(classes, own)) {
+            _ if are_same => {}
+            Some(chosen) => {
+                for (name, param) in model.parameters().into_iter().filter(|(name, _)| is_predictor(name)) {
+                    let mut shape = param.tensor().shape().to_vec();
+                    shape[0] = shape[0] / chosen.len() * outputs;
+                    if self.weights.shape(&name) != Some(&shape) {
+                        return Err(Error::file(&self.path, format!("it has no `{name}` of the shape {shape:?}")));
+                    }
+                    predictors::set(&param, &finite(&self.weights, &name, &self.path)?, &chosen)?;
+                }
+            }
+            None => skipped.extend(self.weights.names().filter(|name| is_predictor(name)).map(String::from)),
         }
-        let is_wanted = |name: &str| !is_predictor(name) || (with_predictors && !self.has_unused_rows);
+        let is_wanted = |name: &str| are_same || !is_predictor(name);
         let weights = self.weights.filter(is_wanted);
         let wanted = Vec::from_iter(model.parameters().into_iter().filter(|(name, _)| is_wanted(name)));
         weights.load_into(&Selection::from_iter(wanted.iter().cloned()))?;
-        for (name, _) in &wanted {
-            if let Some(value) = weights.floats(name)?.into_iter().find(|value| !value.is_finite()) {
-                let cause = format!("`{name}` holds {value}: the file is damaged, or its training diverged");
-                return Err(Error::file(&self.path, cause));
-            }
-        }
+        wanted.iter().try_for_each(|(name, _)| finite(&weights, name, &self.path).map(drop))?;
         if self.norms_lack_eps {
             torchvision::make_up_for_eps(&weights, &wanted)?;
         }
         Ok(skipped)
+    }
+}
+
+fn finite(weights: &Weights, name: &str, path: &Path) -> Result<Vec<f32>> {
+    let values = weights.floats(name)?;
+    match values.iter().find(|value| !value.is_finite()) {
+        Some(value) => {
+            Err(Error::file(path, format!("`{name}` holds {value}: the file is damaged, or its training diverged")))
+        }
+        None => Ok(values),
     }
 }

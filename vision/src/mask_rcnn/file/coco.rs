@@ -2,9 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ebbtide_autograd::{Param, Tensor};
 use ebbtide_device::{Error, Result, warn};
-use ebbtide_nn::Weights;
 use ebbtide_vision_data::hub::{self, Published};
 
 const V1: Published<'_> = Published {
@@ -53,12 +51,4 @@ pub(super) fn categories() -> Vec<String> {
 /// The 80 that have objects.
 pub(super) fn classes() -> Vec<String> {
     CATEGORIES.split(',').filter(|name| !name.is_empty()).map(String::from).collect()
-}
-
-/// Sets a predictor of the [`classes`] from the file's, which has rows for the background and for every category id.
-pub(super) fn load_used_rows(weights: &Weights, name: &str, param: &Param) -> Result<()> {
-    let is_used = Vec::from_iter([true].into_iter().chain(CATEGORIES.split(',').map(|name| !name.is_empty())));
-    let (values, like) = (weights.floats(name)?, param.tensor());
-    let rows = values.chunks(values.len() / is_used.len()).zip(is_used).filter(|&(_, is_used)| is_used);
-    param.set(Tensor::from_slice(&Vec::from_iter(rows.flat_map(|(row, _)| row).copied()), like.shape(), like.device()))
 }
