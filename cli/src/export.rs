@@ -1,16 +1,12 @@
 use std::{fs, path::PathBuf};
 
 use clap::Args;
-use ebbtide::{
-    Error, Result,
-    prelude::*,
-    vision::{MaskRcnn, OpenedMaskRcnn},
-};
+use ebbtide::{Error, Result, prelude::*, vision::MaskRcnn};
 
 use crate::{
     choices::{detection_count, image_size},
-    output::{say, tell},
-    predict::tiles::TileChoice,
+    output::say,
+    predict::{classes::ClassNames, score, tiles::TileChoice},
 };
 
 /// Writes a model as one ONNX file, with its resizing and its NMS
@@ -41,9 +37,8 @@ pub struct Export {
     size: Option<usize>,
     #[command(flatten)]
     tiles: TileChoice,
-    /// The model's classes in the order of its labels [default: its own names]
-    #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
-    classes: Option<Vec<String>>,
+    #[command(flatten)]
+    classes: ClassNames,
     /// Also give `full_masks`, pasted at the photo's size. Running it takes 5 bytes for each object and pixel
     #[arg(long)]
     full_masks: bool,
@@ -62,7 +57,7 @@ impl Export {
             self.max_detections.map_or(options, |most| options.most_detections(most)).min_score(self.min_score)
         })?;
         self.tiles.apply(&mut opened.model, self.size)?;
-        let classes = self.classes(&opened)?;
+        let classes = &self.classes.of(&opened, &self.weights)?;
         if self.full_masks {
             opened.model.save_onnx_with_full_masks(&self.out, classes)?;
         } else {
@@ -95,20 +90,4 @@ impl Export {
         };
         Err(Error::file(&self.out, refusal))
     }
-
-    fn classes<'a>(&'a self, opened: &'a OpenedMaskRcnn) -> Result<&'a [String]> {
-        let (names, own) = (self.classes.as_ref().unwrap_or(&opened.classes), opened.classes.len());
-        if names.len() != own {
-            let cause = format!("it predicts {own} classes, and --classes has {}", names.len());
-            return Err(Error::file(&self.weights, cause));
-        }
-        if self.classes.is_none() && !opened.has_class_names {
-            tell!("{} does not name its {own} classes: --classes names them", self.weights.display());
-        }
-        Ok(names)
-    }
-}
-
-fn score(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|score| (0.0..=1.0).contains(score)).ok_or("not a number from 0 to 1")
 }

@@ -5,8 +5,9 @@ mod layers;
 use ebbtide_autograd::{Param, Tensor, checkpoint};
 use ebbtide_device::scope;
 use ebbtide_nn::{Dropout, Init, Linear, Module};
+pub(crate) use layers::Activation;
 use layers::{
-    Activation::{self, Hardswish, Relu},
+    Activation::{Hardswish, Relu},
     Builder, Layer,
 };
 
@@ -15,6 +16,9 @@ pub(crate) const EPS: f32 = 1e-3;
 const STEM_CHANNELS: usize = 16;
 const HIDDEN: usize = 1280;
 
+/// The stride and the activation of the plain convolutions around the blocks.
+const STEM: (usize, Activation) = (2, Hardswish);
+const LAST: (usize, Activation) = (1, Hardswish);
 /// For each block: its window, the channels within it and after it, whether it has a gate, its activation, its stride.
 const BLOCKS: [(usize, usize, usize, bool, Activation, usize); 15] = [
     (3, 16, 16, false, Relu, 1),
@@ -38,7 +42,12 @@ const BLOCKS: [(usize, usize, usize, bool, Activation, usize); 15] = [
 const PARTS: [(&str, std::ops::Range<usize>); 5] =
     [("stem", 0..2), ("stage1", 2..4), ("stage2", 4..7), ("stage3", 7..13), ("stage4", 13..17)];
 /// The layers that torchvision's `mobilenet_backbone` gives a pyramid with `returned_layers=[1, 2, 3, 5]`.
-const RETURNED: [usize; 4] = [2, 4, 7, 16];
+pub(crate) const RETURNED: [usize; 4] = [2, 4, 7, 16];
+
+/// Each layer's stride and activation, which its parameters do not show.
+pub(crate) fn strides_and_activations() -> impl Iterator<Item = (usize, Activation)> {
+    [STEM].into_iter().chain(BLOCKS.map(|(.., activation, stride)| (stride, activation))).chain([LAST])
+}
 
 /// MobileNetV3-Large, with the parameter names of torchvision's `mobilenet_v3_large`.
 #[derive(Module)]
@@ -125,12 +134,12 @@ impl Trunk {
     }
 
     fn build(mut builder: Builder<'_>) -> Self {
-        let (mut layers, mut inputs) = (vec![builder.plain([3, STEM_CHANNELS], 3, 2)], STEM_CHANNELS);
+        let (mut layers, mut inputs) = (vec![builder.plain([3, STEM_CHANNELS], 3, STEM)], STEM_CHANNELS);
         for (size, within, outputs, gated, activation, stride) in BLOCKS {
             layers.push(builder.block([inputs, within, outputs], size, stride, gated, activation));
             inputs = outputs;
         }
-        layers.push(builder.plain([inputs, MobileNetV3::CHANNELS[3]], 1, 1));
+        layers.push(builder.plain([inputs, MobileNetV3::CHANNELS[3]], 1, LAST));
         Self { layers, checkpointed: false }
     }
 

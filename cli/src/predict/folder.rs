@@ -23,6 +23,7 @@ use super::{
     InputPhoto, above,
     labels::{LabelChoice, LabelWriter, ledger_in, sets_in},
     ledger::LEDGER,
+    score,
 };
 use crate::{folder_lock, output::tell};
 
@@ -69,10 +70,6 @@ impl Drawings {
         };
         [(!self.no_overlays).then(|| format!("{OVERLAYS}/{stem}.png")), masks]
     }
-}
-
-pub fn score(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|score| (0.0..=1.0).contains(score)).ok_or("not a number from 0 to 1")
 }
 
 pub struct PredictionFolder {

@@ -17,11 +17,7 @@ use ebbtide::{
 };
 use ebbtide_device::AtomicFile;
 
-use super::{
-    InputPhoto, above,
-    folder::{make_folder, score},
-    ledger::Ledger,
-};
+use super::{InputPhoto, above, folder::make_folder, ledger::Ledger, score};
 
 const LABELME: &str = "labelme";
 const YOLO: &str = "yolo";

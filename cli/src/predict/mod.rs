@@ -1,3 +1,4 @@
+pub mod classes;
 mod folder;
 mod labels;
 mod ledger;
@@ -10,6 +11,7 @@ use std::{
 };
 
 use clap::Args;
+use classes::ClassNames;
 use ebbtide::{
     Error, Result,
     vision::{
@@ -60,7 +62,7 @@ pub struct Predict {
     #[arg(long)]
     overwrite: bool,
     /// Keep the objects that score above this. A low one suits scoring the results
-    #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = folder::score)]
+    #[arg(long, value_name = "SCORE", default_value_t = 0.05, value_parser = score)]
     min_score: f32,
     /// The most objects in a photo, or in each tile [default: what suits the model's training data, and more where
     /// there are more]
@@ -70,9 +72,8 @@ pub struct Predict {
     drawings: Drawings,
     #[command(flatten)]
     labels: LabelChoice,
-    /// The model's classes in the order of its labels [default: its own names]
-    #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
-    classes: Option<Vec<String>>,
+    #[command(flatten)]
+    classes: ClassNames,
     /// See each photo whole, with its shorter side resized to this [default: the model's own tiles or size, or 800]
     #[arg(long, value_parser = image_size())]
     size: Option<usize>,
@@ -126,7 +127,7 @@ impl Predict {
         .map_err(memory::advise_on_detecting)?;
         self.tiles.apply(&mut opened.model, self.size)?;
         opened.model.set_most_detections(self.max_detections.unwrap_or(opened.most_detections));
-        let classes = self.classes(&opened)?;
+        let classes = self.classes.of(&opened, &self.weights)?;
         let mut folder =
             PredictionFolder::create(&self.out, self.overwrite, &photos, classes, self.drawings, &self.labels)?;
 
@@ -171,22 +172,6 @@ impl Predict {
         }
     }
 
-    fn classes(&self, opened: &OpenedMaskRcnn) -> Result<Vec<String>> {
-        let own = opened.classes.len();
-        match &self.classes {
-            Some(names) if names.len() == own => Ok(names.clone()),
-            Some(names) => {
-                Err(Error::file(&self.weights, format!("it predicts {own} classes, and --classes has {}", names.len())))
-            }
-            None => {
-                if !opened.has_class_names {
-                    tell!("{} does not name its {own} classes: --classes names them", self.weights.display());
-                }
-                Ok(opened.classes.clone())
-            }
-        }
-    }
-
     fn conclude(&self, report: &Report) -> Result<()> {
         report.failed.iter().for_each(|failure| tell!("error: {}", failure.error));
         let (Report { photos, detections, drawn, seconds, device, .. }, score) = (report, self.drawings.draw_score);
@@ -207,6 +192,10 @@ impl Predict {
             failed => Err(Error::invalid(format!("{failed} of {} photos failed", failed + photos))),
         }
     }
+}
+
+pub fn score(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|score| (0.0..=1.0).contains(score)).ok_or("not a number from 0 to 1")
 }
 
 /// Those of detections, which come best first, that score above this.

@@ -15,7 +15,12 @@ use super::{
 use crate::{Image, ops::boxes};
 
 const MIN_PROPOSALS: usize = 1000;
-const NMS_IOU: f32 = 0.5;
+pub(super) const NMS_IOU: f32 = 0.5;
+
+/// Each object that is found needs a proposal of its own, and most objects take several.
+pub(super) fn proposals_for(detections: usize) -> usize {
+    (2 * detections).clamp(MIN_PROPOSALS, boxes::MAX_KEPT)
+}
 
 impl MaskRcnn {
     /// Each image's objects, the best first, in the image's own pixels. It records nothing on the tape.
@@ -73,10 +78,8 @@ impl MaskRcnn {
         let (pyramid, sizes) = (self.pyramid(images, &framing, None), framing.sizes(&self.device));
         let mut overflow = OverflowWatch::new(self.options.dtype);
         let min_score = self.options.min_score;
-        // Each object that is found needs a proposal of its own, and most objects take several.
-        let keep = (2 * most).clamp(MIN_PROPOSALS, boxes::MAX_KEPT);
         let heads = self.rpn.heads(&pyramid, &mut overflow);
-        let proposals = rpn::propose(heads, &rpn::anchors(&pyramid.0, &framing), &sizes, keep);
+        let proposals = rpn::propose(heads, &rpn::anchors(&pyramid.0, &framing), &sizes, proposals_for(most));
         let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
         if self.device.kind() == DeviceKind::Dry {

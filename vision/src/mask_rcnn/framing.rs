@@ -18,7 +18,7 @@ use crate::{
 pub(super) const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 pub(super) const IMAGENET_STD: [f32; 3] = [0.229, 0.224, 0.225];
 /// The stride of the backbone's last stage.
-const SIZE_MULTIPLE: usize = 32;
+pub(super) const SIZE_MULTIPLE: usize = 32;
 
 /// Sizes read height, width here, as a tensor's do.
 pub(super) struct Framing {

@@ -91,7 +91,8 @@ impl MaskRcnnOptions {
         Self { frozen_parts, ..self }
     }
 
-    /// Resizes each image's shorter side to this, unless its longer side would pass 5/3 of it; 800 by default.
+    /// Resizes each image's shorter side to this, unless its longer side would pass 5/3 of it; 800 by default. A
+    /// [`tiling`](Self::tiling) takes its place.
     #[track_caller]
     pub fn size(self, size: usize) -> Self {
         assert!(size > 0, "Mask R-CNN needs a size of at least 1");

@@ -5,6 +5,9 @@ use ebbtide_autograd::Tensor;
 use super::upload;
 use crate::ops::features::roi_align;
 
+/// Of P2 to P5, against the image.
+pub(super) const SCALES: [f32; 4] = [1.0 / 4.0, 1.0 / 8.0, 1.0 / 16.0, 1.0 / 32.0];
+
 /// P2 to P5, which the heads pool from, and P6, which only proposes.
 #[derive(Clone)]
 pub(super) struct Pyramid(pub Vec<Tensor>);
@@ -26,8 +29,7 @@ pub(super) enum Features {
 impl Pyramid {
     /// `[R, C, size, size]`
     pub fn pool(&self, Rois { boxes, images, size }: &Rois) -> Tensor {
-        let scales = [4.0, 8.0, 16.0, 32.0].map(f32::recip);
-        roi_align(&self.0[..4], &scales, boxes, &upload(images, boxes.device()), *size)
+        roi_align(&self.0[..SCALES.len()], &SCALES, boxes, &upload(images, boxes.device()), *size)
     }
 
     /// Whether it has more pixels than so many.

@@ -19,8 +19,8 @@ use crate::{
     },
 };
 
-const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
-const NMS_IOU: f32 = 0.7;
+pub(super) const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
+pub(super) const NMS_IOU: f32 = 0.7;
 /// A logit and four deltas for each ratio, and one more, since tensor cores want a multiple of 8.
 const OUTPUTS: usize = 16;
 /// A level's hidden maps are each as large as the level, and come near a step's peak. So they are made in parts, which

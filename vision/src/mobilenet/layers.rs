@@ -6,7 +6,7 @@ use ebbtide_nn::{BatchNorm2d, Conv2d, Epilogue, Init, Module};
 use crate::init::WeightInit;
 
 #[derive(Clone, Copy)]
-pub(super) enum Activation {
+pub(crate) enum Activation {
     Identity,
     Relu,
     Hardswish,
@@ -80,8 +80,8 @@ pub(super) struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    pub fn plain(&mut self, channels: [usize; 2], size: usize, stride: usize) -> Layer {
-        Layer::Plain(self.unit(channels, size, stride, 1, Activation::Hardswish))
+    pub fn plain(&mut self, channels: [usize; 2], size: usize, (stride, after): (usize, Activation)) -> Layer {
+        Layer::Plain(self.unit(channels, size, stride, 1, after))
     }
 
     pub fn block(&mut self, channels: [usize; 3], size: usize, stride: usize, gated: bool, after: Activation) -> Layer {

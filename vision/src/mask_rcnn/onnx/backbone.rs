@@ -5,13 +5,12 @@ use super::{
     layers::Layers,
     value::Value,
 };
-use crate::Backbone;
+use crate::{
+    Backbone,
+    mobilenet::{Activation, RETURNED, strides_and_activations},
+};
 
 const BODY: &str = "backbone.body";
-// What MobileNetV3's parameters do not say, by the numbers of its layers.
-const STRIDING: [usize; 5] = [0, 2, 4, 7, 13];
-const RETURNED: [usize; 4] = [2, 4, 7, 16];
-const WITH_RELU: std::ops::Range<usize> = 1..7;
 
 /// `[1, 3, H, W]`, with sides that are multiples of 32 → P2 to P6.
 pub fn pyramid<'g>(layers: &Layers, backbone: Backbone, image: Value<'g>) -> Vec<Value<'g>> {
@@ -56,10 +55,13 @@ fn resnet<'g>(layers: &Layers, image: Value<'g>) -> [Value<'g>; 4] {
 
 fn mobilenet<'g>(layers: &Layers, image: Value<'g>) -> [Value<'g>; 4] {
     let mut maps = vec![image];
-    for index in 0..=RETURNED[3] {
-        let (x, layer) = (maps[index], format!("{BODY}.{index}"));
-        let stride = if STRIDING.contains(&index) { 2 } else { 1 };
-        let activation = if WITH_RELU.contains(&index) { "Relu" } else { "HardSwish" };
+    for (index, (stride, activation)) in strides_and_activations().enumerate() {
+        let (x, layer, stride) = (maps[index], format!("{BODY}.{index}"), stride as i64);
+        let activation = match activation {
+            Activation::Identity => "Identity",
+            Activation::Relu => "Relu",
+            Activation::Hardswish => "HardSwish",
+        };
         maps.push(if layers.has(&format!("{layer}.0")) {
             layers.unit(x, &layer, stride).unary(activation)
         } else {

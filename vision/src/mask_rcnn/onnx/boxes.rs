@@ -1,16 +1,14 @@
 //! Decoding, suppressing and ranking boxes, in the steps and roundings of `ops::boxes`.
 
 use super::{schema::Element::F32, value::Value};
+use crate::ops::boxes::{MAX_LOG_SCALE, Weights, half_sides};
 
-/// ln(1000 / 16)
-const MAX_LOG_SCALE: f32 = 4.135_166_6;
 /// The score of a box that is left out.
 pub const ABSENT: f32 = f32::MIN;
 
 /// What one head's deltas mean, and which of its boxes stay.
 pub struct Selection {
-    /// What the deltas of a box's centre, and those of its sides, are divided by.
-    pub weights: [f32; 2],
+    pub weights: Weights,
     pub min_side: f32,
     /// Boxes must score above it.
     pub min_score: f32,
@@ -50,7 +48,7 @@ impl Selection {
     }
 
     fn decode<'g>(&self, from: Value<'g>, deltas: Value<'g>) -> Value<'g> {
-        let ([shift, scale], sides) = (self.weights, sides(from));
+        let (Weights { shift, scale }, sides) = (self.weights, sides(from));
         let centre = deltas.slice(-1, 0..2) / shift * sides + (from.slice(-1, 0..2) + sides * 0.5);
         let half = (deltas.slice(-1, 2..4) / scale).min(MAX_LOG_SCALE).unary("Exp") * sides * 0.5;
         Value::concat(-1, &[centre - half, centre + half])
@@ -70,10 +68,7 @@ pub fn sides(boxes: Value<'_>) -> Value<'_> {
 
 /// The anchors `[L, 4]` with these indices on a level, in the order y, x, ratio.
 pub fn anchors<'g>(indices: Value<'g>, level: Value<'g>, size: f32, padded: Value<'g>) -> Value<'g> {
-    let corners = [0.5_f32, 1.0, 2.0].map(|ratio| {
-        let [dx, dy] = [1.0 / ratio.sqrt(), ratio.sqrt()].map(|side| (side * size / 2.0).round_ties_even());
-        [-dx, -dy, dx, dy]
-    });
+    let corners = half_sides(size).map(|[dx, dy]| [-dx, -dy, dx, dy]);
     let (ratios, width) = (corners.len() as i64, level.length(3));
     let (pixels, strides) = ((indices / ratios).unsqueeze(1), padded / level.lengths(2..4));
     let centres = Value::concat(1, &[pixels / width, pixels % width]) * strides;

@@ -3,14 +3,12 @@
 use super::{
     super::{
         MaskRcnnOptions,
-        framing::{IMAGENET_MEAN, IMAGENET_STD},
+        framing::{IMAGENET_MEAN, IMAGENET_STD, SIZE_MULTIPLE},
     },
     graph::Attribute::Text,
     schema::Element::{F32, F64, I64},
     value::Value,
 };
-
-const SIZE_MULTIPLE: i64 = 32;
 
 /// Sizes are `i64 [2]`, and read height, width.
 pub struct Framing<'g> {
@@ -37,7 +35,8 @@ impl<'g> Framing<'g> {
         }
         let gain = graph.floats(&[3, 1, 1], &IMAGENET_STD.map(|std| 1.0 / (255.0 * std)));
         let bias = graph.floats(&[3, 1, 1], &[0, 1, 2].map(|channel| -IMAGENET_MEAN[channel] / IMAGENET_STD[channel]));
-        let padded = (resized + (SIZE_MULTIPLE - 1)) / SIZE_MULTIPLE * SIZE_MULTIPLE;
+        let multiple = SIZE_MULTIPLE as i64;
+        let padded = (resized + (multiple - 1)) / multiple * multiple;
         let image = (image * gain + bias).binary("Pad", Value::concat(0, &[photo.constant([0; 6]), padded - resized]));
         Self { image, original, padded, box_limits: by_edge(resized) }
     }

@@ -1,7 +1,7 @@
 //! The RPN, the box head and the mask head. Any of their lists may be empty.
 
 use super::{
-    super::{MaskRcnnOptions, box_head, mask_head},
+    super::{MaskRcnnOptions, box_head, detect, mask_head, rpn},
     boxes::{self, ABSENT, Scored, Selection},
     framing::Framing,
     graph::Attribute::Ints,
@@ -9,10 +9,7 @@ use super::{
     roi_align::roi_align,
     value::Value,
 };
-use crate::ops::boxes::MAX_KEPT;
-
-const ANCHOR_SIZES: [f32; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
-const MIN_PROPOSALS: usize = 1000;
+use crate::ops::boxes::{MIN_DETECTION_SIDE, MIN_PROPOSAL_SIDE, Weights};
 
 pub struct Heads<'a, 'g> {
     pub layers: &'a Layers,
@@ -27,8 +24,14 @@ impl<'g> Heads<'_, 'g> {
     pub fn propose(&self) -> Value<'g> {
         let (layers, framing) = (self.layers, self.framing);
         framing.image.graph.begin_stage("rpn");
-        let keep = (2 * self.options.most_detections).clamp(MIN_PROPOSALS, MAX_KEPT);
-        let selection = Selection { weights: [1.0, 1.0], min_side: 1e-3, min_score: ABSENT, max_iou: 0.7, keep };
+        let keep = detect::proposals_for(self.options.most_detections);
+        let selection = Selection {
+            weights: Weights::ANCHORS,
+            min_side: MIN_PROPOSAL_SIDE,
+            min_score: ABSENT,
+            max_iou: rpn::NMS_IOU,
+            keep,
+        };
         let of_level = |(&level, size): (&Value<'g>, f32)| {
             let hidden = layers.units(level, "rpn.head.conv");
             let predict = |conv| layers.conv(hidden, conv).permute([0, 2, 3, 1]);
@@ -39,7 +42,7 @@ impl<'g> Heads<'_, 'g> {
                 selection.survivors(anchors, deltas, logits.unsqueeze(0), framing.box_limits);
             (boxes, scores)
         };
-        let (boxes, scores): (Vec<_>, Vec<_>) = self.pyramid.iter().zip(ANCHOR_SIZES).map(of_level).unzip();
+        let (boxes, scores): (Vec<_>, Vec<_>) = self.pyramid.iter().zip(rpn::ANCHOR_SIZES).map(of_level).unzip();
         let [_, best] = Value::concat(0, &scores).top(keep);
         Value::concat(0, &boxes).gather(0, best)
     }
@@ -61,7 +64,13 @@ impl<'g> Heads<'_, 'g> {
         let scores = probabilities.slice(1, 1..classes).permute([1, 0]);
         let deltas = deltas.slice(1, 1..classes).permute([1, 0, 2]);
         let (min_score, keep) = (options.min_score, options.most_detections);
-        let selection = Selection { weights: [10.0, 5.0], min_side: 1e-2, min_score, max_iou: 0.5, keep };
+        let selection = Selection {
+            weights: Weights::ROIS,
+            min_side: MIN_DETECTION_SIDE,
+            min_score,
+            max_iou: detect::NMS_IOU,
+            keep,
+        };
         let (survivors, groups) = selection.survivors(proposals, deltas, scores, self.framing.box_limits);
         let [_, best] = survivors.scores.top(keep);
         (survivors.pick(best), groups.gather(0, best) + 1)

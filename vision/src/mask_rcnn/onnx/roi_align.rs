@@ -1,20 +1,19 @@
 //! Multi-level RoIAlign, from ONNX's op for one level.
 
 use super::{
+    super::pyramid::SCALES,
     boxes::sides,
     graph::Attribute::{Float, Int, Text},
     schema::Element::I64,
     value::Value,
 };
-
-const STRIDES: [f32; 4] = [4.0, 8.0, 16.0, 32.0];
+use crate::ops::features::min_area;
 
 /// Pools each of the boxes `[R, 4]` from the level that suits its area, into `[R, C, size, size]`.
 pub fn roi_align<'g>(pyramid: &[Value<'g>], boxes: Value<'g>, size: usize) -> Value<'g> {
-    let min_area = |stride: f32| (224.0 * (-4.0 - 1e-6_f64).exp2() * f64::from(stride)).powi(2) as f32;
     let sides = sides(boxes);
     let areas = sides.gather(1, 0) * sides.gather(1, 1);
-    let passed = STRIDES[1..].iter().map(|&stride| areas.binary("GreaterOrEqual", min_area(stride)).cast(I64));
+    let passed = SCALES[1..].iter().map(|&scale| areas.binary("GreaterOrEqual", min_area(scale)).cast(I64));
     let levels = passed.reduce(|sum, passed| sum + passed).expect("there are several levels");
 
     let pool = |level: usize| {
@@ -24,12 +23,12 @@ pub fn roi_align<'g>(pyramid: &[Value<'g>], boxes: Value<'g>, size: usize) -> Va
             ("output_height", Int(size as i64)),
             ("output_width", Int(size as i64)),
             ("sampling_ratio", Int(2)),
-            ("spatial_scale", Float(STRIDES[level].recip())),
+            ("spatial_scale", Float(SCALES[level])),
         ];
         // The last input is each box's image.
         (rows, pyramid[level].op("RoiAlign", &[boxes.gather(0, rows), rows.binary("Mul", 0)], &attributes))
     };
-    let (rows, pooled): (Vec<_>, Vec<_>) = (0..STRIDES.len()).map(pool).unzip();
+    let (rows, pooled): (Vec<_>, Vec<_>) = (0..SCALES.len()).map(pool).unzip();
     // The levels have shuffled the boxes, and this is the inverse.
     let rows = Value::concat(0, &rows);
     let places = rows.op("ScatterElements", &[rows, rows.length(0).count_up()], &[]);

@@ -23,8 +23,7 @@ pub fn anchors(grids: &[[usize; 2]], sizes: &[f32], padded: [usize; 2], device: 
     let levels = grids.iter().zip(sizes).map(|(&grid, &size)| Level {
         grid,
         stride: [0, 1].map(|axis| padded[axis] / grid[axis].max(1)),
-        half_sides: HEIGHT_OVER_WIDTH
-            .map(|ratio| [1.0 / ratio.sqrt(), ratio.sqrt()].map(|side| (side * size / 2.0).round_ties_even())),
+        half_sides: half_sides(size),
     });
     let kernel = PlaceAnchors(levels.collect());
     let shape = [kernel.count(), 4];
@@ -32,10 +31,14 @@ pub fn anchors(grids: &[[usize; 2]], sizes: &[f32], padded: [usize; 2], device: 
     anchors
 }
 
+/// Half the width and half the height, for each ratio.
+pub fn half_sides(size: f32) -> [[f32; 2]; RATIOS] {
+    HEIGHT_OVER_WIDTH.map(|ratio| [1.0 / ratio.sqrt(), ratio.sqrt()].map(|side| (side * size / 2.0).round_ties_even()))
+}
+
 struct Level {
     grid: [usize; 2],
     stride: [usize; 2],
-    /// Half the width and half the height, for each ratio.
     half_sides: [[f32; 2]; RATIOS],
 }
 

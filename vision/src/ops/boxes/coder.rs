@@ -17,17 +17,17 @@ use super::{
 static SOURCE: CudaSource = CudaSource::new("coder.cu", include_str!("coder.cu"));
 
 /// ln(1000 / 16)
-const MAX_LOG_SCALE: f32 = 4.135_166_6;
-const MIN_PROPOSAL_SIDE: f32 = 1e-3;
-const MIN_DETECTION_SIDE: f32 = 1e-2;
+pub const MAX_LOG_SCALE: f32 = 4.135_166_6;
+pub const MIN_PROPOSAL_SIDE: f32 = 1e-3;
+pub const MIN_DETECTION_SIDE: f32 = 1e-2;
 const ABSENT: (Quad, f32) = ([0.0; 4], f32::NEG_INFINITY);
 
 /// What the deltas of a box's centre, and those of its sides, are multiplied by.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Weights {
-    shift: f32,
-    scale: f32,
+    pub shift: f32,
+    pub scale: f32,
 }
 
 impl Weights {

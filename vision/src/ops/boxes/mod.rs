@@ -17,6 +17,8 @@ use ebbtide_autograd::Tensor;
 use ebbtide_device::DType::{F32, I32};
 
 pub use anchors::anchors;
+pub(crate) use anchors::half_sides;
+pub(crate) use coder::{MAX_LOG_SCALE, MIN_DETECTION_SIDE, MIN_PROPOSAL_SIDE, Weights};
 pub(crate) use launch::RATIOS;
 use launch::{dense, size_of_axis};
 pub use losses::{anchor_losses, roi_losses};

@@ -13,5 +13,6 @@ pub use mask_logits::mask_logits;
 pub use mask_targets::{PackedMasks, mask_targets};
 pub use patches::anchor_patches;
 pub use preprocess::preprocess;
+pub(crate) use roi_align::min_area;
 pub use roi_align::roi_align;
 pub use stem::{stem, suits_stem};

@@ -64,21 +64,24 @@ pub fn roi_align(levels: &[Tensor], scales: &[f32], boxes: &Tensor, images: &Ten
     })
 }
 
+/// The area from which a box is too large for the level before the one of this scale.
+pub fn min_area(scale: f32) -> f32 {
+    // floor(4 + log2(√area / 224) + 1e-6) ≥ -log2(scale), solved for the area, so that all devices agree.
+    (224.0 * (-4.0 - 1e-6_f64).exp2() / f64::from(scale)).powi(2) as f32
+}
+
 /// `boxes`, `images`, then every level → the pooled map.
 #[derive(Clone)]
 struct RoiAlign {
     pyramid: Pyramid,
     scales: Vec<f32>,
-    /// For each level, the area from which a box is too large for the level before.
     min_areas: Vec<f32>,
     size: usize,
 }
 
 impl RoiAlign {
     fn new(pyramid: Pyramid, scales: &[f32], size: usize) -> Self {
-        // floor(4 + log2(√area / 224) + 1e-6) ≥ -log2(scale), solved for the area, so that all devices agree.
-        let min_area = |&scale: &f32| (224.0 * (-4.0 - 1e-6_f64).exp2() / f64::from(scale)).powi(2) as f32;
-        Self { pyramid, scales: scales.to_vec(), min_areas: scales.iter().map(min_area).collect(), size }
+        Self { pyramid, scales: scales.to_vec(), min_areas: scales.iter().copied().map(min_area).collect(), size }
     }
 
     fn level_of(&self, [x1, y1, x2, y2]: [f32; 4]) -> usize {
