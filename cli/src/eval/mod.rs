@@ -11,7 +11,7 @@ use ebbtide::{
     Error, Result,
     vision::{
         MaskRcnn, MaskRcnnOptions, OpenedMaskRcnn,
-        data::{Dataset, Layout, detections_for, score_results},
+        data::{Dataset, Layout, detections_for},
     },
 };
 use photos::{PhotoChoice, Scored};
@@ -41,10 +41,10 @@ pub struct Eval {
     /// A model that `train` wrote, a state dict of torchvision's Mask R-CNN, or `coco` for torchvision's published model
     #[arg(long, value_name = "FILE|coco")]
     weights: Option<PathBuf>,
-    /// Detections in COCO's results format, with boxes, masks or both. No photo is read
+    /// Detections in COCO's results format, with boxes, masks or both. Against a COCO file, no photo is read
     #[arg(long, value_name = "FILE")]
     #[arg(conflicts_with_all = ["classes", "all", "held_out", "device", "dtype", "size", "tiles"])]
-    #[arg(conflicts_with_all = ["crowds_as_objects", "masks_as_classes"])]
+    #[arg(conflicts_with = "crowds_as_objects")]
     results: Option<PathBuf>,
     /// The most detections: from the model in a photo or in each tile, and from a results file of each class in a photo
     /// [default: 100, or twice the most objects in one if that is over 100]
@@ -88,11 +88,9 @@ impl Eval {
     }
 
     fn score_file(&self, layout: &Layout, results: &Path) -> Result<Report> {
-        let annotations = layout.valid.as_ref().unwrap_or(&layout.train).path();
-        if annotations.is_dir() {
-            return Err(Error::file(annotations, "--results needs a COCO annotation file; masks can score --weights"));
-        }
-        let scored = score_results(annotations, results, self.max_detections, progress_by_photo("score"))?;
+        let source = layout.valid.as_ref().unwrap_or(&layout.train);
+        let scored =
+            source.score_results(results, self.max_detections, &self.data.options(), progress_by_photo("score"))?;
         scored.problems.iter().for_each(|problem| tell!("warning: {problem}"));
         let photos = Scored::whole(layout);
         tell!("scored {}", photos.describe(scored.scores.images));

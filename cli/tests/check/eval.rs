@@ -93,6 +93,19 @@ fn a_model_in_tiles_scores_all_that_it_predicts() {
 }
 
 #[test]
+fn results_are_scored_against_labels_in_any_format() {
+    let mut place = Place::new();
+    model_and_its_labels(&mut place);
+    let running = "--weights model.safetensors --device cpu --max-detections 8 --json";
+    place.run(&format!("predict export/images --out found {running} --write labelme,yolo --write-score 0"), 0);
+    for set in ["found/labelme", "found/yolo"] {
+        let of_model = place.run(&format!("eval {set} {running}"), 0).json()["mask_ap"].as_f64().unwrap();
+        let of_file = place.run(&format!("eval {set} --results found/results.json --json"), 0).json();
+        assert!(of_model > 0.0 && (of_file["mask_ap"].as_f64().unwrap() - of_model).abs() < 1e-9, "{of_file}");
+    }
+}
+
+#[test]
 fn the_cap_on_results_follows_the_objects() {
     let mut place = Place::new();
     for (objects, cap) in [(100, 100), (225, 450)] {
