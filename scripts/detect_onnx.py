@@ -5,7 +5,9 @@ It needs onnxruntime, numpy and pillow.
 """
 
 import json
+import re
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import compress, product
 
@@ -42,24 +44,32 @@ def resize(image: np.ndarray, size: np.ndarray, start: np.ndarray, end: np.ndarr
 
     It is bilinear without antialiasing, as OpenCV's INTER_LINEAR is and pillow's `resize` is not.
     """
-    for length, first, last in zip(size, start, end):
-        image = image.swapaxes(0, 1)
-        centres = np.arange(first, last, dtype=np.float32) + 0.5
-        source = (np.float32(len(image) / length) * centres - 0.5).clip(0)
-        near, share = source.astype(int), source[:, None, None] % 1
-        image = image[near] * (1 - share) + image[np.minimum(near + 1, len(image) - 1)] * share
-    return image
+    (left, right, across), (top, bottom, down) = map(taps, image.shape[1::-1], size, start, end)
+    upper, lower = (image[np.ix_(y, left)] * (1 - across) + image[np.ix_(y, right)] * across for y in (top, bottom))
+    return upper * (1 - down[:, None]) + lower * down[:, None]
 
 
-def paste(found: Found, height: int, width: int) -> np.ndarray:
-    """The object's pixels, as bool [height, width]."""
+def taps(length: int, resized: int, first: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each new pixel of an axis: the two old ones around it, and the second's share."""
+    centres = np.arange(first, end, dtype=np.float32) + 0.5
+    source = (np.float32(length / resized) * centres - 0.5).clip(0)
+    return source.astype(int), np.minimum(source.astype(int) + 1, length - 1), source[:, None] % 1
+
+
+def paste_window(found: Found, height: int, width: int) -> tuple[tuple[slice, slice], np.ndarray]:
+    """The rows and columns of the photo around the object, and its pixels there. The cost follows the box's area."""
     low, high = found.box[:2], found.box[2:]
     centre, half = (low + high) / 2, (high - low) / 2 * np.float32(30 / 28)
     first, end = (centre - half).astype(int), (centre + half).astype(int) + 1
     (left, top), (right, bottom) = window = np.clip([first, end], 0, [width, height])
     grid = np.pad(found.probabilities, 1)[..., None]
-    mask = np.zeros((height, width), bool)
-    mask[top:bottom, left:right] = resize(grid, end - first, *(window - first))[..., 0] > 0.5
+    return (slice(top, bottom), slice(left, right)), resize(grid, end - first, *(window - first))[..., 0] > 0.5
+
+
+def paste(found: Found, height: int, width: int) -> np.ndarray:
+    """The object's pixels, as bool [height, width]."""
+    mask, (window, pixels) = np.zeros((height, width), bool), paste_window(found, height, width)
+    mask[window] = pixels
     return mask
 
 
@@ -87,16 +97,22 @@ def detect_in_tiles(session: InferenceSession, photo: np.ndarray, scale: float, 
             # A neighbour has a better view of what ends before the middle of their overlap.
             if np.min([high - before, after - low]) >= overlap / 2:
                 pieces.append(Piece(found, tile, is_cut=np.min([low - before, after - high]) < 3))
-    return merge(pieces)
+    return merge(pieces, side)
 
 
-def merge(pieces: list[Piece]) -> list[Found]:
+def merge(pieces: list[Piece], side: int) -> list[Found]:
     """Drops each piece that lies mostly within a better one of its class from another tile. Whole ones are better."""
     pieces = sorted(pieces, key=lambda piece: (piece.is_cut, -piece.found.score))
     boxes, labels = np.array([piece.found.box for piece in pieces]), np.array([piece.found.label for piece in pieces])
     tiles, is_kept = np.array([piece.tile for piece in pieces]), np.zeros(len(pieces), bool)
+    # Tiles that overlap start in the same cell of this grid, or in neighbouring ones.
+    cells, nearby = [(piece.tile[0] // side, piece.tile[1] // side) for piece in pieces], defaultdict(list)
+    for (at, (x, y)), right, down in product(enumerate(cells), (-1, 0, 1), (-1, 0, 1)):
+        nearby[x + right, y + down].append(at)
+    candidates = {cell: np.array(indices) for cell, indices in nearby.items()}
     for at, box in enumerate(boxes):
-        rivals = boxes[is_kept & (labels == labels[at]) & (tiles != tiles[at]).any(1)]
+        near = candidates[cells[at]]
+        rivals = boxes[near[is_kept[near] & (labels[near] == labels[at]) & (tiles[near] != tiles[at]).any(1)]]
         shared = (np.minimum(rivals[:, 2:], box[2:]) - np.maximum(rivals[:, :2], box[:2])).clip(0).prod(1)
         is_kept[at] = (shared <= (box[2:] - box[:2]).prod() / 2).all()
     return sorted((piece.found for piece in compress(pieces, is_kept)), key=lambda found: -found.score)
@@ -104,7 +120,11 @@ def merge(pieces: list[Piece]) -> list[Found]:
 
 def open_photo(path: str) -> np.ndarray:
     """An 8-bit photo, upright."""
-    return np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
+    image = Image.open(path)
+    # pillow would clip or cut the values, and only the decoder's raw mode tells that a colour photo has 16 bits.
+    if image.mode[0] in "IF" or re.search(";16[BLN]", str(image.tile)):
+        raise ValueError(f"{path} has over 8 bits a sample: make it 8-bit under the model's `contrast` first")
+    return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
 
 
 def main() -> None:
@@ -116,7 +136,7 @@ def main() -> None:
     for path in sys.argv[2:]:
         photo = open_photo(path)
         for found in detect_in_tiles(session, photo, **tiling) if tiling else detect(session, photo):
-            box, pixels = found.box.round().astype(int).tolist(), paste(found, *photo.shape[:2]).sum()
+            box, pixels = found.box.round().astype(int).tolist(), paste_window(found, *photo.shape[:2])[1].sum()
             print(f"{path}: {classes[found.label - 1]} {found.score:.2f} at {box}, {pixels} pixels")
 
 
