@@ -36,6 +36,7 @@ const VERSION: u64 = 1;
 const VERSION_KEY: &str = "predict_format_version";
 /// In the index of a run that has not finished: the pictures that it may have written.
 const PLANNED_KEY: &str = "planned";
+const MAX_IDS: usize = u16::MAX as usize;
 
 #[derive(Args, Clone, Copy)]
 pub struct Drawings {
@@ -152,6 +153,12 @@ impl PredictionFolder {
         let (id, size, (stem, [overlay, mask])) = (self.photos.len() as u64 + 1, photo.size(), &self.planned[listed]);
         let Drawings { draw_score, masks, .. } = self.drawings;
         let (name, drawn) = (&input.name, above(draw_score, detections));
+        // Tiles can find so many, and that must not cost the run its results.
+        let has_too_many = masks == Masks::Ids && drawn.len() > MAX_IDS;
+        if has_too_many {
+            tell!("warning: {name} has over {MAX_IDS} objects, too many for a PNG of ids: its masks are in {RESULTS}");
+        }
+        let mask = mask.as_deref().filter(|_| !has_too_many);
         let written = self.labels.add(input, stem, &photo, detections)?;
 
         let place = |file: &str| {
@@ -166,7 +173,7 @@ impl PredictionFolder {
         thread::scope(|scope| {
             let writers = [
                 scope.spawn(|| overlay.as_deref().map_or(Ok(()), draw)),
-                scope.spawn(|| mask.as_deref().map_or(Ok(()), write_masks)),
+                scope.spawn(|| mask.map_or(Ok(()), write_masks)),
             ];
             self.results.add(id, name, detections)?;
             writers.into_iter().try_for_each(|writer| writer.join().expect("writing does not panic"))
@@ -274,4 +281,26 @@ fn save_each_mask(detections: &[Detection], folder: &Path) -> Result<()> {
     make_folder(folder)?;
     let paths = (1_usize..).map(|number| folder.join(format!("{number}.png")));
     detections.iter().zip(paths).try_for_each(|(detection, path)| save_mask(&detection.mask(), path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_photo_with_more_objects_than_ids_keeps_its_results() {
+        let (out, input) = (tempfile::tempdir().unwrap(), InputPhoto { path: "a.png".into(), name: "a.png".into() });
+        let drawings = Drawings { draw_score: 0.5, masks: Masks::Ids, no_overlays: true };
+        let (photos, classes) = (std::slice::from_ref(&input), vec!["cell".into()]);
+        for (count, has_ids) in [(MAX_IDS, true), (MAX_IDS + 1, false)] {
+            let found = vec![Detection::new([0.0, 0.0, 1.0, 1.0], 1, 0.9, vec![1.0], [1, 1]); count];
+            let mut folder =
+                PredictionFolder::create(out.path(), true, photos, classes.clone(), drawings, &LabelChoice::default())
+                    .unwrap();
+            folder.add((0, &input), Photo::new("a", 1, 1, vec![0; 3]).unwrap(), &found).unwrap();
+            assert_eq!(read_index(&folder.finish().unwrap()).unwrap().as_array().unwrap().len(), count);
+            assert_eq!(read_index(&out.path().join(INDEX)).unwrap()["images"][0]["masks"].is_string(), has_ids);
+            assert_eq!(out.path().join("masks/a.png").exists(), has_ids);
+        }
+    }
 }

@@ -26,7 +26,7 @@ const YOLO_IMAGES: &str = "yolo/images/train";
 const YOLO_LABELS: &str = "yolo/labels/train";
 const TABLE: &str = "objects.csv";
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub struct LabelChoice {
     /// Also write the objects in these formats
     #[arg(long, value_name = "FORMAT,...", value_delimiter = ',')]

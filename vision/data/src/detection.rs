@@ -57,15 +57,23 @@ impl Detection {
         })
     }
 
-    /// The mask's probability at a point of the image, which is 0 outside the box.
-    pub(crate) fn probability(&self, point: [f32; 2]) -> f32 {
+    /// The mask's probabilities where some x and some y of the image cross, row by row. They are 0 outside the box.
+    pub(crate) fn probabilities_at(&self, lines: [Vec<f32>; 2]) -> Vec<f32> {
         let side = self.probabilities.len().isqrt();
-        let along = [0, 1].map(|axis| (point[axis] - self.bbox[axis]) / (self.bbox[axis + 2] - self.bbox[axis]));
-        if !along.iter().all(|share| (0.0..=1.0).contains(share)) {
-            return 0.0;
+        let [columns, rows] = [0, 1].map(|axis| {
+            let shares = lines[axis].iter().map(|at| (at - self.bbox[axis]) / (self.bbox[axis + 2] - self.bbox[axis]));
+            let tap = |share: f32| Tap::new((share * (side * STEPS) as f32) as usize, side, side * STEPS);
+            Vec::from_iter(shares.map(|share| (0.0..=1.0).contains(&share).then(|| tap(share))))
+        });
+        let mut values = vec![0.0; rows.len() * columns.len()];
+        for (line, row) in values.chunks_exact_mut(columns.len().max(1)).zip(&rows) {
+            let Some(row) = row else { continue };
+            for (value, column) in line.iter_mut().zip(&columns) {
+                let Some(column) = column else { continue };
+                *value = row.blend(|y| column.blend(|x| self.probabilities[y * side + x]));
+            }
         }
-        let [column, row] = along.map(|share| Tap::new((share * (side * STEPS) as f32) as usize, side, side * STEPS));
-        row.blend(|y| column.blend(|x| self.probabilities[y * side + x]))
+        values
     }
 
     /// The same object, at a box of another image.

@@ -55,11 +55,13 @@ impl<'a> Piece<'a> {
         FRINGE + SHORTFALL * (self.bbox[edge % 2 + 2] - self.bbox[edge % 2])
     }
 
-    /// The mask's probability at a point of the tile.
-    pub fn probability(&self, point: [f64; 2]) -> f32 {
+    /// The mask's probabilities where some x and some y of the scaled photo cross, row by row.
+    pub fn probabilities_at(&self, lines: &[Vec<f64>; 2]) -> Vec<f32> {
         let Tile { window, view, .. } = self.tile;
-        let within = |axis: usize| point[axis].max(view[axis] + FRINGE).min(view[axis + 2] - FRINGE);
-        self.detection.probability([0, 1].map(|axis| (within(axis) - window[axis] as f64) as f32))
+        self.detection.probabilities_at([0, 1].map(|axis| {
+            let within = lines[axis].iter().map(|at| at.max(view[axis] + FRINGE).min(view[axis + 2] - FRINGE));
+            within.map(|at| (at - window[axis] as f64) as f32).collect()
+        }))
     }
 
     /// Whether two pieces of one tile can be branches of an object that join outside it. Neighbours that touch cannot.
@@ -98,11 +100,13 @@ impl<'a> Piece<'a> {
         let along = |axis: usize, at: usize| {
             window[axis] + (window[axis + 2] - window[axis]) * (at as f64 + 0.5) / POINTS as f64
         };
-        (0..POINTS * POINTS).fold([0.0; 3], |[own, others, both], at| {
-            let point = [along(0, at % POINTS), along(1, at / POINTS)];
-            let [a, b] = [self, other].map(|piece| f64::from(piece.probability(point) > 0.5));
-            [own + a, others + b, both + a * b]
-        })
+        let lines = [0, 1].map(|axis| (0..POINTS).map(|at| along(axis, at)).collect());
+        let mut counts = [0_u32; 3];
+        for (own, others) in self.probabilities_at(&lines).into_iter().zip(other.probabilities_at(&lines)) {
+            let [own, others] = [u32::from(own > 0.5), u32::from(others > 0.5)];
+            counts = [counts[0] + own, counts[1] + others, counts[2] + own * others];
+        }
+        counts.map(f64::from)
     }
 }
 

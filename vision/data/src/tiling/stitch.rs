@@ -25,9 +25,10 @@ pub(super) fn stitch(pieces: &[Piece], bbox: [f64; 4]) -> Detection {
         let covered = common(piece.reach(), piece.tile.view);
         let [left, top, right, bottom] =
             [0, 1, 2, 3].map(|edge| (((covered[edge] - bbox[edge % 2]) / cell[edge % 2]).round() as usize).min(side));
-        for (x, y) in (top..bottom).flat_map(|y| (left..right).map(move |x| (x, y))) {
-            grid[y * side + x] = grid[y * side + x].max(piece.probability([centre(0, x), centre(1, y)]));
-        }
+        let lines =
+            [(0, left..right), (1, top..bottom)].map(|(axis, cells)| cells.map(|at| centre(axis, at)).collect());
+        let places = (top..bottom).flat_map(|y| y * side + left..y * side + right);
+        places.zip(piece.probabilities_at(&lines)).for_each(|(at, value)| grid[at] = grid[at].max(value));
     }
     Detection::new([0.0; 4], label, score as f32, grid, [0; 2])
 }

@@ -1,8 +1,9 @@
 //! The text of labelme's and YOLO's files. An object whose mask is empty has no polygon, and is left out.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::polygons::{join, polygons};
+use super::polygons::{Polygon, join, polygons};
 use crate::Detection;
 use crate::draw::class_name;
 
@@ -10,33 +11,53 @@ const MODEL_LABELLED: &str = "model-labelled";
 /// The release of labelme whose keys these are.
 const LABELME_VERSION: &str = "5.5.0";
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct LabelmeFile<'a> {
+    version: &'a str,
+    flags: Value,
+    shapes: Vec<LabelmeShape>,
+    image_path: &'a str,
+    image_data: (),
+    image_height: usize,
+    image_width: usize,
+}
+
+#[derive(Serialize)]
+struct LabelmeShape {
+    label: String,
+    points: Polygon,
+    group_id: Option<usize>,
+    description: String,
+    shape_type: &'static str,
+    flags: Value,
+}
+
 /// A labelme file for the photo at `photo_path`, which counts from the file's folder. The pieces of an object share a
 /// `group_id`. Label `n` is named `classes[n - 1]`.
 pub fn labelme(photo_path: &str, [width, height]: [usize; 2], detections: &[Detection], classes: &[String]) -> String {
     let shapes = detections.iter().zip(1_usize..).flat_map(|(detection @ Detection { label, score, .. }, number)| {
         let pieces = polygons(&detection.mask());
-        let group = (pieces.len() > 1).then_some(number);
-        pieces.into_iter().map(move |points| {
-            json!({
-                "label": class_name(classes, *label),
-                "points": points,
-                "group_id": group,
-                "description": format!("{MODEL_LABELLED}, score {score:.3}"),
-                "shape_type": "polygon",
-                "flags": {},
-            })
+        let group_id = (pieces.len() > 1).then_some(number);
+        pieces.into_iter().map(move |points| LabelmeShape {
+            label: class_name(classes, *label),
+            points,
+            group_id,
+            description: format!("{MODEL_LABELLED}, score {score:.3}"),
+            shape_type: "polygon",
+            flags: json!({}),
         })
     });
-    let file = json!({
-        "version": LABELME_VERSION,
-        "flags": {MODEL_LABELLED: true},
-        "shapes": Value::from_iter(shapes),
-        "imagePath": photo_path,
-        "imageData": null,
-        "imageHeight": height,
-        "imageWidth": width,
-    });
-    format!("{file}\n")
+    let file = LabelmeFile {
+        version: LABELME_VERSION,
+        flags: json!({MODEL_LABELLED: true}),
+        shapes: shapes.collect(),
+        image_path: photo_path,
+        image_data: (),
+        image_height: height,
+        image_width: width,
+    };
+    serde_json::to_string(&file).expect("all its keys are text") + "\n"
 }
 
 /// A photo's file of YOLO segmentation labels. An object is one line, so cuts of no width join its pieces.
