@@ -28,7 +28,9 @@ impl View {
     /// An object that is cut gets the box of what is left, and one that is cut away is dropped.
     pub fn sample(&self, Sample { photo, target }: &Sample) -> Result<Sample> {
         let mut kept = Target::default();
-        for ((&bbox, &label), whole) in target.boxes.iter().zip(&target.labels).zip(&target.masks) {
+        let objects = target.boxes.iter().zip(&target.labels).zip(&target.masks);
+        // A crop of a large photo misses nearly all of its objects.
+        for ((&bbox, &label), whole) in objects.filter(|(_, mask)| !self.misses(mask)) {
             let mask = self.mask(whole);
             let bbox = if self.cuts(whole) { mask.bbox() } else { self.bbox(bbox) };
             if bbox[0] < bbox[2] && bbox[1] < bbox[3] {
@@ -47,6 +49,13 @@ impl View {
         Photo::new(photo.name(), frame[0], frame[1], rgb)
     }
 
+    fn misses(&self, mask: &Mask) -> bool {
+        let (window, Self { from, part, .. }) = (mask.window(), *self);
+        let lies_beside =
+            |axis: usize| window[axis] + window[axis + 2] <= from[axis] || window[axis] >= from[axis] + part[axis];
+        window[2] > 0 && (0..2).any(lies_beside)
+    }
+
     fn cuts(&self, mask: &Mask) -> bool {
         let (window, Self { from, part, .. }) = (mask.window(), *self);
         let sticks_out =
@@ -56,15 +65,14 @@ impl View {
 
     /// Each pixel takes the one under its centre, so that the mask stays on its object at any zoom.
     fn mask(&self, mask: &Mask) -> Mask {
-        let [(left, columns), (top, rows)] = [0, 1].map(|axis| {
+        let picked = [0, 1].map(|axis| {
             let [from, part, to, size] = [self.from, self.part, self.to, self.size].map(|pair| pair[axis]);
             let (low, length) = (mask.window()[axis], mask.window()[axis + 2]);
             let [first, end] = [low, low + length].map(|edge| (edge.clamp(from, from + part) - from) * size);
             let source = |at: usize| from + (2 * at + 1) * part / (2 * size);
             (to + first / part, Vec::from_iter((first / part..end.div_ceil(part)).map(source)))
         });
-        let window = [left, top, columns.len(), if columns.is_empty() { 0 } else { rows.len() }];
-        Mask::from_fn(self.frame, window, |x, y| mask.get(columns[x - left], rows[y - top]))
+        mask.resample(self.frame, picked)
     }
 
     fn bbox(&self, bbox: [f32; 4]) -> [f32; 4] {

@@ -5,6 +5,7 @@ mod canvas;
 mod footprint;
 mod patch;
 mod polygon;
+mod resample;
 mod rle;
 
 use std::fmt;
@@ -86,7 +87,7 @@ impl Mask {
 
     /// The mask in an image resized to `[width, height]`. Each pixel takes the nearest old one, by floor.
     pub fn resize(&self, image_size: [usize; 2]) -> Self {
-        let [(left, columns), (top, rows)] = [0, 1].map(|axis| {
+        let picked = [0, 1].map(|axis| {
             let (from, to) = (self.image_size[axis], image_size[axis]);
             // In f32, as PyTorch has it: exact arithmetic picks another pixel now and then.
             let source = |at: usize| ((at as f32 * (from as f32 / to as f32)) as usize).min(from.saturating_sub(1));
@@ -94,8 +95,7 @@ impl Mask {
             let end = first_where(first..to, |at| source(at) >= self.window[axis] + self.window[axis + 2]);
             (first, (first..end).map(source).collect::<Vec<_>>())
         });
-        let window = [left, top, columns.len(), rows.len()];
-        Self::from_fn(image_size, window, |x, y| self.get(columns[x - left], rows[y - top]))
+        self.resample(image_size, picked)
     }
 
     /// The number of pixels that both masks hold.

@@ -31,6 +31,19 @@ fn flips_and_resizes_match_pytorch() {
 }
 
 #[test]
+fn resizing_picks_single_pixels_at_any_width() {
+    let speckled = |x: usize, y: usize| (x * x / 7 + y * 5) % 11 < 6;
+    for window in [[0, 0, 70, 45], [3, 2, 64, 9], [37, 40, 32, 5], [69, 0, 1, 45]] {
+        let mask = Mask::from_fn(SIZE, window, speckled);
+        for size @ [width, height] in (1..=150).map(|width| [width, width / 2 + 1]) {
+            let old = |at: usize, axis: usize| (at as f32 * (SIZE[axis] as f32 / size[axis] as f32)) as usize;
+            let expected = Mask::from_fn(size, [0, 0, width, height], |x, y| mask.get(old(x, 0), old(y, 1)));
+            assert_eq!(mask.resize(size), expected, "{window:?} at {size:?}");
+        }
+    }
+}
+
+#[test]
 fn overlap_counts_the_shared_pixels() {
     let cases = cases();
     for ((a, _), (b, _)) in cases.iter().flat_map(|a| cases.iter().map(move |b| (a, b))) {
