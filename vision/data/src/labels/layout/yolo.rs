@@ -16,6 +16,7 @@ use crate::{Error, Result, file};
 const FILE_NAMES: [&str; 4] = ["data.yaml", "data.yml", "dataset.yaml", "dataset.yml"];
 /// A YAML file with one of these describes a set.
 const KEYS: [&str; 2] = ["names", "nc"];
+const DATASETS: &str = "datasets";
 /// The folders at the end of a stale path that may still be there.
 const MAX_FOLDERS: usize = 8;
 
@@ -47,9 +48,11 @@ pub(super) fn described(path: &Path, images: Option<&Path>) -> Result<Layout> {
     }
     let names = description.names.take().map_or_else(|| listed_names(home), |names| Ok(Some(names)))?;
     let finder = Finder { roots: roots(home, description.path.as_deref()), images };
-    let others = Some(description.other_lists).filter(|lists| !lists.is_empty());
-    let mut take = |split| description.splits.remove(&split);
-    let Some(train) = take(Split::Train).or(others).or_else(|| take(Split::Valid)).or_else(|| take(Split::Test)) else {
+    for list in &description.unread_lists {
+        let cause = format!("{list} is under neither train nor val");
+        warnings.push(Problem::warning(path.display(), cause, "it is not read"));
+    }
+    let Some((_, train)) = description.splits.pop_first() else {
         // It only names the classes.
         let cause = "it has no key train, to say where the photos are".into();
         let folders = folders_and_files(or_current(home))?.0;
@@ -162,8 +165,11 @@ fn roots(home: &Path, stated: Option<&str>) -> Vec<PathBuf> {
     let stated = stated.unwrap_or_default().trim().replace('\\', "/");
     let mut roots = vec![home.join(&stated).components().collect(), home.to_owned()];
     roots.extend(endings(&stated).iter().map(|ending| home.join(ending)));
-    // YOLO counts a relative one from where it is run.
-    roots.extend((!endings(&stated).is_empty()).then(|| stated.into()));
+    // YOLO counts a relative one from where it is run, or from its folder `datasets`.
+    if !endings(&stated).is_empty() {
+        let bases = [PathBuf::new(), home.join(DATASETS), home.join("..").join(DATASETS), DATASETS.into()];
+        roots.extend(bases.map(|base| base.join(&stated)));
+    }
     roots.retain(|root| or_current(root).is_dir());
     roots
 }
@@ -171,7 +177,9 @@ fn roots(home: &Path, stated: Option<&str>) -> Vec<PathBuf> {
 /// A path without its leading folders, longest first. A split's folder is never dropped: the rest would be another's.
 fn endings(path: &str) -> Vec<String> {
     let parts: Vec<_> = path.split('/').filter(|part| !["", ".", ".."].contains(part)).collect();
-    let end = parts.iter().rposition(|part| Split::named(part).is_some()).map_or(parts.len(), |split| split + 1);
+    // A project may have `train` or `test` in its name, but hardly `val`.
+    let is_split = |part: &&str| Split::named(part).or(Split::of(Path::new(part)).filter(|&own| own == Split::Valid));
+    let end = parts.iter().rposition(|part| is_split(part).is_some()).map_or(parts.len(), |split| split + 1);
     (end.saturating_sub(MAX_FOLDERS)..end).map(|start| parts[start..].join("/")).collect()
 }
 

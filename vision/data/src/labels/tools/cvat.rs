@@ -131,8 +131,11 @@ fn figure(node: Node, box_is_outline: bool) -> Result<Figure, String> {
         "box" => Figure::Box,
         "mask" => {
             let counts = text(node, "rle")?.split(',').map(|count| count.trim().parse()).collect::<Result<_, _>>();
-            let counts = counts.map_err(|_| "its rle is not a list of whole numbers")?;
-            let size = pair("width", "height")?.map(|side| side as usize);
+            let counts: Vec<u32> = counts.map_err(|_| "its rle is not a list of whole numbers")?;
+            let [width, height] = pair("width", "height")?;
+            // Early versions wrote both sides one pixel short.
+            let is_short = counts.iter().copied().map(f64::from).sum::<f64>() == (width + 1.0) * (height + 1.0);
+            let size = [width, height].map(|side| (side + f64::from(is_short)) as usize);
             Figure::Painted(Patch::new(pair("left", "top")?, size, counts)?)
         }
         kind => Figure::without_area(kind),

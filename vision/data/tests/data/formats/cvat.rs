@@ -114,3 +114,11 @@ fn other_xml_is_refused() {
         assert_refused(one_photo("").write("annotations.xml", text).open("annotations.xml"), cause);
     }
 }
+
+#[test]
+fn an_early_mask_states_its_sides_one_short() {
+    let [left, top, width, height] = BOLT;
+    let sides = format!(r#"width="{}" height="{}""#, width - 1, height - 1);
+    let mask = format!(r#"<mask label="bolt" rle="0, {}" left="{left}" top="{top}" {sides}/>"#, width * height);
+    assert_holds(&one_photo(&mask).open("").unwrap(), &[&[("bolt", BOLT)]]);
+}

@@ -45,6 +45,7 @@ fn paths_are_found_wherever_the_set_was_made() {
         ("*/train", "*/val", "train: C:\\sets\\parts\\images\\train\nval: C:\\sets\\parts\\Images\\Val\\"),
         ("parts/*/train", "parts/*/val", "path: ../datasets/parts\ntrain: images/train\nval: images/val"),
         ("parts/*/train", "parts/*/val", "path: old\npath: parts\ntrain: [images/train]\nvalidation: ./images/val"),
+        ("datasets/parts/*/train", "datasets/parts/*/val", "path: parts\ntrain: images/train\nval: images/val"),
         ("train/*", "val/*", "train: train\nval: val\ndownload: |\n  import os\nflip_idx: [0, 1]"),
         ("*/train", "*/val", "train: images/train\rval: images/val"),
         ("one", "two", "train: one\nval: two"),
@@ -76,6 +77,25 @@ fn lists_of_photos_are_read() {
     assert_reads(&export, "", Some("kept apart"));
     export.write("data.yaml", format!("day one: Validation.txt\n{NAMES}"));
     assert_holds(&export.sets("", Some("kept apart")).unwrap().0, &[&[("nut", NUT)]]);
+}
+
+#[test]
+fn a_list_under_another_key_goes_by_that_keys_words_or_is_named() {
+    let export = export("*/one", "*/two");
+    export.write("one.txt", "images/one/a.png\nimages/one/b.png").write("two.txt", "images/two/a.png");
+    export.write("data.yaml", format!("day 1: one.txt\nmy_val: two.txt\nmy_test: two.txt\n{NAMES}"));
+    assert_reads(&export, "", None);
+    export.write("data.yaml", format!("Train: one.txt\nday 2: two.txt\n{NAMES}"));
+    assert_warns(&export.open("").unwrap(), &["two.txt is under neither train nor val"]);
+}
+
+#[test]
+fn a_missing_validation_set_is_not_taken_from_other_photos() {
+    let export = export("train2017/*", "*");
+    export.write("data.yaml", format!("train: train2017/images\nval: val2017/images\n{NAMES}"));
+    let (train, valid) = export.sets("", None).unwrap();
+    assert!(valid.is_none());
+    assert_warns(&train, &["there is no validation set"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The YAML file that describes a set.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::path::Path;
 
@@ -24,8 +25,8 @@ pub(in crate::labels) struct Description {
     pub(in crate::labels) path: Option<String>,
     /// The folders and the lists of each split's photos.
     pub(in crate::labels) splits: BTreeMap<Split, Vec<String>>,
-    /// The lists under other keys. CVAT names each key after a subset.
-    pub(in crate::labels) other_lists: Vec<String>,
+    /// The lists under other keys, of a split that has a key of its own.
+    pub(in crate::labels) unread_lists: Vec<String>,
     pub(in crate::labels) names: Option<Names>,
     /// The number of classes that it states.
     pub(in crate::labels) count: Option<usize>,
@@ -77,7 +78,7 @@ impl<'de> Visitor<'de> for DescriptionVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Description, A::Error> {
-        let mut all = Description::default();
+        let (mut all, mut others) = (Description::default(), BTreeMap::<Split, Vec<String>>::new());
         while let Some(key) = map.next_key::<String>()? {
             let key = key.trim().to_lowercase();
             match (key.as_str(), Split::named(&key)) {
@@ -96,11 +97,20 @@ impl<'de> Visitor<'de> for DescriptionVisitor {
                 }
                 _ => {
                     let value: serde_json::Value = map.next_value()?;
-                    all.other_lists.extend(value.as_str().filter(|text| text.ends_with(".txt")).map(String::from));
+                    // CVAT names each key after a subset.
+                    if let Some(list) = value.as_str().filter(|text| text.ends_with(".txt")) {
+                        others.entry(Split::of(Path::new(&key)).unwrap_or(Split::Train)).or_default().push(list.into());
+                    }
                 }
             }
         }
         all.splits.retain(|_, places| !places.is_empty());
+        for (split, lists) in others {
+            match all.splits.entry(split) {
+                Entry::Vacant(place) => _ = place.insert(lists),
+                Entry::Occupied(_) => all.unread_lists.extend(lists),
+            }
+        }
         Ok(all)
     }
 }
