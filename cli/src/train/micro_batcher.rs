@@ -27,6 +27,8 @@ pub struct MicroBatcher<'a> {
     is_automatic: bool,
     /// The pixels of the largest padded image that `images` was chosen for.
     pixels: usize,
+    /// The same, of the largest that has been found to leave room for the average.
+    pixels_beside_average: usize,
     /// What the user was last told.
     told: Option<Means>,
     recipe: Recipe,
@@ -75,7 +77,8 @@ impl<'a> MicroBatcher<'a> {
         let share = (recipe.batch - world.rank()).div_ceil(world.size());
         let images = memory.apply(world.device(), share, |_| Ok(share))?;
         let is_automatic = matches!(memory.micro_batch, Some(MicroBatch::Auto));
-        Ok(Self { images, share, is_automatic, pixels: 0, told: None, recipe: recipe.clone(), world })
+        let recipe = recipe.clone();
+        Ok(Self { images, share, is_automatic, pixels: 0, pixels_beside_average: 0, told: None, recipe, world })
     }
 
     /// `None` on several ranks, where each has its own.
@@ -94,6 +97,24 @@ impl<'a> MicroBatcher<'a> {
     /// The images at a time, if that is not this rank's whole share.
     pub fn micro_batch(&self) -> Option<usize> {
         (self.images < self.share).then_some(self.images)
+    }
+
+    /// False if a budget is too small for this batch beside the average, and nothing can move to the host.
+    pub fn has_room_for_average(&mut self, model: &MaskRcnn, batch: &Batch) -> Result<bool> {
+        let (device, pixels) = (self.world.device(), self.padded_pixels(batch));
+        if pixels <= self.pixels_beside_average {
+            return Ok(true);
+        }
+        self.pixels_beside_average = pixels;
+        let Some(budget) = device.memory_stats().budget.filter(|_| device.host_limit() == Bytes(0)) else {
+            return Ok(true);
+        };
+        let fewest = if self.is_automatic { 1 } else { self.images };
+        plan::fits(budget, Recompute::AsNeeded, |device| self.dry_run(model, batch, fewest, device))
+    }
+
+    pub fn plan_without_average(&mut self) {
+        self.recipe.ema = 0.0;
     }
 
     /// This rank's losses, whose mean over the ranks is the batch's, and the gradients of all times `loss_scale`.

@@ -24,7 +24,7 @@ use super::{
     sets::Sets,
     soundness::{self, DivergenceCheck},
 };
-use crate::{choices::Precision, run_folder::RunFolder};
+use crate::{choices::Precision, output::tell, run_folder::RunFolder};
 
 const POSITION_KEY: &str = "run_position";
 
@@ -92,7 +92,12 @@ impl<'a> Trainer<'a> {
         } else {
             recipe.first_model(sets, &mut init)?
         };
-        let average = recipe.average(&model, world.rank())?;
+        // A run that has given up its average goes on without one.
+        let has_average = state.as_ref().is_none_or(|state| state.names().any(Average::owns));
+        let average = if has_average { recipe.average(&model, world.rank())? } else { None };
+        if average.is_none() {
+            micro_batcher.plan_without_average();
+        }
         if let Some(state) = state {
             let state = state.filter(|name| world.rank() == 0 || !Average::owns(name));
             optimizer.load(&WithAverage(&model, average.as_ref()), &state)?;
@@ -123,6 +128,7 @@ impl<'a> Trainer<'a> {
         let batch = self.staged.take().or_else(|| self.stage(&mut data_wait)).expect("each step has a batch");
         let batch = self.world.agree(batch)?;
         let names = batch.images.iter().map(|image| image.name().to_owned()).collect();
+        self.give_up_average_for(&batch)?;
         let (losses, gradients, generator) = self.gradients(&batch)?;
         drop(batch);
         // Alone, the host stages the next photos while the device is busy with backward.
@@ -137,6 +143,16 @@ impl<'a> Trainer<'a> {
         let skipped = (!is_updated).then(|| at_fault(names, &losses, self.world)).transpose()?;
         (self.step, self.generator) = (self.step + 1, generator);
         Ok(StepOutcome { losses: values, lr, mask_rois, data_wait, skipped })
+    }
+
+    /// A budget that holds the steps must not fail for the average, which training does not need.
+    fn give_up_average_for(&mut self, batch: &Batch) -> Result<()> {
+        if self.average.is_some() && !self.micro_batcher.has_room_for_average(&self.model, batch)? {
+            tell!("warning: --budget has no room for an average of the weights, so the model is the last step's");
+            self.average = None;
+            self.micro_batcher.plan_without_average();
+        }
+        Ok(())
     }
 
     /// False if the optimiser found a gradient that is not finite, and changed nothing. All ranks have the same gradients.

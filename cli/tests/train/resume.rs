@@ -51,7 +51,7 @@ fn a_resume_may_lengthen_a_run_but_not_make_another_of_it() {
 
 #[test]
 fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
-    let (project, flags) = (Project::new(), format!("{SMALL} --optimizer sgd --ema off --steps 30 --micro-batch 1"));
+    let (project, flags) = (Project::new(), format!("{SMALL} --optimizer sgd --steps 30 --micro-batch 1"));
     project.train("straight", &format!("{flags} --budget 160MiB --stop-at 2"));
     project.train("halves", &format!("{flags} --budget 160MiB --stop-at 1"));
     let (report, _) = project.train("halves", "--resume --stop-at 2");
@@ -61,7 +61,7 @@ fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
 
     let advice = "Try a larger --budget, --dtype bf16, a new run with a smaller --size";
     project.assert_refused("halves", "--resume --budget 60MiB", advice);
-    let (report, _) = project.train("halves", "--resume --budget off --host-limit off --micro-batch off --stop-at 3");
+    let (report, _) = project.train("halves", "--resume --budget off --micro-batch off --stop-at 3");
     assert!(report["micro_batch"].is_null(), "{report}");
     assert_eq!(project.json("halves/settings.json")["memory"]["budget"], "off");
 }
@@ -69,8 +69,8 @@ fn a_resume_keeps_the_memory_flags_until_they_are_taken_back() {
 #[test]
 fn a_resume_keeps_the_parts_that_auto_chose() {
     let project = Project::new();
-    let flags = SMALL.replace("--size 32", "--size 512")
-        + " --optimizer sgd --ema off --steps 30 --micro-batch auto --budget 160MiB";
+    let flags =
+        SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --steps 30 --micro-batch auto --budget 160MiB";
     assert_eq!(project.train("run", &format!("{flags} --stop-at 1")).0["micro_batch"], 1);
     assert_eq!(project.train("run", "--resume --stop-at 1").0["micro_batch"], 1);
     assert!(project.train("run", "--resume --stop-at 1 --budget 1GiB").0["micro_batch"].is_null());
@@ -78,8 +78,7 @@ fn a_resume_keeps_the_parts_that_auto_chose() {
 
 #[test]
 fn a_run_takes_the_fastest_way_that_fits_and_says_which() {
-    let (project, flags) =
-        (Project::new(), SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --ema off --steps 30");
+    let (project, flags) = (Project::new(), SMALL.replace("--size 32", "--size 512") + " --optimizer sgd --steps 30");
     let ways = [
         ("plain", "", "memory: the whole batch fits\n"),
         ("recomputing", "--budget 352MiB", "memory: the batch runs whole, and recomputes"),
@@ -97,7 +96,7 @@ fn a_run_takes_the_fastest_way_that_fits_and_says_which() {
 fn one_command_line_starts_a_run_and_goes_on_with_it() {
     let (project, flags) = (Project::new(), format!("{SMALL} --steps 2 --resume=auto"));
     // A start that fails before its first step does not settle the recipe.
-    project.assert_refused("run", &format!("{flags} --seed 1 --budget 120MiB"), "one with --ema off");
+    project.assert_refused("run", &format!("{flags} --seed 1 --budget 120MiB"), "out of memory");
     assert!(project.path("run/settings.json").exists());
     assert!(!project.train("run", &format!("{flags} --stop-at 1")).1.contains("resuming"));
     project.assert_refused("run", &format!("{flags} --seed 1"), "the run's --seed is 0, not 1");
