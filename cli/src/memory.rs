@@ -129,5 +129,5 @@ pub fn advise(error: Error, remedies: &[&str]) -> Error {
 
 /// For a model that does not fit while it detects.
 pub fn advise_on_detecting(error: Error) -> Error {
-    advise(error, &["a smaller --size", "a lower --max-detections", "another --device"])
+    advise(error, &["a smaller --size or --tile", "a lower --max-detections", "another --device"])
 }

@@ -1,5 +1,7 @@
 //! AP by class, as CSV.
 
+use ebbtide::vision::data::write::as_text;
+
 use super::Score;
 
 pub fn by_class(score: &Score, classes: &[String]) -> String {
@@ -10,8 +12,6 @@ pub fn by_class(score: &Score, classes: &[String]) -> String {
     "class,box_ap,mask_ap\n".to_owned() + &score.by_class(classes).map(row).collect::<String>()
 }
 
-/// A spreadsheet runs a cell that starts like a formula, quoted or not, unless an apostrophe comes first.
 fn text_cell(text: &str) -> String {
-    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("\"{guard}{}\"", text.replace('"', "\"\""))
+    format!("\"{}\"", as_text(text).replace('"', "\"\""))
 }

@@ -16,7 +16,7 @@ use super::scalar::{Id, Number, Scalar};
 use super::spelling::Spellings;
 use super::{CheckOptions, Problem, Source};
 use crate::score::{PhotoMatches, Region, Shape, Tally};
-use crate::{Error, Mask, Result, Scores, detections_for};
+use crate::{COCO_DETECTIONS, Error, Mask, Result, Scores};
 
 /// What [`score_results`] found.
 #[derive(Clone, Debug)]
@@ -46,8 +46,9 @@ struct ResultEntry {
 struct Numbered<'a>(usize, usize, &'a ResultEntry);
 
 /// Scores every photo of the annotation file, counting its best `most_detections` results of each class; COCO's cap is
-/// 100, and `None` [follows the annotations](detections_for). Results that have a `file_name` or a `category_name` are
-/// matched by those, and others by their ids. After each photo it calls `progress` with their number.
+/// 100, and `None` is that, or twice the most objects in a photo if those are more. Results that have a `file_name` or a
+/// `category_name` are matched by those, and others by their ids. After each photo it calls `progress` with their
+/// number.
 pub fn score_results(
     annotations: impl AsRef<Path>,
     results: impl AsRef<Path>,
@@ -109,7 +110,9 @@ fn score(
         && (found.is_empty() || found.iter().any(|one| outline(&one.segmentation).is_some()));
     let count = |photo: &ListedPhoto| photo.annotations.iter().filter(|placed| !placed.annotation.is_crowd()).count();
     let max_objects = photos.iter().map(count).max().unwrap_or(0);
-    let most_detections = most_detections.unwrap_or(detections_for(max_objects));
+    // A model's own limit is for one tile, and so none for a photo's results.
+    let most_detections =
+        most_detections.unwrap_or(if max_objects > COCO_DETECTIONS { 2 * max_objects } else { COCO_DETECTIONS });
 
     let match_class = |(photo, own): (&ListedPhoto, Vec<Numbered>)| {
         let size = image_size(photo, &own);

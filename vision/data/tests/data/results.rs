@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::coco::clean;
 use crate::{assert_refused, fixture, folder_with, parse};
 
-fn score(annotations: &Value, results: &Value, cap: usize) -> Result<ScoredResults> {
+fn score(annotations: &Value, results: &Value, cap: impl Into<Option<usize>>) -> Result<ScoredResults> {
     let folder = folder_with(annotations, 0);
     fs::write(folder.path().join("results.json"), results.to_string()).unwrap();
     score_results(folder.path().join("annotations.json"), folder.path().join("results.json"), cap, |_| ())
@@ -28,7 +28,7 @@ fn the_twelve_figures_match_pycocotools() {
     for case in fixture["cases"].as_array().unwrap() {
         let mut results = fixture["results"].clone();
         each(&mut results, |one| drop(one.as_object_mut().unwrap().remove(case["without"].as_str().unwrap())));
-        let scores = score(&fixture["dataset"], &results, parse(&case["cap"])).unwrap().scores;
+        let scores = score(&fixture["dataset"], &results, parse::<usize>(&case["cap"])).unwrap().scores;
         for (ours, theirs) in [(scores.box_stats, &case["bbox"]), (scores.mask_stats, &case["segm"])] {
             match parse::<Option<[f64; 12]>>(theirs) {
                 Some(theirs) => assert!((0..12).all(|at| (ours[at] - theirs[at]).abs() < 1e-12), "{ours:?}: {case}"),
@@ -90,4 +90,16 @@ fn a_result_finds_its_photo_by_another_spelling() {
     let mut results = perfect(&clean());
     each(&mut results, |one| [one["image_id"], one["file_name"]] = [json!(77), json!("photos/0.PNG")]);
     assert!(score(&clean(), &results, 100).unwrap().scores.mask_ap > 0.999);
+}
+
+#[test]
+fn every_object_of_a_large_photo_can_count() {
+    let object = |at: usize| json!({"image_id": 1, "category_id": 1, "bbox": [at % 70 * 9, at / 70 * 9, 8, 8]});
+    let annotations = json!({
+        "images": [{"id": 1, "file_name": "a.png", "width": 700, "height": 700}],
+        "categories": [{"id": 1, "name": "cell"}],
+        "annotations": Vec::from_iter((0..4200).map(object)),
+    });
+    let scored = score(&annotations, &perfect(&annotations), None).unwrap();
+    assert_eq!((scored.most_detections, scored.scores.box_ap), (8400, 1.0));
 }
