@@ -43,7 +43,7 @@ fn into_product(op: MapOp, operands: &mut [Tensor], layout: &Layout, dtype: DTyp
         (MapOp::Add, [a, b]) if a.device() == b.device() => {
             let (product, addend) = if b.value.is_open_product() { (b, a) } else { (a, b) };
             let fits = product.value.is_open_product() && is_like_result(product) && is_like_result(addend);
-            (fits && product.value.add_to_product(&addend.value, addend.can_overwrite())).then_some(())?;
+            (fits && product.value.add_to_product(&addend.value)).then_some(())?;
             product.checks = product.checks.join(&addend.checks);
             product
         }

@@ -29,16 +29,16 @@ impl Handle {
         })
     }
 
-    /// Adds a value that lies as the open product does, or gives false. If `in_place`, the sum overwrites that value.
-    pub fn add_to_product(&mut self, addend: &Self, in_place: bool) -> bool {
+    /// Adds a value that lies as the open product does, or gives false.
+    ///
+    /// The sum never overwrites that value. cuBLASLt rounds otherwise in place, and a checkpoint or a budget can decide
+    /// whether the value is still needed.
+    pub fn add_to_product(&mut self, addend: &Self) -> bool {
         make_before(&self.device, &[addend.id], Also::Heavy);
         let open = with_graph(&self.device, |graph| self.open_product(graph));
         let Some((kernel, call)) = open.filter(|_| addend.error().is_none()) else { return false };
-        let mut call = with_kernel(&call, MatMul { addend: !in_place, accumulate: in_place, ..kernel });
-        match in_place {
-            true => call.outputs[0].is_update = true,
-            false => call.inputs.push(call.outputs[0].view),
-        }
+        let mut call = with_kernel(&call, MatMul { addend: true, ..kernel });
+        call.inputs.push(call.outputs[0].view);
         recording::save_operands(&call, slice::from_ref(addend));
         let region = recording::region();
         with_graph(&self.device, |graph| {
