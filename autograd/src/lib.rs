@@ -7,6 +7,7 @@
 
 mod call;
 mod deferred_drop;
+mod flag;
 mod generator;
 mod grad_check;
 mod in_place;

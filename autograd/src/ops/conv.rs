@@ -22,7 +22,7 @@ pub struct ConvEpilogue {
 }
 
 #[track_caller]
-fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: Shape) -> Tensor {
+pub(super) fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: Shape) -> Tensor {
     let x = operands[0].expect("a convolution has an input");
     Call::new(x.device(), kernel)
         .inputs(operands.iter().copied().flatten())
@@ -31,7 +31,7 @@ fn forward(kernel: ConvForward, operands: &[Option<&Tensor>], shape: Shape) -> T
 }
 
 #[track_caller]
-fn data_grad(
+pub(super) fn data_grad(
     settings: ConvSettings,
     [dy, weight]: [Tensor; 2],
     gate: Option<Tensor>,
@@ -43,7 +43,7 @@ fn data_grad(
     call.update_or_output(partial, Layout::channels_last(shape), dy.dtype()).run()
 }
 
-fn weight_grad(settings: ConvSettings, dy: &Tensor, x: &Tensor, shape: Shape) -> Tensor {
+pub(super) fn weight_grad(settings: ConvSettings, dy: &Tensor, x: &Tensor, shape: Shape) -> Tensor {
     Call::new(dy.device(), ConvWeightGrad { settings }).inputs([dy, x]).output_channels_last(shape, dy.dtype()).run()
 }
 

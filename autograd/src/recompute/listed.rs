@@ -3,12 +3,12 @@
 use std::{
     cell::{Cell, RefCell},
     sync::{Arc, Weak},
-    thread::LocalKey,
 };
 
 use parking_lot::Mutex;
 
 use super::{defer::Ids, records::ValueId};
+use crate::flag::with_flag;
 
 /// The most values of one device that a thread keeps track of.
 const MAX_LISTED: usize = 64;
@@ -69,12 +69,12 @@ impl Listed {
 /// Runs `work` that is no step of the program, such as what is done with a gradient within backward. A product that it
 /// does not read goes on waiting for its sum, so the program gives the same bits without it.
 pub(crate) fn aside<R>(work: impl FnOnce() -> R) -> R {
-    with_flag(&IS_ASIDE, work)
+    with_flag(&IS_ASIDE, true, work)
 }
 
 /// Runs `work` so that the values that it defers are not listed. They are made only if they are needed.
 pub(crate) fn lazily<R>(work: impl FnOnce() -> R) -> R {
-    with_flag(&IS_LAZY, work)
+    with_flag(&IS_LAZY, true, work)
 }
 
 pub(super) fn is_aside() -> bool {
@@ -83,15 +83,4 @@ pub(super) fn is_aside() -> bool {
 
 pub(super) fn is_lazy() -> bool {
     IS_LAZY.get()
-}
-
-fn with_flag<R>(flag: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> R) -> R {
-    struct Restore(&'static LocalKey<Cell<bool>>, bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            self.0.set(self.1);
-        }
-    }
-    let _restore = Restore(flag, flag.replace(true));
-    work()
 }

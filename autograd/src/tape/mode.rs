@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::recompute;
+use crate::{flag::with_flag, recompute};
 
 thread_local! {
     static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };
@@ -19,14 +19,7 @@ thread_local! {
 /// assert!(!no_grad(|| weight.tensor().exp()).is_tracked());
 /// ```
 pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            GRAD_ENABLED.set(self.0);
-        }
-    }
-    let _restore = Restore(GRAD_ENABLED.replace(false));
-    work()
+    with_flag(&GRAD_ENABLED, false, work)
 }
 
 /// False within [`no_grad`].

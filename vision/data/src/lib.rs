@@ -35,7 +35,9 @@ pub use detection::Detection;
 pub use ebbtide_data::hub;
 pub use ebbtide_data::{DataLoader, Epoch};
 pub use ebbtide_device::{Error, Result};
-pub use labels::{CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results};
+pub use labels::{
+    CheckOptions, Checked, ClassCount, CocoDataset, Layout, Problem, ScoredResults, Source, score_results,
+};
 pub use loader::{Loader, LoaderOptions};
 pub use mask::Mask;
 pub use photo::{Contrast, Photo};

@@ -2,11 +2,15 @@
 //! each of `x`, `w` and `y`. So the gradients of any of them are the other two.
 
 use ebbtide_device::{
-    Layout, Shape,
-    kernels::{ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
+    Shape,
+    kernels::{ConvForward, ConvSettings},
 };
 
-use crate::{Call, Saved, Slots, TapeEntry, Tensor, tape::Repeatable};
+use crate::{
+    Saved, Slots, TapeEntry, Tensor,
+    ops::conv::{data_grad, forward, weight_grad},
+    tape::Repeatable,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -26,19 +30,16 @@ impl Convolution {
     /// On the tape. Saves each operand if the other's gradient is wanted.
     fn run(self, operands: [Tensor; 2]) -> Tensor {
         let (Self { settings, parts }, operands) = (self, operands.map(Tensor::channels_last));
-        let ((made, shape), device, entry) = (parts[2], operands[0].device(), TapeEntry::new(&operands));
-        let (call, order) = match made {
-            Role::Y => (
-                Call::new(device, ConvForward { settings, bias: false, residual: false, relu: false }),
-                [Role::X, Role::W],
-            ),
-            Role::X => {
-                (Call::new(device, ConvDataGrad { settings, accumulate: false, gated: false }), [Role::Y, Role::W])
+        let ((made, shape), entry) = (parts[2], TapeEntry::new(&operands));
+        let operand = |role| &operands[usize::from(parts[1].0 == role)];
+        let result = match made {
+            Role::Y => {
+                let kernel = ConvForward { settings, bias: false, residual: false, relu: false };
+                forward(kernel, &[Role::X, Role::W].map(operand).map(Some), shape)
             }
-            Role::W => (Call::new(device, ConvWeightGrad { settings }), [Role::Y, Role::X]),
+            Role::X => data_grad(settings, [Role::Y, Role::W].map(operand).map(Tensor::clone), None, shape, None),
+            Role::W => weight_grad(settings, operand(Role::Y), operand(Role::X), shape),
         };
-        let call = call.inputs(order.map(|role| &operands[usize::from(parts[1].0 == role)]));
-        let result = call.output_with_layout(Layout::channels_last(shape), operands[0].dtype()).run();
         let saved = [entry.save_for(0, &operands[1]), entry.save_for(1, &operands[0])];
         entry.record_differentiable(result, move |dy, slots| self.add_gradients(dy, saved, slots))
     }
