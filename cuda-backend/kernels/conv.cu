@@ -22,7 +22,7 @@ struct Epilogue {
     int residual_shift;
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef HAS_WGMMA
 using namespace warpgroup;
 
 enum { ROWS = 128, DEPTH = 64, LINE_BYTES = 2 * DEPTH, STAGES = 3 };
@@ -38,15 +38,15 @@ DEVICE unsigned long long describe_tile(unsigned address) {
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA_64(type)                                                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_32 "}, %32, %33, 1, 1, 1, %34, %35;" \
-                 : SUMS_32(0) : "l"(a), "l"(b), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED) : "memory")
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, %34;" \
+                 : SUMS_32(0) : "l"(a), "l"(b), "n"(TRANSPOSED) : "memory")
 #define WGMMA_128(type)                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FIRST_32 ", " SECOND_32       \
-                 "}, %64, %65, 1, 1, 1, %66, %67;"                                                                 \
-                 : SUMS_32(0), SUMS_32(32) : "l"(a), "l"(b), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED) : "memory")
+                 "}, %64, %65, 1, 1, 1, 0, %66;"                                                                 \
+                 : SUMS_32(0), SUMS_32(32) : "l"(a), "l"(b), "n"(TRANSPOSED) : "memory")
 
 // Starts adding the product of 64 rows and a depth of 16 to the sums of four warps.
-template <int DTYPE, int A_TRANSPOSED, int B_TRANSPOSED, int SUMS>
+template <int DTYPE, int TRANSPOSED, int SUMS>
 DEVICE void multiply_async(float (&d)[SUMS], unsigned long long a, unsigned long long b) {
     if constexpr (SUMS == 32 && DTYPE == BF16) WGMMA_64("bf16");
     if constexpr (SUMS == 32 && DTYPE == F16) WGMMA_64("f16");
@@ -61,7 +61,7 @@ enum { LINES_AT_ONCE = BLOCK_THREADS / 8 };
 
 // Sums the products of so many pairs of tiles. `fetch(to)` starts this thread's copies of the next pair, the first of
 // them to `to`. `meanwhile` runs while the first tiles travel.
-template <int DTYPE, int A_TRANSPOSED, int B_TRANSPOSED, int SUMS, class Fetch, class Meanwhile>
+template <int DTYPE, int TRANSPOSED, int SUMS, class Fetch, class Meanwhile>
 DEVICE void multiply_tiles(float (&sums)[SUMS], int steps, Fetch fetch, Meanwhile meanwhile) {
     const int STAGE_BYTES = (ROWS + 2 * SUMS) * LINE_BYTES;
     int line = threadIdx.x / 8, piece = threadIdx.x % 8;
@@ -80,7 +80,7 @@ DEVICE void multiply_tiles(float (&sums)[SUMS], int steps, Fetch fetch, Meanwhil
         begin_product();
         UNROLLED(k, DEPTH / 16) {
             auto at = [=](unsigned tile, bool transposed) { return describe_tile(tile + k * 16 * (transposed ? LINE_BYTES : 2)); };
-            multiply_async<DTYPE, A_TRANSPOSED, B_TRANSPOSED>(sums, at(a, A_TRANSPOSED), at(b, B_TRANSPOSED));
+            multiply_async<DTYPE, TRANSPOSED>(sums, at(a, false), at(b, TRANSPOSED));
         }
         end_product();
         fetch_step(step + STAGES - 1, stage == 0 ? STAGES - 1 : stage - 1);
@@ -160,7 +160,7 @@ DEVICE void convolve(const unsigned short* source, const unsigned short* weight,
     };
     float sums[COLUMNS / 2] = {};
     int steps = g.taps[0] * g.taps[1] * (g.source_channels / DEPTH);
-    multiply_tiles<DTYPE, 0, TRANSPOSED>(sums, steps, fetch, prefetch_epilogue);
+    multiply_tiles<DTYPE, TRANSPOSED>(sums, steps, fetch, prefetch_epilogue);
     __syncthreads();
 
     // Each warp passes its 16 rows through shared memory, so that a lane has eight neighbouring channels.
@@ -196,46 +196,7 @@ DEVICE void convolve(const unsigned short* source, const unsigned short* weight,
     }
 }
 
-// A block makes 128 filters by 128 channels of one tap of the weight's gradient, from its share of the pixels of `dy`,
-// which is the geometry's target. Each `blockIdx.y` writes a whole gradient.
-template <int DTYPE>
-DEVICE void weight_grad(const unsigned short* x, const unsigned short* dy, float* partials, const Geometry& g) {
-    int across = g.filter_len / ROWS, first_filter = blockIdx.x / across * ROWS, first_column = blockIdx.x % across * ROWS;
-    int tap = first_column / g.source_channels, piece = threadIdx.x % 8;
-    int top = g.source_start[0] + tap / g.taps[1] * g.tap_step[0], left = g.source_start[1] + tap % g.taps[1] * g.tap_step[1];
-    x += first_column % g.source_channels + piece * 8, dy += first_filter + piece * 8;
-
-    long long next = blockIdx.y * DEPTH + threadIdx.x / 8;
-    auto fetch = [&](unsigned to) {
-        UNROLLED(i, DEPTH / LINES_AT_ONCE) {
-            long long pixel = next + i * LINES_AT_ONCE, image = pixel;
-            int column = g.grid[1].split(image) * g.source_step[1] + left;
-            int row = g.grid[0].split(image) * g.source_step[0] + top;
-            bool inside = pixel < g.rows && (unsigned)row < g.source[0] && (unsigned)column < g.source[1];
-            long long read = inside ? (image * g.source[0] + row) * g.source[1] + column : 0;
-            UNROLLED(half, 2) {
-                unsigned at = to + (half * DEPTH + i * LINES_AT_ONCE) * LINE_BYTES;
-                copy_chunk(at, dy + (pixel < g.rows ? pixel : 0) * g.target_channels + half * DEPTH, pixel < g.rows);
-                copy_chunk(at + ROWS * LINE_BYTES, x + read * g.source_channels + half * DEPTH, inside);
-            }
-        }
-        next += gridDim.y * DEPTH;
-    };
-    float sums[ROWS / 2] = {};
-    int steps = ((int)((g.rows + DEPTH - 1) / DEPTH) - blockIdx.y + gridDim.y - 1) / gridDim.y;
-    multiply_tiles<DTYPE, 1, 1>(sums, steps, fetch, [] {});
-    partials += ((long long)blockIdx.y * g.target_channels + first_filter) * g.filter_len + first_column;
-    UNROLLED(i, ROWS / 4) {
-        *(float2*)&partials[row_of_pair(i) * g.filter_len + column_of_pair(i)] = make_float2(sums[2 * i], sums[2 * i + 1]);
-    }
-}
-
 #else
-
-template <int DTYPE>
-DEVICE void weight_grad(const unsigned short*, const unsigned short*, float*, const Geometry&) {
-    __trap();
-}
 
 template <int DTYPE, int COLUMNS, int TRANSPOSED>
 DEVICE void convolve(const unsigned short*, const unsigned short*, unsigned short*, const Geometry&, const Epilogue&) {
@@ -251,13 +212,6 @@ DEVICE void convolve(const unsigned short*, const unsigned short*, unsigned shor
          const __grid_constant__ Geometry geometry, const __grid_constant__ Epilogue epilogue),               \
         (convolve<DTYPE, COLUMNS, TRANSPOSED>(source, weight, target, geometry, epilogue)))
 
-#define WEIGHT_GRAD(name, DTYPE)                                                                                   \
-    KERNEL __launch_bounds__(BLOCK_THREADS, 2) VARIANT(                                                            \
-        name, (const unsigned short* x, const unsigned short* dy, float* partials, const __grid_constant__ Geometry g), \
-        weight_grad<DTYPE>(x, dy, partials, g))
-
-WEIGHT_GRAD(weight_grad_bf16, BF16)
-WEIGHT_GRAD(weight_grad_f16, F16)
 CONVOLVE(forward_64_bf16, BF16, 64, 0)
 CONVOLVE(forward_128_bf16, BF16, 128, 0)
 CONVOLVE(data_grad_64_bf16, BF16, 64, 1)

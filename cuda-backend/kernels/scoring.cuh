@@ -22,12 +22,14 @@ struct Dropout {
 
     DEVICE unsigned start(long long row) const { return random_bits(seed, row); }
 
-    // Of a key's weight, in the row with this start.
-    DEVICE float factor(unsigned start, unsigned key) const {
+    // A key's weight, in the row with this start.
+    DEVICE bool keeps(unsigned start, unsigned key) const {
         unsigned bits = start + key * 0x9e3779b9u;
         bits = (bits ^ bits >> 16) * 0x7feb352du;
-        return (bits ^ bits >> 15) * 0x846ca68bu >= threshold ? gain : 0.0f;
+        return (bits ^ bits >> 15) * 0x846ca68bu >= threshold;
     }
+
+    DEVICE float factor(unsigned start, unsigned key) const { return keeps(start, key) ? gain : 0.0f; }
 };
 
 // The log of a row's denominator, in two parts.

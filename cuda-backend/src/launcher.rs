@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     ffi::{CString, c_void},
-    ptr,
+    iter, ptr, thread,
 };
 
 use cudarc::driver::{
@@ -14,9 +14,8 @@ use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, Error, Result}
 use parking_lot::Mutex;
 
 use crate::{
-    card::wants_hopper_kernels,
     compiler::{compile_cached, dtype_code},
-    kernels::{is_variant, only_variant},
+    kernels::{Named, USUAL, followers, is_variant, only_variant},
     libraries,
     stream::{During, Stream},
 };
@@ -39,11 +38,13 @@ unsafe impl Sync for Launcher {}
 
 #[derive(Default)]
 struct Loaded {
-    /// By their code, since a source that is a `const` has an address for each use, and by what was put before it.
-    modules: HashMap<(&'static str, String), Module>,
+    modules: HashMap<ModuleKey, Module>,
     /// By the source's address, so that a launch hashes no code.
     functions: HashMap<(*const CudaSource, &'static str), Function>,
 }
+
+/// The code, since a source that is a `const` has an address for each use, and what was put before it.
+type ModuleKey = (&'static str, String);
 
 struct Module(sys::CUmodule);
 
@@ -117,27 +118,42 @@ impl Loaded {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,
         };
-        let module = match self.modules.entry((source.code(), only_variant(source, name))) {
-            Entry::Occupied(found) => found.into_mut(),
-            Entry::Vacant(slot) => {
-                let module = Module::load(source, &slot.key().1, arch)?;
-                slot.insert(module)
-            }
-        };
+        load(&mut self.modules, (source, name), arch)?;
+        let module = &self.modules[&module_key((source, name))];
         let symbol = CString::new(name).map_err(Error::invalid)?;
         // SAFETY: the module is loaded.
         let raw = unsafe { result::module::get_function(module.0, symbol) }
             .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
         // SAFETY: the function has just been loaded.
         let parameters = unsafe { libraries::parameter_sizes(raw) };
-        let starts_early = arch >= FIRST_EARLY_START_ARCH && wants_hopper_kernels() && is_variant(source, name);
+        let starts_early = arch >= FIRST_EARLY_START_ARCH && is_variant(source, name);
         Ok(slot.insert(Function { raw, shared_bytes: 0, parameters, starts_early }))
     }
 }
 
+/// The program waits for a compiler that uses one core. So kernels that it will likely want compile meanwhile.
+fn load(modules: &mut HashMap<ModuleKey, Module>, wanted: Named, arch: u32) -> Result<()> {
+    let usual = USUAL.into_iter().filter(|_| modules.is_empty());
+    let all = iter::once(wanted).chain(followers(wanted)).chain(usual).map(|named| (module_key(named), named.0));
+    let missing = HashMap::<_, _>::from_iter(all.filter(|(key, _)| !modules.contains_key(key)));
+    let cubins = thread::scope(|scope| {
+        let threads = Vec::from_iter(missing.iter().map(|((code, before), source)| {
+            scope.spawn(move || compile_cached(source.name(), &[before, *code].concat(), arch))
+        }));
+        Vec::from_iter(threads.into_iter().map(|thread| thread.join().expect("compiling does not panic")))
+    });
+    for ((key, source), cubin) in missing.into_iter().zip(cubins) {
+        modules.insert(key, Module::load(source, &cubin?)?);
+    }
+    Ok(())
+}
+
+fn module_key((source, name): Named) -> ModuleKey {
+    (source.code(), only_variant(source, name))
+}
+
 impl Module {
-    fn load(source: &CudaSource, before: &str, arch: u32) -> Result<Self> {
-        let cubin = compile_cached(source.name(), &[before, source.code()].concat(), arch)?;
+    fn load(source: &CudaSource, cubin: &[u8]) -> Result<Self> {
         let ([major, minor], driver) = (libraries::nvrtc()?, libraries::driver()?);
         let call = format!("cuModuleLoadData of {} (NVRTC {major}.{minor}, driver {driver})", source.name());
         // SAFETY: it is a whole cubin, and the driver keeps its own copy.

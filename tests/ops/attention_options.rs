@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         windows_and_the_lower_right,
         masks_and_segments,
         a_bias_of_every_shape,
+        a_bias_that_is_a_view_or_wider_than_the_rest,
         dropout_is_the_same_in_backward_and_on_every_device,
         dropout_is_fair_and_has_no_pattern,
         values_of_another_width,
@@ -44,9 +45,9 @@ struct Scene {
     dropout: f32,
 }
 
-/// Hopper has kernels of its own for the second.
-fn scenes(scores: [usize; 4]) -> [Scene; 2] {
-    [[8; 2], [64; 2]].map(|sizes| Scene { scores, sizes, ..Scene::default() })
+/// On a card the first has no tensor cores, and the last has a tile and a part for each row.
+fn scenes(scores: [usize; 4]) -> [Scene; 3] {
+    [[6; 2], [64; 2], [72; 2]].map(|sizes| Scene { scores, sizes, ..Scene::default() })
 }
 
 impl Scene {
@@ -181,8 +182,39 @@ fn a_bias_of_every_shape(device: &Device) {
         for bias in [[2, 2, 70, 131], [1, 2, 70, 131], [2, 1, 70, 131], [1, 2, 1, 131]] {
             Scene { bias: Some(bias), ..scene }.check(device);
         }
+        // Rows of whole chunks take another way on a card.
+        for bias in [[2, 2, 70, 136], [1, 2, 70, 136], [2, 1, 1, 136]] {
+            Scene { scores: [2, 2, 70, 136], bias: Some(bias), ..scene }.check(device);
+        }
+        Scene { scores: [2, 2, 1, 136], bias: Some([1, 2, 1, 136]), ..scene }.check(device);
         // More samples than its gradient has parts.
         Scene { scores: [300, 2, 3, 3], bias: Some([1, 2, 3, 3]), ..scene }.check(device);
+    }
+}
+
+/// Each against a dense copy in the queries' dtype.
+fn a_bias_that_is_a_view_or_wider_than_the_rest(device: &Device) {
+    let [q, k, v] = [0, 1, 2].map(|seed| random(&[2, 2, 72, 64], seed, device).cast(DType::BF16).tracked());
+    let whole = random(&[2, 2, 96, 96], 3, device).cast(DType::BF16).tracked();
+    let square = |first: usize| whole.clone().narrow(2, first, 72).narrow(3, first, 72);
+    let views: [&dyn Fn() -> Tensor; 6] = [
+        &|| square(8),
+        &|| square(1),
+        &|| square(0).transpose(2, 3),
+        &|| square(0).narrow(2, 5, 1).broadcast_to([2, 2, 72, 72]),
+        &|| square(0).narrow(3, 5, 1).broadcast_to([2, 2, 72, 72]),
+        &|| square(0).cast(DType::F32),
+    ];
+    for (index, view) in views.into_iter().enumerate() {
+        let [found, expected] = [view(), view().cast(DType::BF16).contiguous()].map(|bias| {
+            let y = q.clone().attention(k.clone(), v.clone(), AttentionOptions::new().bias(bias));
+            let gradients = y.clone().backward_from(random(&y.shape(), 4, device)).unwrap();
+            let [dq, dk, dv, dbias] = [&q, &k, &v, &whole].map(|input| gradients.of(input).unwrap().clone());
+            [y, dq, dk, dv, dbias]
+        });
+        for (found, expected) in found.iter().zip(&expected) {
+            named(format!("view {index}"), || assert_close(found, &expected.to_vec().unwrap(), tolerance(DType::BF16)));
+        }
     }
 }
 
@@ -208,7 +240,7 @@ fn dropout_is_fair_and_has_no_pattern(_: &Device) {
 }
 
 fn values_of_another_width(device: &Device) {
-    for sizes in [[72, 8], [8, 72], [64, 32]] {
+    for sizes in [[72, 8], [8, 72], [64, 32], [128, 64], [136, 70]] {
         Scene { sizes, ..scenes([1, 2, 66, 70])[0] }.check(device);
     }
 }
@@ -220,7 +252,9 @@ fn with_all_options(scene: Scene) -> Scene {
 }
 
 fn all_options_at_once(device: &Device) {
-    scenes([3, 4, 140, 140]).into_iter().for_each(|scene| with_all_options(scene).check(device));
+    let wide = Scene { scores: [2, 2, 136, 136], sizes: [128; 2], ..Scene::default() };
+    let scenes = [&scenes([3, 4, 140, 140])[..], &scenes([2, 2, 200, 200]), &[wide]].concat();
+    scenes.into_iter().for_each(|scene| with_all_options(scene).check(device));
 }
 
 fn all_options_on_empty_axes(device: &Device) {

@@ -1,4 +1,4 @@
-//! Attention through cuDNN's fused engines. What they do not take goes to `kernels::attention`.
+//! Attention through cuDNN's fused engines. What they do not take goes to our own kernels.
 //! The context must be current.
 
 mod builder;
@@ -14,7 +14,6 @@ use lru::LruCache;
 use crate::{
     cudnn::{CudnnResult, Descriptor, Handle, Pointer, Target, variant_pack},
     kernels::{
-        self,
         attention_job::{Job, strides},
         epilogue,
     },
@@ -74,11 +73,17 @@ impl FusedAttention {
             && job.has_plain_rows()
     }
 
-    /// The job [`suits`](Self::suits) cuDNN.
-    pub fn run(&mut self, job: &Job, workspace_bytes: usize, call: &CudaCall<'_>, stream: &Stream) -> Result<()> {
+    /// The job [`suits`](Self::suits) cuDNN. `None` if it declines all the same.
+    pub fn run(
+        &mut self,
+        job: &Job,
+        workspace_bytes: usize,
+        call: &CudaCall<'_>,
+        stream: &Stream,
+    ) -> Result<Option<()>> {
         let (problem, version) = (Problem::of(job, workspace_bytes), self.version);
         if matches!(self.plans.get(&problem), Some(None)) {
-            return kernels::attention(job, call);
+            return Ok(None);
         }
         self.prepare_workspace(job, &problem, call)?;
         if self.plans.len() == MAX_PLANS.get() && !self.plans.contains(&problem) {
@@ -95,12 +100,12 @@ impl FusedAttention {
         let failed = |failure| Error::Driver(describe(&failure));
         if let Some(Some(plan)) = self.plans.peek(&problem) {
             execute(&plan.descriptor, &plan.graph.bindings).map_err(failed)?;
-            return padding::clear_unseen(job, call);
+            return padding::clear_unseen(job, call).map(Some);
         }
         match plan::choose(&problem, version, Target::Card(&self.handle), execute).map_err(failed)? {
             Ok(plan) => {
                 self.plans.put(problem, Some(plan));
-                padding::clear_unseen(job, call)
+                padding::clear_unseen(job, call).map(Some)
             }
             Err(reasons) => {
                 let refusal = describe(&reasons);
@@ -108,7 +113,7 @@ impl FusedAttention {
                     ebbtide_device::warn(format_args!("attention falls back on slower kernels, because {refusal}"));
                 }
                 self.plans.put(problem, None);
-                kernels::attention(job, call)
+                Ok(None)
             }
         }
     }

@@ -10,8 +10,8 @@ use crate::{
     attention::FusedAttention,
     conv::Convolutions,
     kernels::{
-        self, attention_job::Job, conv, cross_entropy, ctc, depthwise, epilogue, gather, group_norm, hopper_attention,
-        lookup, map, norm, optimizer, order, pool, random, resize, row_norm, softmax, sum,
+        self, attention_job::Job, conv, cross_entropy, ctc, depthwise, epilogue, gather, group_norm, lookup, map, norm,
+        optimizer, order, pool, random, resize, row_norm, softmax, sum, tensor_attention,
     },
     matmul::MatMuls,
     nccl::{Collective, Written},
@@ -36,7 +36,9 @@ impl Cuda {
             BuiltIn::Sum(kernel) => sum::sum(kernel, call),
             BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),
             BuiltIn::AttentionBackward(kernel) => self.attend(&Job::backward(kernel.0, call), kernel, call),
-            BuiltIn::AttentionBiasGrad(kernel) => kernels::attention::bias_grad(&Job::saved(kernel.0, call), call),
+            BuiltIn::AttentionBiasGrad(kernel) => {
+                tensor_attention::bias_grad(&Job::saved(kernel.0, call), call, self.arch)
+            }
             BuiltIn::ConvForward(kernel) => conv::forward(kernel, call, self.arch)
                 .or_else(|| depthwise::forward(kernel, call))
                 .unwrap_or_else(|| convolutions()?.forward(kernel, call)),
@@ -44,9 +46,9 @@ impl Cuda {
                 depthwise::data_grad(kernel, call).unwrap_or_else(|| convolutions()?.data_grad(kernel, call))?;
                 if kernel.gated { epilogue::gate(&call.outputs[0], call.inputs[2], call) } else { Ok(()) }
             }),
-            BuiltIn::ConvWeightGrad(kernel) => conv::weight_grad(kernel, call, self.arch)
-                .or_else(|| depthwise::weight_grad(kernel, call))
-                .unwrap_or_else(|| convolutions()?.weight_grad(kernel, call)),
+            BuiltIn::ConvWeightGrad(kernel) => {
+                depthwise::weight_grad(kernel, call).unwrap_or_else(|| convolutions()?.weight_grad(kernel, call))
+            }
             BuiltIn::ChannelMoments(kernel) => norm::moments(kernel, call),
             BuiltIn::RunningMoments(kernel) => norm::running_moments(kernel, call),
             BuiltIn::FoldNorm(kernel) => norm::fold(kernel, call),
@@ -101,14 +103,13 @@ impl Cuda {
     }
 
     fn attend(&self, job: &Job, kernel: &dyn Kernel, call: &CudaCall<'_>) -> Result<()> {
-        if hopper_attention::suits(job, self.arch) {
-            return hopper_attention::run(job, call);
+        if !tensor_attention::beats_cudnn(job, self.arch) && FusedAttention::suits(job, self.arch) {
+            let mut fused = self.library(&self.attention, call, || FusedAttention::new(&self.stream))?;
+            if let Some(done) = fused.run(job, kernel.workspace_bytes(), call, &self.stream).transpose() {
+                return done;
+            }
         }
-        if !FusedAttention::suits(job, self.arch) {
-            return kernels::attention(job, call);
-        }
-        let mut fused = self.library(&self.attention, call, || FusedAttention::new(&self.stream))?;
-        fused.run(job, kernel.workspace_bytes(), call, &self.stream)
+        tensor_attention::run(job, call, self.arch)
     }
 
     /// Locks cuDNN or cuBLASLt for a call that it can serve on this card.

@@ -3,8 +3,7 @@
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result, kernels::Attention};
 
 use super::{
-    attention_job::{Job, expect_broadcast, view},
-    check,
+    attention_job::{Job, view},
     tiling::BLOCK_THREADS,
     words,
 };
@@ -42,34 +41,32 @@ fn launch(function: &'static str, grid: CudaGrid, job: &Job, own: &[CudaArg], ca
     unsafe { call.launch(&SOURCE, function, grid, &[&[words(&sizes), job.sizes.scale.into()], own].concat()) }
 }
 
-pub(crate) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
+pub(super) fn attention(job: &Job, call: &CudaCall) -> Result<()> {
     let Attention { dtype, head_size, value_size, .. } = job.sizes;
     let Some(gradients) = &job.gradients else {
         let [q, k, v, y] = [&job.q, &job.k, &job.v, &job.y].map(view);
         let arguments = [words(&q), words(&k), words(&v), words(&y), job.lse.address.into()];
         return launch(of_dtype!("forward", dtype), tiles_of(&job.y, value_size.max(1)), job, &arguments, call);
     };
+    write_deltas(job, &gradients.dy, call)?;
     let (saved, [dq, dk, dv]) =
-        (saved(job, &gradients.dy, call)?, [&gradients.dq, &gradients.dk, &gradients.dv].map(view));
+        (job.saved_words(&gradients.dy, call), [&gradients.dq, &gradients.dk, &gradients.dv].map(view));
     let [of_queries, of_keys] = [tiles_of(&job.q, head_size), tiles_of(&job.k, head_size.max(value_size))];
     launch(of_dtype!("query_gradient", dtype), of_queries, job, &[words(&saved), words(&dq)], call)?;
     launch(of_dtype!("key_gradients", dtype), of_keys, job, &[words(&saved), words(&dk), words(&dv)], call)
 }
 
-pub(crate) fn bias_grad(job: &Job, call: &CudaCall) -> Result<()> {
-    let [dbias] = check::exactly(call.outputs);
-    let shape = check::floats::<4>(dbias);
-    expect_broadcast(&shape[1..], &job.sizes);
-    let (saved, sizes) = (saved(job, &call.inputs[5], call)?, shape.map(|size| size as u64));
-    let arguments = [words(&saved), dbias.into(), words(&sizes)];
-    launch(of_dtype!("bias_gradient", job.sizes.dtype), tiles_of(dbias, shape[3]), job, &arguments, call)
+pub(super) fn bias_grad(job: &Job, call: &CudaCall) -> Result<()> {
+    let (dbias, dy) = job.bias_gradient_and_dy(call);
+    write_deltas(job, dy, call)?;
+    let (saved, shape) = (job.saved_words(dy, call), dbias.dims::<4>().map(|size| size as u64));
+    let arguments = [words(&saved), dbias.into(), words(&shape)];
+    launch(of_dtype!("bias_gradient", job.sizes.dtype), tiles_of(dbias, dbias.shape[3]), job, &arguments, call)
 }
 
-/// Leaves each row's delta in the workspace, and gives the kernels' `Saved`.
-fn saved(job: &Job, dy: &Array, call: &CudaCall) -> Result<Vec<u64>> {
-    let ([q, k, v, y, dy], rows) =
-        ([&job.q, &job.k, &job.v, &job.y, dy].map(view), job.lse.shape[..3].iter().product());
+/// Leaves each row's `Σ y · dy` in the workspace.
+pub(super) fn write_deltas(job: &Job, dy: &Array, call: &CudaCall) -> Result<()> {
+    let ([y, dy], rows) = ([&job.y, dy].map(view), job.lse.shape[..3].iter().product());
     let warps = grid(usize::div_ceil(rows, BLOCK_THREADS / 32));
-    launch(of_dtype!("deltas", job.sizes.dtype), warps, job, &[words(&y), words(&dy), call.workspace.into()], call)?;
-    Ok([[q, k, v, dy].as_flattened(), &[job.lse.address, call.workspace]].concat())
+    launch(of_dtype!("deltas", job.sizes.dtype), warps, job, &[words(&y), words(&dy), call.workspace.into()], call)
 }

@@ -64,6 +64,18 @@ impl Job {
         Self { sizes, q, k, v, y, lse, extras: sizes.extras.of(rest).map(|extra| *extra), gradients: None }.checked()
     }
 
+    /// The output of the bias's gradient, and the input that [`saved`](Self::saved) leaves out.
+    pub fn bias_gradient_and_dy<'a>(&self, call: &CudaCall<'a>) -> (&'a Array, &'a Array) {
+        let [dbias] = check::exactly(call.outputs);
+        expect_broadcast(&check::floats::<4>(dbias)[1..], &self.sizes);
+        (dbias, &call.inputs[5])
+    }
+
+    /// The kernels' `Saved`.
+    pub fn saved_words(&self, dy: &Array, call: &CudaCall<'_>) -> Vec<u64> {
+        [[&self.q, &self.k, &self.v, dy].map(view).as_flattened(), &[self.lse.address, call.workspace]].concat()
+    }
+
     /// Null if there are none.
     pub fn key_lengths_address(&self) -> u64 {
         self.extras.key_lengths.map_or(0, |lengths| lengths.address)
@@ -124,7 +136,7 @@ fn expect(array: &Array, dtype: DType, layout: Layout) {
     assert!(fits, "attention expected {dtype} {layout:?}, got {array:?}");
 }
 
-pub(super) fn expect_broadcast(shape: &[usize], sizes: &Attention) {
+fn expect_broadcast(shape: &[usize], sizes: &Attention) {
     let fits = shape.iter().rev().zip(sizes.score_shape().into_iter().rev()).all(|(&own, all)| own == 1 || own == all);
     assert!(fits, "{shape:?} does not broadcast to the scores of {sizes:?}");
 }

@@ -1,20 +1,19 @@
-//! Our own 16-bit convolutions, for Hopper. They are meant for where memory sets the time, since their epilogue
-//! saves passes, and for small maps, since they cost the host one launch and no plan.
+//! Our own 16-bit convolutions, for Hopper. cuDNN's products are faster, so these take only the calls where the
+//! epilogue spares more than that, or which are so small that cuDNN costs the host more than the card.
 //!
 //! Each launcher gives `None`, and enqueues nothing, for a convolution that it leaves to cuDNN. Only shapes decide.
 
 use bytemuck::{Pod, Zeroable};
 use ebbtide_device::{
     Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, Result,
-    kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
+    kernels::{ConvDataGrad, ConvForward, ConvSettings},
 };
 
-use super::{check, divisor::divisor, sum::add_up_workspace};
-use crate::card::wants_hopper_kernels;
+use super::{check, divisor::divisor};
+use crate::card::has_wgmma;
 
 static SOURCE: CudaSource = source!("warpgroup.cuh", "conv.cu");
 
-const HOPPER: u32 = 90;
 /// `ROWS`, `DEPTH` and `STAGES` of the kernel, and the size of its `Row`.
 const ROWS: usize = 128;
 const DEPTH: usize = 64;
@@ -22,13 +21,12 @@ const STAGES: usize = 3;
 const ROW_BYTES: usize = 20;
 /// The kernel counts pixels and weights in an `int`.
 const MAX_COUNT: usize = 1 << 29;
-/// Past this, a window wider than one pixel is bound by its arithmetic.
-const MAX_OPERATIONS: usize = 30_000_000_000;
+/// Up to so many channels of the source, a product is so short that its epilogue sets the time.
+const MAX_SHALLOW_CHANNELS: usize = 128;
+/// A pointwise product of fewer operations takes about as long as a call of cuDNN takes the host.
+const MAX_SMALL_OPERATIONS: usize = 6_000_000_000;
 /// With fewer blocks than this, narrow tiles keep more of the card busy.
 const MIN_WIDE_BLOCKS: usize = 132;
-/// A weight's gradient is summed in parts, so that so many blocks are busy, each with at least so many pixels.
-const WEIGHT_BLOCKS: usize = 2 * MIN_WIDE_BLOCKS;
-const MIN_PART_PIXELS: usize = 256;
 
 /// The kernel's `Geometry`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -90,13 +88,14 @@ struct Product<'a> {
 pub(crate) fn forward(kernel: &ConvForward, call: &CudaCall, arch: u32) -> Option<Result<()>> {
     let (x, w, y) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
     let product = Product { source: x, weight: w, target: y, is_gradient: false };
-    if !product.can_run(kernel.settings, call, arch) || !product.pays(y) {
+    let residual = kernel.residual.then(|| &call.inputs[2 + usize::from(kernel.bias)]);
+    let is_halved = residual.is_some_and(|residual| residual.shape != y.shape);
+    let spares = || product.is_pointwise() && (is_halved || kernel.residual && product.is_shallow());
+    if !product.can_run(kernel.settings, call, arch) || !(spares() || product.is_small(y)) {
         return None;
     }
     let bias = kernel.bias.then(|| &call.inputs[2]);
     bias.inspect(|bias| check::row_major(bias, y.dtype, &y.shape[1..2]));
-    let residual = kernel.residual.then(|| &call.inputs[2 + usize::from(kernel.bias)]);
-    let is_halved = residual.is_some_and(|residual| residual.shape != y.shape);
     if let Some(residual) = residual {
         let ([images, channels, height, width], scale) = (check::float_map(residual), 1 + usize::from(is_halved));
         let fits = residual.dtype == y.dtype && y.shape == [images, channels, scale * height, scale * width];
@@ -106,25 +105,6 @@ pub(crate) fn forward(kernel: &ConvForward, call: &CudaCall, arch: u32) -> Optio
     let epilogue = Epilogue { bias, residual, gate: 0, relu: kernel.relu.into(), residual_shift: is_halved.into() };
 
     Some(product.launch(product.forward_axes(kernel.settings), epilogue, call))
-}
-
-pub(crate) fn weight_grad(kernel: &ConvWeightGrad, call: &CudaCall, arch: u32) -> Option<Result<()>> {
-    let (dy, x, dw) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
-    let product = Product { source: x, weight: dw, target: dy, is_gradient: false };
-    let max_parts = CONV_WORKSPACE / size_of::<f32>() / dw.count().max(1);
-    let has_tiles = max_parts > 0 && dw.shape[..2].iter().all(|channels| channels.is_multiple_of(ROWS));
-    if !has_tiles || !product.can_run(kernel.settings, call, arch) || !product.pays(dy) {
-        return None;
-    }
-    let (geometry, tiles) = (product.geometry(product.forward_axes(kernel.settings)), dw.count() / (ROWS * ROWS));
-    let parts = (WEIGHT_BLOCKS / tiles).min(geometry.rows as usize / MIN_PART_PIXELS).clamp(1, max_parts);
-    let grid = CudaGrid::new([tiles, parts, 1], 256).shared_bytes(stage_bytes(ROWS));
-    let [x, dy, partials] = [x.address, dy.address, call.workspace].map(Into::into);
-    let arguments = [x, dy, partials, CudaArg::Struct(bytemuck::bytes_of(&geometry))];
-    let name = if dw.dtype == DType::BF16 { "weight_grad_bf16" } else { "weight_grad_f16" };
-    // SAFETY: the arrays were checked, and are whole tiles of channels. The kernel skips the taps outside `x` and the
-    // pixels past the last. The workspace has room for a gradient from each part.
-    Some(unsafe { call.launch(&SOURCE, name, grid, &arguments).and_then(|()| add_up_workspace(parts, dw, call)) })
 }
 
 /// The shared memory for the tiles that are in flight.
@@ -137,7 +117,13 @@ pub(crate) fn data_grad(kernel: &ConvDataGrad, call: &CudaCall, arch: u32) -> Op
     let product = Product { source: dy, weight: w, target: dx, is_gradient: true };
     let [stride, padding, dilation] = kernel.settings.planar();
     let has_phases = (0..2).all(|axis| stride[axis] == 1 || (stride[axis] == 2 && dilation[axis] == 1));
-    if !has_phases || !product.can_run(kernel.settings, call, arch) || !product.pays(dy) {
+    // With a stride, a pointwise gradient adds to a quarter of `dx`, and leaves the rest.
+    let adds_cheaply = || kernel.accumulate && (product.is_shallow() || stride != [1; 2]);
+    let spares = || match product.is_pointwise() {
+        true => kernel.gated || adds_cheaply(),
+        false => kernel.gated && product.is_shallow(),
+    };
+    if !has_phases || !product.can_run(kernel.settings, call, arch) || !(spares() || product.is_small(dy)) {
         return None;
     }
     let gate = kernel.gated.then(|| &call.inputs[2]);
@@ -178,8 +164,7 @@ impl Product<'_> {
             let reach = self.weight.shape[2 + axis].saturating_mul(dilation[axis]);
             reach.max(stride[axis]).max(padding[axis]).saturating_mul(self.source.shape[3] + 1) <= MAX_COUNT / 4
         };
-        arch == HOPPER
-            && wants_hopper_kernels()
+        has_wgmma(arch)
             && settings.groups == 1
             && self.source.shape.len() == 4
             && self.source.dtype.size() == 2
@@ -189,11 +174,16 @@ impl Product<'_> {
             && call.inputs.iter().chain(call.outputs).all(|array| array.address.is_multiple_of(16))
     }
 
-    /// Whether it is likely to beat cuDNN.
-    fn pays(&self, y: &Array) -> bool {
-        let operations = 2 * y.count() / y.shape[1] * self.weight.count();
-        let pointwise = self.weight.shape[2..] == [1, 1];
-        pointwise || operations < MAX_OPERATIONS
+    fn is_pointwise(&self) -> bool {
+        self.weight.shape[2..] == [1, 1]
+    }
+
+    fn is_shallow(&self) -> bool {
+        self.source.shape[1] <= MAX_SHALLOW_CHANNELS
+    }
+
+    fn is_small(&self, y: &Array) -> bool {
+        self.is_pointwise() && 2 * y.count() / y.shape[1] * self.weight.count() < MAX_SMALL_OPERATIONS
     }
 
     fn forward_axes(&self, settings: ConvSettings) -> [Axis; 2] {

@@ -8,7 +8,7 @@ use ebbtide_device::{
 use super::{check, tiling::BLOCK_THREADS, words};
 use crate::compiler::dtype_code;
 
-static SOURCE: CudaSource = source!("optimizer.cu");
+pub(super) static SOURCE: CudaSource = source!("optimizer.cu");
 
 /// Their descriptions fit in a launch's 4 KiB of parameters.
 const ARRAYS_A_LAUNCH: usize = 96;

@@ -10,7 +10,7 @@ use super::{
     words,
 };
 
-static SOURCE: CudaSource = source!("order.cu");
+pub(super) static SOURCE: CudaSource = source!("order.cu");
 
 /// In the order of `Mode` in `order.cu`.
 #[derive(Clone, Copy)]

@@ -6,6 +6,8 @@ use super::{check, pack::Pack};
 
 /// Four packs of eight, which a thread has in flight together.
 const COLUMNS_WORTH_A_THREAD: usize = 32;
+/// A team that outgrows a block waits longer for its sums, so each of its threads wants more.
+const MIN_COLUMNS_PAST_A_BLOCK: usize = 128;
 /// A block of this many threads can launch whatever registers they use.
 const BLOCK_THREADS: usize = 256;
 
@@ -31,7 +33,10 @@ impl RowTeams {
 
     /// For a `LONG_ROW_KERNEL`: more threads for a long row, so that fewer rows compete for the caches.
     pub fn wide(self) -> Self {
-        Self { max_lanes: 1024, ..self }
+        Self {
+            max_lanes: (self.width / MIN_COLUMNS_PAST_A_BLOCK).next_power_of_two().clamp(BLOCK_THREADS, 1024),
+            ..self
+        }
     }
 
     fn lanes(&self) -> usize {

@@ -1,5 +1,5 @@
 use ebbtide_device::{
-    Array, CudaCall, CudaSource, DType, Layout, Result,
+    CudaCall, CudaSource, Result,
     kernels::{REDUCTION_WORKSPACE, Sum},
 };
 
@@ -10,26 +10,13 @@ use super::{
     words,
 };
 
-static SOURCE: CudaSource = source!("sum.cu");
+pub(super) static SOURCE: CudaSource = source!("sum.cu");
 
 /// A line of the cache in 16 bits. Narrow tiles leave the last split of each few partial sums to add up.
 const LANES: usize = 8;
 
 pub(crate) fn sum(kernel: &Sum, call: &CudaCall) -> Result<()> {
     let ([x], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));
-    run(kernel, x, out, REDUCTION_WORKSPACE, call)
-}
-
-/// # Safety
-/// The workspace holds `parts` sets of `f32` results, each with as many as the dense `out`.
-pub(super) unsafe fn add_up_workspace(parts: usize, out: &Array, call: &CudaCall) -> Result<()> {
-    let (mut x, layout) = (*out, Layout::contiguous([1, parts, out.count()].into()));
-    (x.address, x.dtype, x.shape, x.strides) = (call.workspace, DType::F32, layout.shape, layout.strides);
-    run(&Sum { divisor: 1, squares: false, accumulate: false }, &x, out, 0, call)
-}
-
-/// It may use `room` bytes of the workspace.
-fn run(kernel: &Sum, x: &Array, out: &Array, room: usize, call: &CudaCall) -> Result<()> {
     let [outer, reduced, inner] = check::floats(x);
     let results = outer * inner;
     check::dense(out);
@@ -40,7 +27,7 @@ fn run(kernel: &Sum, x: &Array, out: &Array, room: usize, call: &CudaCall) -> Re
     let pack = Pack::widest(if fold { reduced } else { inner }, &[x]);
     let shape = if fold { [outer, reduced / pack.width(), 1] } else { [outer, reduced, inner / pack.width()] };
     let set_bytes = outer * shape[2] * pack.width() * size_of::<f32>();
-    let tiling = Tiling::wave(shape, LANES, room / set_bytes.max(1));
+    let tiling = Tiling::wave(shape, LANES, REDUCTION_WORKSPACE / set_bytes.max(1));
     let (fields, divisor) = (tiling.words(), (kernel.divisor as f32).into());
     let [fold, squares, accumulate] = [fold, kernel.squares, kernel.accumulate].map(Into::into);
     let arguments = [x.into(), out.into(), call.workspace.into(), words(&fields), fold, squares, divisor, accumulate];

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use ebbtide_device::{Buffer, DType, Device, Kernel, Layout, Operand, Result, bf16};
+use ebbtide_device::{Buffer, DType, Device, Kernel, Layout, Operand, Result, bf16, f16};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -30,6 +30,7 @@ impl Comparison {
             let values = (0..layout.span()).map(|_| if unset { f32::NAN } else { rng.random_range(-1.0..1.0) });
             match dtype {
                 DType::BF16 => values.flat_map(|value| bf16::from_f32(value).to_ne_bytes()).collect(),
+                DType::F16 => values.flat_map(|value| f16::from_f32(value).to_ne_bytes()).collect(),
                 _ => values.flat_map(f32::to_ne_bytes).collect(),
             }
         });
@@ -65,6 +66,7 @@ fn run(device: &Device, kernel: &dyn Kernel, arrays: &[(DType, Layout)], content
     output.read(0, &mut bytes)?;
     Ok(match dtype {
         DType::BF16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_ne_bytes(value).into()).collect(),
+        DType::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_ne_bytes(value).into()).collect(),
         _ => bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value)).collect(),
     })
 }

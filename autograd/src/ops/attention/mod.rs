@@ -59,10 +59,13 @@ impl Tensor {
     /// assert_eq!(mixed.dims(), [2, 100, 768]);
     /// ```
     ///
-    /// From Ampere on, `bf16` and `f16` run in cuDNN's fused kernels if `D` is `E` and a multiple of 8 up to 128, both
-    /// lengths are at least 64, and there is no option but `causal`, `scale` and `key_lengths`. Each new shape then
-    /// compiles a kernel, so pad batches to a few lengths, and the last bits of the queries' gradient vary from run to
-    /// run. The rest runs in slower kernels, in full `f32`.
+    /// From Ampere on, `bf16` and `f16` run on tensor cores with any option, if `D` and `E` are multiples of 8 up to 128.
+    /// The rest runs in slower kernels, in full `f32`. So do a scale that is not positive, and the gradient of a bias that
+    /// has one row or one column.
+    ///
+    /// cuDNN takes it where `D` is `E`, both lengths are at least 64, and there is no option but `causal`, `scale` and
+    /// `key_lengths`, except for heads of 64 on Hopper. Each new shape then compiles a kernel, so pad batches to a few
+    /// lengths, and the last bits of the queries' gradient vary from run to run.
     #[track_caller]
     pub fn attention(self, keys: Tensor, values: Tensor, options: AttentionOptions) -> Self {
         let (sizes, extras) = options.describe(&self, &keys, &values);
