@@ -22,8 +22,8 @@ const ALIGNMENT: usize = 256;
 const SMALL_CHUNK: usize = 2 << 20;
 const LARGE_CHUNK: usize = 32 << 20;
 const SMALL_CHUNKS_END: usize = 64 << 20;
-/// The arena grows to 1/25 above the most that was allocated. Past that, blocks slide together instead.
-const SLACK_DIVISOR: usize = 25;
+/// The arena grows to 1/200 above the most that was allocated. Past that, blocks slide together instead.
+const SLACK_DIVISOR: usize = 200;
 /// A full arena keeps 1/40 of itself free where evicting allows that. With less, gaps are too small and blocks move.
 const HEADROOM_DIVISOR: usize = 40;
 

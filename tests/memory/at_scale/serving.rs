@@ -31,7 +31,7 @@ fn six_models_that_peak_together_fit_2_gib() {
     };
     let peaks: Vec<_> = servers.iter().map(peak).collect();
     let _all_at_once: Vec<_> = peaks.iter().map(|&bytes| Tensor::zeros([bytes], DType::U8, &device)).collect();
-    // Gaps can take the allocator 4% past what it has handed out.
+    // With 4% to spare for gaps.
     let whole = device.memory_stats().peak_reserved.0 * 104 / 100 + OUTSIDE_ALLOCATOR;
     println!("{} at rest, peaks of {:?}, {} in all", Bytes(at_rest), [peaks[0], peaks[1]].map(Bytes), Bytes(whole));
     assert!(whole + MARGIN <= 2 * GIB, "{}", Bytes(whole));
