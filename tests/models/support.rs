@@ -99,11 +99,20 @@ fn within_room<R>(room: usize, device: &Device, work: impl FnOnce() -> Result<R>
     }
 }
 
+fn saved_by_forward(model: &impl Model, batch: &Batch, device: &Device) -> usize {
+    let before = device.memory_stats().allocated.0;
+    let _loss = model.loss(batch).unwrap();
+    device.memory_stats().allocated.0 - before
+}
+
 /// Takes the step in ever less room, until it no longer fits. The results are the same bit for bit on the CPU. A GPU's
 /// libraries may add in any order.
 pub fn assert_budgets_change_no_bit(fixture: &str, model: &impl Model, device: &Device) {
-    // With a larger batch, the peak is activations and not gradients.
-    let batch = load(fixture, model, 8, device);
+    // With a larger batch, the peak is activations, and not gradients or a card's workspaces.
+    let mut batch = load(fixture, model, 8, device);
+    if device.kind() != DeviceKind::Cpu {
+        batch = load(fixture, model, 8 * (256 * MIB).div_ceil(saved_by_forward(model, &batch, device)), device);
+    }
     let step = || Ok(Vec::from_iter(step(model, &batch)?.into_values().flatten()));
     device.sync().unwrap();
     let before = device.memory_stats().allocated.0;
@@ -112,12 +121,8 @@ pub fn assert_budgets_change_no_bit(fixture: &str, model: &impl Model, device: &
     let peak = device.memory_stats().peak_allocated.0 - before;
     assert!(expected.iter().all(|value| value.is_finite()));
 
-    // Room is counted in what forward saves, since a card's peak is mostly workspace.
-    let loss = model.loss(&batch).unwrap();
-    device.sync().unwrap();
-    let saved = device.memory_stats().allocated.0 - before;
-    drop(loss);
-
+    // Room is counted in what forward saves, since much of a card's peak is workspace.
+    let saved = saved_by_forward(model, &batch, device);
     let mut evicting = 0;
     for room in (1..).map_while(|eighths| peak.checked_sub(eighths * saved / 8)) {
         let evicted = device.memory_stats().evicted.0;

@@ -7,7 +7,8 @@ use std::{
 };
 
 use ebbtide::{
-    Bytes, DType, Device, Error, Gradients, Param, Result, Tensor, checkpoint, is_grad_enabled, no_grad, op::TapeEntry,
+    Bytes, DType, Device, DeviceKind, Error, Gradients, Param, Result, Tensor, checkpoint, is_grad_enabled, no_grad,
+    op::TapeEntry,
 };
 use ebbtide_testing::{Case, cases, new_device_like};
 
@@ -140,7 +141,13 @@ fn a_failure_at_each_budget_of_a_network(device: &Device) {
         let (_, failed) = sweep(device, || net.loss(depth), |gradients| net.flatten(gradients));
         // Backward runs these only in a replay, which a budget brings about without any checkpoint.
         let replayed = ["a convolution", "max pooling", "batch norm's statistics"];
-        assert!(replayed.iter().any(|op| failed.contains(op)), "{failed:?} at depth {depth}");
+        // On a card the workspace decides, and a weight's gradient holds more beside it than a replay does.
+        let expected = if device.kind() == DeviceKind::Cpu {
+            &replayed[..]
+        } else {
+            &[replayed[0], "a convolution's weight gradient"]
+        };
+        assert!(expected.iter().any(|op| failed.contains(op)), "{failed:?} at depth {depth}");
     }
     for (_, norm) in &net.blocks {
         assert!(read(&(norm.running_mean.tensor() + norm.running_var.tensor())).iter().all(|value| value.is_finite()));

@@ -13,6 +13,9 @@ use crate::{
 pub fn cases() -> Vec<Case> {
     cases![
         a_model_larger_than_its_budget_trains_to_the_same_weights,
+        updates_during_backward_and_compact_ones_reach_the_same_weights,
+        shards_load_straight_to_the_host,
+        a_recurrent_layer_trains_to_the_same_weights,
         a_users_own_optimiser_streams,
         the_host_needs_less_than_the_whole_state,
         a_step_that_fits_moves_nothing,
@@ -31,7 +34,7 @@ pub fn cases() -> Vec<Case> {
 const WIDTH: usize = 256;
 /// Twelve weights of 256 KiB. With gradients and AdamW's state they take 12 MiB.
 const LAYERS: usize = 12;
-const HOST: Bytes = Bytes(64 * MIB);
+pub const HOST: Bytes = Bytes(64 * MIB);
 
 pub struct Job {
     pub weights: Vec<Param>,
@@ -102,6 +105,51 @@ fn a_model_larger_than_its_budget_trains_to_the_same_weights(device: &Device) {
     });
     let stats = device.memory_stats();
     assert!(stats.fetched_from_host.0 > 0 && (stats.updated_on_host.0 > 0 || workspaces(device) > 0), "{stats:?}");
+}
+
+fn updates_during_backward_and_compact_ones_reach_the_same_weights(device: &Device) {
+    for is_compact in [false, true] {
+        compare(if is_compact { &[2 * MIB] } else { &[4 * MIB, 2 * MIB] }, device, |job| {
+            let mut optimizer = AdamW::new(1e-3);
+            if is_compact {
+                job.weights.freeze_as(DType::BF16)?;
+                job.weights.unfreeze();
+                (job.x, optimizer) = (job.x.clone().cast(DType::BF16), optimizer.compact());
+            }
+            (0..4).try_for_each(|_| {
+                let loss = job.loss();
+                optimizer.step_during_backward(&mut job.weights, loss).map(drop)
+            })
+        });
+    }
+}
+
+fn shards_load_straight_to_the_host(device: &Device) {
+    let (folder, saved) = (tempfile::tempdir().unwrap(), Job::new(0, device));
+    ebbtide::nn::save_shards(&saved.weights, folder.path(), Bytes(MIB)).unwrap();
+    let expected = saved.values();
+    drop(saved);
+    device.set_host_limit(HOST).and(device.set_budget(Bytes(2 * MIB))).unwrap();
+    device.reset_peak();
+    let zeros = |_| Param::new(Tensor::zeros([WIDTH, WIDTH], DType::F32, device));
+    let mut weights = Vec::from_iter((0..LAYERS).map(zeros));
+    weights.load(folder.path()).unwrap();
+    let stats = device.memory_stats();
+    assert!(stats.on_host.0 >= MIB && stats.peak_allocated.0 <= 4 * MIB, "{stats}");
+    assert_eq!(Vec::from_iter(weights.iter().flat_map(|weight| read(&weight.tensor()))), expected);
+}
+
+fn a_recurrent_layer_trains_to_the_same_weights(device: &Device) {
+    compare(&[2 * MIB], device, |job| {
+        let mut lstm = Lstm::new(WIDTH, 64, RecurrentOptions::new().layers(2), &mut Init::new(device, 0));
+        let mut optimizer = AdamW::new(1e-2);
+        for _ in 0..3 {
+            let loss = lstm.forward(job.x.clone().reshape([4, 2, WIDTH])).0.mean_all();
+            optimizer.step(&mut lstm, loss.backward()?)?;
+        }
+        job.weights.extend(lstm.parameters().into_iter().map(|(_, weight)| weight));
+        Ok(())
+    });
 }
 
 /// Of 12 MiB, each side has room for 8. Ties between blocks fall differently from run to run, so it takes many.
@@ -225,7 +273,9 @@ fn offloading_stops_when_the_budget_is_raised_or_the_job_shrinks(device: &Device
             assert_eq!([after.sent_to_host, after.fetched_from_host], [before.sent_to_host, before.fetched_from_host]);
             device.clear_budget();
         }
-        budget.map_or(Ok(()), |budget| device.set_budget(budget)).map(|()| device.reset_peak())
+        budget.map_or(Ok(()), |budget| device.set_budget(budget))?;
+        device.reset_peak();
+        job.step(&mut optimizer)
     });
 
     let (mut job, mut optimizer) = (Job::new(0, device), Sgd::new(0.1));

@@ -1,4 +1,4 @@
-//! One volume past 2³¹ elements. Its two ends must get what they get when few slices lie between them.
+//! One volume past 2³¹ elements. Its ends must get what they get when few slices lie between them.
 
 use ebbtide::prelude::*;
 use ebbtide_testing::{assert_values_close, tolerance};
@@ -16,8 +16,37 @@ fn ops_on_a_volume_reach_past_two_to_the_31() {
 }
 
 #[test]
+#[ignore = "needs a GPU with 32 GiB"]
+fn norms_of_a_volume_reach_past_two_to_the_31() {
+    on_the_card(|device| repeats_are_normalised_alike((1 << 31) / (CHANNELS * END * 128 * 128) + 2, 128, device));
+}
+
+#[test]
 fn the_same_checks_hold_for_a_few_slices() {
     ends_are_alike(20, 4, &Device::cpu().unwrap());
+    repeats_are_normalised_alike(3, 4, &Device::cpu().unwrap());
+}
+
+/// Slices that repeat have the statistics of one turn.
+fn repeats_are_normalised_alike(repeats: usize, side: usize, device: &Device) {
+    let init = &mut Init::new(device, 0);
+    let [x, dy] = [(); 2].map(|()| (init.normal([1, CHANNELS, END, side, side], 1.0) + 0.5).cast(DType::BF16));
+    let (batch, group) = (BatchNorm3d::new(CHANNELS, init), GroupNorm::new(4, CHANNELS, init));
+    let instance = InstanceNorm3d::new(CHANNELS).affine(init);
+    let norms: [&dyn Fn(Tensor) -> Tensor; 3] =
+        [&|x| batch.forward(x), &|x| group.forward(x), &|x| instance.forward(x)];
+    for norm in norms {
+        let [once, often] = [1, repeats].map(|repeats| {
+            let [x, dy] = [&x, &dy].map(|turn| Tensor::cat(vec![turn.clone().channels_last(); repeats], 2));
+            let last = |all: &Tensor| all.clone().slice(2, (repeats - 1) * END..).to_vec::<f32>().unwrap();
+            let x = x.tracked();
+            let y = norm(x.clone());
+            [last(&y), last(y.backward_from(dy).unwrap().of(&x).unwrap())]
+        });
+        for (often, once) in often.iter().zip(&once) {
+            assert_values_close(often, once, tolerance(DType::BF16));
+        }
+    }
 }
 
 fn ends_are_alike(depth: usize, side: usize, device: &Device) {

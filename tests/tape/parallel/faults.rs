@@ -20,7 +20,7 @@ use super::{
     succeed,
 };
 use crate::{
-    offloading::confine,
+    offloading::HOST,
     support::{KIB, MIB, UNIT, backward_from_ones, input, leave_room, read},
 };
 
@@ -145,7 +145,9 @@ fn strand_buckets(world: World) -> Result<()> {
     let weights = Vec::from_iter((0..4).map(|_| Param::new(Tensor::ones([64 * KIB], DType::F32, &device))));
     let loss = |x: Tensor| weights.iter().fold(x, |x, weight| x + weight.tensor().sum_all());
     let x = Tensor::zeros([], DType::F32, &device).tracked();
-    confine(4 * MIB, &device)?;
+    // No room for a product's workspace: a card would keep a share of that free, and never be nearly full.
+    device.set_host_limit(HOST)?;
+    device.set_budget(Bytes(4 * MIB))?;
 
     let ballast = Arc::new(OnceLock::new());
     let (own_ballast, own_sign) = (ballast.clone(), sign.clone());
