@@ -29,7 +29,8 @@ pub struct DataLoader<T> {
     len: usize,
     batch: usize,
     load: Arc<dyn Fn(usize) -> Result<T> + Send + Sync>,
-    seed: Option<u64>,
+    seed: u64,
+    is_shuffled: bool,
     drop_last: bool,
     threads: usize,
     shard: Shard,
@@ -48,12 +49,27 @@ impl<T: Send + 'static> DataLoader<T> {
     ) -> Self {
         let load = move |index| load(index).map_err(|error| unbox(error, index));
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { len, batch, load: Arc::new(load), seed: None, drop_last: false, threads, shard: Shard::WHOLE }
+        Self {
+            len,
+            batch,
+            load: Arc::new(load),
+            seed: 0,
+            is_shuffled: false,
+            drop_last: false,
+            threads,
+            shard: Shard::WHOLE,
+        }
     }
 
     /// Gives each epoch its own order, which depends on `seed` and the epoch's number alone.
     pub fn shuffle(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+        Self { seed, is_shuffled: true, ..self }
+    }
+
+    /// Seeds the augmentation of [`endless`](Self::endless), and keeps the order.
+    #[doc(hidden)]
+    pub fn in_order(self, seed: u64) -> Self {
+        Self { seed, is_shuffled: false, ..self }
     }
 
     /// Whether an epoch's last batch is left out if it is short. By default it is kept.
@@ -79,7 +95,7 @@ impl<T: Send + 'static> DataLoader<T> {
     /// fit the batch.
     pub fn epoch(&self, number: u64) -> Result<Epoch<T>> {
         self.check_batch()?;
-        let (order, ranks) = (Order::new(self.len, self.batch, self.seed), self.shard.ranks);
+        let (order, ranks) = (Order::new(self.len, self.batch, self.seed, self.is_shuffled), self.shard.ranks);
         if !self.batch.is_multiple_of(ranks) {
             return Err(Error::Loader(format!("a batch of {} does not divide among {ranks} ranks", self.batch)));
         }
@@ -108,7 +124,7 @@ impl<T: Send + 'static> DataLoader<T> {
         if self.len == 0 {
             return Err(Error::Loader("there are no items to repeat".into()));
         }
-        let order = Order::new(self.len, self.batch, self.seed).grouped(groups);
+        let order = Order::new(self.len, self.batch, self.seed, self.is_shuffled).grouped(groups);
         let (load, augment) = (self.load.clone(), Arc::new(augment));
         let of_workers = augment.clone();
         let work = move |(index, choice)| of_workers.apply(load(index)?, choice);

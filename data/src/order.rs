@@ -8,15 +8,15 @@ use rand_chacha::ChaCha8Rng;
 pub(crate) struct Order {
     pub len: usize,
     pub batch: usize,
-    /// Without one, nothing is shuffled.
-    seed: Option<u64>,
+    seed: u64,
+    is_shuffled: bool,
     /// Each item's group, if there are several to keep apart.
     groups: Option<Vec<i8>>,
 }
 
 impl Order {
-    pub fn new(len: usize, batch: usize, seed: Option<u64>) -> Self {
-        Self { len, batch, seed, groups: None }
+    pub fn new(len: usize, batch: usize, seed: u64, is_shuffled: bool) -> Self {
+        Self { len, batch, seed, is_shuffled, groups: None }
     }
 
     /// For batches that span epochs.
@@ -26,7 +26,7 @@ impl Order {
 
     /// The source of all of an epoch's random numbers.
     pub fn random(&self, epoch: u64) -> ChaCha8Rng {
-        let mut random = ChaCha8Rng::seed_from_u64(self.seed.unwrap_or(0));
+        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         random.set_stream(epoch);
         random
     }
@@ -54,7 +54,7 @@ impl Order {
     }
 
     fn shuffle<T>(&self, items: &mut [T], random: &mut ChaCha8Rng) {
-        if self.seed.is_some() {
+        if self.is_shuffled {
             items.shuffle(random);
         }
     }

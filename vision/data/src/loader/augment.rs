@@ -64,7 +64,7 @@ impl Augment<(usize, Sample)> for Augmentation {
 
     /// It draws with flips off too, and only peeks for the seed, so that no option changes the order.
     fn draw_before_shuffle(&self, random: &mut ChaCha8Rng) -> Choice {
-        let seed = random.clone().random::<u64>().wrapping_add(self.options.seed);
+        let seed = random.clone().random();
         Choice { flip: random.random::<bool>() && self.options.flip, jitter: None, seed }
     }
 

@@ -49,9 +49,7 @@ impl Loader {
             loader = loader.threads(threads);
         }
         // Crops come in an order of their own, which spares decoding.
-        if options.crops.is_none() {
-            loader = loader.shuffle(options.seed);
-        }
+        loader = if options.crops.is_some() { loader.in_order(options.seed) } else { loader.shuffle(options.seed) };
         let LoaderOptions { shard: [rank, ranks], first_batch, .. } = options;
         loader.shard(rank, ranks).endless(first_batch, groups, Augmentation { source, options }).map(Self)
     }

@@ -92,6 +92,18 @@ fn batches_depend_on_no_threads_ranks_or_resumes() {
 }
 
 #[test]
+fn the_seed_decides_the_flips_and_zooms_of_crops() {
+    // A crop is the whole photo, so nothing else can differ.
+    let run = |options: LoaderOptions, seed| {
+        samples(rectangles(1, [32, 32], &[[2, 5, 9, 7]]), options.crops(TILING).seed(seed), 1)
+    };
+    for options in [LoaderOptions::new(32), LoaderOptions::new(32).flip(false).scale_jitter(0.5, 1.0)] {
+        assert_eq!(run(options.clone(), 1), run(options.clone(), 1));
+        assert_ne!(run(options.clone(), 1), run(options, 2));
+    }
+}
+
+#[test]
 fn turns_and_flips_give_the_eight_symmetries_of_a_square() {
     let photos = || rectangles(1, [40, 40], &[[2, 5, 33, 7]]);
     let poses = |options: LoaderOptions| {
