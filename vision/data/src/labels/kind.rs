@@ -53,6 +53,7 @@ impl Kind {
                         (1, "images" | "annotations") => return Some(Self::Coco),
                         (1, "shapes" | "imagePath" | "imageData") => return Some(Self::Labelme),
                         (1, key) if key.starts_with("_via_") => return Some(Self::Via),
+                        (2, "pname") => return Some(Self::Via),
                         (2, "filename") => has_filename = true,
                         (2, "regions") => has_regions = true,
                         _ => {}

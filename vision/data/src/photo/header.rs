@@ -37,7 +37,7 @@ impl Header {
 /// The pages of a TIFF file that are like its first.
 #[derive(Clone, Copy)]
 pub(crate) enum Pages {
-    /// Or three grey ones, which are the bands of one picture.
+    /// Or two or three grey ones, which are the bands of one picture.
     One,
     /// In colour, so that each is whole.
     Pictures(usize),
@@ -50,7 +50,7 @@ impl Pages {
     pub(crate) fn check(self, contrast: Option<Contrast>) -> Result<(), String> {
         match self {
             Self::Stack(count) if contrast != Some(Contrast::FullRange) => {
-                Err(format!("it is a stack of {count} pages; save one of them, or three as its channels"))
+                Err(format!("it is a stack of {count} pages; save one of them, or up to three as its channels"))
             }
             _ => Ok(()),
         }

@@ -14,7 +14,7 @@ pub(crate) enum Pixels {
 
 pub(crate) struct DeepPixels {
     pub(super) size: [u32; 2],
-    /// 1 or 3.
+    /// 1 to 3. Two are red and green.
     pub(super) bands: usize,
     /// Rows from the top, with a pixel's bands together.
     pub(super) values: Vec<f32>,
@@ -77,8 +77,11 @@ impl DeepPixels {
 
     fn map(&self, level: impl Fn(f32) -> u8) -> RgbImage {
         let mut image = RgbImage::new(self.size[0], self.size[1]);
-        for (levels, &value) in image.chunks_exact_mut(3 / self.bands).zip(&self.values) {
-            levels.fill(level(value));
+        for (pixel, values) in image.as_chunks_mut::<3>().0.iter_mut().zip(self.values.chunks_exact(self.bands)) {
+            match values {
+                &[grey] => *pixel = [level(grey); 3],
+                _ => pixel.iter_mut().zip(values).for_each(|(band, &value)| *band = level(value)),
+            }
         }
         image
     }

@@ -1,4 +1,4 @@
-//! TIFF files as cameras, microscopes and GIS tools write them: grey, RGB, three bands or a palette, of any depth.
+//! TIFF files as cameras, microscopes and GIS tools write them: grey, RGB, up to three bands or a palette, of any depth.
 //!
 //! The `tiff` crate undoes the compression. It refuses palettes, packed depths such as 12 bits and some inverted
 //! greys, so the copy in memory is retagged as plain bands, and what the values mean is worked out here.
@@ -35,7 +35,7 @@ pub(super) struct Tiff {
     bits: usize,
     /// In a pixel, with alpha and the like.
     samples: usize,
-    /// The leading samples that are the picture: 1 or 3.
+    /// The leading samples that are the picture: 1 to 3.
     bands: usize,
     is_planar: bool,
     /// Of a strip or a tile.
@@ -67,7 +67,7 @@ impl Tiff {
         }
         match others.len() + 1 {
             1 => {}
-            3 if is_grey => first.channels = others,
+            2 | 3 if is_grey => first.channels = others,
             count if is_grey => first.header.pages = Pages::Stack(count),
             count => first.header.pages = Pages::Pictures(count),
         }
@@ -103,9 +103,9 @@ impl Tiff {
         let alphas = list(Tag::ExtraSamples)?.iter().filter(|&&kind| kind != 0).count();
         let bands = match (photometric, samples - alphas) {
             (Photometric::RGB, _) if samples >= 3 => 3,
-            (Photometric::WhiteIsZero | Photometric::BlackIsZero, bands @ (1 | 3)) => bands,
+            (Photometric::WhiteIsZero | Photometric::BlackIsZero, bands @ 1..=3) => bands,
             (Photometric::RGBPalette, _) => 1,
-            (_, bands) => return Err(format!("it has {bands} bands; save one or three of them").into()),
+            (_, bands) => return Err(format!("it has {bands} bands; save up to three of them").into()),
         };
         let has_palette = photometric == Photometric::RGBPalette;
         let palette = if has_palette { palette(&list(Tag::ColorMap)?, bits)? } else { Vec::new() };
@@ -187,8 +187,10 @@ impl Tiff {
         if !matches!(self.header.pages, Pages::One) || !self.channels.is_empty() {
             return Err("it is a stack of pages, and a mask is one; save each slice and its photo apart".into());
         }
-        if self.bands != 1 {
-            return Ok(None);
+        match self.bands {
+            1 => {}
+            2 => return Err("it has 2 bands, and a mask has one band or colours; save the ids alone".into()),
+            _ => return Ok(None),
         }
         let (mut numbers, mut stray) = (vec![0; self.header.stored_size.iter().product()], None);
         self.for_each_value(bytes, |pixel, _, value| {

@@ -143,8 +143,9 @@ fn every_depth_and_layout_gives_the_same_picture() {
         [&depths[..], &signed, &[(32, FLOAT, -0.5, 0.25), (64, FLOAT, 10.0, 4.0)]].concat()
     {
         let contrast = Contrast::Window { black: black as f32, white: (black + 255.0 * step) as f32 };
-        // Grey, grey with alpha, three bands, RGB, and RGB with infrared.
-        for (photometric, samples, extra) in [(1, 1, &[][..]), (1, 2, &[2]), (1, 3, &[0, 0]), (2, 3, &[]), (2, 4, &[0])]
+        // Grey, grey with alpha, two and three bands, RGB, and RGB with infrared.
+        for (photometric, samples, extra) in
+            [(1, 1, &[][..]), (1, 2, &[2]), (1, 2, &[0]), (1, 3, &[0, 0]), (2, 3, &[]), (2, 4, &[0])]
         {
             for layout in 0..16 {
                 let [big_endian, planar, tiled, lzw] = [1, 2, 4, 8].map(|bit| layout & bit != 0);
@@ -152,7 +153,11 @@ fn every_depth_and_layout_gives_the_same_picture() {
                 let tiff =
                     Tiff { photometric, samples, big_endian, planar, tiled, lzw, tags, ..Tiff::grey(bits, format) };
                 let photo = tiff.open(contrast, |x, y, band| black + f64::from(level(x, y, band)) * step);
-                let expected = picture(|x, y| [0, 1, 2].map(|band| level(x, y, if samples < 3 { 0 } else { band })));
+                let expected = picture(|x, y| match (samples, extra) {
+                    (2, [0]) => [level(x, y, 0), level(x, y, 1), 0],
+                    (1 | 2, _) => [level(x, y, 0); 3],
+                    _ => [0, 1, 2].map(|band| level(x, y, band)),
+                });
                 assert!(photo.unwrap().rgb() == expected, "{tiff:?}");
             }
         }
@@ -196,7 +201,7 @@ fn save_pages(path: &Path, sizes: &[[usize; 2]]) {
 }
 
 #[test]
-fn three_grey_pages_are_channels_and_other_stacks_are_refused() {
+fn two_or_three_grey_pages_are_channels_and_other_stacks_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let (path, window) = (folder.path().join("a.tif"), Contrast::Window { black: 0.0, white: 65_535.0 });
     let open = |sizes: &[[usize; 2]], contrast| {
@@ -206,10 +211,10 @@ fn three_grey_pages_are_channels_and_other_stacks_are_refused() {
     let first_page = picture(|x, y| [level(x, y, 0); 3]);
     assert!(open(&[SIZE; 3], window).unwrap().rgb() == picture(|x, y| [0, 1, 2].map(|band| level(x, y, band))));
     assert!(open(&[SIZE, [10, 9], [5, 4]], window).unwrap().rgb() == first_page);
-    assert_refused(open(&[SIZE; 2], window), "a stack of 2 pages");
+    assert!(open(&[SIZE; 2], window).unwrap().rgb() == picture(|x, y| [level(x, y, 0), level(x, y, 1), 0]));
     assert_refused(open(&[SIZE; 5], window), "a stack of 5 pages");
     // A model without a rule of its own was trained on first pages.
-    for count in [3, 5] {
+    for count in [2, 3, 5] {
         assert!(open(&vec![SIZE; count], Contrast::FullRange).unwrap().rgb() == first_page);
     }
     save_pages(&path, &[SIZE; 3]);

@@ -54,7 +54,12 @@ fn a_tiff_holds_ids_of_any_type() {
     assert_holds(&export.sets("masks", Some("images")).unwrap().0, &[BOTH]);
     export.write("masks/a.tif", tiff::<Gray32Float>(&pixels([0.0, 0.5, 2.0]), 1));
     assert_refused(export.open(""), "its value 0.5 is not an id");
-    assert_refused(export.write("masks/a.tif", tiff::<Gray16>(&pixels([0, 1, 2]), 3)).open(""), "a stack of pages");
+    for pages in [2, 3] {
+        assert_refused(
+            export.write("masks/a.tif", tiff::<Gray16>(&pixels([0, 1, 2]), pages)).open(""),
+            "a stack of pages",
+        );
+    }
 }
 
 #[test]

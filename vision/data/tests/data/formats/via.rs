@@ -102,6 +102,15 @@ fn each_kind_of_shape_is_read() {
 }
 
 #[test]
+fn a_project_of_via_3_is_refused_as_such() {
+    let project = json!({"project": {"pid": "1", "pname": "parts"}, "file": {"1": {"fname": "a.png"}}, "metadata": {}});
+    let export = Export::with(&["a.png"]);
+    for data in ["", "parts.json"] {
+        assert_refused(export.write("parts.json", project.to_string()).open(data), "a project of VIA 3");
+    }
+}
+
+#[test]
 fn the_shapes_tell_which_way_up_a_photo_was() {
     let export = Export::with(&[]);
     export.turned_photo("a.jpg", 6);

@@ -86,9 +86,15 @@ impl Project {
             attributes: Value,
             #[serde(rename = "_via_settings", default)]
             settings: Value,
+            #[serde(default)]
+            project: Value,
         }
         let text = json::text(path, &bytes)?;
-        let Saved { records, attributes, settings } = json::parse(path, &text, "a VIA file", false)?;
+        let Saved { records, attributes, settings, project } = json::parse(path, &text, "a VIA file", false)?;
+        if project.get("pname").is_some() {
+            let cause = "it is a project of VIA 3, and only the files of VIA 1 and 2 are read".into();
+            return Err(Error::Annotations { path: path.into(), cause });
+        }
         let Values(records) = records.map_or_else(|| json::parse(path, &text, "a VIA export", false), Ok)?;
         let photo_folder = settings["core"]["default_filepath"].as_str().unwrap_or_default().into();
         Ok(Self { records, attributes: attributes["region"].clone(), photo_folder })
