@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     ffi::{CString, c_void},
-    iter, ptr, thread,
+    ptr, thread,
 };
 
 use cudarc::driver::{
@@ -14,7 +14,7 @@ use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, Error, Result}
 use parking_lot::Mutex;
 
 use crate::{
-    compiler::{compile_cached, dtype_code},
+    compiler::compile_cached,
     kernels::{Named, USUAL, followers, is_variant, only_variant},
     libraries,
     stream::{During, Stream},
@@ -131,21 +131,34 @@ impl Loaded {
     }
 }
 
-/// The program waits for a compiler that uses one core. So kernels that it will likely want compile meanwhile.
+/// The program waits for a compiler that uses one core. So kernels that it will likely want compile meanwhile. A guess
+/// that fails is dropped, and gives its error if it is ever wanted.
 fn load(modules: &mut HashMap<ModuleKey, Module>, wanted: Named, arch: u32) -> Result<()> {
-    let usual = USUAL.into_iter().filter(|_| modules.is_empty());
-    let all = iter::once(wanted).chain(followers(wanted)).chain(usual).map(|named| (module_key(named), named.0));
-    let missing = HashMap::<_, _>::from_iter(all.filter(|(key, _)| !modules.contains_key(key)));
-    let cubins = thread::scope(|scope| {
-        let threads = Vec::from_iter(missing.iter().map(|((code, before), source)| {
-            scope.spawn(move || compile_cached(source.name(), &[before, *code].concat(), arch))
-        }));
-        Vec::from_iter(threads.into_iter().map(|thread| thread.join().expect("compiling does not panic")))
-    });
-    for ((key, source), cubin) in missing.into_iter().zip(cubins) {
-        modules.insert(key, Module::load(source, &cubin?)?);
+    let key = module_key(wanted);
+    if modules.contains_key(&key) {
+        return Ok(());
     }
-    Ok(())
+    let compile = |(code, before): &ModuleKey, source: &CudaSource| {
+        compile_cached(source.name(), &[before, *code].concat(), arch)
+    };
+    let usual = USUAL.into_iter().filter(|_| modules.is_empty());
+    let guesses = followers(wanted).chain(usual).map(|named| (module_key(named), named.0));
+    let guesses =
+        HashMap::<_, _>::from_iter(guesses.filter(|(other, _)| *other != key && !modules.contains_key(other)));
+    // They are joined here, since a thread that is in NVRTC when the process exits could crash it.
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(guesses.iter().filter_map(|(key, &source)| {
+            Some((key, source, thread::Builder::new().spawn_scoped(scope, move || compile(key, source)).ok()?))
+        }));
+        let module = Module::load(wanted.0, &compile(&key, wanted.0)?)?;
+        modules.insert(key, module);
+        for (key, source, thread) in threads {
+            let module =
+                thread.join().expect("compiling does not panic").and_then(|cubin| Module::load(source, &cubin));
+            modules.extend(module.ok().map(|module| (key.clone(), module)));
+        }
+        Ok(())
+    })
 }
 
 fn module_key((source, name): Named) -> ModuleKey {
@@ -198,7 +211,7 @@ enum Value<'a> {
 impl<'a> Value<'a> {
     fn new(argument: &CudaArg<'a>) -> Self {
         match *argument {
-            CudaArg::Array(array) => Self::Words([array.address, dtype_code(array.dtype)], 16),
+            CudaArg::Array(array) => Self::Words([array.address, array.dtype.code()], 16),
             CudaArg::I32(value) => Self::Words([value as u64, 0], 4),
             CudaArg::I64(value) => Self::Words([value as u64, 0], 8),
             CudaArg::U64(value) => Self::Words([value, 0], 8),

@@ -35,10 +35,10 @@ fn with_headers(file: &Path) -> String {
     parts.iter().map(|part| format!("#line 1 {part:?}\n{}\n", fs::read_to_string(part).unwrap())).collect()
 }
 
-/// NVRTC 12 is for the cards that 13 has dropped, and CI runs this with both.
+/// NVRTC 12 is for the cards that 13 has dropped, and comes with many a PyTorch. CI runs this with both.
 fn cards() -> &'static [u32] {
     let nvrtc = CudaSetup::find().libraries.remove(0).version.unwrap();
-    if nvrtc.starts_with("12.") { &[61, 70] } else { &[75, 80, 86, 89, 90, 120] }
+    if nvrtc.starts_with("12.") { &[61, 70, 80, 89] } else { &[75, 80, 86, 90, 100, 120] }
 }
 
 #[test]

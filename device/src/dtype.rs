@@ -32,6 +32,18 @@ impl DType {
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::BF16 | Self::F16)
     }
+
+    /// Its number in the prelude of CUDA kernels.
+    #[doc(hidden)]
+    pub const fn code(self) -> u64 {
+        match self {
+            Self::F32 => 0,
+            Self::BF16 => 1,
+            Self::I32 => 2,
+            Self::U8 => 3,
+            Self::F16 => 4,
+        }
+    }
 }
 
 impl fmt::Display for DType {

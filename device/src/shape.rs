@@ -36,6 +36,14 @@ impl Shape {
         }
     }
 
+    /// For an order of axes, the order that undoes it.
+    #[doc(hidden)]
+    pub fn inverse_order(&self) -> Self {
+        let mut inverse = Self::from_iter(0..self.len());
+        inverse.sort_by_key(|&position| self[position]);
+        inverse
+    }
+
     /// The shape that both broadcast to, with their last axes aligned.
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
         let (mut long, short) = if self.rank >= other.rank { (*self, other) } else { (*other, self) };

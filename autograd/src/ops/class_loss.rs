@@ -67,8 +67,7 @@ impl Tensor {
         match (total_weight, options.reduction) {
             (Some(total_weight), _) => losses.sum_all() / total_weight,
             (None, Reduction::None) => {
-                let mut inverse = Shape::from_iter(0..positions.len());
-                inverse.sort_by_key(|&at| position_order[at]);
+                let inverse = position_order.inverse_order();
                 losses.reshape(Shape::from_iter(position_order.iter().map(|&axis| positions[axis]))).permute(inverse)
             }
             (None, reduction) => reduction.apply(losses, positions),

@@ -9,9 +9,7 @@ use ebbtide_device::{
 };
 
 use super::{
-    CrossEntropyOptions, Reduction, as_caller,
-    loss::mean_over_labelled,
-    map,
+    CrossEntropyOptions, Reduction, as_caller, map,
     matmul::{multiply, product_on},
 };
 use crate::{Call, Saved, Slots, TapeEntry, Tensor, recompute::is_in_checkpoint};
@@ -66,7 +64,6 @@ impl Tensor {
         }
         match options.reduction {
             Reduction::None => losses.reshape(shape),
-            Reduction::Mean if options.weight.is_none() => mean_over_labelled(losses, labels),
             Reduction::Mean => losses / options.total_weight(labels.reshape([shape.count()])),
             reduction => reduction.apply(losses, shape),
         }

@@ -49,8 +49,7 @@ impl Tensor {
     /// Picks along the axis `order[0]`, from a table whose axes lie in that order.
     #[track_caller]
     pub(super) fn look_up(self, order: Shape, indices: Tensor, dtype: DType) -> Self {
-        let mut inverse = Shape::from_iter(0..order.len());
-        inverse.sort_by_key(|&position| order[position]);
+        let inverse = order.inverse_order();
         // The entry comes before the views, so that its slot is the one that the table's other readers add into.
         let (entry, own) = (TapeEntry::new([&self]), self.dtype());
         let stored = if dtype == own { self.view.dtype } else { dtype };

@@ -5,15 +5,8 @@ use ebbtide_device::{
     kernels::{CrossEntropy, CrossEntropyBackward, MapOp},
 };
 
-use super::map;
+use super::{CrossEntropyOptions, map};
 use crate::{Call, TapeEntry, Tensor};
-
-/// Divides a sum of losses by the number of labels that are not negative, if there are any.
-#[track_caller]
-pub(super) fn mean_over_labelled(total: Tensor, labels: Tensor) -> Tensor {
-    let counted = (labels.cast(DType::F32) + 1.0).clamp(0.0, 1.0).sum_all();
-    total / counted.clamp(1.0, f32::INFINITY)
-}
 
 impl Tensor {
     /// The mean cross entropy of logits `[R, C]` against `i32` labels `[R]`. Saves both, and two numbers a row.
@@ -24,7 +17,7 @@ impl Tensor {
     /// [`cross_entropy_with`](Self::cross_entropy_with).
     #[track_caller]
     pub fn cross_entropy(self, labels: Tensor) -> Self {
-        mean_over_labelled(self.cross_entropy_each(labels.clone()).sum_all(), labels)
+        self.cross_entropy_each(labels.clone()).sum_all() / CrossEntropyOptions::new().total_weight(labels)
     }
 
     /// Like [`cross_entropy`](Self::cross_entropy), with one loss a row. A negative label gives 0.

@@ -36,13 +36,12 @@ impl Tensor {
     #[track_caller]
     pub fn permute(self, axes: impl Axes) -> Self {
         let axes = self.axes("permute", axes);
-        let inverse: Shape = (0..axes.len()).filter_map(|axis| axes.iter().position(|&from| from == axis)).collect();
         assert!(axes.len() == self.shape().len(), "permute: {axes:?} is not an order of the axes of {self:?}");
         if axes.is_sorted() {
             return self.unchanged();
         }
         let (entry, layout) = (TapeEntry::new([&self]), self.layout().permute(&axes));
-        entry.record_view(self.with_layout(layout), move |dy, slots| slots.add(0, dy.permute(inverse)))
+        entry.record_view(self.with_layout(layout), move |dy, slots| slots.add(0, dy.permute(axes.inverse_order())))
     }
 
     /// A view with two axes swapped.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use cudarc::nvrtc::sys::{self, nvrtcResult};
-use ebbtide_device::{DType, Error, Result};
+use ebbtide_device::{Error, Result};
 
 use crate::libraries::{self, nvrtc};
 use cache::Cache;
@@ -52,18 +52,6 @@ pub(crate) fn compile_cached(name: &str, code: &str, arch: u32) -> Result<Vec<u8
     let Some(cache) = Cache::of_user() else { return compile(name, code, arch) };
     let compiler = format!("{:?} {:?}", libraries::nvrtc()?, options(code, arch));
     cache.get_or_make(&[&compiler, PRELUDE, name, code], || compile(name, code, arch))
-}
-
-/// As the prelude numbers them.
-pub(crate) fn dtype_code(dtype: DType) -> u64 {
-    match dtype {
-        DType::F32 => 0,
-        DType::BF16 => 1,
-        DType::I32 => 2,
-        DType::U8 => 3,
-        DType::F16 => 4,
-        other => unreachable!("the prelude has no {other}"),
-    }
 }
 
 fn options(code: &str, arch: u32) -> [String; 4] {

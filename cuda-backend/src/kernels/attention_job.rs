@@ -6,7 +6,6 @@ use ebbtide_device::{
 };
 
 use super::check;
-use crate::compiler::dtype_code;
 
 /// One pass of attention with its arrays, which have been checked against its sizes.
 pub(crate) struct Job {
@@ -89,7 +88,7 @@ impl Job {
         let [mask, bias] = [self.extras.mask, self.extras.bias].map(|extra| {
             extra.map_or([0; 6], |array| {
                 let stride = |axis: usize| if array.shape[axis] == 1 { 0 } else { array.strides[axis] as u64 };
-                [array.address, dtype_code(array.dtype), stride(0), stride(1), stride(2), stride(3)]
+                [array.address, array.dtype.code(), stride(0), stride(1), stride(2), stride(3)]
             })
         });
         let dropout = sizes.dropout.map_or([0; 3], |dropout| {

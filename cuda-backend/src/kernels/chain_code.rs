@@ -7,7 +7,7 @@ use ebbtide_device::{
     kernels::{Chain, Formula, MapOp, Source, Term},
 };
 
-use crate::compiler::{NO_CONTRACTION, dtype_code};
+use crate::compiler::NO_CONTRACTION;
 
 static PARTS: CudaSource = source!("walk.cuh", "map.cu");
 
@@ -58,8 +58,8 @@ impl Writer {
         };
         let operands = &operands[..op.arity()];
         let dtype_of = |operand: u8| chain.terms[usize::from(operand)].dtype;
-        let widened = |&operand: &u8| format!("widen<{}>(t{operand})", dtype_code(dtype_of(operand)));
-        let narrow = format!("narrow<{}>", dtype_code(term.dtype));
+        let widened = |&operand: &u8| format!("widen<{}>(t{operand})", dtype_of(operand).code());
+        let narrow = format!("narrow<{}>", term.dtype.code());
         match (op, op.formula()) {
             (MapOp::Fill(_), _) if term.dtype.is_float() => format!("{narrow}({})", self.float()),
             (MapOp::Fill(_), _) => format!("(Cell){}", self.word()),
@@ -117,7 +117,7 @@ fn next(count: &mut usize) -> usize {
 
 fn run_of(dtype: DType) -> String {
     let element = ["unsigned char", "unsigned short", "unsigned"][dtype.size() / 2];
-    format!("Run<{}, {element}>", dtype_code(dtype))
+    format!("Run<{}, {element}>", dtype.code())
 }
 
 /// C would take `0.5` for a `double`.

@@ -6,7 +6,6 @@ use ebbtide_device::{
 };
 
 use super::{check, tiling::BLOCK_THREADS, words};
-use crate::compiler::dtype_code;
 
 pub(super) static SOURCE: CudaSource = source!("optimizer.cu");
 
@@ -34,7 +33,7 @@ pub(crate) fn find_not_finite(_: &FindNotFinite, call: &CudaCall) -> Result<()> 
             check::dense(array);
             let is_readable = array.dtype.is_float() && (array.count() == 0 || array.address.is_multiple_of(16));
             assert!(is_readable, "a kernel expected aligned floats, got {array:?}");
-            *row = [array.address, dtype_code(array.dtype), array.count() as u64, blocks as u64];
+            *row = [array.address, array.dtype.code(), array.count() as u64, blocks as u64];
             blocks += array.count().div_ceil(ELEMENTS_A_BLOCK);
         }
         let arguments = [
@@ -111,7 +110,7 @@ fn describe(step: &WeightStep, gradient: &Array, arrays: &[Array], first_block: 
     };
     let mut row = [0; 12];
     row.iter_mut().zip([gradient].into_iter().chain(arrays)).for_each(|(word, array)| *word = array.address);
-    let dtypes = dtype_code(gradient.dtype) << 32 | dtype_code(arrays[0].dtype) << 48;
+    let dtypes = gradient.dtype.code() << 32 | arrays[0].dtype.code() << 48;
     row[5..8].copy_from_slice(&[gradient.count() as u64, seed, first_block as u64 | dtypes]);
     row[8..].copy_from_slice(&bytemuck::cast::<[f32; 8], [u64; 4]>(settings));
     row

@@ -10,10 +10,7 @@ use super::{
     attention_job::{Job, view},
     words,
 };
-use crate::{
-    card::{FIRST_BF16_ARCH, has_wgmma},
-    compiler::dtype_code,
-};
+use crate::card::{FIRST_BF16_ARCH, has_wgmma};
 
 /// There are few forms, and the launcher keeps a source's address.
 static SOURCES: LazyLock<Mutex<HashMap<Form, &'static CudaSource>>> = LazyLock::new(Mutex::default);
@@ -129,7 +126,7 @@ impl Form {
         SOURCES.lock().entry(self).or_insert_with(|| {
             let reads_elements = self.has_mask || self.has_segments || (self.bias.is_some() && !self.bias_is_tiled);
             let constants = [
-                ("DTYPE", dtype_code(self.dtype) as usize),
+                ("DTYPE", self.dtype.code() as usize),
                 ("KEY_SIZE", self.key_size),
                 ("VALUE_SIZE", self.value_size),
                 ("STAGES", self.stages()),
@@ -140,7 +137,7 @@ impl Form {
                 ("HAS_MASK", self.has_mask.into()),
                 ("HAS_DROPOUT", self.has_dropout.into()),
                 ("HAS_BIAS", self.bias.is_some().into()),
-                ("BIAS_DTYPE", self.bias.map_or(0, dtype_code) as usize),
+                ("BIAS_DTYPE", self.bias.map_or(0, DType::code) as usize),
                 ("BIAS_IS_TILED", self.bias_is_tiled.into()),
             ];
             let code = [

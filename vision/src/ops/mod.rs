@@ -4,14 +4,3 @@
 pub mod boxes;
 pub mod features;
 pub mod weights;
-
-use ebbtide_device::DType;
-
-/// How the prelude of CUDA kernels numbers a float dtype.
-fn dtype_code(dtype: DType) -> i32 {
-    match dtype {
-        DType::BF16 => 1,
-        DType::F16 => 4,
-        _ => 0,
-    }
-}

@@ -1,17 +1,11 @@
 //! Functions of one operand, whose backward op is `dy * slope(value)`. The value is the input or the output.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use ebbtide_device::{
     DType,
-    kernels::{MapOp, Reads},
+    kernels::{GELU_CUBIC, MapOp, NORMAL_PEAK, Reads},
 };
 
 use crate::{Saved, Slots, TapeEntry, Tensor, ops::map, tape::Repeatable};
-
-/// The standard normal density at 0.
-const NORMAL_PEAK: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0;
-const GELU_CUBIC: f32 = 0.044715;
 
 /// The derivative of a backward op's slope by its value.
 enum Curvature {

@@ -3,8 +3,9 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 /// The standard normal density at 0.
-const NORMAL_PEAK: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0;
-const GELU_CUBIC: f32 = 0.044715;
+pub const NORMAL_PEAK: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0;
+/// The weight of `x³` in GELU's tanh form.
+pub const GELU_CUBIC: f32 = 0.044715;
 
 macro_rules! inline {
     ($($function:item)*) => { $(#[inline] $function)* };

@@ -10,6 +10,7 @@ mod generate;
 mod table;
 
 pub use chain::{Chain, Form, Source, Term};
+pub use functions::{GELU_CUBIC, NORMAL_PEAK};
 pub use generate::{Formula, Reads};
 pub use table::MapOp;
 

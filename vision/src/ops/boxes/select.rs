@@ -16,7 +16,6 @@ use super::{
     launch::{HEAD_CHANNELS, RATIOS, head_pixels, list, pointer},
     overlap::BACKGROUND,
 };
-use crate::ops::dtype_code;
 
 static SOURCE: CudaSource = CudaSource::new("select.cu", include_str!("select.cu"));
 
@@ -115,7 +114,7 @@ impl Kernel for TopAnchors {
             }
             let mut grid = block_a_list(images, maps[1].into_iter().fold(0, u64::max) as usize * RATIOS, keep);
             grid.blocks[1] = heads.len();
-            let (maps, dtype) = (CudaArg::Struct(bytemuck::bytes_of(&maps)), dtype_code(heads[0].dtype).into());
+            let (maps, dtype) = (CudaArg::Struct(bytemuck::bytes_of(&maps)), (heads[0].dtype.code() as i32).into());
             let arguments = [maps, dtype, indices, first_level.into(), levels.into(), keep.into()];
             // SAFETY: the arguments match, and each block reads one image of one map and writes one list.
             unsafe { call.launch(&SOURCE, "top_anchors", grid, &arguments)? };

@@ -4,8 +4,6 @@ use bytemuck::{Pod, Zeroable};
 use ebbtide_autograd::{Call, Slots, Tensor};
 use ebbtide_device::{Array, CudaArg, DType, Kernel};
 
-use crate::ops::dtype_code;
-
 const MAX_LEVELS: usize = 8;
 /// With this many channels, a RoI's bins still have 32-bit offsets.
 const MAX_CHANNELS: usize = 1 << 16;
@@ -93,7 +91,7 @@ impl Pyramid {
             count: self.sizes.len() as i32,
             images: self.images as i32,
             channels: self.channels as i32,
-            dtype: dtype_code(self.dtype),
+            dtype: self.dtype.code() as i32,
             ..Zeroable::zeroed()
         };
         for (level, size) in pyramid.levels.iter_mut().zip(&self.sizes) {

@@ -6,8 +6,6 @@ use bytemuck::{Pod, Zeroable};
 use ebbtide_device::{Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, HostInput, HostOutput, Kernel, Result};
 use rayon::prelude::*;
 
-use crate::ops::dtype_code;
-
 static SOURCE: CudaSource = CudaSource::new("cast.cu", include_str!("cast.cu"));
 
 /// What fits in a kernel's parameters.
@@ -166,8 +164,8 @@ impl Piece {
         let has_packs =
             strides[1] == 1 && [0, 2].iter().all(|&axis| sizes[axis] == 1 || strides[axis].is_multiple_of(8));
         Self {
-            master: [master.address, dtype_code(master.dtype) as u64],
-            cast: [cast.address, dtype_code(cast.dtype) as u64],
+            master: [master.address, master.dtype.code()],
+            cast: [cast.address, cast.dtype.code()],
             norm: std::array::from_fn(|index| norm.get(index).map_or(0, |vector| vector.address)),
             end_block: (filters * taps * channels.div_ceil(8)).div_ceil(THREADS) as u32,
             sizes: sizes.map(|size| size as u32),
