@@ -36,7 +36,7 @@ enum Command {
     Plan(plan::Plan),
     Check(check::Check),
     Eval(eval::Eval),
-    Train(train::Train),
+    Train(Box<train::Train>),
     Predict(predict::Predict),
     Export(export::Export),
     Doctor(doctor::Doctor),

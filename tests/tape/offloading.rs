@@ -132,7 +132,7 @@ fn shards_load_straight_to_the_host(device: &Device) {
     device.set_host_limit(HOST).and(device.set_budget(Bytes(2 * MIB))).unwrap();
     device.reset_peak();
     let zeros = |_| Param::new(Tensor::zeros([WIDTH, WIDTH], DType::F32, device));
-    let mut weights = Vec::from_iter((0..LAYERS).map(zeros));
+    let weights = Vec::from_iter((0..LAYERS).map(zeros));
     weights.load(folder.path()).unwrap();
     let stats = device.memory_stats();
     assert!(stats.on_host.0 >= MIB && stats.peak_allocated.0 <= 4 * MIB, "{stats}");

@@ -76,6 +76,7 @@ int cuMemSetAccess() {
 // Loading kernels takes memory, as it does on a card.
 int cuModuleLoadData(void** module) { return kernels = 48 << 20, *module = &kernels, 0; }
 int cuModuleGetFunction(const char** function, void* module, const char* name) { return *function = strdup(name), 0; }
+int cuFuncGetAttribute(int* shared_bytes) { return *shared_bytes = 48 << 10, 0; }
 int cuLaunchKernelEx(void* config, const char* function) { return busy = 1, note(function); }
 int cuLaunchCooperativeKernel(const char* function) { return cuLaunchKernelEx(NULL, function); }
 int cuStreamSynchronize() { return busy = 0; }
@@ -85,7 +86,7 @@ MAKES(cuStreamCreate) MAKES(cuEventCreate)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuCtxSetLimit) SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuMemRelease) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2)
-SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemHostUnregister)
+SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuFuncSetAttribute)
 
 // NVML, as in a container: it gives the host's process ids, and there another process has ours.
 
