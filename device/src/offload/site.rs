@@ -17,7 +17,7 @@ const MAX_CORES: usize = 16;
 /// The bytes of operands that the link streams in a second. They cross it twice, beside weights and gradients.
 const BYTES_OVER_THE_LINK: f64 = 24e9;
 /// The share of the card that holds operands from step to step.
-const RESIDENT_SHARE: f64 = 0.55;
+const RESIDENT_SHARE: f64 = 0.65;
 
 /// Deals a step's updates out. They come in backward's order, and the host takes the first: their gradients have the
 /// longest to get there, and their weights to come back. The deal rests on sizes alone, so each step repeats it.
