@@ -20,6 +20,13 @@ impl Tap {
     pub(crate) fn blend(self, value: impl Fn(usize) -> f32) -> f32 {
         value(self.near) * (1.0 - self.far_weight) + value(self.far) * self.far_weight
     }
+
+    /// Blends whole lines, in a way that compiles to vectors.
+    #[inline]
+    pub(crate) fn blend_lines<'a>(self, line: impl Fn(usize) -> &'a [f32]) -> impl Iterator<Item = f32> {
+        let pairs = line(self.near).iter().zip(line(self.far));
+        pairs.map(move |(near, far)| near * (1.0 - self.far_weight) + far * self.far_weight)
+    }
 }
 
 /// Fills `rows` with RGB pixels of the size `to`, from the rows of `source`, which has the size `from`. Each of those
@@ -39,17 +46,16 @@ pub(crate) fn resample<'a, 'b>(
     // The last even row and the last odd one, with their numbers.
     let mut across = [(); 2].map(|()| (None, vec![0.0; to[0] * 3 + 1]));
     for (y, row) in (0..to[1]).zip(rows) {
-        let Tap { near, far, far_weight } = Tap::new(y, from[1], to[1]);
-        for wanted in [near, far] {
+        let tap = Tap::new(y, from[1], to[1]);
+        for wanted in [tap.near, tap.far] {
             let (held, line) = &mut across[wanted % 2];
             if held.replace(wanted) != Some(wanted) {
                 floats.iter_mut().zip(source(wanted)).for_each(|(float, &value)| *float = value.into());
                 blend_across(&floats, &columns, line);
             }
         }
-        let [near, far] = [near, far].map(|y| &across[y % 2].1);
-        for ((value, near), far) in row.iter_mut().zip(near).zip(far) {
-            *value = floor(near * (1.0 - far_weight) + far * far_weight + 0.5);
+        for (value, blended) in row.iter_mut().zip(tap.blend_lines(|y| &across[y % 2].1)) {
+            *value = floor(blended + 0.5);
         }
     }
 }

@@ -43,17 +43,21 @@ impl Detection {
     /// The pixels whose probability is over 0.5, pasted as torchvision pastes them. The cost follows the box's area.
     pub fn mask(&self) -> Mask {
         let side = self.probabilities.len().isqrt();
-        // A border of zeros lets the mask fade out at the box's edge.
+        // A border of zeros lets the mask fade out at the box's edge. It lies by columns, so that whole ones blend.
         let padded = side + 2;
         let mut grid = vec![0.0; padded * padded];
         for (y, row) in self.probabilities.chunks_exact(side).enumerate() {
-            grid[(y + 1) * padded + 1..][..side].copy_from_slice(row);
+            grid[padded..].chunks_exact_mut(padded).zip(row).for_each(|(column, &value)| column[y + 1] = value);
         }
         let [(left, columns), (top, rows)] = [0, 1].map(|axis| self.taps(axis, side));
-        let widened: Vec<Vec<f32>> =
-            grid.chunks_exact(padded).map(|row| columns.iter().map(|tap| tap.blend(|x| row[x])).collect()).collect();
-        Mask::from_fn(self.image_size, [left, top, columns.len(), rows.len()], |x, y| {
-            rows[y - top].blend(|row| widened[row][x - left]) > 0.5
+        let mut widened = vec![0.0; padded * columns.len()];
+        for (x, tap) in columns.iter().enumerate() {
+            let blended = tap.blend_lines(|column| &grid[column * padded..][..padded]);
+            widened.chunks_exact_mut(columns.len()).zip(blended).for_each(|(row, value)| row[x] = value);
+        }
+        Mask::from_rows(self.image_size, [left, top, columns.len(), rows.len()], |y, inside| {
+            let blended = rows[y - top].blend_lines(|row| &widened[row * columns.len()..][..columns.len()]);
+            inside.iter_mut().zip(blended).for_each(|(pixel, value)| *pixel = value > 0.5);
         })
     }
 

@@ -16,3 +16,12 @@ pub(super) fn add_bits(words: &mut [u32], at: usize, word: u32) {
         words[at / 32 + 1] |= (pair >> 32) as u32;
     }
 }
+
+/// The first is the least significant.
+#[inline]
+pub(super) fn word_of(pixels: &[bool; 32]) -> u32 {
+    // The product moves the low bit of each of eight bytes into the top byte.
+    let byte =
+        |eight: &[bool; 8]| (u64::from_le_bytes(eight.map(u8::from)).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u32;
+    pixels.as_chunks().0.iter().rev().fold(0, |word, eight| word << 8 | byte(eight))
+}

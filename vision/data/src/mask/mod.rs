@@ -11,7 +11,7 @@ mod rle;
 use std::fmt;
 use std::sync::Arc;
 
-use bits::read_bits;
+use bits::{read_bits, word_of};
 use canvas::Canvas;
 pub(crate) use footprint::Footprint;
 use footprint::corners;
@@ -30,11 +30,26 @@ impl Mask {
     /// What lies beyond the image is left out, and the window is then tightened.
     pub fn from_fn(image_size: [usize; 2], window: [usize; 4], mut inside: impl FnMut(usize, usize) -> bool) -> Self {
         let [left, top, width, height] = window;
-        let (right, bottom) = (left.saturating_add(width), top.saturating_add(height));
-        let (columns, rows) = (left..right.min(image_size[0]), top..bottom.min(image_size[1]));
-        let right = columns.end;
-        let canvas = Canvas::from_words(columns, rows, |x, y| {
-            (x..right.min(x + 32)).fold(0, |word, at| word | u32::from(inside(at, y)) << (at - x))
+        let [width, height] =
+            [(left, width, 0), (top, height, 1)].map(|(at, side, axis)| side.min(image_size[axis].saturating_sub(at)));
+        Self::from_rows(image_size, [left, top, width, height], |y, row| {
+            row.iter_mut().zip(left..).for_each(|(pixel, x)| *pixel = inside(x, y));
+        })
+    }
+
+    /// The same for a window within the image, from `fill(y, row)`.
+    pub(crate) fn from_rows(
+        image_size: [usize; 2],
+        window: [usize; 4],
+        mut fill: impl FnMut(usize, &mut [bool]),
+    ) -> Self {
+        let [left, top, width, height] = window;
+        let mut words = vec![[false; 32]; width.div_ceil(32)];
+        let canvas = Canvas::from_words(left..left + width, top..top + height, |x, y| {
+            if x == left {
+                fill(y, &mut words.as_flattened_mut()[..width]);
+            }
+            word_of(&words[(x - left) / 32])
         });
         Self::from_canvas(&canvas, image_size)
     }
