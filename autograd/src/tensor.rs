@@ -48,6 +48,7 @@ impl Tensor {
     }
 
     /// The size of each axis. Images and feature maps read NCHW, however they lie in memory.
+    #[inline]
     pub fn shape(&self) -> Shape {
         self.view.layout.shape
     }
@@ -62,16 +63,19 @@ impl Tensor {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn count(&self) -> usize {
         self.shape().count()
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// Where it lives.
+    #[inline]
     pub fn device(&self) -> &Device {
         self.value.device()
     }
@@ -95,11 +99,13 @@ impl Tensor {
     }
 
     /// The same values, cut off from the tape. A gradient must be detached before a loss may use it, as a constant.
+    #[inline]
     pub fn detach(self) -> Self {
         Self { edge: None, is_from_gradient: false, ..self }
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn layout(&self) -> Layout {
         self.view.layout
     }
@@ -124,6 +130,7 @@ impl Tensor {
     }
 
     /// The result of an op that has nothing to do. Like any other result, it is off the tape under `no_grad`.
+    #[inline]
     pub(crate) fn unchanged(self) -> Self {
         if is_grad_enabled() { self } else { self.detach() }
     }
@@ -136,6 +143,7 @@ impl Tensor {
     }
 
     /// Another view of the same value, off the tape.
+    #[inline]
     pub(crate) fn with_layout(self, layout: Layout) -> Self {
         Self { view: View { layout, ..self.view }, edge: None, ..self }
     }

@@ -1,7 +1,7 @@
 //! Loads kernels on first use, and enqueues them. Everything here needs the context to be current.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::hash_map::Entry,
     ffi::{CString, c_void},
     ptr, thread,
 };
@@ -11,7 +11,9 @@ use cudarc::driver::{
     sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED},
 };
 use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, Error, Result};
+use foldhash::HashMap;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::{
     compiler::compile_cached,
@@ -79,7 +81,7 @@ impl CudaLauncher for Launcher {
     ) -> Result<()> {
         let failed = |cause: Error| Error::Driver(format!("{name} of {} with {grid:?}: {cause}", source.name()));
         check_grid(grid).map_err(failed)?;
-        let values: Vec<_> = arguments.iter().map(Value::new).collect();
+        let values: SmallVec<[_; 16]> = arguments.iter().map(Value::new).collect();
         let (function, starts_early) = {
             let mut loaded = self.loaded.lock();
             let function = loaded.function(source, name, self.arch)?;
@@ -87,7 +89,8 @@ impl CudaLauncher for Launcher {
             function.allow_shared(grid.shared_bytes).map_err(failed)?;
             (function.raw, function.starts_early)
         };
-        let mut pointers: Vec<_> = values.iter().map(|value| value.bytes().as_ptr() as *mut c_void).collect();
+        let mut pointers: SmallVec<[_; 16]> =
+            values.iter().map(|value| value.bytes().as_ptr() as *mut c_void).collect();
         let mut early_start = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

@@ -3,6 +3,7 @@
 use std::{cell::Cell, ptr, slice};
 
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use crate::{
     Array, Category, DType, Device, DeviceKind, Error, Kernel, Launch, Layout, Result, Secured, Stream, Work,
@@ -48,7 +49,11 @@ pub(crate) fn calls_under_way() -> usize {
 
 impl<'a> Pins<'a> {
     /// Pins blocks that are on the card, and gives their addresses. The kernels from here on follow their copies.
-    fn new(device: &'a Device, mut arena: MutexGuard<'_, Arena>, accesses: &'a [Access]) -> Result<(Self, Vec<u64>)> {
+    fn new(
+        device: &'a Device,
+        mut arena: MutexGuard<'_, Arena>,
+        accesses: &'a [Access],
+    ) -> Result<(Self, SmallVec<[u64; 8]>)> {
         PINS_HELD.set(PINS_HELD.get() + 1);
         let base = device.0.backend.base();
         let addresses = accesses.iter().map(|access| base + arena.pin(access.block) as u64).collect();
@@ -198,7 +203,8 @@ impl Device {
         };
         for (buffer, dtype, layout) in operands() {
             assert!(buffer.device == *self, "{name}: operands on {self:?} and on {:?}", buffer.device);
-            let inside = layout.span() == 0 || (layout.offset + layout.span()) * dtype.size() <= buffer.bytes;
+            let span = layout.span();
+            let inside = span == 0 || (layout.offset + span) * dtype.size() <= buffer.bytes;
             assert!(inside, "{name}: an operand reaches past its buffer");
         }
 
@@ -208,7 +214,7 @@ impl Device {
         let buffers = || operands().map(|(buffer, ..)| buffer).chain([&workspace]);
         let access =
             |(index, buffer): (usize, &Buffer)| Some(Access { block: buffer.block?, writes: index >= inputs.len() });
-        let accesses: Vec<_> = buffers().enumerate().filter_map(access).collect();
+        let accesses: SmallVec<[_; 8]> = buffers().enumerate().filter_map(access).collect();
         // For now each address counts from the start of its block.
         let array = |(_, dtype, layout): (_, DType, &Layout)| Array {
             address: (layout.offset * dtype.size()) as u64,

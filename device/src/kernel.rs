@@ -83,7 +83,7 @@ impl Array {
 
     /// Whether it is row-major without gaps.
     pub fn is_contiguous(&self) -> bool {
-        self.layout().matches(&Layout::contiguous(self.shape))
+        self.layout().is_row_major() || self.shape.contains(&0)
     }
 
     /// Whether it has three axes or more, `[N, C, …]`, and lies in memory as `[N, …, C]` without gaps.

@@ -13,9 +13,15 @@ pub struct Layout {
 impl Layout {
     /// Without gaps, with the axes in memory in the given order, outermost first.
     pub fn in_order(shape: Shape, order: &[usize]) -> Self {
+        Self::outwards(shape, order.iter().rev().copied())
+    }
+
+    /// The same, from the innermost axis.
+    #[inline]
+    fn outwards(shape: Shape, axes: impl Iterator<Item = usize>) -> Self {
         let mut strides = shape;
         let mut stride = 1_usize;
-        for &axis in order.iter().rev() {
+        for axis in axes {
             strides[axis] = stride;
             stride = stride.saturating_mul(shape[axis].max(1));
         }
@@ -23,13 +29,14 @@ impl Layout {
     }
 
     /// Row-major.
+    #[inline]
     pub fn contiguous(shape: Shape) -> Self {
-        Self::in_order(shape, &Shape::from_iter(0..shape.len()))
+        Self::outwards(shape, (0..shape.len()).rev())
     }
 
     /// A shape `[N, C, …]` that lies in memory as `[N, …, C]`.
     pub fn channels_last(shape: Shape) -> Self {
-        Self::in_order(shape, &Shape::from_iter([0].into_iter().chain(2..shape.len()).chain([1])))
+        Self::outwards(shape, [1].into_iter().chain((2..shape.len()).rev()).chain([0]))
     }
 
     /// The axes from the outermost in memory to the innermost.
@@ -45,25 +52,40 @@ impl Layout {
     }
 
     /// Whether some element appears at more than one position.
+    #[inline]
     pub fn is_broadcast(&self) -> bool {
         self.shape.iter().zip(self.strides.iter()).any(|(&size, &stride)| size > 1 && stride == 0)
     }
 
     /// Whether both put each element at the same distance from the first.
+    #[inline]
     pub fn matches(&self, other: &Self) -> bool {
-        let same = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
-        self.shape == other.shape && (self.shape.count() == 0 || (0..self.shape.len()).all(same))
+        let mut axes = self.shape.iter().zip(self.strides.iter().zip(other.strides.iter()));
+        self.shape == other.shape
+            && (axes.all(|(&size, (own, other))| size == 1 || own == other) || self.shape.contains(&0))
+    }
+
+    /// Whether it is row-major without gaps. Most are, and it takes no sorting to tell.
+    #[inline]
+    pub(crate) fn is_row_major(&self) -> bool {
+        let mut next = 1_usize;
+        self.shape.iter().zip(self.strides.iter()).rev().all(|(&size, &stride)| {
+            let follows = size == 1 || stride == next;
+            next = next.saturating_mul(size);
+            follows
+        })
     }
 
     /// Whether the elements fill their span exactly once, in any order of axes.
     pub fn is_dense(&self) -> bool {
-        self.matches(&self.packed())
+        self.is_row_major() || self.matches(&self.packed())
     }
 
     /// Whether no two positions share an element, so that a kernel may write through it.
     pub fn is_writable(&self) -> bool {
         let mut reach = 0;
-        self.shape.count() == 0
+        self.is_row_major()
+            || self.shape.count() == 0
             || self.order().iter().rev().filter(|&&axis| self.shape[axis] > 1).all(|&axis| {
                 let clear = self.strides[axis] > reach;
                 reach += (self.shape[axis] - 1) * self.strides[axis];
@@ -72,6 +94,7 @@ impl Layout {
     }
 
     /// Elements from the first to the last, gaps included.
+    #[inline]
     pub fn span(&self) -> usize {
         if self.shape.count() == 0 {
             return 0;
@@ -107,7 +130,7 @@ impl Layout {
     /// The same elements in the same row-major order under another shape, if strides can express that.
     pub fn reshape(&self, shape: Shape) -> Option<Self> {
         let mut view = Self { offset: self.offset, ..Self::contiguous(shape) };
-        if shape.count() == 0 {
+        if shape.count() == 0 || self.is_row_major() {
             return Some(view);
         }
         let mut old = self.shape.iter().zip(self.strides.iter()).rev().filter(|&(&size, _)| size > 1);
@@ -162,6 +185,22 @@ pub(crate) mod tests {
             }
         }
         assert!(views > 1000);
+    }
+
+    #[test]
+    fn dense_and_writable_follow_from_the_positions() {
+        let mut rng = ChaCha8Rng::seed_from_u64(1);
+        let mut dense = 0;
+        for _ in 0..5000 {
+            let [shape, strides] = [4, 7].map(|end| Shape::from_iter((0..3).map(|_| rng.random_range(0..end))));
+            let layout = Layout { shape, strides, offset: 0 };
+            let mut sorted = positions(&layout);
+            sorted.sort_unstable();
+            assert_eq!(layout.is_dense(), sorted.iter().copied().eq(0..sorted.len()), "{layout:?}");
+            assert!(!layout.is_writable() || sorted.is_sorted_by(|a, b| a < b), "{layout:?}");
+            dense += usize::from(layout.is_dense() && sorted.len() > 1);
+        }
+        assert!(dense > 50);
     }
 
     #[test]

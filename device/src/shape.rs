@@ -17,6 +17,7 @@ impl Shape {
 
     /// The number of elements in a tensor of this shape.
     #[track_caller]
+    #[inline]
     pub fn count(&self) -> usize {
         match self.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)) {
             Some(count) if count <= isize::MAX as usize / 8 => count,
@@ -61,12 +62,14 @@ impl Shape {
 impl Deref for Shape {
     type Target = [usize];
 
+    #[inline]
     fn deref(&self) -> &[usize] {
         &self.values[..self.rank]
     }
 }
 
 impl DerefMut for Shape {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [usize] {
         &mut self.values[..self.rank]
     }
@@ -74,6 +77,7 @@ impl DerefMut for Shape {
 
 impl FromIterator<usize> for Shape {
     #[track_caller]
+    #[inline]
     fn from_iter<I: IntoIterator<Item = usize>>(values: I) -> Self {
         let mut shape = Self::default();
         for value in values {

@@ -1,5 +1,7 @@
 use std::any::Any;
 
+use smallvec::SmallVec;
+
 use crate::{
     DType, Kernel, Layout, Shape,
     kernels::{Chain, ConvForward, Source},
@@ -20,7 +22,7 @@ pub struct Work {
 impl Work {
     /// Of a kernel on these operands, the inputs first.
     pub fn of(kernel: &dyn Kernel, operands: impl Iterator<Item = (DType, Layout)>, inputs: usize) -> Self {
-        let (mut bytes, mut shapes, any): (_, Vec<Shape>, &dyn Any) = (0, Vec::new(), kernel);
+        let (mut bytes, mut shapes, any): (_, SmallVec<[Shape; 6]>, &dyn Any) = (0, SmallVec::new(), kernel);
         let terms = any.downcast_ref::<Chain>().map_or(&[][..], |chain| &chain.terms);
         for (index, (dtype, layout)) in operands.enumerate() {
             // A chain that works in place reads its output too.

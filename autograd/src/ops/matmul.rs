@@ -22,7 +22,7 @@ pub(super) fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
         let transposed = Layout::in_order(matrices.shape(), &[0, 2, 1]);
         if matrices.layout().matches(&transposed) { matrices.to_layout(transposed) } else { matrices.contiguous() }
     };
-    let [a, b] = as_caller(|| [a, b].map(readable));
+    let (a, b) = as_caller(|| (readable(a), readable(b)));
     Call::new(a.device(), kernel).take_input(a).take_input(b)
 }
 

@@ -20,8 +20,10 @@ impl Tensor {
             return self.unchanged();
         }
         let entry = TapeEntry::new([&self]);
-        let source = if self.layout().reshape(shape).is_some() { self } else { self.detach().contiguous() };
-        let layout = source.layout().reshape(shape).expect("row-major data takes any shape");
+        let (source, layout) = match self.layout().reshape(shape) {
+            Some(layout) => (self, layout),
+            None => (self.detach().contiguous(), Layout::contiguous(shape)),
+        };
         entry.record_view(source.with_layout(layout), move |dy, slots| slots.add(0, dy.reshape(old)))
     }
 

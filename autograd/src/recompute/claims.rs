@@ -63,7 +63,7 @@ impl Handle {
 
     /// One more handle. If the value is absent, it keeps the bytes that a replay will give it.
     pub(super) fn claim(device: &Device, graph: &mut Graph, id: ValueId) -> Self {
-        graph.change(id, |value| value.handles += 1);
+        graph.add_handle(id);
         Self { device: device.clone(), id, bytes: graph.values[id].bytes }
     }
 
@@ -202,14 +202,14 @@ impl Handle {
 
 impl Clone for Handle {
     fn clone(&self) -> Self {
-        with_graph(&self.device, |graph| graph.values[self.id].handles += 1);
+        with_graph(&self.device, |graph| graph.add_handle(self.id));
         Self { device: self.device.clone(), ..*self }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        with_graph(&self.device, |graph| graph.change(self.id, |value| value.handles -= 1));
+        with_graph(&self.device, |graph| graph.drop_handle(self.id));
     }
 }
 

@@ -95,7 +95,7 @@ struct Builder<'a> {
 impl<'a> Builder<'a> {
     fn build(graph: &'a Graph, root: ValueId, layout: Layout, fusing: Fusing<'a>) -> Result<Self, Layout> {
         let fused = Fused { chain: Chain::default(), reads: Vec::new(), layout, passed: Ids::new() };
-        let (operands, outputs, terms) = (Ids::new(), Ids::from_slice(&[root]), Vec::with_capacity(4));
+        let (operands, outputs, terms) = (Ids::new(), Ids::from_slice(&[root]), Vec::with_capacity(8));
         let mut builder = Self { graph, fusing, fused, operands, outputs, terms, finer: None };
         builder.fused.chain.results.push(0);
         builder.fused.chain.results[0] = builder.compute(root, &layout).expect("a recipe's own axes fit its operands");

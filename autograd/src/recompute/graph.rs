@@ -4,6 +4,7 @@ use std::{mem, sync::Arc};
 
 use ebbtide_device::{Buffer, Category};
 use slotmap::{DenseSlotMap, SlotMap};
+use smallvec::SmallVec;
 
 use super::{
     KernelCall,
@@ -42,7 +43,7 @@ pub(super) struct Graph {
     pub recipes_after_backward: usize,
     pub visits: u64,
     /// To be dropped without the lock, since a user's kernel may hold a tensor.
-    pub dropped_calls: Vec<Arc<KernelCall>>,
+    pub dropped_calls: SmallVec<[Arc<KernelCall>; 4]>,
     pub unsettled: Vec<ValueId>,
 }
 
@@ -52,6 +53,21 @@ impl Graph {
         change(&mut self.values[id]);
         self.unsettled.push(id);
         self.settle();
+    }
+
+    /// Only a value's first handle and its last have consequences.
+    pub fn add_handle(&mut self, id: ValueId) {
+        match &mut self.values[id].handles {
+            0 => self.change(id, |value| value.handles = 1),
+            handles => *handles += 1,
+        }
+    }
+
+    pub fn drop_handle(&mut self, id: ValueId) {
+        match &mut self.values[id].handles {
+            1 => self.change(id, |value| value.handles = 0),
+            handles => *handles -= 1,
+        }
     }
 
     pub fn recipe_of(&self, id: ValueId) -> &Recipe {

@@ -81,7 +81,7 @@ impl Step {
                     graph.give_bytes(id, buffer);
                 }
             }
-            making.ids.drain(..).for_each(|id| graph.change(id, |value| value.handles -= 1));
+            making.ids.drain(..).for_each(|id| graph.drop_handle(id));
         });
         Ok(())
     }
@@ -102,7 +102,7 @@ impl Drop for Making<'_> {
                     Some(_) => graph.change(id, |value| value.state = State::Absent),
                     None => graph.fail(id, self.error.clone().unwrap_or_else(|| Error::invalid("a kernel panicked"))),
                 }
-                graph.change(id, |value| value.handles -= 1);
+                graph.drop_handle(id);
             });
         }
         announce(self.device);

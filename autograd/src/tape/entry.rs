@@ -165,7 +165,9 @@ impl TapeEntry {
         let rule = move |mut gradients: Vec<Option<Tensor>>, slots: &mut Slots<'_>| {
             rule(gradients[0].take().expect("an entry runs only with a gradient"), slots);
         };
-        self.record_views(vec![view], rule).remove(0)
+        let (view, renewal) = (self.unrecorded(view), renewal_of(rule));
+        let entry = self.into_entry(1, renewal(), Some(renewal));
+        Tensor { edge: view.dtype().is_float().then_some(Edge::Output(entry, 0)), ..view }
     }
 
     /// Like `record_many`, for a rule that saves nothing. Each output may then have a backward pass of its own.
@@ -174,7 +176,7 @@ impl TapeEntry {
         views: Vec<Tensor>,
         rule: impl Fn(Vec<Option<Tensor>>, &mut Slots<'_>) + Clone + Send + Sync + 'static,
     ) -> Vec<Tensor> {
-        let renewal: Renewal = Arc::new(move || Box::new(rule.clone()));
+        let renewal = renewal_of(rule);
         self.record_outputs(views, renewal(), Some(renewal))
     }
 
@@ -205,4 +207,8 @@ impl TapeEntry {
             Pending { inputs, rule, place, small_operands, renewal, second_order, is_elementwise },
         )
     }
+}
+
+fn renewal_of(rule: impl Fn(Vec<Option<Tensor>>, &mut Slots<'_>) + Clone + Send + Sync + 'static) -> Renewal {
+    Arc::new(move || Box::new(rule.clone()))
 }

@@ -11,6 +11,7 @@ use std::{
 
 use ebbtide_device::{DType, Place, Shape};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::{Slots, version::Version};
 use crate::{Tensor, deferred_drop::drop_iteratively, recompute::Save};
@@ -74,7 +75,7 @@ pub(crate) struct Entry {
     /// Gone once backward has run it, or one of the entries that its gradients lead to.
     pub(super) pending: Mutex<Option<Pending>>,
     /// The later entries that have one of its outputs as an input. Some may be gone.
-    readers: Mutex<Vec<Weak<Entry>>>,
+    readers: Mutex<SmallVec<[Weak<Entry>; 2]>>,
 }
 
 /// Whether the gradient of a ReLU's output is already zero where that output is: see [`Slots::can_gate`].

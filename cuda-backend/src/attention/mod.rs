@@ -9,6 +9,7 @@ mod plan;
 use std::{num::NonZero, ptr, sync::OnceLock};
 
 use ebbtide_device::{CudaCall, DType, Error, Result, kernels::Attention};
+use foldhash::fast::RandomState;
 use lru::LruCache;
 
 use crate::{
@@ -45,7 +46,7 @@ pub fn attention_refusal() -> Option<&'static str> {
 
 pub(crate) struct FusedAttention {
     /// `None` where cuDNN declined.
-    plans: LruCache<Problem, Option<Plan>>,
+    plans: LruCache<Problem, Option<Plan>, RandomState>,
     version: usize,
     // After the plans that were made with it.
     handle: Handle,
@@ -55,7 +56,11 @@ impl FusedAttention {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
         let version = libraries::cudnn()?;
-        Ok(Self { plans: LruCache::new(MAX_PLANS), version, handle: Handle::new(stream)? })
+        Ok(Self {
+            plans: LruCache::with_hasher(MAX_PLANS, RandomState::default()),
+            version,
+            handle: Handle::new(stream)?,
+        })
     }
 
     /// Whether every cuDNN 9 should take the job on this card.

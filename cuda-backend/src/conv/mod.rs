@@ -12,6 +12,7 @@ use ebbtide_device::{
     Array, CudaCall, DType, Error, Result,
     kernels::{CONV_WORKSPACE, ConvDataGrad, ConvForward, ConvSettings, ConvWeightGrad},
 };
+use foldhash::fast::RandomState;
 use lru::LruCache;
 
 use crate::{
@@ -31,7 +32,7 @@ const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
 const ALIGNMENT: usize = 16;
 
 pub(crate) struct Convolutions {
-    choices: LruCache<Problem, Choice>,
+    choices: LruCache<Problem, Choice, RandomState>,
     // After the plans that were made with it.
     handle: Handle,
 }
@@ -55,7 +56,7 @@ impl Convolutions {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
         libraries::cudnn()?;
-        Ok(Self { choices: LruCache::new(MAX_PLANS), handle: Handle::new(stream)? })
+        Ok(Self { choices: LruCache::with_hasher(MAX_PLANS, RandomState::default()), handle: Handle::new(stream)? })
     }
 
     pub fn forward(&mut self, kernel: &ConvForward, call: &CudaCall<'_>) -> Result<()> {

@@ -1,11 +1,12 @@
 //! Elementwise ops. Each form of chain has a generated kernel, which takes any shape, strides and alignment.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::sync::LazyLock;
 
 use ebbtide_device::{
     Array, CudaCall, CudaGrid, CudaSource, DType, Result,
     kernels::{Chain, Form, Map, MapOp, Source},
 };
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 

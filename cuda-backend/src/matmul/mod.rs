@@ -5,6 +5,7 @@ mod plan;
 use std::num::NonZero;
 
 use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::MatMul};
+use foldhash::fast::RandomState;
 use lru::LruCache;
 
 use crate::{alignment, kernels::epilogue, libraries, stream::Stream};
@@ -19,7 +20,7 @@ const FIRST_TF32_ARCH: u32 = 80;
 
 pub(crate) struct MatMuls {
     /// `None` where cuBLASLt has no algorithm.
-    plans: LruCache<Problem, Option<Plan>>,
+    plans: LruCache<Problem, Option<Plan>, RandomState>,
     handle: Handle,
     has_tf32: bool,
 }
@@ -29,7 +30,11 @@ impl MatMuls {
     pub fn new(stream: &Stream) -> Result<Self> {
         libraries::cublaslt()?;
         let has_tf32 = stream.arch()? >= FIRST_TF32_ARCH;
-        Ok(Self { plans: LruCache::new(MAX_PLANS), handle: Handle::new(stream)?, has_tf32 })
+        Ok(Self {
+            plans: LruCache::with_hasher(MAX_PLANS, RandomState::default()),
+            handle: Handle::new(stream)?,
+            has_tf32,
+        })
     }
 
     pub fn multiply(&mut self, kernel: &MatMul, call: &CudaCall<'_>) -> Result<()> {

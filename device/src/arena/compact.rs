@@ -79,7 +79,7 @@ impl Arena {
                 self.by_offset.insert(offset - shift, id);
                 self.blocks[id.0].offset -= shift;
             }
-            self.gaps.remove(to);
+            self.gaps.remove_range(to..from);
             to = end - shift;
             self.gaps.release(to, shift);
             shift += next_gap;

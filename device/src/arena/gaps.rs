@@ -6,26 +6,36 @@ use std::{
 /// The free ranges of an arena, merged with their neighbours.
 #[derive(Default)]
 pub(super) struct Gaps {
-    by_offset: BTreeMap<usize, usize>,
+    /// The start of each, by its end. Blocks are taken from a gap's bottom, so its key seldom changes.
+    by_end: BTreeMap<usize, usize>,
+    /// Sizes and starts.
     by_size: BTreeSet<(usize, usize)>,
 }
 
 impl Gaps {
-    pub fn release(&mut self, mut offset: usize, mut size: usize) {
-        let before = self.start_of_gap_ending_at(offset);
-        size += self.remove(offset + size);
-        if before < offset {
-            size += self.remove(before);
-            offset = before;
+    pub fn release(&mut self, offset: usize, size: usize) {
+        if size == 0 {
+            return;
         }
-        self.insert(offset, size);
+        let start = self.remove(offset).unwrap_or(offset);
+        match self.by_end.range_mut(offset..).next() {
+            Some((&end, above)) if *above == offset + size => {
+                self.by_size.remove(&(end - *above, *above));
+                self.by_size.insert((end - start, start));
+                *above = start;
+            }
+            _ => self.insert(start..offset + size),
+        }
     }
 
     /// Takes the bottom of the smallest gap that fits, the lowest of equals.
     pub fn take(&mut self, size: usize) -> Option<usize> {
-        let &(_, offset) = self.by_size.range((size, 0)..).next()?;
-        self.remove_range(offset..offset + size);
-        Some(offset)
+        let (whole, start) = self.by_size.extract_if((size, 0).., |_| true).next()?;
+        if whole == size {
+            self.by_end.remove(&(start + whole));
+        }
+        self.insert(start + size..start + whole);
+        Some(start)
     }
 
     /// Cuts ranges out, and gives the parts of them that were free.
@@ -35,26 +45,19 @@ impl Gaps {
         parts
     }
 
-    /// Forgets the gap that starts at `offset`, if there is one, and gives its size.
-    pub fn remove(&mut self, offset: usize) -> usize {
-        let size = self.by_offset.remove(&offset).unwrap_or(0);
-        self.by_size.remove(&(size, offset));
-        size
-    }
-
     /// Cuts a range out of the gaps that it touches.
     pub fn remove_range(&mut self, range: Range<usize>) {
         self.cut(&range, drop);
     }
 
     fn cut(&mut self, range: &Range<usize>, mut on_part: impl FnMut(Range<usize>)) {
-        while let Some((&offset, &size)) = self.by_offset.range(..range.end).next_back()
-            && offset + size > range.start
+        while let Some((&end, &start)) = self.by_end.range(range.start + 1..).next()
+            && start < range.end
         {
-            self.remove(offset);
-            self.insert(offset, range.start.saturating_sub(offset));
-            self.insert(range.end, (offset + size).saturating_sub(range.end));
-            on_part(offset.max(range.start)..range.end.min(offset + size));
+            self.remove(end);
+            self.insert(start..range.start);
+            self.insert(range.end..end);
+            on_part(start.max(range.start)..end.min(range.end));
         }
     }
 
@@ -69,21 +72,23 @@ impl Gaps {
 
     /// `end` itself if no gap ends there.
     pub fn start_of_gap_ending_at(&self, end: usize) -> usize {
-        match self.by_offset.range(..end).next_back() {
-            Some((&offset, &size)) if offset + size == end => offset,
-            _ => end,
-        }
+        self.by_end.get(&end).copied().unwrap_or(end)
     }
 
     /// Offsets and sizes, from the bottom up.
     pub fn to_vec(&self) -> Vec<(usize, usize)> {
-        self.by_offset.iter().map(|(&offset, &size)| (offset, size)).collect()
+        self.by_end.iter().map(|(&end, &start)| (start, end - start)).collect()
     }
 
-    fn insert(&mut self, offset: usize, size: usize) {
-        if size > 0 {
-            self.by_offset.insert(offset, size);
-            self.by_size.insert((size, offset));
+    fn insert(&mut self, gap: Range<usize>) {
+        if !gap.is_empty() {
+            self.by_end.insert(gap.end, gap.start);
+            self.by_size.insert((gap.len(), gap.start));
         }
+    }
+
+    /// Forgets the gap that ends at `end`, if there is one, and gives its start.
+    fn remove(&mut self, end: usize) -> Option<usize> {
+        self.by_end.remove(&end).inspect(|&start| _ = self.by_size.remove(&(end - start, start)))
     }
 }

@@ -323,8 +323,7 @@ impl Arena {
             // SAFETY: chunks are mapped by `chunk_at`, so this is a whole one. It lies within a gap, and the kernels,
             // which `unmap` waits for, follow the copies that used it.
             unsafe { backend.unmap(backend.base() + chunk as u64, top - chunk) }?;
-            self.gaps.remove(gap);
-            self.gaps.release(gap, chunk - gap);
+            self.gaps.remove_range(chunk..top);
             self.stats.driver_calls += 1;
             self.stats.reserved.0 = chunk;
         }

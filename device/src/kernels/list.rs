@@ -2,9 +2,10 @@
 
 use std::{
     any::{Any, TypeId},
-    collections::HashMap,
     sync::LazyLock,
 };
+
+use foldhash::HashMap;
 
 use crate::Kernel;
 
@@ -19,7 +20,7 @@ macro_rules! list {
         }
 
         static BY_TYPE: LazyLock<HashMap<TypeId, Downcast>> = LazyLock::new(|| {
-            let mut table = HashMap::<_, Downcast>::new();
+            let mut table = HashMap::<_, Downcast>::default();
             $(table.insert(TypeId::of::<super::$kernel>(), |any| any.downcast_ref().map(BuiltIn::$kernel));)*
             table
         });

@@ -39,12 +39,14 @@ pub fn scope<R>(name: &str, work: impl FnOnce() -> R) -> R {
 
 impl Place {
     /// This thread's.
+    #[inline]
     pub fn current() -> Self {
         CURRENT.with_borrow(Self::clone)
     }
 
     /// The caller's. Backward rules keep the line of their op.
     #[track_caller]
+    #[inline]
     pub fn here() -> Self {
         let place = Self::current();
         Self { line: place.line.or(Some(Location::caller())), ..place }
