@@ -69,12 +69,13 @@ fn stage(
     file.write_all(&header.to_bytes()).map_err(unwritable)?;
     for (name, tensor) in &tensors {
         let (dtype, download) = stored_as(tensor.dtype())?;
-        let (bytes, allows_infinity) = (download(tensor)?, may_be_infinite.contains(name.as_str()));
-        if let Some(value) = first_unsound(dtype, &bytes, allows_infinity) {
-            return Err(Error::file(path, format!("nothing was saved, because `{name}` holds {value}")));
-        }
-        header.checksums.insert(name, crc32fast::hash(&bytes));
-        file.write_all(&bytes).map_err(unwritable)?;
+        download(tensor, &mut |bytes| {
+            if let Some(value) = first_unsound(dtype, bytes, may_be_infinite.contains(name.as_str())) {
+                return Err(Error::file(path, format!("nothing was saved, because `{name}` holds {value}")));
+            }
+            header.checksums.insert(name, crc32fast::hash(bytes));
+            file.write_all(bytes).map_err(unwritable)
+        })?;
     }
     file.as_file().rewind().and_then(|()| file.write_all(&header.to_bytes())).map_err(unwritable)?;
     Ok(file)
@@ -82,8 +83,10 @@ fn stage(
 
 fn first_unsound(dtype: Dtype, bytes: &[u8], allows_infinity: bool) -> Option<f32> {
     const PIECE_BYTES: usize = 1 << 16;
-    let mut values = bytes.chunks(PIECE_BYTES).map_while(|piece| to_floats(dtype, piece)).flatten();
-    values.find(|value| value.is_nan() || (value.is_infinite() && !allows_infinity))
+    let pieces = bytes.chunks(PIECE_BYTES).map_while(|piece| to_floats(dtype, piece));
+    // A loop that cannot stop early compiles to vectors.
+    let suspects = pieces.filter(|piece| !piece.iter().fold(true, |all, value| all & value.is_finite()));
+    suspects.flatten().find(|value| value.is_nan() || (value.is_infinite() && !allows_infinity))
 }
 
 struct Header<'a> {
@@ -125,12 +128,13 @@ impl<'a> Header<'a> {
     }
 }
 
-type Download = fn(&Tensor) -> Result<Vec<u8>>;
+/// Lends a tensor's bytes.
+type Download = fn(&Tensor, &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
 fn stored_as(dtype: DType) -> Result<(Dtype, Download)> {
     // Not `to_vec`: the news of a skipped step must not cost the sound weights their save.
-    fn bytes<T: Element>(tensor: &Tensor) -> Result<Vec<u8>> {
-        Ok(bytemuck::cast_slice(&tensor.download::<T>()?).to_vec())
+    fn bytes<T: Element>(tensor: &Tensor, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        take(bytemuck::cast_slice(&tensor.download::<T>()?))
     }
     Ok(match dtype {
         DType::F32 => (Dtype::F32, bytes::<f32>),
