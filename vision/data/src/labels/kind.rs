@@ -14,6 +14,8 @@ pub(super) enum Kind {
     Coco,
     Labelme,
     Via,
+    /// It is not read, so any other labels beside it come first.
+    Via3,
     Cvat,
 }
 
@@ -34,7 +36,7 @@ impl Kind {
 
     /// Goes by the first telling key. A parser would need the whole file.
     fn of_json(text: &str) -> Option<Self> {
-        let (mut depth, mut has_filename, mut has_regions) = (0, false, false);
+        let (mut depth, mut has_filename, mut has_regions, mut is_in_project) = (0, false, false, false);
         let mut bytes = text.trim_start().starts_with('{').then(|| text.bytes().enumerate())?;
         while let Some((at, byte)) = bytes.next() {
             match byte {
@@ -53,7 +55,8 @@ impl Kind {
                         (1, "images" | "annotations") => return Some(Self::Coco),
                         (1, "shapes" | "imagePath" | "imageData") => return Some(Self::Labelme),
                         (1, key) if key.starts_with("_via_") => return Some(Self::Via),
-                        (2, "pname") => return Some(Self::Via),
+                        (1, key) => is_in_project = key == "project",
+                        (2, "pname") if is_in_project => return Some(Self::Via3),
                         (2, "filename") => has_filename = true,
                         (2, "regions") => has_regions = true,
                         _ => {}

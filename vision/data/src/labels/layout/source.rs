@@ -64,7 +64,7 @@ impl Source {
         let folders = photo_folders::of(&file, images);
         let format = match Kind::of(&file) {
             Some(Kind::Labelme) => Format::Labelme { has_given_photos: images.is_some() },
-            Some(Kind::Via) => Format::Via,
+            Some(Kind::Via | Kind::Via3) => Format::Via,
             _ if has_extension(&file, &["csv"]) => Format::Via,
             _ => Format::Coco,
         };
@@ -76,7 +76,8 @@ impl Source {
         match self.format {
             Format::Coco => Kind::of(&self.labels) == Some(Kind::Coco),
             Format::Masks(_) => !holds(&self.labels, 1, is_labelme),
-            _ => self.format == Format::Via,
+            Format::Via => Kind::of(&self.labels) != Some(Kind::Via3),
+            _ => false,
         }
     }
 }

@@ -108,6 +108,10 @@ fn a_project_of_via_3_is_refused_as_such() {
     for data in ["", "parts.json"] {
         assert_refused(export.write("parts.json", project.to_string()).open(data), "a project of VIA 3");
     }
+    // Its labels have been converted.
+    let export = Export::with(&["images/a.png"]);
+    export.write("parts.json", project.to_string()).write("labels/a.txt", super::yolo::line(0, &corners(BOLT)));
+    assert_holds(&export.open("").unwrap(), &[&[("class 0", BOLT)]]);
 }
 
 #[test]
