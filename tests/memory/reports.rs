@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_step_moves_bytes_between_categories,
         a_checkpoints_input_is_kept_to_recompute,
+        a_value_that_leaves_its_checkpoint_is_saved,
         holders_go_by_scope_or_else_by_line,
         it_adds_up_at_every_kernel_of_a_step,
         out_of_memory_carries_the_report,
@@ -62,6 +63,16 @@ fn a_checkpoints_input_is_kept_to_recompute(device: &Device) {
     op_by_op(device);
     let _y = chain(input(device).tracked(), &[3, 4], &|x| x.tanh() * 2.0);
     assert_eq!(units(device), [0, 0, 0, 0, 3, 1, 0]);
+}
+
+fn a_value_that_leaves_its_checkpoint_is_saved(device: &Device) {
+    op_by_op(device);
+    let saved = || device.memory_report().categories[&Category::SavedActivations].0;
+    let x = input(device).tracked();
+    let y = checkpoint(|| x.clone().tanh());
+    assert_eq!(saved(), 0);
+    let _total = y.clone().sum_all();
+    assert_eq!(saved(), UNIT);
 }
 
 fn holders_go_by_scope_or_else_by_line(device: &Device) {

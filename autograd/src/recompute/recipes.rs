@@ -25,6 +25,7 @@ impl Graph {
             return self.dropped_calls.push(Arc::new(call));
         }
         self.insert(call, operands, outputs, Some(region));
+        self.settle();
     }
 
     /// Gives a deferred value its recipe. `on_tape` has the region, and is `None` off the tape.
@@ -127,6 +128,8 @@ impl Graph {
         operand.live_readers += 1;
         if let Some(region) = on_tape {
             operand.last_use = self.clock;
+            // A use outside its region makes the tape keep it.
+            self.unsettled.extend(operand.region.is_some().then_some(id));
             operand.note_use_in(region);
         }
     }

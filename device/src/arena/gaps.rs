@@ -14,9 +14,6 @@ pub(super) struct Gaps {
 
 impl Gaps {
     pub fn release(&mut self, offset: usize, size: usize) {
-        if size == 0 {
-            return;
-        }
         let start = self.remove(offset).unwrap_or(offset);
         match self.by_end.range_mut(offset..).next() {
             Some((&end, above)) if *above == offset + size => {
