@@ -1,7 +1,7 @@
 //! A photo with its true objects.
 
 use crate::photo::check_size;
-use crate::{Error, Mask, Photo, Result, bilinear};
+use crate::{Error, Mask, Photo, Result};
 
 /// How far a box may stick out of its image, in pixels. Labelling tools round.
 pub(crate) const BOX_SLACK: f32 = 1.0;
@@ -137,10 +137,7 @@ impl Sample {
         if let Err(cause) = check_size(size) {
             panic!("Sample::resize: {cause}");
         }
-        let (stride, mut rgb) = (photo.width() * 3, vec![0; size[0] * size[1] * 3]);
-        let source = |y: usize| &photo.rgb()[y * stride..][..stride];
-        bilinear::resample(source, photo.size(), rgb.chunks_exact_mut(size[0] * 3), size);
-        let photo = repainted(&photo, size, rgb);
+        let photo = photo.resize(size);
         for bbox in &mut target.boxes {
             *bbox = [0, 1, 2, 3].map(|edge| bbox[edge] * scale[edge % 2]);
         }

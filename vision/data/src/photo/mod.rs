@@ -11,8 +11,7 @@ mod tiff;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::bilinear::Tap;
-use crate::{Error, Result};
+use crate::{Error, Result, bilinear};
 pub use contrast::Contrast;
 pub(crate) use contrast::{bounds, level};
 pub(crate) use file::{MAX_FILE_BYTES, PNG_START, PhotoFile};
@@ -84,17 +83,9 @@ impl Photo {
         if let Err(cause) = check_size(size) {
             panic!("Photo::resize: {cause}");
         }
-        let columns: Vec<Tap> = (0..size[0]).map(|x| Tap::new(x, self.width(), size[0])).collect();
-        let (source, stride) = (self.rgb(), self.width() * 3);
-        let mut rgb = vec![0; size[0] * size[1] * 3];
-        for (y, line) in rgb.chunks_exact_mut(size[0] * 3).enumerate() {
-            let row = Tap::new(y, self.height(), size[1]);
-            for (pixel, column) in line.as_chunks_mut::<3>().0.iter_mut().zip(&columns) {
-                for (channel, value) in pixel.iter_mut().enumerate() {
-                    *value = (row.blend(|y| column.blend(|x| source[y * stride + x * 3 + channel].into())) + 0.5) as u8;
-                }
-            }
-        }
+        let (stride, mut rgb) = (self.width() * 3, vec![0; size[0] * size[1] * 3]);
+        let source = |y: usize| &self.rgb()[y * stride..][..stride];
+        bilinear::resample(source, self.size, rgb.chunks_exact_mut(size[0] * 3), size);
         Self { name: self.name.clone(), size, rgb: Arc::new(rgb) }
     }
 }
