@@ -240,6 +240,28 @@ fn outputs_that_are_not_finite_are_a_failure() {
 }
 
 #[test]
+fn a_folder_of_predictions_is_no_data_set() {
+    let place = Place::new();
+    place.photo("a.png", [40, 30]);
+    let find = |folder: &str| ebbtide::vision::data::Layout::find(place.path(folder), None);
+    for (out, data, flags) in [
+        ("plain", "plain", ""),
+        ("bare", "bare", " --no-overlays"),
+        ("both", "both", " --write labelme --write yolo"),
+        ("set/train", "set", " --write labelme"),
+    ] {
+        place.predict(&format!("a.png --out {out}{flags}"), 0);
+        let Err(error) = find(data) else { panic!("{data} was read") };
+        assert!(error.to_string().contains("it holds predictions; name the labels"), "{data}: {error}");
+    }
+    assert_eq!(find("both/labelme").unwrap().train.path(), place.path("both/labelme"));
+
+    // The user's own labels are read, though predictions were written beside them.
+    fs::copy(place.path("both/labelme/a.json"), place.path("both/a.json")).unwrap();
+    assert_eq!(find("both").unwrap().train.path(), place.path("both"));
+}
+
+#[test]
 fn an_earlier_folder_is_known_by_its_version() {
     let place = Place::new();
     place.photo("a.png", [40, 30]);

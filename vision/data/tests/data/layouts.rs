@@ -108,6 +108,15 @@ fn a_folder_that_leaves_a_choice_is_refused() {
 }
 
 #[test]
+fn an_archive_is_refused_as_one() {
+    let root = tempfile::tempdir().unwrap();
+    for name in ["export.zip", "export.tar.gz"] {
+        fs::write(root.path().join(name), b"PK\x03\x04\xFF").unwrap();
+        assert_refused(Layout::find(root.path().join(name), None), "it is an archive; unpack it");
+    }
+}
+
+#[test]
 fn images_that_only_share_the_names_of_the_photos_are_not_taken() {
     for set in [("annotations.json", "masks"), ("annotations.json", "Visualization"), ("val.json", "train")] {
         let root = folder_of(&[set]);

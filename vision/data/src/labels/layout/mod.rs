@@ -2,6 +2,7 @@
 
 mod masks;
 mod photo_folders;
+mod predictions;
 mod source;
 mod tools;
 mod yolo;
@@ -40,7 +41,10 @@ impl Layout {
         if matches!(&by_names, Ok(Some(sets)) if sets.train.is_sure() && sets.valid.iter().all(Source::is_sure)) {
             return by_names;
         }
-        let (folders, files) = folders_and_files(folder)?;
+        let (mut folders, files) = folders_and_files(folder)?;
+        if predictions::are_among(&files) {
+            folders.retain(|inner| !predictions::is_written(inner));
+        }
         if let Some(layout) = Self::of_tools(folder, &folders, &files, images)? {
             return Ok(Some(layout));
         }
@@ -62,6 +66,9 @@ impl Layout {
         let alone = |train| Ok(Some(Self { train, valid: None }));
         if let Some(file) = named(&files, &FILE_NAMES) {
             return alone(Source::of_file(file.clone(), images));
+        }
+        if predictions::are_among(&files) {
+            return Err(predictions::refusal(folder));
         }
         let splits = || Self::in_splits(folder, &folders, images, Self::by_names);
         if named(&folders, Split::Train.names()).is_some()

@@ -4,17 +4,21 @@ use std::path::{Path, PathBuf};
 
 use super::source::{Format, Layout, Source};
 use super::{masks, photo_folders, yolo};
-use crate::Result;
 use crate::labels::folder::{Split, children, has_extension, holds, named};
 use crate::labels::kind::{Kind, is_labelme};
 use crate::labels::tools::cvat;
+use crate::{Error, Result};
 
 /// How deep in a folder labelme's files are looked for.
 const LEVELS: usize = 3;
+const ARCHIVES: [&str; 8] = ["zip", "tar", "gz", "tgz", "bz2", "xz", "7z", "rar"];
 
 impl Layout {
     pub(super) fn of_file(file: &Path, images: Option<&Path>) -> Result<Self> {
-        if has_extension(file, &["yaml", "yml"]) {
+        if has_extension(file, &ARCHIVES) {
+            let cause = "it is an archive; unpack it, and name the folder".into();
+            Err(Error::Annotations { path: file.into(), cause })
+        } else if has_extension(file, &["yaml", "yml"]) {
             yolo::described(file, images)
         } else if has_extension(file, &["txt"]) {
             yolo::listed(file, images)
