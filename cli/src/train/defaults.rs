@@ -3,7 +3,7 @@
 pub const BATCH: usize = 36;
 /// Of whole photos, and of tiles.
 pub const SIZE: usize = 800;
-pub const STEPS: usize = 1000;
+pub const STEPS: usize = 700;
 pub const EMA: f32 = 0.999;
 pub const SCALE_JITTER: [f32; 2] = [0.6, 1.5];
 /// The scale of crops was chosen for their objects, and scoring keeps to it.
