@@ -13,11 +13,22 @@ __device__ __forceinline__ float iou(float4 a, float4 b) {
 constexpr int NMS_THREADS = 1024;  // One for each pair in a tile of 32 boxes.
 constexpr int NMS_CAPACITY = 4096;  // MAX_KEPT in mod.rs.
 
+// Twice a box's centre.
+__device__ __forceinline__ float2 middle_of(float4 box) { return make_float2(box.x + box.z, box.y + box.w); }
+
+// How far apart two middles can be along an axis, for an IoU over `max_iou` with a box of these edges. The IoU of the
+// sides is no less than that of the boxes. It leaves room for rounding.
+__device__ __forceinline__ float reach(float from, float to, float max_iou) {
+    float sides = max_iou > 0.0f ? 1.01f / max_iou - 1.0f : INFINITY;
+    return sides * fabsf(to - from) + 1e-6f * (fabsf(from) + fabsf(to));
+}
+
 // One block serves one group. It settles 32 boxes among themselves, and their survivors then strike out later boxes.
 extern "C" __global__ void __launch_bounds__(NMS_THREADS)
 suppress(const float4* __restrict__ boxes, const float* scores, float* kept_scores, long long length, float max_iou) {
     __shared__ bool alive[NMS_CAPACITY];
     __shared__ float4 tile[32];
+    __shared__ float2 middles[32];
     __shared__ unsigned strikes[32];
     __shared__ unsigned tile_survivors;
     __shared__ int past_last_alive;
@@ -52,19 +63,25 @@ suppress(const float4* __restrict__ boxes, const float* scores, float* kept_scor
             }
             bool survives = survivors >> lane & 1;
             if (first + lane < end) alive[first + lane] = survives;
-            if (survives) tile[__popc(survivors & ((1u << lane) - 1))] = column;
-            if (lane == 0) tile_survivors = __popc(survivors);
+            tile[lane] = column, middles[lane] = middle_of(column);
+            if (lane == 0) tile_survivors = survivors;
         }
         __syncthreads();
 
         // The next round writes only `strikes` before its first barrier, so this round needs none at its end.
-        int count = tile_survivors;
+        unsigned survivors = tile_survivors;
         for (int i = first + 32 + threadIdx.x; i < end; i += NMS_THREADS) {
             if (!alive[i]) continue;
             float4 box = boxes[i];
-            bool overlaps = false;
-            for (int j = 0; j < count; j++) overlaps |= iou(tile[j], box) > max_iou;
-            if (overlaps) alive[i] = false;
+            float2 middle = middle_of(box), most = {reach(box.x, box.z, max_iou), reach(box.y, box.w, max_iou)};
+            unsigned near = survivors;
+#pragma unroll 16
+            for (int j = 0; j < 32; j++) {
+                float2 other = middles[j];
+                if ((fabsf(other.x - middle.x) > most.x) | (fabsf(other.y - middle.y) > most.y)) near &= ~(1u << j);
+            }
+            while (near && !(iou(tile[__ffs(near) - 1], box) > max_iou)) near &= near - 1;
+            if (near) alive[i] = false;
         }
     }
     __syncthreads();
@@ -86,6 +103,22 @@ struct Candidates {
     }
 };
 
+// The least box around those of a warp. Neighbouring anchors lie close together, so it misses most objects.
+__device__ __forceinline__ float4 hull_of_warp(float4 box) {
+    return make_float4(-warp_max(-box.x), -warp_max(-box.y), warp_max(box.z), warp_max(box.w));
+}
+
+__device__ __forceinline__ bool touch(float4 a, float4 b) { return !(a.x > b.z || b.x > a.z || a.y > b.w || b.y > a.w); }
+
+// Calls `visit`, in order, for each index below `count` that passes `test`. The warp's lanes share the tests.
+template <class Test, class Visit>
+__device__ __forceinline__ void for_each_passing(int count, Test test, Visit visit) {
+    for (int first = 0; first < count; first += 32) {
+        int own = first + threadIdx.x % 32;
+        for (unsigned left = __ballot_sync(~0u, own < count && test(own)); left; left &= left - 1) visit(first + __ffs(left) - 1);
+    }
+}
+
 extern "C" __global__ void clear_best_ious(float* best_ious, long long count) {
     if (thread_index() < count) best_ious[thread_index()] = 0.0f;
 }
@@ -96,7 +129,7 @@ find_best_ious(const float4* boxes, const int* counts, long long length, const f
                const int* object_counts, long long slots, int* best_ious) {
     __shared__ float4 tile[MATCH_THREADS];
     __shared__ int tile_best[MATCH_THREADS];
-    float4 box = Candidates{boxes, counts, length}.at(thread_index());
+    float4 box = Candidates{boxes, counts, length}.at(thread_index()), hull = hull_of_warp(box);
     int object_count = (int)min((long long)object_counts[blockIdx.y], slots);
     for (int first = 0; first < object_count; first += MATCH_THREADS) {
         int size = min(object_count - first, MATCH_THREADS), own = threadIdx.x;
@@ -104,13 +137,12 @@ find_best_ious(const float4* boxes, const int* counts, long long length, const f
         if (own < size) tile[own] = objects[slot];
         tile_best[own] = 0;
         __syncthreads();
-        for (int j = 0; j < size; j++) {
+        for_each_passing(size, [&](int j) { return touch(tile[j], hull); }, [&](int j) {
             float overlap = iou(tile[j], box);
-            // Most warps miss most objects. The others reduce first, since atomics on one address queue up.
-            if (__ballot_sync(~0u, overlap > 0.0f) == 0) continue;
+            // The warp reduces first, since atomics on one address queue up.
             overlap = warp_max(overlap > 0.0f ? overlap : 0.0f);
             if (own % 32 == 0) atomicMax(&tile_best[j], __float_as_int(overlap));
-        }
+        });
         __syncthreads();
         if (own < size && tile_best[own] > 0) atomicMax(&best_ious[slot], tile_best[own]);
     }
@@ -124,7 +156,7 @@ match_boxes(const float4* boxes, const int* counts, long long length, const floa
     __shared__ float tile_best[MATCH_THREADS];
     Candidates candidates{boxes, counts, length};
     long long i = thread_index();
-    float4 box = candidates.at(i);
+    float4 box = candidates.at(i), hull = hull_of_warp(box);
     int object_count = (int)min((long long)object_counts[blockIdx.y], slots), best_object = 0;
     float best = 0.0f;
     bool rescued = false;
@@ -136,14 +168,15 @@ match_boxes(const float4* boxes, const int* counts, long long length, const floa
             tile_best[own] = best_ious ? best_ious[slot] : -1.0f;
         }
         __syncthreads();
-        for (int j = 0; j < size; j++) {
+        // Every box ties an object that none overlaps.
+        for_each_passing(size, [&](int j) { return touch(tile[j], hull) || tile_best[j] == 0.0f; }, [&](int j) {
             float overlap = iou(tile[j], box);
             rescued |= overlap == tile_best[j];
             if (overlap > best) {
                 best = overlap;
                 best_object = first + j;
             }
-        }
+        });
         __syncthreads();
     }
     int match = rescued || best >= positive_from ? best_object : best < negative_under ? BACKGROUND : IGNORED;

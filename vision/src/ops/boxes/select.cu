@@ -92,19 +92,33 @@ __device__ __forceinline__ void sort_keys(Key* keys, int size) {
     }
 }
 
-// Writes the indices of the largest keys, at most `wanted` <= CAPACITY, and returns how many. The whole block calls it.
+// Lists the keys that reach `bound`, as far as they fit, and returns how many do.
 template <class KeyAt>
-__device__ __forceinline__ int select_largest(Selection& s, KeyAt key_at, int length, int wanted, int* indices) {
-    if (wanted == 0) return 0;
-    Key bound = lower_bound(s, key_at, length, wanted);
+__device__ __forceinline__ int gather(Selection& s, KeyAt key_at, int length, Key bound) {
+    __syncthreads();
     if (threadIdx.x == 0) s.gathered = 0;
     __syncthreads();
     for_each_key(key_at, length, [&](Key key) {
-        if (key >= bound) s.keys[atomicAdd(&s.gathered, 1)] = key;
+        int place = key >= bound ? atomicAdd(&s.gathered, 1) : CAPACITY;
+        if (place < CAPACITY) s.keys[place] = key;
     });
     __syncthreads();
+    return s.gathered;
+}
 
-    int gathered = s.gathered, size = 1;
+constexpr Key NO_GUESS = ~0ull;
+
+// Writes the indices of the largest keys, at most `wanted` <= CAPACITY, and returns how many. The whole block calls it.
+// A good `guess` at a bound spares the search for one, and a bad one changes no result.
+template <class KeyAt>
+__device__ __forceinline__ int select_largest(Selection& s, KeyAt key_at, int length, int wanted, Key guess, int* indices) {
+    if (wanted == 0) return 0;
+    int gathered, size = 1;
+    for (;; guess = NO_GUESS) {
+        Key bound = guess == NO_GUESS ? lower_bound(s, key_at, length, wanted) : guess;
+        gathered = gather(s, key_at, length, bound);
+        if (guess == NO_GUESS || (gathered <= CAPACITY && (gathered >= wanted || bound == 0))) break;
+    }
     while (size < gathered) size *= 2;
     for (int i = gathered + threadIdx.x; i < size; i += THREADS) s.keys[i] = 0;
     __syncthreads();
@@ -122,7 +136,7 @@ __device__ __forceinline__ Key score_key(float score, int index) {
 
 template <class ScoreAt>
 __device__ __forceinline__ void top_k(Selection& s, ScoreAt score_at, int length, int keep, int* indices) {
-    int count = select_largest(s, [=](int i) { return score_key(score_at(i), i); }, length, keep, indices);
+    int count = select_largest(s, [=](int i) { return score_key(score_at(i), i); }, length, keep, NO_GUESS, indices);
     for (int i = count + threadIdx.x; i < keep; i += THREADS) indices[i] = -1;
 }
 
@@ -166,11 +180,14 @@ sample(const int* __restrict__ matches, int* indices, long long length, long lon
     for (int positives = 1; positives >= 0; positives--) {
         auto key_at = [=](int i) {
             int match = matches[i];
-            unsigned rank = shuffle ? (unsigned)(random_bits(seed, image << 32 | (Key)i) >> 32) : 0u;
-            return (positives ? match >= 0 : match == -1) ? make_key(rank, i) : (Key)0;
+            if (positives ? match < 0 : match != -1) return (Key)0;
+            return make_key(shuffle ? (unsigned)(random_bits(seed, image << 32 | (Key)i) >> 32) : 0u, i);
         };
         int wanted = positives ? (int)max_positive : (int)samples - count;
-        count += select_largest(s, key_at, (int)length, wanted, indices + count);
+        // Positives are few. Nearly all else is negative, and ranks are uniform, so a share of them holds enough.
+        Key share = min(((Key)(2 * wanted + 64) << 32) / max(length, 1ll), 1ull << 32);
+        Key guess = positives || !shuffle ? 0 : ((1ull << 32) - share) << INDEX_BITS;
+        count += select_largest(s, key_at, (int)length, wanted, guess, indices + count);
     }
     for (int i = count + threadIdx.x; i < samples; i += THREADS) indices[i] = -1;
 }

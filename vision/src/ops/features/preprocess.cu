@@ -1,12 +1,18 @@
-// Resizes, normalises and pads one image into its place in the batch. A thread makes one pixel.
+// Resizes, normalises and pads images into their places in the batch. A thread makes one pixel of image blockIdx.y.
 
 // `Placement` in preprocess.rs. Pairs read height, width.
 struct Placement {
+    Array image;
     long long strides[3];
     long long offset;
     int source[2], resized[2], padded[2];
     float ratio[2];
     float gain[3], bias[3];
+};
+
+// `AT_ONCE` in preprocess.rs.
+struct Placements {
+    Placement each[36];
 };
 
 struct Blend {
@@ -25,7 +31,7 @@ __device__ __forceinline__ float mix(float near, float far, float far_weight) {
     return near * (1.0f - far_weight) + far * far_weight;
 }
 
-extern "C" __global__ void preprocess(Array image, Array batch, const __grid_constant__ Placement place) {
+__device__ __forceinline__ void make_pixel(Array image, Array batch, const Placement& place) {
     long long pixel = thread_index();
     if (pixel >= (long long)place.padded[0] * place.padded[1]) return;
     int row = (int)pixel / place.padded[1], column = (int)pixel % place.padded[1];
@@ -43,4 +49,12 @@ extern "C" __global__ void preprocess(Array image, Array batch, const __grid_con
     }
 #pragma unroll
     for (int c = 0; c < 3; c++) store(batch, place.offset + pixel * 3 + c, values[c]);
+}
+
+extern "C" __global__ void preprocess(Array batch, const __grid_constant__ Placements places) {
+    const Placement& place = places.each[blockIdx.y];
+    // A constant dtype leaves no branch between the loads.
+    if (place.image.dtype == U8) make_pixel(Array{place.image.data, U8}, batch, place);
+    else if (place.image.dtype == F32) make_pixel(Array{place.image.data, F32}, batch, place);
+    else make_pixel(place.image, batch, place);
 }

@@ -9,6 +9,8 @@ static SOURCE: CudaSource = CudaSource::new("preprocess.cu", include_str!("prepr
 
 /// The most pixels in an image, before or after.
 const MAX_PIXELS: usize = 1 << 30;
+/// So many placements fit the 4 KiB of a launch's arguments.
+const AT_ONCE: usize = 36;
 
 /// Normalises each image, resizes it to `sizes[i]`, and pads it with zeros at the bottom and right, into one map
 /// `[N, 3, padded[0], padded[1]]`. The resize is bilinear, with half-pixel centres and no antialiasing.
@@ -58,6 +60,8 @@ struct Preprocess {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Placement {
+    /// Its address and its dtype.
+    image: [u64; 2],
     strides: [u64; 3],
     offset: u64,
     source: [u32; 2],
@@ -88,6 +92,7 @@ impl Preprocess {
         assert!(channels == 3 && (1..=MAX_PIXELS).contains(&(height * width)));
         let white = if image.dtype == DType::U8 { 255.0 } else { 1.0 };
         Placement {
+            image: [image.address, image.dtype.code()],
             strides: [0, 1, 2].map(|axis| image.strides[axis] as u64),
             offset: (index * self.padded[0] * self.padded[1] * 3) as u64,
             source: [height as u32, width as u32],
@@ -133,11 +138,13 @@ impl Kernel for Preprocess {
     fn cuda(&self, call: &CudaCall<'_>) -> Result<()> {
         let ([batch], [height, width]) = (call.outputs, self.padded) else { unreachable!() };
         assert!(batch.shape == [call.inputs.len(), 3, height, width] && batch.is_channels_last());
-        for (index, image) in call.inputs.iter().enumerate() {
-            let place = self.placement(index, image);
-            let arguments = [image.into(), batch.into(), CudaArg::Struct(bytemuck::bytes_of(&place))];
-            // SAFETY: the kernel clamps its reads to the image's shape, and writes only its part of the batch.
-            unsafe { call.launch(&SOURCE, "preprocess", CudaGrid::covering(height * width), &arguments)? };
+        for (first, images) in (0..).step_by(AT_ONCE).zip(call.inputs.chunks(AT_ONCE)) {
+            let mut places = [Placement::zeroed(); AT_ONCE];
+            (0..images.len()).for_each(|index| places[index] = self.placement(first + index, &images[index]));
+            let grid = CudaGrid::new([(height * width).div_ceil(256), images.len(), 1], 256);
+            let arguments = [batch.into(), CudaArg::Struct(bytemuck::cast_slice(&places))];
+            // SAFETY: the kernel clamps its reads to each image's shape, and writes only their part of the batch.
+            unsafe { call.launch(&SOURCE, "preprocess", grid, &arguments)? };
         }
         Ok(())
     }
