@@ -30,6 +30,7 @@ const FIRST_EARLY_START_ARCH: u32 = 90;
 pub(crate) struct Launcher {
     stream: sys::CUstream,
     arch: u32,
+    multiprocessors: usize,
     loaded: Mutex<Loaded>,
 }
 
@@ -63,7 +64,9 @@ struct Function {
 impl Launcher {
     /// The stream must outlive it.
     pub fn new(stream: &Stream) -> Result<Self> {
-        Ok(Self { stream: stream.raw(), arch: stream.arch()?, loaded: Mutex::default() })
+        let multiprocessors =
+            stream.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        Ok(Self { stream: stream.raw(), arch: stream.arch()?, multiprocessors, loaded: Mutex::default() })
     }
 
     pub fn function(&self, source: &'static CudaSource, name: &'static str) -> Result<sys::CUfunction> {
@@ -72,6 +75,10 @@ impl Launcher {
 }
 
 impl CudaLauncher for Launcher {
+    fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
     unsafe fn launch(
         &self,
         source: &'static CudaSource,

@@ -44,6 +44,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         true
     }
 
+    /// Whether kernels can use Hopper's `wgmma`.
+    fn has_wgmma(&self) -> bool {
+        false
+    }
+
     /// See [`Device::preferred_dtype`](crate::Device::preferred_dtype).
     fn preferred_dtype(&self) -> DType {
         DType::F32

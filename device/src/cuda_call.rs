@@ -112,6 +112,8 @@ impl CudaGrid {
 /// The CUDA back end's side of [`CudaCall::launch`].
 #[doc(hidden)]
 pub trait CudaLauncher {
+    fn multiprocessors(&self) -> usize;
+
     /// # Safety
     /// As for [`CudaCall::launch`].
     unsafe fn launch(
@@ -144,6 +146,12 @@ impl<'a> CudaCall<'a> {
     #[doc(hidden)]
     pub fn on<'b>(&'b self, inputs: &'b [Array], outputs: &'b [Array]) -> CudaCall<'b> {
         CudaCall { inputs, outputs, workspace: self.workspace, launcher: self.launcher }
+    }
+
+    /// The card's count, for a kernel whose blocks each keep one busy.
+    #[doc(hidden)]
+    pub fn multiprocessors(&self) -> usize {
+        self.launcher.multiprocessors()
     }
 
     /// Enqueues `function` of `source` on the device's stream.

@@ -87,6 +87,12 @@ impl Device {
         self.0.backend.has_bf16()
     }
 
+    /// Whether kernels can use Hopper's `wgmma`.
+    #[doc(hidden)]
+    pub fn has_wgmma(&self) -> bool {
+        self.0.backend.has_wgmma()
+    }
+
     /// The float dtype to compute in by default: `bf16` from sm_80 on, and `f16` on older cards with tensor cores. It is
     /// `f32` on cards without, such as the GTX 10 and 16 series, on the CPU and on the dry device.
     pub fn preferred_dtype(&self) -> DType {

@@ -180,6 +180,10 @@ unsafe impl Backend for Cuda {
         self.arch >= FIRST_BF16_ARCH
     }
 
+    fn has_wgmma(&self) -> bool {
+        card::has_wgmma(self.arch)
+    }
+
     fn preferred_dtype(&self) -> DType {
         card::preferred_dtype(&self.name, self.arch)
     }

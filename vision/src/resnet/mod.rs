@@ -9,7 +9,7 @@ use crate::{
     casts::Casts,
     init::WeightInit,
     ops::{
-        features::{stem, suits_stem},
+        features::{bottleneck_stage, stem, suits_bottleneck_stage, suits_stem},
         weights::EPS,
     },
 };
@@ -255,8 +255,23 @@ impl ResNet {
     }
 
     fn stage(&self, (name, blocks): (&str, &[Block]), x: Tensor, casts: Option<&Casts>) -> Tensor {
-        let mut pairs = Pairs::new(blocks.iter().flat_map(Block::pairs), self.frozen_norms, casts);
-        let run = || scope(name, || blocks.iter().fold(x, |x, block| block.forward(x, &mut pairs)));
+        let listed = || blocks.iter().flat_map(Block::pairs);
+        let trains = || is_grad_enabled() && listed().any(|(conv, _)| conv.weight.is_trainable());
+        let is_fused = self.frozen_norms
+            && blocks[0].expand.is_some()
+            && x.device().has_wgmma()
+            && suits_bottleneck_stage(&x)
+            && !trains();
+        let run = || {
+            scope(name, || {
+                if is_fused {
+                    let weights = pairs::fold(&Vec::from_iter(listed()), x.dtype(), casts);
+                    return bottleneck_stage(x, &weights);
+                }
+                let mut pairs = Pairs::new(listed(), self.frozen_norms, casts);
+                blocks.iter().fold(x, |x, block| block.forward(x, &mut pairs))
+            })
+        };
         if self.checkpointed { checkpoint(run) } else { run() }
     }
 }

@@ -1,5 +1,6 @@
 //! The ops that read images, feature maps, masks and weights, against plain references, on every device.
 
+mod bottleneck;
 mod fpn;
 mod mask_logits;
 mod masks;
@@ -13,6 +14,7 @@ mod weights;
 
 fn main() {
     let lists = [
+        bottleneck::cases,
         fpn::cases,
         mask_logits::cases,
         masks::cases,
