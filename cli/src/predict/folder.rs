@@ -14,6 +14,7 @@ use ebbtide::{
     vision::data::{
         Detection, Photo,
         draw::{FileNames, Overlay, ResultsWriter, save_instance_ids, save_mask},
+        predictions::{INDEX, MASKS, OVERLAYS, VERSION_KEY, read_version},
     },
 };
 use ebbtide_device::AtomicFile;
@@ -27,13 +28,9 @@ use super::{
 };
 use crate::{folder_lock, output::tell};
 
-const OVERLAYS: &str = "overlays";
-const MASKS: &str = "masks";
 const RESULTS: &str = "results.json";
-const INDEX: &str = "photos.json";
-/// Of the folder as a whole. Its key also tells a folder of predictions from one that only has the same names in it.
+/// Of the folder as a whole.
 const VERSION: u64 = 1;
-const VERSION_KEY: &str = "predict_format_version";
 /// In the index of a run that has not finished: the pictures that it may have written.
 const PLANNED_KEY: &str = "planned";
 const MAX_IDS: usize = u16::MAX as usize;
@@ -238,10 +235,6 @@ fn stems(photos: &[InputPhoto]) -> Vec<String> {
 
 fn read_index(path: &Path) -> Option<Value> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
-}
-
-fn read_version(index: &Path) -> Option<u64> {
-    read_index(index)?["info"][VERSION_KEY].as_u64()
 }
 
 fn pictures_named_in(index: &Value) -> impl Iterator<Item = &str> {

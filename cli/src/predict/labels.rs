@@ -12,6 +12,7 @@ use ebbtide::{
     Error, Result,
     vision::data::{
         Detection, Photo,
+        predictions::{LABELME, YOLO},
         write::{self, PhotoCopy, TableWriter},
     },
 };
@@ -19,8 +20,6 @@ use ebbtide_device::AtomicFile;
 
 use super::{InputPhoto, above, folder::make_folder, ledger::Ledger, score};
 
-const LABELME: &str = "labelme";
-const YOLO: &str = "yolo";
 const YOLO_DATA: &str = "yolo/data.yaml";
 const YOLO_IMAGES: &str = "yolo/images/train";
 const YOLO_LABELS: &str = "yolo/labels/train";

@@ -22,6 +22,8 @@ mod labels;
 mod loader;
 mod mask;
 mod photo;
+#[doc(hidden)]
+pub mod predictions;
 mod resize;
 mod sample;
 mod score;

@@ -21,6 +21,20 @@ const NO_LABELS: &str = "it holds no COCO .json file, no labels of YOLO, labelme
 
 type Find = fn(&Path, Option<&Path>) -> Result<Option<Layout>>;
 
+/// What a folder holds.
+struct Contents {
+    folders: Vec<PathBuf>,
+    files: Vec<PathBuf>,
+    has_predictions: bool,
+}
+
+impl Contents {
+    fn of(folder: &Path) -> Result<Self> {
+        let (folders, files) = folders_and_files(folder)?;
+        Ok(Self { has_predictions: predictions::are_among(&files), folders, files })
+    }
+}
+
 impl Layout {
     /// Takes a file of COCO, YOLO, labelme, CVAT or VIA, or a folder: of such files, of `train` and `valid` folders, or
     /// of photos and masks. With `images`, photos are looked for there alone.
@@ -37,12 +51,13 @@ impl Layout {
 
     /// A COCO file or a folder of masks comes first: where a tool's own files lie beside it, it was made from them.
     fn in_folder(folder: &Path, images: Option<&Path>) -> Result<Option<Self>> {
-        let by_names = Self::by_names(folder, images);
+        let contents = Contents::of(folder)?;
+        let by_names = Self::by_names(folder, &contents, images);
         if matches!(&by_names, Ok(Some(sets)) if sets.train.is_sure() && sets.valid.iter().all(Source::is_sure)) {
             return by_names;
         }
-        let (mut folders, files) = folders_and_files(folder)?;
-        if predictions::are_among(&files) {
+        let Contents { mut folders, files, has_predictions } = contents;
+        if has_predictions {
             folders.retain(|inner| !predictions::is_written(inner));
         }
         if let Some(layout) = Self::of_tools(folder, &folders, &files, images)? {
@@ -61,31 +76,32 @@ impl Layout {
     }
 
     /// The JSON file or the masks that the names in a folder point to.
-    fn by_names(folder: &Path, images: Option<&Path>) -> Result<Option<Self>> {
-        let (folders, files) = folders_and_files(folder)?;
+    fn by_names(folder: &Path, contents: &Contents, images: Option<&Path>) -> Result<Option<Self>> {
+        let Contents { folders, files, has_predictions } = contents;
         let alone = |train| Ok(Some(Self { train, valid: None }));
-        if let Some(file) = named(&files, &FILE_NAMES) {
+        if let Some(file) = named(files, &FILE_NAMES) {
             return alone(Source::of_file(file.clone(), images));
         }
-        if predictions::are_among(&files) {
+        if *has_predictions {
             return Err(predictions::refusal(folder));
         }
-        let splits = || Self::in_splits(folder, &folders, images, Self::by_names);
-        if named(&folders, Split::Train.names()).is_some()
+        let in_split: Find = |inner, images| Self::by_names(inner, &Contents::of(inner)?, images);
+        let splits = || Self::in_splits(folder, folders, images, in_split);
+        if named(folders, Split::Train.names()).is_some()
             && let Some(layout) = splits()?
         {
             return Ok(Some(layout));
         }
-        let annotations = named(&folders, &["annotations"]).map(|inner| children(inner)).transpose()?;
+        let annotations = named(folders, &["annotations"]).map(|inner| children(inner)).transpose()?;
         let [inside, beside] = [annotations.unwrap_or_default(), files.clone()].map(coco_files);
         if !inside.is_empty() {
             return Self::among(folder, inside, images).map(Some);
         }
-        if let Some(layout) = masks::voc(folder, &folders, images)? {
+        if let Some(layout) = masks::voc(folder, folders, images)? {
             return Ok(Some(layout));
         }
         // Beside a JSON file, a folder of JPEG files is not likely to hold masks.
-        if let Some(layout) = masks::beside_photos(&folders, images, !beside.is_empty())? {
+        if let Some(layout) = masks::beside_photos(folders, images, !beside.is_empty())? {
             return Ok(Some(layout));
         }
         if !beside.is_empty() {

@@ -2,14 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Error;
 use crate::labels::folder::{name_of, named};
-use crate::{Error, file};
-
-const FOLDERS: [&str; 4] = ["overlays", "masks", "labelme", "yolo"];
+use crate::predictions::{FOLDERS, INDEX, read_version};
 
 pub(super) fn are_among(files: &[PathBuf]) -> bool {
-    let index = named(files, &["photos.json"]).and_then(|index| file::read_text(index).ok());
-    index.is_some_and(|text| text.contains("\"predict_format_version\""))
+    named(files, &[INDEX]).is_some_and(|index| read_version(index).is_some())
 }
 
 /// Only the user knows which of these was corrected, so none is read unless it is named.
