@@ -4,7 +4,7 @@ use ebbtide_device::{HostInput, HostOutput, Kernel, Result, kernels::BuiltIn};
 
 use crate::{
     attention, conv, cross_entropy, ctc, group_norm, map, matmul, norm, number::with_float, optimizer, order, pool,
-    random, recurrent, resize, row_norm, rows, softmax, sum,
+    random, recurrent, resize, row_norm, rows, signs, softmax, sum,
 };
 
 pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]) -> Result<()> {
@@ -23,6 +23,8 @@ pub fn run(kernel: &dyn Kernel, inputs: &[HostInput], outputs: &mut [HostOutput]
         BuiltIn::Reduce(kernel) => order::reduce(kernel, inputs, outputs),
         BuiltIn::Sort(kernel) => order::sort(kernel, inputs, outputs),
         BuiltIn::Scan(kernel) => crate::scan::scan(kernel, inputs, outputs),
+        BuiltIn::PackSigns(kernel) => float!(signs::pack, kernel),
+        BuiltIn::ApplySigns(kernel) => signs::apply(kernel, inputs, outputs),
         BuiltIn::RecurrentForward(kernel) => float!(recurrent::forward, kernel),
         BuiltIn::RecurrentBackward(kernel) => float!(recurrent::backward, kernel),
         BuiltIn::MatMul(kernel) => matmul::matmul(kernel, inputs, outputs),

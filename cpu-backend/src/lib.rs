@@ -28,6 +28,7 @@ mod resize;
 mod row_norm;
 mod rows;
 mod scan;
+mod signs;
 mod softmax;
 mod sum;
 

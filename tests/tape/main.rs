@@ -19,6 +19,7 @@ mod random_failures;
 mod random_graphs;
 mod random_program;
 mod recipes;
+mod relu_signs;
 mod second_order;
 mod silent;
 mod support;
@@ -37,6 +38,7 @@ fn main() {
         custom_ops::cases(),
         peaks::cases(),
         memory::cases(),
+        relu_signs::cases(),
         errors::cases(),
         silent::cases(),
         second_order::cases(),

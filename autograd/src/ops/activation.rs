@@ -3,14 +3,24 @@ use ebbtide_device::{
     kernels::{LogSoftmax, MapOp, Reads, Softmax},
 };
 
-use super::{map, second_order};
+use super::{SavedRelu, map, second_order};
 use crate::{Call, Generator, TapeEntry, Tensor};
 
 impl Tensor {
-    /// `max(x, 0)`. A NaN stays NaN. The gradient is 0 there, and at 0. Saves its output.
+    /// `max(x, 0)`. A NaN stays NaN. The gradient is 0 there, and at 0.
+    ///
+    /// Saves its output. If that takes 1 MiB or more and nothing else keeps it, one bit an element takes its place.
     #[track_caller]
     pub fn relu(self) -> Self {
-        self.unary(MapOp::Relu)
+        assert!(self.dtype().is_float(), "Relu needs a float tensor, got {self:?}");
+        let (mut entry, dtype) = (TapeEntry::new([&self]), self.dtype());
+        entry.is_elementwise = true;
+        let y = map(MapOp::Relu, [self], dtype);
+        if !entry.wants_any() {
+            return y;
+        }
+        let saved = SavedRelu::new(&y);
+        entry.record_differentiable(y, move |dy, slots| slots.add(0, saved.pass_back(dy)))
     }
 
     /// `x` where it is positive, and `slope * x` elsewhere. PyTorch's default slope is 0.01. Saves its input.

@@ -73,7 +73,7 @@ impl Tensor {
         self.conv_fused(weight, options, epilogue)
     }
 
-    /// One kernel call and one tape entry. With a ReLU, it also saves its output.
+    /// One kernel call and one tape entry. With a ReLU, it also saves what [`relu`](Self::relu) does.
     #[doc(hidden)]
     #[track_caller]
     pub fn conv_fused<const N: usize>(self, weight: Tensor, options: ConvOptions<N>, epilogue: ConvEpilogue) -> Self {

@@ -1,9 +1,6 @@
-use ebbtide_device::{
-    DType, Layout, Shape,
-    kernels::{MapOp, MatMul},
-};
+use ebbtide_device::{DType, Layout, Shape, kernels::MatMul};
 
-use super::{as_caller, map, second_order};
+use super::{SavedRelu, as_caller, second_order};
 use crate::{Call, TapeEntry, Tensor};
 
 /// The entry would keep a weight that is this many times smaller than the output anyway, for its recipe.
@@ -73,7 +70,7 @@ impl Tensor {
         self.linear_fused(weight, bias, false)
     }
 
-    /// [`linear`](Self::linear) and a ReLU in one kernel call. It also saves its output.
+    /// [`linear`](Self::linear) and a ReLU in one kernel call. It also saves what [`relu`](Self::relu) does.
     #[track_caller]
     pub fn linear_relu(self, weight: Tensor, bias: Option<Tensor>) -> Self {
         self.linear_fused(weight, bias, true)
@@ -106,12 +103,12 @@ impl Tensor {
         let weight = as_caller(|| as_matrix(weight));
         let call = multiply(MatMul { bias: bias.is_some(), relu, ..plain }, x, weight.transpose(1, 2));
         let y = call.inputs(&bias).output([1, rows, n], dtype).defer();
-        let activated = (relu && entry.wants_any()).then(|| y.save());
+        let activated = if relu && entry.wants_any() { Some(SavedRelu::new(&y)) } else { None };
 
         let entry = entry.with_second_order(second_order::linear(for_x.clone(), for_weight.clone(), activated.clone()));
         let y = entry.record(y, move |mut dy, slots| {
-            if let Some(y) = activated {
-                dy = map(MapOp::ReluBackward, [dy, y.take()], dtype);
+            if let Some(relu) = activated {
+                dy = relu.pass_back(dy);
             }
             let dy = dy.contiguous();
             slots.add(2, dy.clone());

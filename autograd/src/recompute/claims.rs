@@ -229,6 +229,13 @@ impl Save {
         });
         Self { device: handle.device.clone(), id: handle.id, region, time, purpose }
     }
+
+    /// A save of a value that serves the same rule. Taking it tells the graph the same about where backward is.
+    pub(super) fn for_stand_in(&self, stand_in: &Handle) -> Self {
+        let mut save = Self::new(stand_in, self.purpose, self.region.clone());
+        save.time = self.time;
+        save
+    }
 }
 
 impl Drop for Save {

@@ -22,6 +22,7 @@ use super::{
     recording,
     records::{State, Value, ValueId},
     region::Region,
+    signs::pack_signs,
     step::Step,
     store::with_graph,
 };
@@ -94,6 +95,10 @@ pub(super) fn make_before(device: &Device, needed: &[ValueId], also: Also) {
     // Newest first, since a chain can give the older ones on its way.
     for &id in product.iter().chain(chosen.iter().rev()) {
         make(device, id, Fusing::With(&chosen));
+    }
+    // The others may be asked for in the middle of a step or a replay.
+    if matches!(also, Also::HeavyAndProduct | Also::AllThatAreHeld) {
+        pack_signs(device);
     }
 }
 

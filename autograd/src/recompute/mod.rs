@@ -20,6 +20,7 @@
 //! - So a missing value can always be made again.
 //!
 //! A checkpoint (`region`) and a budget (`evict`) are two policies over this: drop now, or drop when memory is short.
+//! A ReLU's save can also move to a smaller value that serves its rule as well: see [`signs`].
 
 mod call;
 mod claims;
@@ -38,6 +39,7 @@ mod records;
 mod region;
 mod replay;
 mod run;
+mod signs;
 mod step;
 mod store;
 mod stretch;
@@ -52,4 +54,5 @@ pub(crate) use prune::end_backward;
 pub(crate) use recording::{EntrySpan, in_region, is_in_checkpoint, save, unrecorded, would_keep};
 pub(crate) use replay::restore;
 pub(crate) use run::run;
+pub(crate) use signs::{Kept, SignsSave};
 pub(crate) use trace::{Trace, trace};

@@ -116,6 +116,11 @@ pub(crate) fn would_keep(handle: &Handle) -> bool {
     })
 }
 
+/// Whether calls leave no recipes, as in backward.
+pub(super) fn is_off() -> bool {
+    RECORDING.with_borrow(|recording| recording.is_off)
+}
+
 pub(crate) fn is_in_checkpoint() -> bool {
     RECORDING.with_borrow(|recording| recording.region.is_some())
 }

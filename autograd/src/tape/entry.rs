@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use ebbtide_device::{Phase, Place, kernels::MapOp};
+use ebbtide_device::{Phase, Place};
 
 use super::{
     Slots,
@@ -11,11 +11,7 @@ use super::{
     node::{Edge, Entry, Gate, Input, Leaf, Pending, Renewal, Rule},
     version::Version,
 };
-use crate::{
-    Tensor,
-    ops::{map, through_relu},
-    recompute::EntrySpan,
-};
+use crate::{Tensor, ops::SavedRelu, recompute::EntrySpan};
 
 /// Puts an op on the tape. Make it from the op's inputs, [`save`](Tensor::save) the least that the wanted gradients
 /// need, compute the result with a [`Call`](crate::Call), and then `record` the backward rule.
@@ -119,8 +115,9 @@ impl TapeEntry {
         Tensor { edge: Some(Edge::Output(self.into_entry(1, Box::new(rule), None), 0)), ..output }
     }
 
-    /// Like `record`, for an op that ends in a ReLU if `relu`. It then saves `output`, and `rule` gets the gradient from
-    /// before the ReLU. That takes no pass of its own if the output's last reader [gates](Slots::can_gate) it.
+    /// Like `record`, for an op that ends in a ReLU if `relu`. It then keeps a [`SavedRelu`], and `rule` gets the gradient
+    /// from before the ReLU. That takes no pass of its own if the output's last reader [gates](Slots::can_gate) it.
+    #[track_caller]
     pub(crate) fn record_with_relu(
         mut self,
         output: Tensor,
@@ -130,16 +127,16 @@ impl TapeEntry {
         if !relu || !self.wants_any() {
             return self.record(output, rule);
         }
-        let (saved, dtype, is_gated) = (output.save(), output.dtype(), self.gate.insert(Gate::default()).clone());
+        let (saved, is_gated) = (SavedRelu::new(&output), self.gate.insert(Gate::default()).clone());
         if let Some(before_relu) = self.second_order.take() {
             let saved = saved.clone();
             self = self.with_second_order(move |dy: Tensor, slots: &mut Slots<'_>| {
-                before_relu()(vec![Some(through_relu(dy, saved))], slots);
+                before_relu()(vec![Some(saved.pass_back(dy))], slots);
             });
         }
         self.record(output, move |dy, slots| {
-            let output = (!is_gated.load(Ordering::Relaxed)).then_some(saved);
-            let dy = output.into_iter().fold(dy, |dy, output| map(MapOp::ReluBackward, [dy, output.take()], dtype));
+            let saved = (!is_gated.load(Ordering::Relaxed)).then_some(saved);
+            let dy = saved.into_iter().fold(dy, |dy, saved| saved.pass_back(dy));
             rule(dy, slots);
         })
     }

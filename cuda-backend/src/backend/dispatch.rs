@@ -11,7 +11,7 @@ use crate::{
     conv::Convolutions,
     kernels::{
         self, attention_job::Job, conv, cross_entropy, ctc, depthwise, epilogue, gather, group_norm, lookup, map, norm,
-        optimizer, order, pool, random, resize, row_norm, softmax, sum, tensor_attention,
+        optimizer, order, pool, random, resize, row_norm, signs, softmax, sum, tensor_attention,
     },
     matmul::MatMuls,
     nccl::{Collective, Written},
@@ -30,6 +30,8 @@ impl Cuda {
             BuiltIn::Reduce(kernel) => order::reduce(kernel, call),
             BuiltIn::Sort(kernel) => order::sort(kernel, call),
             BuiltIn::Scan(kernel) => kernels::scan::scan(kernel, call),
+            BuiltIn::PackSigns(kernel) => signs::pack(kernel, call),
+            BuiltIn::ApplySigns(kernel) => signs::apply(kernel, call),
             BuiltIn::RecurrentForward(kernel) => kernels::recurrent::forward(kernel, call, &mut *matmuls()?),
             BuiltIn::RecurrentBackward(kernel) => kernels::recurrent::backward(kernel, call, &mut *matmuls()?),
             BuiltIn::MatMul(kernel) => matmuls()?.multiply(kernel, call),

@@ -44,6 +44,7 @@ pub(crate) mod resize;
 pub(crate) mod row_norm;
 mod row_team;
 pub(crate) mod scan;
+pub(crate) mod signs;
 pub(crate) mod softmax;
 pub(crate) mod sum;
 pub(crate) mod tensor_attention;

@@ -35,6 +35,8 @@ list! {
     Reduce,
     Sort,
     Scan,
+    PackSigns,
+    ApplySigns,
     RecurrentForward,
     RecurrentBackward,
     MatMul,

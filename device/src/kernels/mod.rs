@@ -28,6 +28,7 @@ mod resize;
 mod rows;
 mod sample_norm;
 mod scan;
+mod signs;
 
 pub use attention::*;
 pub use conv::*;
@@ -47,6 +48,7 @@ pub use resize::*;
 pub use rows::*;
 pub use sample_norm::*;
 pub use scan::*;
+pub use signs::*;
 
 /// Room for the partial results of a reduction that many blocks share.
 pub const REDUCTION_WORKSPACE: usize = 2 << 20;

@@ -74,7 +74,7 @@ impl<const N: usize> ConvNd<N> {
         self.forward_with(x, Epilogue::new())
     }
 
-    /// The convolution and its epilogue, in one kernel call on the map. A ReLU also saves the output.
+    /// The convolution and its epilogue, in one kernel call on the map. A ReLU also saves what [`Tensor::relu`] does.
     ///
     /// A norm that is training needs the whole output for its statistics, so with one the epilogue is a second call.
     #[track_caller]

@@ -70,13 +70,13 @@ pub(crate) fn activation(backward: MapOp, reads: Reads, saved: Saved) -> impl Re
     }
 }
 
-/// The gradient from before a ReLU, on the tape.
-pub(crate) fn through_relu(dy: Tensor, output: Saved) -> Tensor {
+/// The gradient from before a ReLU whose whole output is saved, on the tape.
+pub(super) fn through_relu(dy: Tensor, output: Saved) -> Tensor {
     through_slope(MapOp::ReluBackward, dy, output.take())
 }
 
 /// A backward op, on the tape. Saves the value, and `dy` if the value's gradient is wanted.
-fn through_slope(backward: MapOp, dy: Tensor, value: Tensor) -> Tensor {
+pub(crate) fn through_slope(backward: MapOp, dy: Tensor, value: Tensor) -> Tensor {
     let (entry, dtype) = (TapeEntry::new([&dy, &value]), dy.dtype());
     let (for_both, for_value) = (entry.wants_any().then(|| value.save()), entry.save_for(1, &dy));
     let dx = map(backward, [dy, value], dtype);

@@ -6,8 +6,7 @@ mod matmul;
 mod norm;
 mod parts;
 
-pub(crate) use activation::through_relu;
-pub(super) use activation::{activation, share_of_maximum};
+pub(super) use activation::{activation, share_of_maximum, through_slope};
 pub(super) use conv::{conv, conv_transpose};
 pub(super) use matmul::{linear, matmul};
 pub(super) use norm::{batch_norm, group_norm, row_norm, variance};

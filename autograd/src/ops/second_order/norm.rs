@@ -2,7 +2,7 @@
 
 use ebbtide_device::{DType, Shape, kernels::RowNorm};
 
-use super::through_relu;
+use super::activation::through_relu;
 use crate::{Saved, Slots, Tensor, ops::sides::channel_shape, tape::Repeatable};
 
 struct Normalised {
