@@ -9,15 +9,18 @@ use crate::{Backend, Result, Stream};
 const MOVE_RATE: f64 = 1.5e12;
 
 impl Arena {
-    /// Opens a gap of `size` for the fewest bytes moved, if it can without moving a block in the `busy` ranges.
+    /// Opens a gap of `size` for few bytes moved, if it can without moving a block in the `busy` ranges.
     pub(super) fn open_gap(&mut self, size: usize, busy: &[Range<usize>], backend: &dyn Backend) -> Result<()> {
-        let gaps = self.gaps.to_vec();
-        let run = self.cheapest_run(&gaps, busy, size);
-        match (self.plan_vacating(size, busy, run.map_or(usize::MAX, |(sliding, ..)| sliding)), run) {
-            (Some(moves), _) => self.vacate(moves, backend),
-            (None, Some((_, first, last))) => self.slide_together(&gaps[first..=last], backend),
-            (None, None) => Ok(()),
+        let mut gaps = self.gaps.to_vec();
+        let mut run = self.cheapest_run(&gaps, busy, size);
+        let moves = self.plan_vacating(size, busy, run.map_or(usize::MAX, |(sliding, ..)| sliding));
+        if !moves.is_empty() {
+            self.vacate(moves, backend)?;
+            gaps = self.gaps.to_vec();
+            run = self.cheapest_run(&gaps, busy, size);
         }
+        // If the gap is open by now, it is a run of its own, and nothing slides.
+        run.map_or(Ok(()), |(_, first, last)| self.slide_together(&gaps[first..=last], backend))
     }
 
     /// # Safety

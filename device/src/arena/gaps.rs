@@ -6,7 +6,7 @@ use std::{
 /// The free ranges of an arena, merged with their neighbours.
 #[derive(Default)]
 pub(super) struct Gaps {
-    /// The start of each, by its end. Blocks are taken from a gap's bottom, so its key seldom changes.
+    /// The start of each, by its end. A block that takes a gap's bottom leaves its key as it is.
     by_end: BTreeMap<usize, usize>,
     /// Sizes and starts.
     by_size: BTreeSet<(usize, usize)>,
@@ -25,13 +25,16 @@ impl Gaps {
         }
     }
 
-    /// Takes the bottom of the smallest gap that fits, the lowest of equals.
-    pub fn take(&mut self, size: usize) -> Option<usize> {
+    /// Takes from the smallest gap that fits, the lowest of equals: its bottom, or its top if `takes_top` says so.
+    pub fn take(&mut self, size: usize, takes_top: impl FnOnce(Range<usize>) -> bool) -> Option<usize> {
         let (whole, start) = self.by_size.extract_if((size, 0).., |_| true).next()?;
-        if whole == size {
-            self.by_end.remove(&(start + whole));
+        let end = start + whole;
+        if whole == size || takes_top(start..end) {
+            self.by_end.remove(&end);
+            self.insert(start..end - size);
+            return Some(end - size);
         }
-        self.insert(start + size..start + whole);
+        self.insert(start + size..end);
         Some(start)
     }
 
@@ -62,14 +65,18 @@ impl Gaps {
         self.by_size.last().map_or(0, |&(size, _)| size)
     }
 
-    /// Offsets and sizes.
-    pub fn largest_first(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.by_size.iter().rev().map(|&(size, offset)| (offset, size))
+    pub fn largest_first(&self) -> impl Iterator<Item = Range<usize>> {
+        self.by_size.iter().rev().map(|&(size, start)| start..start + size)
     }
 
     /// `end` itself if no gap ends there.
     pub fn start_of_gap_ending_at(&self, end: usize) -> usize {
         self.by_end.get(&end).copied().unwrap_or(end)
+    }
+
+    /// `start` itself if no gap starts there.
+    pub fn end_of_gap_starting_at(&self, start: usize) -> usize {
+        self.by_end.range(start..).next().filter(|&(_, &next)| next == start).map_or(start, |(&end, _)| end)
     }
 
     /// Offsets and sizes, from the bottom up.

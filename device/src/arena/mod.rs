@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, ops::Range};
 use gaps::Gaps;
 
 use crate::{
-    Backend, Bytes, MemoryStats, Result, Stream,
+    Backend, Bytes, MemoryStats, Phase, Result, Stream,
     failing::Failing,
     observe::Ledger,
     offload::{HostLimit, Offload, Pool, Streams},
@@ -208,6 +208,11 @@ impl Arena {
 
     /// Takes a free range, for [`put_in`](Self::put_in).
     pub fn find_range(&mut self, size: usize, urgency: Urgency, backend: &dyn Backend) -> Result<Option<usize>> {
+        if !self.streams.has_copies()
+            && let Some(offset) = self.take_from_gap(size)
+        {
+            return Ok(Some(offset));
+        }
         if self.gaps.largest() < size && !self.grow_for(size, backend)? {
             return Ok(None);
         }
@@ -218,7 +223,7 @@ impl Arena {
             let withheld = self.gaps.withhold(&busy);
             let may_move = self.gaps.largest() < size && (urgency == Urgency::Now || patience == 0.0);
             let opened = if may_move { self.open_gap(size, &busy, backend) } else { Ok(()) };
-            let offset = opened.map(|()| self.gaps.take(size));
+            let offset = opened.map(|()| self.take_from_gap(size));
             withheld.into_iter().for_each(|range| self.gaps.release(range.start, range.len()));
             if busy.is_empty() || !matches!(offset, Ok(None)) {
                 return offset;
@@ -279,6 +284,12 @@ impl Arena {
         (self.high_water, self.refused_at) = (self.stats.allocated.0, None);
         backend.link().inspect(|&link| self.pool.trim(0, link));
         self.shrink_to(chunk_ceiling(self.stats.allocated.0), backend)
+    }
+
+    /// Forward fills a gap from its bottom, and backward from its top. That keeps gradients apart from saved values, which
+    /// then leave wider gaps as they go. The arena's own top stays free, since growing adds to that gap.
+    fn take_from_gap(&mut self, size: usize) -> Option<usize> {
+        self.gaps.take(size, |gap| gap.end < self.stats.reserved.0 && Phase::current() != Phase::Forward)
     }
 
     /// Grows for a block that no gap fits, as far as the slack and the budget allow. False if it would pass the budget.

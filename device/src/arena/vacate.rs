@@ -1,57 +1,83 @@
-//! Opening a gap by moving the blocks in its way to gaps elsewhere. Where gaps lie far apart, this moves far fewer
-//! bytes than sliding everything between them.
+//! Choosing blocks to move out of a range, to gaps elsewhere. Sliding alone moves everything between the gaps that it
+//! joins, which in a full arena lie far apart. Blocks that leave bring that free space to the range instead.
 
-use std::{cmp::Reverse, ops::Range};
+use std::ops::Range;
 
 use super::{Arena, Block, BlockId, compact::overlaps};
 use crate::{Backend, Result};
 
 /// Starting a copy takes about as long as moving this much.
 const BYTES_A_COPY: usize = 4 << 20;
-/// A range that is cheap to clear is mostly free, so it begins or ends with one of the largest gaps.
+/// A range that is cheap to clear is mostly free, so it holds one of the largest gaps.
 const GAPS_TRIED: usize = 16;
+/// Trying a gap takes the host's time, so a search tries one for each this much that it could still save.
+const BYTES_A_TRY: usize = 16 << 20;
+/// Most of the free space is in this many gaps.
+const GAPS_FILLED: usize = 32;
 
 /// Blocks with their new offsets.
-pub(super) type Moves = Vec<(BlockId, usize)>;
+type Moves = Vec<(BlockId, usize)>;
+
+/// Where a range grows.
+#[derive(Clone, Copy)]
+enum Towards {
+    Top,
+    Bottom,
+    SmallerBlock,
+}
+
+/// A plan for a range that grows from a gap, a block at a time. Each block leaves if a gap outside fits it, and
+/// otherwise stays, to slide.
+struct Clearing {
+    range: Range<usize>,
+    /// In the range, after the moves.
+    free: usize,
+    /// The bytes that leave or slide, and an allowance for each copy.
+    cost: usize,
+    moves: Moves,
+    /// What the moves leave of the gaps outside.
+    outside: Vec<Range<usize>>,
+}
 
 impl Arena {
-    /// A way to clear `size` bytes for less than `max_cost`, which counts bytes moved and an allowance for each copy.
-    pub(super) fn plan_vacating(&self, size: usize, busy: &[Range<usize>], max_cost: usize) -> Option<Moves> {
-        let last_start = self.stats.reserved.0.checked_sub(size)?;
-        let beside = |(offset, gap): (usize, usize)| [offset.min(last_start), (offset + gap).saturating_sub(size)];
-        let starts = self.gaps.largest_first().take(GAPS_TRIED).flat_map(beside);
-        let starts = starts.filter(|&start| !overlaps(busy, &(start..start + size)));
-        let mut ranges: Vec<_> =
-            starts.filter_map(|start| Some((self.cost_of_clearing(start..start + size, max_cost)?, start))).collect();
-        ranges.sort_unstable();
-        ranges.into_iter().find_map(|(_, start)| self.place_elsewhere(start..start + size))
+    /// Moves after which a gap of `size` is open or a short slide away. Empty unless both cost less than `max_cost`.
+    pub(super) fn plan_vacating(&self, size: usize, busy: &[Range<usize>], mut max_cost: usize) -> Moves {
+        let gaps: Vec<_> = self.gaps.largest_first().take(GAPS_FILLED).collect();
+        let mut best = Moves::new();
+        for (tried, gap) in gaps.iter().take(GAPS_TRIED).enumerate() {
+            if max_cost <= tried * BYTES_A_TRY {
+                break;
+            }
+            for towards in [Towards::Top, Towards::Bottom, Towards::SmallerBlock] {
+                let mut clearing = Clearing::new(gap, &gaps);
+                while clearing.free < size
+                    && let Some(id) = self.next_block(&clearing.range, towards, busy)
+                    && clearing.cost + self.blocks[id.0].size < max_cost
+                {
+                    clearing.add(id, size, self);
+                }
+                if clearing.free >= size && clearing.cost < max_cost {
+                    (max_cost, best) = (clearing.cost, clearing.moves);
+                }
+            }
+        }
+        best
     }
 
-    fn blocks_in(&self, range: Range<usize>) -> impl Iterator<Item = (BlockId, Block)> {
-        let downwards = self.by_offset.range(..range.end).rev().map(|(_, &id)| (id, self.blocks[id.0]));
-        downwards.take_while(move |(_, block)| block.offset + block.size > range.start)
-    }
-
-    fn cost_of_clearing(&self, range: Range<usize>, max_cost: usize) -> Option<usize> {
-        let largest = self.gaps.largest();
-        self.blocks_in(range).try_fold(0, |cost, (_, block)| {
-            Some(cost + block.size + BYTES_A_COPY)
-                .filter(|&cost| cost < max_cost && block.pins == 0 && block.size <= largest)
-        })
-    }
-
-    /// Gives each block of the range, the largest first, the smallest gap outside it that fits.
-    fn place_elsewhere(&self, range: Range<usize>) -> Option<Moves> {
-        let mut leaving: Vec<_> = self.blocks_in(range.clone()).collect();
-        leaving.sort_by_key(|(_, block)| Reverse(block.size));
-        let is_outside = |&(offset, gap): &(usize, usize)| offset + gap <= range.start || offset >= range.end;
-        let mut gaps: Vec<_> = self.gaps.largest_first().filter(is_outside).take(leaving.len() + GAPS_TRIED).collect();
-        let place = |(id, block): (BlockId, Block)| {
-            let (offset, gap) = gaps.iter_mut().filter(|(_, gap)| *gap >= block.size).min_by_key(|(_, gap)| *gap)?;
-            (*offset, *gap) = (*offset + block.size, *gap - block.size);
-            Some((id, *offset - block.size))
+    /// A block that touches the range and may move.
+    fn next_block(&self, range: &Range<usize>, towards: Towards, busy: &[Range<usize>]) -> Option<BlockId> {
+        let may_move = |&id: &BlockId| self.blocks[id.0].pins == 0 && !overlaps(busy, &self.range_of(id));
+        let above = || self.by_offset.get(&range.end).copied().filter(may_move);
+        let below = || {
+            let (_, &id) = self.by_offset.range(..range.start).next_back()?;
+            // A busy range can lie in between, and be neither a block nor a gap.
+            Some(id).filter(|&id| self.range_of(id).end == range.start).filter(may_move)
         };
-        leaving.into_iter().map(place).collect()
+        match towards {
+            Towards::Top => above(),
+            Towards::Bottom => below(),
+            Towards::SmallerBlock => above().into_iter().chain(below()).min_by_key(|id| self.blocks[id.0].size),
+        }
     }
 
     /// Carries out a plan that was made for the arena as it is.
@@ -67,5 +93,43 @@ impl Arena {
             self.blocks[id.0].offset = to;
         }
         Ok(())
+    }
+}
+
+impl Clearing {
+    fn new(gap: &Range<usize>, gaps: &[Range<usize>]) -> Self {
+        let outside = gaps.iter().filter(|&other| other != gap).cloned().collect();
+        Self { range: gap.clone(), free: gap.len(), cost: 0, moves: Moves::new(), outside }
+    }
+
+    /// Grows by a block that touches the range, and by the gap beyond it.
+    fn add(&mut self, id: BlockId, wanted: usize, arena: &Arena) {
+        let block = arena.range_of(id);
+        let beyond = if block.start == self.range.end {
+            self.range.end = arena.gaps.end_of_gap_starting_at(block.end);
+            block.end..self.range.end
+        } else {
+            self.range.start = arena.gaps.start_of_gap_ending_at(block.start);
+            self.range.start..block.start
+        };
+        if !beyond.is_empty() {
+            // That gap is no longer outside, so the blocks that were bound for it stay.
+            self.outside.retain(|gap| gap.end != beyond.end);
+            let staying = self.moves.extract_if(.., |(_, to)| beyond.contains(to));
+            self.free += beyond.len() - staying.map(|(id, _)| arena.blocks[id.0].size).sum::<usize>();
+        }
+        let leaves = self.free < wanted && self.send_away(id, block.len());
+        // Blocks that slide share a copy with those that they touch.
+        self.cost += block.len() + if leaves || !beyond.is_empty() { BYTES_A_COPY } else { 0 };
+    }
+
+    /// Gives a block the smallest gap outside that fits, if there is one.
+    fn send_away(&mut self, id: BlockId, size: usize) -> bool {
+        let fitting = self.outside.iter_mut().filter(|gap| gap.len() >= size);
+        let Some(gap) = fitting.min_by_key(|gap| gap.len()) else { return false };
+        self.moves.push((id, gap.start));
+        gap.start += size;
+        self.free += size;
+        true
     }
 }

@@ -16,6 +16,13 @@ pub enum Phase {
     Backward,
 }
 
+impl Phase {
+    /// This thread's, without the cost of copying its whole place.
+    pub(crate) fn current() -> Self {
+        CURRENT.with_borrow(|place| place.phase)
+    }
+}
+
 /// Where in the program a thread is, as far as reports care.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs, reason = "hidden from the manual")]

@@ -120,6 +120,11 @@ impl Streams {
         ranges.map(|(range, _)| range.clone()).collect()
     }
 
+    /// If not, no range is busy.
+    pub fn has_copies(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.copies.is_empty())
+    }
+
     /// The end of the updates on the host, unless the kernels have waited for it.
     pub(super) fn pending_updates(&self) -> Option<Fence> {
         let awaited = self.queues[Stream::Kernels as usize].awaited[Stream::Host as usize];
