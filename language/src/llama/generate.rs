@@ -63,6 +63,9 @@ fn draw(logits: &[f32], temperature: f32, generator: &mut Generator) -> Result<i
     }
     // The largest logit after Gumbel noise is a draw from their softmax.
     let mut noise = || {
+        if temperature == 0.0 {
+            return 0.0;
+        }
         let uniform = ((generator.next_u64() >> 12) as f64 + 0.5) / (1_u64 << 52) as f64;
         -(-uniform.ln()).ln() * f64::from(temperature)
     };
