@@ -27,6 +27,9 @@ fn matches_the_reference_for_any_size_and_layout(device: &Device) {
         (bytes([3, 1, 1]), [4, 5]),
     ]
     .into_iter()
+    // More than one launch takes.
+    .cycle()
+    .take(41)
     .unzip();
     let padded = [50, 67];
     let expected = images.iter().zip(&sizes).flat_map(|(image, &size)| {
@@ -37,7 +40,7 @@ fn matches_the_reference_for_any_size_and_layout(device: &Device) {
     let expected: Vec<_> = expected.collect();
     for dtype in FLOATS {
         let batch = preprocess(&images, &sizes, padded, MEAN, STD, dtype);
-        assert!(batch.shape() == [6, 3, 50, 67] && batch.dtype() == dtype);
+        assert!(batch.shape() == [41, 3, 50, 67] && batch.dtype() == dtype);
         assert_close(&batch, &expected);
     }
 }
