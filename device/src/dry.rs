@@ -13,11 +13,6 @@ unsafe impl Backend for Dry {
         "dry".into()
     }
 
-    /// Its costs are an H100's too.
-    fn has_wgmma(&self) -> bool {
-        true
-    }
-
     fn base(&self) -> u64 {
         0
     }
