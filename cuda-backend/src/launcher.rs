@@ -3,6 +3,7 @@
 use std::{
     collections::hash_map::Entry,
     ffi::{CString, c_void},
+    num::NonZero,
     ptr, thread,
 };
 
@@ -17,7 +18,10 @@ use smallvec::SmallVec;
 
 use crate::{
     compiler::compile_cached,
-    kernels::{Named, USUAL, followers, is_variant, only_variant},
+    kernels::{
+        guesses::{Named, followers, usual},
+        is_variant, only_variant,
+    },
     libraries,
     stream::{During, Stream},
 };
@@ -141,7 +145,7 @@ impl Loaded {
     }
 }
 
-/// The program waits for a compiler that uses one core. So kernels that it will likely want compile meanwhile. A guess
+/// The program waits for a compiler that uses one core. So the others compile what it will likely want. A guess
 /// that fails is dropped, and gives its error if it is ever wanted.
 fn load(modules: &mut HashMap<ModuleKey, Module>, wanted: Named, arch: u32) -> Result<()> {
     let key = module_key(wanted);
@@ -151,13 +155,14 @@ fn load(modules: &mut HashMap<ModuleKey, Module>, wanted: Named, arch: u32) -> R
     let compile = |(code, before): &ModuleKey, source: &CudaSource| {
         compile_cached(source.name(), &[before, *code].concat(), arch)
     };
-    let usual = USUAL.into_iter().filter(|_| modules.is_empty());
-    let guesses = followers(wanted).chain(usual).map(|named| (module_key(named), named.0));
-    let guesses =
-        HashMap::<_, _>::from_iter(guesses.filter(|(other, _)| *other != key && !modules.contains_key(other)));
+    let spare_cores = thread::available_parallelism().map_or(1, NonZero::get) - 1;
+    let guesses = followers(wanted).chain(modules.is_empty().then(|| usual(arch)).into_iter().flatten());
+    let guesses = guesses.map(|named| (module_key(named), named.0));
+    let guesses = guesses.filter(|(other, _)| *other != key && !modules.contains_key(other));
+    let guesses = Vec::from_iter(guesses.take(spare_cores));
     // They are joined here, since a thread that is in NVRTC when the process exits could crash it.
     thread::scope(|scope| {
-        let threads = Vec::from_iter(guesses.iter().filter_map(|(key, &source)| {
+        let threads = Vec::from_iter(guesses.iter().filter_map(|&(ref key, source)| {
             Some((key, source, thread::Builder::new().spawn_scoped(scope, move || compile(key, source)).ok()?))
         }));
         let module = Module::load(wanted.0, &compile(&key, wanted.0)?)?;

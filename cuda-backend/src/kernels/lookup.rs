@@ -5,7 +5,7 @@ use ebbtide_device::{
 
 use super::{check, divisor::divisor, words};
 
-static SOURCE: CudaSource = source!("lookup.cu");
+pub(super) static SOURCE: CudaSource = source!("lookup.cu");
 
 pub(crate) fn select_rows(_: &SelectRows, call: &CudaCall) -> Result<()> {
     let ([table, indices], [out]) = (check::exactly(call.inputs), check::exactly(call.outputs));

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{chain_code::chain_code, check, walk::Walk, words};
+use super::{chain_code::chain_code, check, guesses::Named, walk::Walk, words};
 
 /// The elements that one thread handles.
 const WIDTH: usize = 8;
@@ -51,15 +51,20 @@ fn run(chain: &Chain, inputs: &[Array], outputs: &[Array], call: &CudaCall) -> R
     walk.sizes[0] = threads;
 
     let is_wide = arrays.iter().any(|array| array.layout().span() > i32::MAX as usize);
-    let source = *SOURCES.lock().entry((chain.form(), is_wide)).or_insert_with(|| {
-        Box::leak(Box::new(CudaSource::new("a chain of elementwise ops", chain_code(chain, is_wide).leak())))
-    });
+    let (source, function) = kernel_of(chain, is_wide);
     let mut job = walk.words();
     job.extend([run as u64, gap as u64, packed]);
     job.extend(arrays.iter().map(|array| array.address).chain(settings).chain([0]));
     // SAFETY: the walk follows each array's own strides over their common shape, and reaches an array eight elements at
     // a time only where it is aligned. A thread alone reads and writes its elements of the outputs, and reads first.
-    unsafe { call.launch(source, "chain_any", CudaGrid::covering(walk.count()), &[words(&job)]) }
+    unsafe { call.launch(source, function, CudaGrid::covering(walk.count()), &[words(&job)]) }
+}
+
+pub(super) fn kernel_of(chain: &Chain, is_wide: bool) -> Named {
+    let source = *SOURCES.lock().entry((chain.form(), is_wide)).or_insert_with(|| {
+        Box::leak(Box::new(CudaSource::new("a chain of elementwise ops", chain_code(chain, is_wide).leak())))
+    });
+    (source, "chain_any")
 }
 
 /// The arrays and the settings, in the order in which [`chain_code`] numbers them.

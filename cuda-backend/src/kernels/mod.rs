@@ -30,6 +30,7 @@ mod divisor;
 pub(crate) mod epilogue;
 pub(crate) mod gather;
 pub(crate) mod group_norm;
+pub(crate) mod guesses;
 pub(crate) mod lookup;
 pub(crate) mod map;
 mod maps;
@@ -66,22 +67,6 @@ pub(crate) fn is_variant(source: &CudaSource, function: &str) -> bool {
 pub(crate) fn only_variant(source: &CudaSource, function: &str) -> String {
     let only = if is_variant(source, function) { function } else { "" };
     if is_built_in(source) { format!("#define ONLY_VARIANT {only:?}\n") } else { String::new() }
-}
-
-/// A function and its source.
-pub(crate) type Named = (&'static CudaSource, &'static str);
-
-/// Kernels that are slow to compile, and that nearly every training run needs.
-pub(crate) static USUAL: [Named; 4] = [
-    (&order::SOURCE, "reduce"),
-    (&optimizer::SOURCE, "adamw"),
-    (&sum::SOURCE, "sum_single"),
-    (&sum::SOURCE, "sum_f32"),
-];
-
-/// Other slow ones, which are likely to follow this function.
-pub(crate) fn followers((source, function): Named) -> impl Iterator<Item = Named> {
-    tensor_attention::followers(function).iter().filter(|_| is_built_in(source)).map(move |&next| (source, next))
 }
 
 /// A struct whose fields are all 64 bits wide, so that it has no padding.

@@ -11,7 +11,7 @@ use super::{
     words,
 };
 
-static SOURCE: CudaSource = source!("row_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
+pub(super) static SOURCE: CudaSource = source!("row_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
 
 /// `MAX_HOLDERS` in the kernels.
 const MAX_HOLDERS: usize = 512;

@@ -9,7 +9,7 @@ use super::{
     row_team::RowTeams,
 };
 
-static SOURCE: CudaSource = source!("row_team.cuh", "softmax.cu");
+pub(super) static SOURCE: CudaSource = source!("row_team.cuh", "softmax.cu");
 
 pub(crate) fn softmax(_: &Softmax, call: &CudaCall) -> Result<()> {
     let ([x], [y]) = (check::exactly(call.inputs), check::exactly(call.outputs));
