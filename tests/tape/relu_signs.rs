@@ -2,6 +2,7 @@
 
 use ebbtide::{ConvOptions, DType, Device, Generator, Param, PoolOptions, Result, Tensor, op::TapeEntry};
 use ebbtide_autograd::ConvEpilogue;
+use ebbtide_device::Need;
 use ebbtide_testing::{Case, cases};
 
 use crate::support::{
@@ -18,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         gradients_of_gradients_are_those_from_the_whole_output,
         checkpoints_and_budgets_give_the_same_gradients,
         no_room_for_the_bits_is_no_error,
+        nothing_is_replayed_for_the_bits,
     ]
 }
 
@@ -218,4 +220,16 @@ fn no_room_for_the_bits_is_no_error(device: &Device) {
         device.sync().map(|()| held)
     };
     assert_eq!([MIB, MIB + BITS].map(|room| within_room(room, device, held)), [Some(MIB), Some(BITS)]);
+}
+
+fn nothing_is_replayed_for_the_bits(device: &Device) {
+    let x = random(MAP, 1, device).tracked();
+    let (before, saved) = (allocated(device), x.clone().exp());
+    saved.check().unwrap();
+    // The upload can lend the sum its bytes, and the sum's other term is about to go.
+    let y = (random(MAP, 2, device) + saved).relu();
+    let _on_the_tape = TapeEntry::new([&y]).record(x.clone(), |dy, slots| slots.add(0, dy));
+    drop(y);
+    assert_eq!(device.reclaim(usize::MAX, Need::All), MIB);
+    assert_eq!(allocated(device) - before, MIB, "only the upload is left");
 }

@@ -37,7 +37,7 @@ pub(crate) fn restore(save: &Save) -> Handle {
 }
 
 /// The value itself if it has lost its bytes, or those that have among what a deferred one is computed from.
-fn dropped_behind(graph: &Graph, id: ValueId) -> Ids {
+pub(super) fn dropped_behind(graph: &Graph, id: ValueId) -> Ids {
     let (mut dropped, mut unvisited) = (Ids::new(), Ids::from_slice(&[id]));
     while let Some(id) = unvisited.pop() {
         if graph.op_of(id).is_some() {

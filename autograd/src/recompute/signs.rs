@@ -20,6 +20,7 @@ use super::{
     graph::Graph,
     recording,
     records::{State, ValueId},
+    replay::dropped_behind,
     restore,
     run::launch,
     store::with_graph,
@@ -160,7 +161,10 @@ impl Graph {
         match (&value.state, self.op_of(output)) {
             (State::Ready(_), _) => Verdict::Pack(output),
             // It ran within the kernel of a later op, so the save keeps its input. That is positive in the same places.
-            (_, Some(MapOp::Relu)) => self.operand_kept_for(output).map_or(Verdict::Leave, Verdict::Pack),
+            // Bits are not worth a replay, which could also fail.
+            (_, Some(MapOp::Relu)) if dropped_behind(self, output).is_empty() => {
+                self.operand_kept_for(output).map_or(Verdict::Leave, Verdict::Pack)
+            }
             _ => Verdict::Leave,
         }
     }
