@@ -256,6 +256,10 @@ fn a_folder_of_predictions_is_no_data_set() {
     }
     assert_eq!(find("both/labelme").unwrap().train.path(), place.path("both/labelme"));
 
+    let index = fs::read_to_string(place.path("plain/photos.json")).unwrap();
+    fs::write(place.path("plain/photos.json"), index.trim_end().strip_suffix('}').unwrap()).unwrap();
+    assert!(find("plain").is_err_and(|error| error.to_string().contains("it holds predictions")));
+
     // The user's own labels are read, though predictions were written beside them.
     fs::copy(place.path("both/labelme/a.json"), place.path("both/a.json")).unwrap();
     assert_eq!(find("both").unwrap().train.path(), place.path("both"));

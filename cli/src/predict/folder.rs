@@ -14,7 +14,7 @@ use ebbtide::{
     vision::data::{
         Detection, Photo,
         draw::{FileNames, Overlay, ResultsWriter, save_instance_ids, save_mask},
-        predictions::{INDEX, MASKS, OVERLAYS, VERSION_KEY, read_version},
+        predictions::{INDEX, MASKS, OVERLAYS, VERSION_KEY},
     },
 };
 use ebbtide_device::AtomicFile;
@@ -235,6 +235,10 @@ fn stems(photos: &[InputPhoto]) -> Vec<String> {
 
 fn read_index(path: &Path) -> Option<Value> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+fn read_version(index: &Path) -> Option<u64> {
+    read_index(index)?["info"][VERSION_KEY].as_u64()
 }
 
 fn pictures_named_in(index: &Value) -> impl Iterator<Item = &str> {

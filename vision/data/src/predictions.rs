@@ -1,12 +1,5 @@
 //! The names in the folder that `ebbtide predict` writes, which must not be taken for a data set.
 
-use std::path::Path;
-
-use serde::Deserialize;
-use serde_json::Value;
-
-use crate::file;
-
 /// A COCO file that lists the photos.
 pub const INDEX: &str = "photos.json";
 /// In the index's `info`. It tells a folder of predictions from one that only has the same names in it.
@@ -21,13 +14,3 @@ pub const LABELME: &str = "labelme";
 /// The folder of a YOLO set.
 pub const YOLO: &str = "yolo";
 pub(crate) const FOLDERS: [&str; 4] = [OVERLAYS, MASKS, LABELME, YOLO];
-
-/// The folder's format version, if `predict` wrote this index.
-pub fn read_version(index: &Path) -> Option<u64> {
-    /// A large COCO file may have the same name, so the rest is skipped.
-    #[derive(Deserialize)]
-    struct Index {
-        info: Value,
-    }
-    serde_json::from_str::<Index>(&file::read_text(index).ok()?).ok()?.info[VERSION_KEY].as_u64()
-}

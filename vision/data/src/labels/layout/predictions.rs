@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::Error;
 use crate::labels::folder::{name_of, named};
-use crate::predictions::{FOLDERS, INDEX, read_version};
+use crate::predictions::{FOLDERS, INDEX, VERSION_KEY};
+use crate::{Error, file};
 
+/// The index is not parsed, since one that was cut short still lies beside pictures that are no photos.
 pub(super) fn are_among(files: &[PathBuf]) -> bool {
-    named(files, &[INDEX]).is_some_and(|index| read_version(index).is_some())
+    named(files, &[INDEX]).and_then(|index| file::read_text(index).ok()).is_some_and(|text| text.contains(VERSION_KEY))
 }
 
 /// Only the user knows which of these was corrected, so none is read unless it is named.
