@@ -4,3 +4,5 @@ mod attention;
 mod memory;
 mod opening;
 mod recurrent;
+#[cfg(feature = "vision")]
+mod resnet;

@@ -50,3 +50,22 @@ fn alone(op: MapOp, dtype: DType) -> Named {
     let terms = (0..op.arity()).map(read).chain([Term { source: Source::Op(op, [0, 1, 2]), dtype }]).collect();
     map::kernel_of(&Chain { terms, results: [op.arity() as u8].into_iter().collect(), ..Chain::default() }, false)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{compile, kernels::only_variant};
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn each_usual_kernel_exists_and_is_a_module_of_its_own() {
+        let mut modules = std::collections::HashSet::new();
+        for (source, function) in usual(FIRST_BF16_ARCH) {
+            let code = only_variant(source, function) + source.code();
+            let (cubin, symbol) =
+                (compile(source.name(), &code, FIRST_BF16_ARCH).unwrap(), format!(".text.{function}\0"));
+            assert!(cubin.windows(symbol.len()).any(|bytes| bytes == symbol.as_bytes()), "there is no {function}");
+            assert!(modules.insert(code), "{function} is compiled twice");
+        }
+    }
+}

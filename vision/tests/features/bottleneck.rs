@@ -1,6 +1,6 @@
-use ebbtide_autograd::{ConvOptions, Tensor, no_grad};
-use ebbtide_device::{DType, Device, DeviceKind};
-use ebbtide_nn::Init;
+use ebbtide_autograd::{ConvOptions, Tensor, checkpoint, no_grad};
+use ebbtide_device::{DType, Device, DeviceKind, Need};
+use ebbtide_nn::{Init, Module};
 use ebbtide_testing::{Case, cases};
 use ebbtide_vision::{Depth, ResNet, ops::features::bottleneck_stage};
 use rand_chacha::ChaCha8Rng;
@@ -72,11 +72,35 @@ fn a_nan_reaches_its_neighbours_and_no_other_image(device: &Device) {
     assert_eq!(Vec::from_iter(nans.map(|(at, _)| at)), [12, 13, 14, 17, 18, 19, 22, 23, 24]);
 }
 
+fn a_replay_gives_the_same_bits(device: &Device) {
+    if !runs_on(device) {
+        return;
+    }
+    let x = random([2, 64, 6, 5], DType::BF16, &mut rng(0), device);
+    let (weights, gain) =
+        (weights(3, DType::BF16, &mut rng(1), device), Tensor::ones([2, 256, 6, 5], DType::BF16, device).tracked());
+    let loss = || (bottleneck_stage(x.clone(), &weights) * gain.clone()).sum_all();
+    let evicted = || {
+        let loss = loss();
+        assert!(device.reclaim(usize::MAX, Need::All) >= 2 * gain.count());
+        loss
+    };
+    let expected = values(&bottleneck_stage(x.clone(), &weights));
+    for loss in [evicted(), checkpoint(loss)] {
+        assert_eq!(values(loss.backward().unwrap().of(&gain).unwrap()), expected);
+    }
+}
+
 fn a_resnet_gives_one_first_stage_whether_it_trains_or_not(device: &Device) {
-    let resnet = ResNet::with_frozen_norms(Depth::ResNet50, &mut Init::new(device, 0));
-    let images = random([2, 3, 36, 44], DType::F16, &mut rng(0), device);
+    let (resnet, mut rng) = (ResNet::with_frozen_norms(Depth::ResNet50, &mut Init::new(device, 0)), rng(0));
+    for (_, shift) in resnet.parameters().iter().filter(|(name, _)| name.ends_with(".bias")) {
+        shift.set(random(shift.tensor().shape(), DType::F32, &mut rng, device)).unwrap();
+    }
+    let images = random([2, 3, 36, 44], DType::F16, &mut rng, device);
     let first = || resnet.features(images.clone())[0].clone().detach();
-    assert!(worst_error(no_grad(first), first()) < 4.0 / 2048.0);
+    let (frozen, profile) = device.profile(|| Ok(no_grad(first))).unwrap();
+    assert_eq!(profile.by_op.iter().any(|row| row.name == "a frozen bottleneck"), device.has_wgmma());
+    assert!(worst_error(frozen, first()) < 4.0 / 2048.0);
 }
 
 fn weights_of_another_stage_are_refused(device: &Device) {
@@ -91,6 +115,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_stage_is_its_convolutions,
         a_nan_reaches_its_neighbours_and_no_other_image,
+        a_replay_gives_the_same_bits,
         a_resnet_gives_one_first_stage_whether_it_trains_or_not,
         weights_of_another_stage_are_refused,
     ]

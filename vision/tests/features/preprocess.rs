@@ -25,6 +25,7 @@ fn matches_the_reference_for_any_size_and_layout(device: &Device) {
         (bytes([4, 20, 41]).narrow(0, 1, 3).step_by(2, 2), [9, 60]),
         (bytes([1, 5, 7]).broadcast_to([3, 5, 7]), [1, 1]),
         (bytes([3, 1, 1]), [4, 5]),
+        (bytes([3, 6, 9]).cast(DType::F16) * (1.0 / 256.0), [7, 7]),
     ]
     .into_iter()
     // More than one launch takes.

@@ -3,6 +3,7 @@
 // The weights stay in shared memory, as tiles of 64 filters by 64 channels for `wgmma`. A warpgroup takes 64 pixels at a
 // time, and each product's result is the next one's left factor, so activations never leave the registers. Channels are
 // dealt to a tile's rows and columns so that a lane holds two runs of eight neighbours, and moves each in one piece.
+// Tiles and registers lie as in the CUDA back end's warpgroup.cuh, which this crate cannot include.
 
 #define DEVICE __device__ __forceinline__
 #define UNROLLED(j, count) _Pragma("unroll") for (int j = 0; j < (count); j++)

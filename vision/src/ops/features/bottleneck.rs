@@ -4,7 +4,8 @@
 use bytemuck::{Pod, Zeroable};
 use ebbtide_autograd::{Call, ConvEpilogue, ConvOptions, Tensor};
 use ebbtide_device::{
-    Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, HostInput, HostOutput, Kernel, Result, Shape, bf16, f16,
+    Array, CudaArg, CudaCall, CudaGrid, CudaSource, DType, DeviceKind, HostInput, HostOutput, Kernel, Result, Shape,
+    bf16, f16,
 };
 use rayon::prelude::*;
 
@@ -39,6 +40,7 @@ pub fn bottleneck_stage(x: Tensor, weights: &[Tensor]) -> Tensor {
     let shapes = filters.flat_map(|shape| [Shape::from(shape), Shape::from([shape[0]])]);
     let fits = weights.iter().map(Tensor::shape).eq(shapes) && weights.iter().all(|it| it.dtype() == x.dtype());
     assert!(fits && suits_bottleneck_stage(&x), "{weights:?} are no bottleneck stage for {x:?}");
+    assert!(x.device().kind() != DeviceKind::Cuda || x.device().has_wgmma(), "a bottleneck stage needs Hopper");
 
     let layer =
         |[filters, bias]: &[Tensor; 2]| [filters.clone().detach().channels_last(), bias.clone().detach().contiguous()];
