@@ -89,15 +89,25 @@ DEVICE void relu_and_round(const Sums& d, Factors& f) {
     }
 }
 
-// `at` is the lane's first run, and its second pixel is eight pixels of RUNS runs on. One that does not exist is zeros.
-template <int RUNS, class Load>
-DEVICE void read(Factors& f, const uint4* at, const bool (&exists)[2], Load load) {
-    UNROLLED(pixel, 2) UNROLLED(half, 2) {
-        uint4 bits = exists[pixel] ? load(at + 8 * RUNS * pixel + 4 * half) : make_uint4(0, 0, 0, 0);
-        unsigned* to = f + 8 * half + pixel;
-        to[0] = bits.x, to[2] = bits.y, to[4] = bits.z, to[6] = bits.w;
+// A lane's part as it comes from memory. It is put in order only for its use, or the load would be waited for at once.
+struct Runs {
+    uint4 bits[2][2];
+
+    // `at` is the lane's first run, and its second pixel is eight pixels of RUNS runs on. One that does not exist is zeros.
+    template <int RUNS, class Load>
+    DEVICE void read(const uint4* at, const bool (&exists)[2], Load load) {
+        UNROLLED(pixel, 2) UNROLLED(half, 2) {
+            bits[pixel][half] = exists[pixel] ? load(at + 8 * RUNS * pixel + 4 * half) : make_uint4(0, 0, 0, 0);
+        }
     }
-}
+
+    DEVICE void put_in_order(Factors& f) const {
+        UNROLLED(pixel, 2) UNROLLED(half, 2) {
+            unsigned* to = f + 8 * half + pixel;
+            to[0] = bits[pixel][half].x, to[2] = bits[pixel][half].y, to[4] = bits[pixel][half].z, to[6] = bits[pixel][half].w;
+        }
+    }
+};
 
 template <int RUNS>
 DEVICE void write(const Factors& f, uint4* at, const bool (&exists)[2]) {
@@ -150,22 +160,24 @@ DEVICE void bottleneck(const Block& block) {
         uint4* output = block.output + (long long)pixel * PARTS * RUNS + threadIdx.x % 4;
 
         Sums sums, next;
-        Factors taps[3], hidden, skip, result;
+        Runs taps[3], skip;
+        Factors hidden, result;
         auto read_tap = [&](int dy, int column) {
             int dx = column - 1;
             bool inside[2];
             UNROLLED(i, 2) inside[i] = exists[i] && (unsigned)(y[i] + dy) < block.height && (unsigned)(x[i] + dx) < block.width;
-            read<RUNS>(taps[column], block.hidden + narrow + (long long)(dy * block.width + dx) * RUNS, inside, cached);
+            taps[column].read<RUNS>(block.hidden + narrow + (long long)(dy * block.width + dx) * RUNS, inside, cached);
         };
         UNROLLED(column, 3) read_tap(-1, column);
-        if (PROJECTS) read<RUNS>(skip, block.input + narrow, exists, once);
+        if (PROJECTS) skip.read<RUNS>(block.input + narrow, exists, once);
         start_with_bias(sums, window_bias);
 #pragma unroll 1
         for (int row = 0; row < 3; row++) UNROLLED(column, 3) {
-            add_product<DTYPE>(sums, taps[column], 3 * row + column);
+            taps[column].put_in_order(hidden);
             if (row < 2) read_tap(row, column);
+            add_product<DTYPE>(sums, hidden, 3 * row + column);
         }
-        if (!PROJECTS) read<PARTS * RUNS>(skip, output, exists, once);
+        if (!PROJECTS) skip.read<PARTS * RUNS>(output, exists, once);
         relu_and_round<DTYPE>(sums, hidden);
 
         if (HAS_NEXT) start_with_bias(next, next_bias);
@@ -173,15 +185,16 @@ DEVICE void bottleneck(const Block& block) {
         for (int part = 0; part < PARTS; part++) {
             start_with_bias(sums, output_bias + part * WIDTH);
             add_product<DTYPE>(sums, hidden, EXPANSION + part);
+            skip.put_in_order(result);
             if constexpr (PROJECTS) {
-                add_product<DTYPE>(sums, skip, PROJECTION + part);
+                add_product<DTYPE>(sums, result, PROJECTION + part);
             } else {
                 UNROLLED(i, 16) {
                     float low, high;
-                    detail::unpack_pair(DTYPE, skip[i], low, high);
+                    detail::unpack_pair(DTYPE, result[i], low, high);
                     sums[2 * i] += low, sums[2 * i + 1] += high;
                 }
-                if (part + 1 < PARTS) read<PARTS * RUNS>(skip, output + (part + 1) * RUNS, exists, once);
+                if (part + 1 < PARTS) skip.read<PARTS * RUNS>(output + (part + 1) * RUNS, exists, once);
             }
             relu_and_round<DTYPE>(sums, result);
             write<PARTS * RUNS>(result, output + part * RUNS, exists);
