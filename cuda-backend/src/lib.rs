@@ -12,6 +12,7 @@ mod compiler;
 mod conv;
 mod cudnn;
 mod event;
+mod graphs;
 mod kernels;
 mod launcher;
 mod libraries;

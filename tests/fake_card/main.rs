@@ -1,6 +1,7 @@
 //! Drivers, libraries and cards that the machine does not have, through stand-ins that run nothing.
 
 mod attention;
+mod graphs;
 mod memory;
 mod opening;
 mod recurrent;

@@ -6,7 +6,7 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
-use std::{num::NonZero, ops::Range};
+use std::{num::NonZero, ops::Range, sync::Arc};
 
 use ebbtide_device::{
     Array, CudaCall, DType, Error, Result,
@@ -18,6 +18,7 @@ use lru::LruCache;
 use crate::{
     alignment,
     cudnn::{CudnnResult, Descriptor, Handle, Pointer, Target, variant_pack},
+    graphs::{self, Graphs},
     kernels::epilogue,
     libraries,
     stream::Stream,
@@ -28,13 +29,18 @@ use plan::Choice;
 
 /// A detector's step has some hundred problems for each size of image.
 const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
+/// Enough for its step on a small batch.
+const MAX_GRAPHS: NonZero<usize> = NonZero::new(128).unwrap();
 /// What tensor cores need. No engine gains from more.
 const ALIGNMENT: usize = 16;
 
 pub(crate) struct Convolutions {
+    /// With the addresses of the tensors and the workspace.
+    graphs: Graphs<(Problem, [u64; 6])>,
     choices: LruCache<Problem, Choice, RandomState>,
     // After the plans that were made with it.
     handle: Handle,
+    stream: Arc<Stream>,
 }
 
 /// A convolution with its arrays. A gradient goes by the name of its tensor.
@@ -53,10 +59,14 @@ struct Job {
 }
 
 impl Convolutions {
-    /// The stream must outlive it.
-    pub fn new(stream: &Stream) -> Result<Self> {
+    pub fn new(stream: &Arc<Stream>) -> Result<Self> {
         libraries::cudnn()?;
-        Ok(Self { choices: LruCache::with_hasher(MAX_PLANS, RandomState::default()), handle: Handle::new(stream)? })
+        Ok(Self {
+            graphs: Graphs::new(stream, MAX_GRAPHS)?,
+            choices: LruCache::with_hasher(MAX_PLANS, RandomState::default()),
+            handle: Handle::new(stream)?,
+            stream: stream.clone(),
+        })
     }
 
     pub fn forward(&mut self, kernel: &ConvForward, call: &CudaCall<'_>) -> Result<()> {
@@ -114,13 +124,25 @@ impl Convolutions {
             // SAFETY: the plan is for this job's shapes, dtype and alignment, and fits its workspace.
             unsafe { self.handle.execute(plan, &job.addresses(call)?) }
         };
-        let mut known = true;
+        let (mut known, is_full) = (true, self.choices.len() == MAX_PLANS.get());
         let choice = self.choices.try_get_or_insert(problem, || {
             known = false;
+            if is_full {
+                self.graphs.clear();
+            }
             plan::choose(&problem, Target::Card(&self.handle), execute)
         });
         match (choice.map_err(|failure| failed(&failure))?, job.direction) {
-            (Choice::Run(plan), _) if known => execute(&plan.descriptor).map_err(|failure| failed(&failure)),
+            (Choice::Run(plan), _) if known => {
+                let enqueue = |stream: &Stream| {
+                    self.handle.on_stream(stream, &self.stream, || execute(&plan.descriptor)).map_err(|it| failed(&it))
+                };
+                if job.is_short() {
+                    self.graphs.run((problem, job.places(call)), enqueue)
+                } else {
+                    enqueue(&self.stream)
+                }
+            }
             (Choice::Run(_), _) => Ok(()),
             (&Choice::Split(images), _) => self.run_in_pieces(*job, images, call),
             (&Choice::Bands(rows), _) => self.run_in_bands(*job, rows, call),
@@ -209,6 +231,16 @@ impl Job {
             alignment: alignment(self.tensors().map(|(_, address)| address), ALIGNMENT),
             workspace_bytes: self.workspace_bytes,
         }
+    }
+
+    fn is_short(&self) -> bool {
+        let operations = 2 * self.y.count() * self.w.shape[1..].iter().product::<usize>();
+        graphs::is_short(operations, [&self.x, &self.w, &self.y])
+    }
+
+    fn places(&self, call: &CudaCall<'_>) -> [u64; 6] {
+        let [bias, residual] = [self.bias, self.residual].map(|array| array.map_or(0, |array| array.address));
+        [self.x.address, self.w.address, self.y.address, bias, residual, call.workspace]
     }
 
     fn addresses(&self, call: &CudaCall<'_>) -> CudnnResult<Descriptor> {

@@ -67,9 +67,20 @@ impl Handle {
         // SAFETY: it writes one pointer.
         check(unsafe { cudnn::cudnnCreate(&mut raw) }, format_args!("cudnnCreate"))?;
         let handle = Self(raw);
+        handle.set_stream(stream).map(|()| handle)
+    }
+
+    /// Lets `work` enqueue on `stream`, and then goes back to its `own`.
+    pub fn on_stream(&self, stream: &Stream, own: &Stream, work: impl FnOnce() -> CudnnResult<()>) -> CudnnResult<()> {
+        if stream.raw() == own.raw() {
+            return work();
+        }
+        self.set_stream(stream).and_then(|()| work()).and(self.set_stream(own))
+    }
+
+    fn set_stream(&self, stream: &Stream) -> CudnnResult<()> {
         // SAFETY: both are alive, and the runtime's streams are the driver's.
-        check(unsafe { cudnn::cudnnSetStream(raw, stream.raw().cast()) }, format_args!("cudnnSetStream"))?;
-        Ok(handle)
+        check(unsafe { cudnn::cudnnSetStream(self.0, stream.raw().cast()) }, format_args!("cudnnSetStream"))
     }
 
     pub fn raw(&self) -> sys::cudnnHandle_t {

@@ -2,16 +2,24 @@
 
 mod plan;
 
-use std::num::NonZero;
+use std::{num::NonZero, sync::Arc};
 
 use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::MatMul};
 use foldhash::fast::RandomState;
 use lru::LruCache;
 
-use crate::{alignment, kernels::epilogue, libraries, stream::Stream};
+use crate::{
+    alignment,
+    graphs::{self, Graphs},
+    kernels::epilogue,
+    libraries,
+    stream::Stream,
+};
 use plan::{Arguments, Handle, Matrices, Plan, Problem};
 
 const MAX_PLANS: NonZero<usize> = NonZero::new(4096).unwrap();
+/// Enough for a token of a transformer of 36 layers.
+const MAX_GRAPHS: NonZero<usize> = NonZero::new(256).unwrap();
 /// What cuBLASLt assumes unless it is told less.
 const ALIGNMENT: usize = 256;
 /// Its kernels spread a batch along an axis of the grid that ends at 65,535.
@@ -19,6 +27,8 @@ const MAX_MATRICES: usize = 1 << 15;
 const FIRST_TF32_ARCH: u32 = 80;
 
 pub(crate) struct MatMuls {
+    graphs: Graphs<(Problem, Arguments)>,
+    stream: Arc<Stream>,
     /// `None` where cuBLASLt has no algorithm.
     plans: LruCache<Problem, Option<Plan>, RandomState>,
     handle: Handle,
@@ -26,13 +36,14 @@ pub(crate) struct MatMuls {
 }
 
 impl MatMuls {
-    /// The stream must outlive it.
-    pub fn new(stream: &Stream) -> Result<Self> {
+    pub fn new(stream: &Arc<Stream>) -> Result<Self> {
         libraries::cublaslt()?;
         let has_tf32 = stream.arch()? >= FIRST_TF32_ARCH;
         Ok(Self {
+            graphs: Graphs::new(stream, MAX_GRAPHS)?,
+            stream: stream.clone(),
             plans: LruCache::with_hasher(MAX_PLANS, RandomState::default()),
-            handle: Handle::new(stream)?,
+            handle: Handle::new()?,
             has_tf32,
         })
     }
@@ -89,14 +100,23 @@ impl MatMuls {
         let bias = bias.map(|bias| bias.address);
         let problem = problem(kernel, arrays, bias);
         let [a, b, addend, output] = arrays.each_ref().map(|array| array.address);
-        let scales = [kernel.scale, (kernel.addend || kernel.accumulate).into()];
+        let scales = [kernel.scale, (kernel.addend || kernel.accumulate).into()].map(f32::to_bits);
         let arguments = Arguments { a, b, addend, output, bias, workspace: call.workspace, scales };
         let ran = match self.plans.get(&problem) {
             Some(None) => Ok(false),
-            // SAFETY: the problem describes these arrays, and the workspace is the call's.
-            Some(Some(plan)) => unsafe { plan.run(&self.handle, arguments) }.map(|()| true),
+            Some(Some(plan)) => {
+                // SAFETY: the problem describes these arrays, and the workspace is the call's.
+                let enqueue = |stream: &Stream| unsafe { plan.run(&self.handle, arguments, stream) };
+                let [left, right, _, product] = arrays;
+                let is_short = graphs::is_short(2 * product.count() * left.shape[2], [left, right, product]);
+                if is_short { self.graphs.run((problem, arguments), enqueue) } else { enqueue(&self.stream) }
+                    .map(|()| true)
+            }
             // SAFETY: as above.
-            None => unsafe { Plan::run_first(&problem, &self.handle, arguments) }.map(|plan| {
+            None => unsafe { Plan::run_first(&problem, &self.handle, arguments, &self.stream) }.map(|plan| {
+                if self.plans.len() == MAX_PLANS.get() {
+                    self.graphs.clear();
+                }
                 let ran = plan.is_some();
                 self.plans.put(problem, plan);
                 ran

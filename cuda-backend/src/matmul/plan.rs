@@ -42,10 +42,10 @@ pub(super) struct Problem {
 }
 
 /// What changes from run to run of a plan. All but the scales are addresses.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Arguments {
-    /// Of the product and of the addend, which is not read if its scale is 0.
-    pub scales: [f32; 2],
+    /// The bits of an `f32` for the product and one for the addend, which is not read if its scale is 0.
+    pub scales: [u32; 2],
     pub a: u64,
     pub b: u64,
     pub addend: u64,
@@ -91,22 +91,20 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// cuBLASLt's state for one stream.
+/// cuBLASLt's state.
 pub(super) struct Handle {
     library: Owned<sys::cublasLtContext>,
-    stream: sys::cudaStream_t,
 }
 
-// SAFETY: any thread may use a handle and a stream.
+// SAFETY: any thread may use a handle.
 unsafe impl Send for Handle {}
 
 impl Handle {
-    /// The stream must outlive it.
-    pub fn new(stream: &Stream) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         // SAFETY: it writes one pointer.
         let library =
             Owned::new("cublasLtCreate", |raw| unsafe { cublaslt::cublasLtCreate(raw) }, cublaslt::cublasLtDestroy)?;
-        Ok(Self { library, stream: stream.raw().cast() })
+        Ok(Self { library })
     }
 }
 
@@ -122,14 +120,19 @@ impl Plan {
     ///
     /// # Safety
     /// The addresses are of arrays as the problem describes them, and of a whole workspace.
-    pub unsafe fn run_first(problem: &Problem, handle: &Handle, arguments: Arguments) -> Result<Option<Self>> {
+    pub unsafe fn run_first(
+        problem: &Problem,
+        handle: &Handle,
+        arguments: Arguments,
+        stream: &Stream,
+    ) -> Result<Option<Self>> {
         let mut plan = Self::describe(problem)?;
         // The heuristic looks at the bias's alignment.
         plan.set_bias(arguments)?;
         for algorithm in plan.rank(problem, handle)? {
             plan.algorithm = algorithm;
             // SAFETY: the caller vouches for the addresses.
-            match unsafe { plan.enqueue(handle, arguments) } {
+            match unsafe { plan.enqueue(handle, arguments, stream) } {
                 Status::CUBLAS_STATUS_NOT_SUPPORTED => {}
                 status => return check(status, "cublasLtMatmul").map(|()| Some(plan)),
             }
@@ -139,10 +142,10 @@ impl Plan {
 
     /// # Safety
     /// As for [`run_first`](Self::run_first), with the problem that this plan was made for.
-    pub unsafe fn run(&self, handle: &Handle, arguments: Arguments) -> Result<()> {
+    pub unsafe fn run(&self, handle: &Handle, arguments: Arguments, stream: &Stream) -> Result<()> {
         self.set_bias(arguments)?;
         // SAFETY: the caller vouches for the addresses.
-        check(unsafe { self.enqueue(handle, arguments) }, "cublasLtMatmul")
+        check(unsafe { self.enqueue(handle, arguments, stream) }, "cublasLtMatmul")
     }
 
     fn describe(problem: &Problem) -> Result<Self> {
@@ -207,9 +210,9 @@ impl Plan {
 
     /// # Safety
     /// As for [`run`](Self::run), with the bias set.
-    unsafe fn enqueue(&self, handle: &Handle, arguments: Arguments) -> Status {
+    unsafe fn enqueue(&self, handle: &Handle, arguments: Arguments, stream: &Stream) -> Status {
         let [b, a, output] = self.layouts.each_ref().map(|layout| layout.0);
-        let [alpha, beta] = arguments.scales;
+        let [alpha, beta] = arguments.scales.map(f32::from_bits);
         // SAFETY: the caller vouches for the addresses. The output may be both C and D, and the scales are read at once.
         unsafe {
             cublaslt::cublasLtMatmul(
@@ -228,7 +231,7 @@ impl Plan {
                 &self.algorithm,
                 arguments.workspace as _,
                 MATMUL_WORKSPACE,
-                handle.stream,
+                stream.raw().cast(),
             )
         }
     }

@@ -79,6 +79,8 @@ int cuModuleGetFunction(const char** function, void* module, const char* name) {
 int cuFuncGetAttribute(int* shared_bytes) { return *shared_bytes = 48 << 10, 0; }
 int cuLaunchKernelEx(void* config, const char* function) { return busy = 1, note(function); }
 int cuLaunchCooperativeKernel(const char* function) { return cuLaunchKernelEx(NULL, function); }
+int cuStreamBeginCapture_v2() { return note("captured"); }
+int cuGraphLaunch() { return busy = 1, note("a graph"); }
 int cuStreamSynchronize() { return busy = 0; }
 int cuEventElapsedTime(float* milliseconds) { return *milliseconds = 2, 0; }
 
@@ -87,6 +89,7 @@ SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuCtxS
 SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuMemRelease) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2)
 SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuStreamEndCapture) SUCCEEDS(cuGraphInstantiateWithFlags) SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuGraphExecDestroy)
 
 // NVML, as in a container: it gives the host's process ids, and there another process has ours.
 

@@ -95,7 +95,8 @@ impl FakeCuda {
         }
     }
 
-    /// Within [`run`](Self::run): how often the card has run a kernel of this name or `cuDNN`, or was `not ready`.
+    /// Within [`run`](Self::run): how often the card has run a kernel of this name or `cuDNN` or `a graph`, has
+    /// `captured` one, or was `not ready`.
     pub fn count(event: &str) -> usize {
         let log = fs::read_to_string(env::var_os("FAKE_LOG").unwrap()).unwrap_or_default();
         log.lines().filter(|line| *line == event).count()
