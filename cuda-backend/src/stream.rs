@@ -71,13 +71,20 @@ impl Stream {
     /// Leaves the context current.
     pub fn new(ordinal: i32) -> Result<Self> {
         let card = result::device::get(ordinal).during("cuDeviceGet")?;
+        let (mut flags, mut was_active) = (0, 0);
+        // SAFETY: the driver has just named the card, and writes two integers.
+        unsafe { sys::cuDevicePrimaryCtxGetState(card, &mut flags, &mut was_active) }
+            .during("cuDevicePrimaryCtxGetState")?;
         // SAFETY: the driver has just named the card.
         let raw = unsafe { result::primary_ctx::retain(card) }.during("cuDevicePrimaryCtxRetain")?;
         let context = Context { card, raw };
         context.make_current()?;
         // The default stack for every thread that could be resident is 264 MiB of an H100. The driver raises the limit
-        // again for a kernel that needs one, so a refusal here costs only memory.
-        let _ = result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0);
+        // again for a kernel that needs one, so a refusal here costs only memory. A context that is in use keeps its
+        // limit, on which another device's graphs may count.
+        if was_active == 0 {
+            let _ = result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0);
+        }
         Self::within(Arc::new(context))
     }
 

@@ -44,3 +44,17 @@ fn graphs_are_bounded_and_unused_ones_make_way() {
         assert_eq!(counts()[0], 257);
     });
 }
+
+#[test]
+fn graphs_keep_their_stack_and_go_with_their_memory() {
+    FakeCuda::default().run(|| {
+        let device = Device::best().unwrap();
+        let weights = squares(1, 8, &device);
+        multiply_by_each(&weights[0], &weights, 5);
+        let _second = ebbtide_cuda::device(0).unwrap();
+        assert_eq!((FakeCuda::count("a limit"), counts()[0]), (1, 1));
+        device.empty_cache().unwrap();
+        multiply_by_each(&weights[0], &weights, 2);
+        assert_eq!(counts(), [1, 2]);
+    });
+}

@@ -110,6 +110,9 @@ unsafe impl Backend for Cuda {
 
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
         self.sync()?;
+        // A graph's copies and fills may have been bound to the memory, and not only to its addresses.
+        self.convolutions.lock().iter_mut().for_each(Convolutions::forget_graphs);
+        self.matmuls.lock().iter_mut().for_each(MatMuls::forget_graphs);
         // SAFETY: the work has ended, and the caller vouches for the chunk.
         unsafe { self.range.unmap(address, bytes) }
     }

@@ -69,6 +69,10 @@ impl Convolutions {
         })
     }
 
+    pub fn forget_graphs(&mut self) {
+        self.graphs.clear();
+    }
+
     pub fn forward(&mut self, kernel: &ConvForward, call: &CudaCall<'_>) -> Result<()> {
         let mut job = Job::new(Direction::Forward, kernel.settings, [call.inputs[0], call.inputs[1], call.outputs[0]]);
         job.bias = kernel.bias.then(|| call.inputs[2]);

@@ -48,6 +48,10 @@ impl MatMuls {
         })
     }
 
+    pub fn forget_graphs(&mut self) {
+        self.graphs.clear();
+    }
+
     pub fn multiply(&mut self, kernel: &MatMul, call: &CudaCall<'_>) -> Result<()> {
         let output = call.outputs[0];
         let addend = if kernel.addend { call.inputs[call.inputs.len() - 1] } else { output };

@@ -71,7 +71,10 @@ impl Communicator {
     ) -> Result<Self> {
         // NCCL takes the card from the current context.
         let (nccl, stream) = (nccl::require()?, Stream::new(ordinal as i32)?);
-        result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, STACK_BYTES).during("cuCtxSetLimit")?;
+        // The limit is never lowered, since graphs count on it.
+        if result::ctx::get_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE).during("cuCtxGetLimit")? < STACK_BYTES {
+            result::ctx::set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, STACK_BYTES).during("cuCtxSetLimit")?;
+        }
         let shared = Arc::new(Shared { nccl, handle: Mutex::default(), check_job: Box::new(check_job) });
         let (mut config, slot) = (Config::NOT_BLOCKING, shared.handle.lock());
         // SAFETY: the slot lives until the abort, and the configuration until the start has ended.

@@ -41,6 +41,9 @@ int cuDeviceGet(int* card, int ordinal) { return *card = ordinal, 0; }
 int cuDeviceTotalMem_v2(size_t* bytes) { return *bytes = total(), 0; }
 int cuDevicePrimaryCtxRetain(void** handle) { return context = 300 << 20, *handle = &context, 0; }
 
+int cuDevicePrimaryCtxGetState(int card, unsigned* flags, int* is_active) { return *is_active = context > 0, 0; }
+int cuCtxSetLimit() { return note("a limit"); }
+
 int cuDeviceGetName(char* name, int room) {
     snprintf(name, room, "%s", getenv("FAKE_NAME") ? getenv("FAKE_NAME") : "Fake card");
     return 0;
@@ -85,7 +88,7 @@ int cuStreamSynchronize() { return busy = 0; }
 int cuEventElapsedTime(float* milliseconds) { return *milliseconds = 2, 0; }
 
 MAKES(cuStreamCreate) MAKES(cuEventCreate)
-SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuCtxSetLimit) SUCCEEDS(cuStreamDestroy_v2)
+SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuMemRelease) SUCCEEDS(cuMemAddressFree) SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2)
 SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuFuncSetAttribute)
