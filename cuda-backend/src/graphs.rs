@@ -55,19 +55,18 @@ impl<Call: Copy + Hash + Eq> Graphs<Call> {
     /// Has the effect of `enqueue` on the device's stream. Equal calls must enqueue the same work.
     pub fn run(&mut self, call: Call, enqueue: impl Fn(&Stream) -> Result<()>) -> Result<()> {
         self.clock += 1;
-        if !self.graphs.contains(&call) {
-            let runs = self.runs.get_or_insert_mut(call, || 0);
-            *runs += 1;
-            if *runs <= RUNS_BEFORE_CAPTURE || !self.has_room() {
-                return enqueue(&self.stream);
-            }
-            self.runs.pop(&call);
+        if let Some((graph, used)) = self.graphs.get_mut(&call) {
+            *used = self.clock;
+            return graph.as_ref().map_or_else(|| enqueue(&self.stream), |graph| graph.launch(&self.stream));
         }
-        let (graph, used) = self.graphs.get_or_insert_mut(call, || (Graph::capture(&self.capturing, &enqueue).ok(), 0));
-        *used = self.clock;
-        let Some(graph) = graph else { return enqueue(&self.stream) };
-        // SAFETY: it does what the call would, on the same addresses.
-        unsafe { sys::cuGraphLaunch(graph.0, self.stream.raw()) }.during("cuGraphLaunch")
+        let runs = self.runs.get_or_insert_mut(call, || 0);
+        *runs += 1;
+        if *runs <= RUNS_BEFORE_CAPTURE || !self.has_room() {
+            return enqueue(&self.stream);
+        }
+        self.runs.pop(&call);
+        self.graphs.put(call, (Graph::capture(&self.capturing, &enqueue).ok(), self.clock));
+        self.run(call, enqueue)
     }
 
     /// A step with more calls than fit must not capture each of them anew.
@@ -83,6 +82,11 @@ impl<Call: Copy + Hash + Eq> Graphs<Call> {
 }
 
 impl Graph {
+    fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: it does what the call would, on the same addresses.
+        unsafe { sys::cuGraphLaunch(self.0, stream.raw()) }.during("cuGraphLaunch")
+    }
+
     /// Runs nothing.
     fn capture(stream: &Stream, enqueue: impl Fn(&Stream) -> Result<()>) -> Result<Self> {
         let (mut captured, mut raw) = (ptr::null_mut(), ptr::null_mut());

@@ -11,7 +11,7 @@ use cudarc::driver::{
     result,
     sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED},
 };
-use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, Error, Result};
+use ebbtide_device::{CudaArg, CudaGrid, CudaLauncher, CudaSource, DType, Error, Result};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -34,6 +34,7 @@ const FIRST_EARLY_START_ARCH: u32 = 90;
 pub(crate) struct Launcher {
     stream: sys::CUstream,
     arch: u32,
+    preferred_dtype: DType,
     multiprocessors: usize,
     loaded: Mutex<Loaded>,
 }
@@ -67,14 +68,20 @@ struct Function {
 
 impl Launcher {
     /// The stream must outlive it.
-    pub fn new(stream: &Stream) -> Result<Self> {
+    pub fn new(stream: &Stream, preferred_dtype: DType) -> Result<Self> {
         let multiprocessors =
             stream.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-        Ok(Self { stream: stream.raw(), arch: stream.arch()?, multiprocessors, loaded: Mutex::default() })
+        Ok(Self {
+            stream: stream.raw(),
+            arch: stream.arch()?,
+            preferred_dtype,
+            multiprocessors,
+            loaded: Mutex::default(),
+        })
     }
 
     pub fn function(&self, source: &'static CudaSource, name: &'static str) -> Result<sys::CUfunction> {
-        Ok(self.loaded.lock().function(source, name, self.arch)?.raw)
+        Ok(self.loaded.lock().function((source, name), self)?.raw)
     }
 }
 
@@ -95,7 +102,7 @@ impl CudaLauncher for Launcher {
         let values: SmallVec<[_; 16]> = arguments.iter().map(Value::new).collect();
         let (function, starts_early) = {
             let mut loaded = self.loaded.lock();
-            let function = loaded.function(source, name, self.arch)?;
+            let function = loaded.function((source, name), self)?;
             check_arguments(&function.parameters, &values).map_err(failed)?;
             function.allow_shared(grid.shared_bytes).map_err(failed)?;
             (function.raw, function.starts_early)
@@ -127,12 +134,12 @@ impl CudaLauncher for Launcher {
 }
 
 impl Loaded {
-    fn function(&mut self, source: &'static CudaSource, name: &'static str, arch: u32) -> Result<&mut Function> {
+    fn function(&mut self, (source, name): Named, launcher: &Launcher) -> Result<&mut Function> {
         let slot = match self.functions.entry((source, name)) {
             Entry::Occupied(found) => return Ok(found.into_mut()),
             Entry::Vacant(slot) => slot,
         };
-        load(&mut self.modules, (source, name), arch)?;
+        load(&mut self.modules, (source, name), launcher)?;
         let module = &self.modules[&module_key((source, name))];
         let symbol = CString::new(name).map_err(Error::invalid)?;
         // SAFETY: the module is loaded.
@@ -140,23 +147,24 @@ impl Loaded {
             .during(&format!("looking up the extern \"C\" kernel {name} in {}", source.name()))?;
         // SAFETY: the function has just been loaded.
         let parameters = unsafe { libraries::parameter_sizes(raw) };
-        let starts_early = arch >= FIRST_EARLY_START_ARCH && is_variant(source, name);
+        let starts_early = launcher.arch >= FIRST_EARLY_START_ARCH && is_variant(source, name);
         Ok(slot.insert(Function { raw, shared_bytes: 0, parameters, starts_early }))
     }
 }
 
 /// The program waits for a compiler that uses one core. So the others compile what it will likely want. A guess
 /// that fails is dropped, and gives its error if it is ever wanted.
-fn load(modules: &mut HashMap<ModuleKey, Module>, wanted: Named, arch: u32) -> Result<()> {
+fn load(modules: &mut HashMap<ModuleKey, Module>, wanted: Named, launcher: &Launcher) -> Result<()> {
     let key = module_key(wanted);
     if modules.contains_key(&key) {
         return Ok(());
     }
     let compile = |(code, before): &ModuleKey, source: &CudaSource| {
-        compile_cached(source.name(), &[before, *code].concat(), arch)
+        compile_cached(source.name(), &[before, *code].concat(), launcher.arch)
     };
     let spare_cores = thread::available_parallelism().map_or(1, NonZero::get) - 1;
-    let guesses = followers(wanted).chain(modules.is_empty().then(|| usual(arch)).into_iter().flatten());
+    let guesses =
+        followers(wanted).chain(modules.is_empty().then(|| usual(launcher.preferred_dtype)).into_iter().flatten());
     let guesses = guesses.map(|named| (module_key(named), named.0));
     let guesses = guesses.filter(|(other, _)| *other != key && !modules.contains_key(other));
     let guesses = Vec::from_iter(guesses.take(spare_cores));

@@ -50,15 +50,17 @@ pub(crate) struct Cuda {
 impl Cuda {
     pub fn new(ordinal: i32) -> Result<Self> {
         let (stream, process) = Process::find(ordinal, || Stream::new(ordinal))?;
+        let (name, arch) = (result::device::get_name(stream.card()).during("cuDeviceGetName")?, stream.arch()?);
+        let launcher = Launcher::new(&stream, card::preferred_dtype(&name, arch))?;
         Ok(Self {
-            name: result::device::get_name(stream.card()).during("cuDeviceGetName")?,
-            arch: stream.arch()?,
+            name,
+            arch,
             operands_apart: false,
             convolutions: Mutex::default(),
             matmuls: Mutex::default(),
             attention: Mutex::default(),
             moves: AtomicU64::new(0),
-            launcher: Launcher::new(&stream)?,
+            launcher,
             staging: Mutex::default(),
             slots: Mutex::default(),
             streams: Mutex::default(),

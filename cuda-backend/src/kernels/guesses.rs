@@ -10,15 +10,13 @@ use super::{
     pack::{Pack, packed},
     row_norm, softmax, sum, tensor_attention,
 };
-use crate::card::FIRST_BF16_ARCH;
 
 /// A function and its source.
 pub(crate) type Named = (&'static CudaSource, &'static str);
 
-/// Those of most training runs on such a card. They take about as long as the slowest of them.
-pub(crate) fn usual(arch: u32) -> impl Iterator<Item = Named> {
-    let (dtype, pack) =
-        if arch >= FIRST_BF16_ARCH { (DType::BF16, Pack::EightBf16) } else { (DType::F16, Pack::EightF16) };
+/// Those of most training runs in this dtype. They take about as long as the slowest of them.
+pub(crate) fn usual(dtype: DType) -> impl Iterator<Item = Named> {
+    let pack = Pack::eight(dtype);
     let fixed = [
         (&order::SOURCE, "reduce"),
         (&optimizer::SOURCE, "adamw"),
@@ -54,13 +52,13 @@ fn alone(op: MapOp, dtype: DType) -> Named {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{compile, kernels::only_variant};
+    use crate::{card::FIRST_BF16_ARCH, compile, kernels::only_variant};
 
     #[test]
     #[ignore = "needs NVRTC"]
     fn each_usual_kernel_exists_and_is_a_module_of_its_own() {
         let mut modules = std::collections::HashSet::new();
-        for (source, function) in usual(FIRST_BF16_ARCH) {
+        for (source, function) in usual(DType::BF16) {
             let code = only_variant(source, function) + source.code();
             let (cubin, symbol) =
                 (compile(source.name(), &code, FIRST_BF16_ARCH).unwrap(), format!(".text.{function}\0"));

@@ -13,10 +13,15 @@ impl Pack {
     /// The widest that suits `arrays`, which are dense, share a dtype, and are cut into runs of `run` elements.
     pub fn widest(run: usize, arrays: &[&Array]) -> Self {
         let aligned = run.is_multiple_of(8) && arrays.iter().all(|array| array.address.is_multiple_of(16));
-        match arrays[0].dtype {
-            DType::F32 if aligned => Self::EightF32,
-            DType::BF16 if aligned => Self::EightBf16,
-            DType::F16 if aligned => Self::EightF16,
+        if aligned { Self::eight(arrays[0].dtype) } else { Self::Single }
+    }
+
+    /// Integers go one at a time all the same.
+    pub fn eight(dtype: DType) -> Self {
+        match dtype {
+            DType::F32 => Self::EightF32,
+            DType::BF16 => Self::EightBf16,
+            DType::F16 => Self::EightF16,
             _ => Self::Single,
         }
     }
