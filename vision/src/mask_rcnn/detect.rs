@@ -2,8 +2,8 @@
 
 use std::{ops::ControlFlow, slice};
 
-use ebbtide_autograd::no_grad;
-use ebbtide_device::{DeviceKind, Result};
+use ebbtide_autograd::{Tensor, no_grad};
+use ebbtide_device::{DType, DeviceKind, Result};
 use ebbtide_vision_data::{Dataset, Detection, Photo, Scorer, Scores};
 
 use super::{
@@ -82,26 +82,31 @@ impl MaskRcnn {
         let proposals = rpn::propose(heads, &rpn::anchors(&pyramid.0, &framing), &sizes, proposals_for(most));
         let [probabilities, deltas] = self.box_head.classify(&pyramid, &proposals, &mut overflow);
         let found = boxes::detect(&proposals, &probabilities, &deltas, &sizes, min_score, NMS_IOU, most);
+        // The host has time to spare until the read, and the device none after it.
+        let (slots, weights) = (found.labels.count(), self.mask_head.prepare(pyramid.0[0].dtype()));
+        let fields = [found.counts, found.labels, found.scores, found.boxes];
+        let fields = Tensor::cat(fields.map(|field| field.cast(DType::F32).flatten(0)), 0);
         if self.device.kind() == DeviceKind::Dry {
-            let (rows, roi) = (found.labels.count(), PositiveRoi { row: 0, image: 0, object: 0, label: 0 });
-            let masks = self.mask_head.predict(&pyramid, &found.boxes.reshape([rows, 4]), &vec![roi; rows.min(CHUNK)]);
+            let rois = vec![PositiveRoi { row: 0, image: 0, object: 0, label: 0 }; slots.min(CHUNK)];
+            let masks = self.mask_head.predict(&pyramid, &[[0.0; 4]], &rois, &weights);
             overflow.watch(slice::from_ref(&masks));
-            return masks.sigmoid().check().map(|()| vec![Vec::new(); images.len()]);
+            return fields.check().and(masks.sigmoid().check()).map(|()| vec![Vec::new(); images.len()]);
         }
 
-        let (counts, labels) = (found.counts.to_vec::<i32>()?, found.labels.to_vec::<i32>()?);
-        let (edges, scores) = (found.boxes.to_vec::<f32>()?, found.scores.to_vec::<f32>()?);
-        let rows = (0..labels.len()).filter(|row| row % most < counts[row / most] as usize);
+        let fields = fields.to_vec::<f32>()?;
+        let (counts, rest) = fields.split_at(images.len());
+        let (labels, scores, boxes) = (&rest[..slots], &rest[slots..2 * slots], rest[2 * slots..].as_chunks().0);
+        let rows = (0..slots).filter(|row| row % most < counts[row / most] as usize);
         let roi = |row| PositiveRoi { row, image: row / most, object: 0, label: labels[row] as usize };
-        let (rois, boxes): (Vec<_>, _) = (rows.map(roi).collect(), found.boxes.reshape([labels.len(), 4]));
+        let rois = Vec::from_iter(rows.map(roi));
 
         let mut detections = vec![Vec::new(); images.len()];
         for rois in rois.chunks(CHUNK) {
-            let logits = self.mask_head.predict(&pyramid, &boxes, rois);
+            let logits = self.mask_head.predict(&pyramid, boxes, rois, &weights);
             overflow.watch(slice::from_ref(&logits));
             let masks = logits.sigmoid().to_vec::<f32>()?;
             for (&PositiveRoi { row, image, label, .. }, mask) in rois.iter().zip(masks.chunks(MASK_SIDE * MASK_SIDE)) {
-                let bbox = framing.to_original(image, edges.as_chunks().0[row]);
+                let bbox = framing.to_original(image, boxes[row]);
                 detections[image].push(Detection::new(
                     bbox,
                     label as u32,

@@ -1,5 +1,7 @@
 //! Draws a mask in each RoI. Only the channel of the RoI's own class is ever read, so only that one is computed.
 
+use std::iter;
+
 use ebbtide_autograd::Tensor;
 use ebbtide_device::DType;
 use ebbtide_nn::{Conv2d, ConvTranspose2d, Init, Module};
@@ -23,8 +25,11 @@ pub(super) const POOLED: usize = 14;
 pub(super) const MASK_SIDE: usize = 2 * POOLED;
 /// The most RoIs at once, so that a crowded batch does not set the checkpointed peak.
 pub(super) const CHUNK: usize = 512;
-/// Chunks are padded to a multiple of this, so that few sizes need a convolution plan.
-const BUCKET: usize = 32;
+/// A chunk is padded to a multiple of a *bucket*, so that few sizes need convolution plans. The more RoIs there are in all,
+/// the more their count varies from step to step, and the less the padding matters. So the bucket grows with them.
+const MIN_BUCKET: usize = 32;
+const MAX_BUCKET: usize = 128;
+const MIN_BUCKETS: usize = 16;
 
 #[derive(Module)]
 pub(super) struct MaskHead {
@@ -44,24 +49,32 @@ pub(super) struct MaskChunk<'a> {
 }
 
 impl<'a> MaskChunk<'a> {
-    /// The RoIs' rows index `boxes [R, 4]`.
-    pub fn new(pyramid: &Pyramid, boxes: &Tensor, rois: &'a [PositiveRoi], at_once: bool) -> Self {
-        let boxes = boxes.clone().select_rows(upload(&column(rois, |roi| roi.row), boxes.device()));
-        let padded = Rois { boxes: boxes.clone(), images: column(rois, |roi| roi.image), size: POOLED };
-        Self { rois, boxes, features: pyramid.features(padded, at_once) }
+    /// `boxes` has a row for each RoI, and then the padding.
+    fn new(pyramid: &Pyramid, boxes: Tensor, rois: &'a [PositiveRoi], at_once: bool) -> Self {
+        let images = column(rois, boxes.shape()[0], |roi| roi.image);
+        let features = pyramid.features(Rois { boxes: boxes.clone(), images, size: POOLED }, at_once);
+        Self { rois, boxes, features }
     }
 
-    /// Without any RoI there is still one, so that the head's weights get a zero gradient and decay as they should.
-    pub fn all(pyramid: &Pyramid, boxes: &Tensor, rois: &'a [PositiveRoi], at_once: bool) -> Vec<Self> {
-        let chunks = rois.chunks(CHUNK).chain(rois.is_empty().then_some(rois));
-        chunks.map(|rois| Self::new(pyramid, boxes, rois, at_once)).collect()
+    /// The RoIs' rows index `boxes [R, 4]`. Without any RoI there is still a chunk, so that the head's weights get a zero
+    /// gradient and decay as they should.
+    pub fn all(pyramid: &Pyramid, boxes: &Tensor, all: &'a [PositiveRoi], at_once: bool) -> Vec<Self> {
+        let chunk = |rois: &'a [PositiveRoi]| {
+            let rows = column(rois, padded(rois.len(), all.len()), |roi| roi.row);
+            Self::new(pyramid, boxes.clone().select_rows(upload(&rows, boxes.device())), rois, at_once)
+        };
+        all.chunks(CHUNK).chain(all.is_empty().then_some(all)).map(chunk).collect()
     }
 }
 
-/// One field of each RoI, and then -1 up to a bucket.
-fn column(rois: &[PositiveRoi], of: fn(&PositiveRoi) -> usize) -> Vec<i32> {
-    let padded = rois.len().max(1).next_multiple_of(BUCKET);
-    rois.iter().map(|roi| of(roi) as i32).chain(std::iter::repeat(-1)).take(padded).collect()
+/// The size of a chunk of `count` RoIs out of `all`.
+fn padded(count: usize, all: usize) -> usize {
+    count.max(1).next_multiple_of(1 << (all / MIN_BUCKETS).clamp(MIN_BUCKET, MAX_BUCKET).ilog2())
+}
+
+/// One field of each RoI, and then -1 up to this length.
+fn column(rois: &[PositiveRoi], length: usize, of: fn(&PositiveRoi) -> usize) -> Vec<i32> {
+    rois.iter().map(|roi| of(roi) as i32).chain(iter::repeat(-1)).take(length).collect()
 }
 
 impl MaskHead {
@@ -88,14 +101,22 @@ impl MaskHead {
             let boxes = chunk.boxes.clone().narrow(0, 0, objects.len());
             let targets = mask_targets(masks, &boxes, &upload(&objects, boxes.device()), MASK_SIDE);
             options
-                .region(|| self.forward(chunk, weights.attach(casts.clone())).bce_with_logits_each(targets).sum_all())
+                .region(|| self.forward(chunk, &weights.attach(casts.clone())).bce_with_logits_each(targets).sum_all())
         };
         chunks.into_iter().map(chunk_loss).reduce(|a, b| a + b).expect("there is a chunk")
     }
 
-    /// Logits `f32 [rois, 28, 28]`, for at most [`CHUNK`] RoIs, whose rows index `boxes [R, 4]`.
-    pub fn predict(&self, pyramid: &Pyramid, boxes: &Tensor, rois: &[PositiveRoi]) -> Tensor {
-        self.forward(MaskChunk::new(pyramid, boxes, rois, true), self.weights(pyramid.0[0].dtype()).prepare())
+    /// What [`predict`](Self::predict) needs of the weights.
+    pub fn prepare(&self, dtype: DType) -> Vec<Tensor> {
+        self.weights(dtype).prepare()
+    }
+
+    /// Logits `f32 [rois, 28, 28]`, for at most [`CHUNK`] RoIs, whose rows index `boxes`.
+    pub fn predict(&self, pyramid: &Pyramid, boxes: &[[f32; 4]], rois: &[PositiveRoi], weights: &[Tensor]) -> Tensor {
+        let mut own = Vec::from_iter(rois.iter().map(|roi| boxes[roi.row]));
+        own.resize(padded(rois.len(), rois.len()), [0.0; 4]);
+        let boxes = Tensor::from_slice(own.as_flattened(), [own.len(), 4], pyramid.0[0].device());
+        self.forward(MaskChunk::new(pyramid, boxes, rois, true), weights)
     }
 
     /// The weight and the bias of each layer that has a ReLU.
@@ -109,10 +130,28 @@ impl MaskHead {
         Weights::new(self.convs.iter().flat_map(ConvUnit::weights).chain(enlarge), dtype)
     }
 
-    fn forward(&self, MaskChunk { rois, features, .. }: MaskChunk<'_>, weights: Vec<Tensor>) -> Tensor {
-        let map = convolve_all(features.take(), &weights);
+    fn forward(&self, MaskChunk { rois, features, .. }: MaskChunk<'_>, weights: &[Tensor]) -> Tensor {
+        let map = convolve_all(features.take(), weights);
         let [weight, bias] = weight_and_bias(&self.logits.weight, &self.logits.bias);
-        let labels = upload(&column(rois, |roi| roi.label), map.device());
+        let labels = upload(&column(rois, map.shape()[0], |roi| roi.label), map.device());
         mask_logits(map, weight, bias, &labels).narrow(0, 0, rois.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn a_crowded_batch_has_few_sizes_of_chunk_and_little_padding() {
+        let last_chunk = |all: usize| (all - 1) % CHUNK + 1;
+        let sizes = BTreeSet::from_iter((3000..5000).map(|all| padded(last_chunk(all), all)));
+        assert_eq!(Vec::from_iter(sizes), [128, 256, 384, 512]);
+        for all in 1..5000 {
+            let padding = padded(last_chunk(all), all) - last_chunk(all);
+            assert!(padding < MIN_BUCKET.max(all / MIN_BUCKETS), "{all} RoIs are padded by {padding}");
+        }
     }
 }

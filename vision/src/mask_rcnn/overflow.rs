@@ -9,24 +9,24 @@ use crate::Image;
 #[derive(Default)]
 pub(super) struct OverflowWatch {
     dtype: Option<DType>,
-    /// For each list that was watched: zero, or NaN if any of its values is not finite.
-    marks: Vec<Tensor>,
+    /// Zero, or NaN if any value that was watched is not finite.
+    mark: Option<Tensor>,
 }
 
 impl OverflowWatch {
     pub fn new(dtype: DType) -> Self {
-        Self { dtype: Some(dtype), marks: Vec::new() }
+        Self { dtype: Some(dtype), mark: None }
     }
 
     pub fn watch(&mut self, outputs: &[Tensor]) {
         if self.dtype.is_some() {
-            self.marks.push(mark(outputs));
+            self.mark = Some(mark(outputs.iter().chain(&self.mark)));
         }
     }
 
     /// Waits for the device, if anything was watched.
     pub fn check(self, images: &[Image]) -> Result<()> {
-        if self.marks.is_empty() || mark(&self.marks).item::<f32>()?.is_finite() {
+        if self.mark.map(|mark| mark.item()).transpose()?.is_none_or(f32::is_finite) {
             return Ok(());
         }
         let cause = match self.dtype {
@@ -37,7 +37,7 @@ impl OverflowWatch {
     }
 }
 
-fn mark(tensors: &[Tensor]) -> Tensor {
-    let dense: Vec<_> = tensors.iter().map(|tensor| tensor.clone().to_layout(tensor.layout().packed())).collect();
+fn mark<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Tensor {
+    let dense: Vec<_> = tensors.map(|tensor| tensor.clone().to_layout(tensor.layout().packed())).collect();
     Call::new(dense[0].device(), FindNotFinite).inputs(&dense).output([], DType::F32).run()
 }

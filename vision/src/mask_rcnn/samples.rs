@@ -74,8 +74,11 @@ impl Samples {
             let positives = assume_positives(rois.labels.shape()[0], options);
             return Ok(Self { anchors: anchors.labels.count(), rois: rois.labels.count(), positives, rois_per_image });
         }
-        let (anchor_labels, labels) = (anchors.labels.to_vec::<i32>()?, rois.labels.to_vec::<i32>()?);
-        let objects = rois.objects.to_vec::<i32>()?;
+        // The device idles through each read, so there is only one.
+        let fields = [&anchors.labels, &rois.labels, &rois.objects].map(|field| field.clone().flatten(0));
+        let fields = Tensor::cat(fields, 0).to_vec::<i32>()?;
+        let (anchor_labels, rest) = fields.split_at(anchors.labels.count());
+        let (labels, objects) = rest.split_at(rois.labels.count());
         let positive = |row: usize| PositiveRoi {
             row,
             image: row / rois_per_image,

@@ -33,6 +33,11 @@ fn tied(dice: &mut Dice) -> [f32; 5] {
     [0.0_f32.copysign(score), dx, dy, 0.0, 0.0]
 }
 
+fn nearly_all_absent(dice: &mut Dice) -> [f32; 5] {
+    let [score, dx, dy, ..] = shifted(dice);
+    [if score > 3.98 { score } else { f32::NEG_INFINITY }, dx, dy, 0.0, 0.0]
+}
+
 fn diverged(dice: &mut Dice) -> [f32; 5] {
     any(dice).map(|value| NOT_FINITE.get(dice.between(0.0, 20.0) as usize).copied().unwrap_or(value))
 }
@@ -101,6 +106,10 @@ fn proposals_match_the_reference(device: &Device) {
 fn proposals_from_more_anchors_than_a_block_sorts(device: &Device) {
     check_proposals(device, [288, 352], 2000, DType::BF16, shifted);
     check_proposals(device, [160, 192], MAX_KEPT, DType::F32, shifted);
+    // A card guesses these bounds from a sample.
+    for predict in [shifted, tied, nearly_all_absent] {
+        check_proposals(device, [288, 352], 300, DType::BF16, predict);
+    }
 }
 
 fn tied_proposals_go_to_the_earlier_anchor(device: &Device) {

@@ -36,13 +36,13 @@ __device__ __forceinline__ void for_each_key(KeyAt key_at, int length, Visit vis
     }
 }
 
-// A bound that the `wanted` largest keys reach, and at most CAPACITY keys in all. Each pass settles one digit of it.
+// A bound that the `wanted` largest keys reach, and at most `most` keys in all. Each pass settles one digit of it.
 template <class KeyAt>
-__device__ __forceinline__ Key lower_bound(Selection& s, KeyAt key_at, int length, int wanted) {
+__device__ __forceinline__ Key lower_bound(Selection& s, KeyAt key_at, int length, int wanted, int most) {
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, digit = THREADS - 1 - threadIdx.x;
     Key bound = 0;
     int above = 0, reaching = length;
-    for (int shift = KEY_BITS - DIGIT_BITS; shift >= 0 && reaching > CAPACITY; shift -= DIGIT_BITS) {
+    for (int shift = KEY_BITS - DIGIT_BITS; shift >= 0 && reaching > most; shift -= DIGIT_BITS) {
         s.histogram[threadIdx.x] = 0;
         __syncthreads();
         for_each_key(key_at, length, [&](Key key) {
@@ -115,7 +115,7 @@ __device__ __forceinline__ int select_largest(Selection& s, KeyAt key_at, int le
     if (wanted == 0) return 0;
     int gathered, size = 1;
     for (;; guess = NO_GUESS) {
-        Key bound = guess == NO_GUESS ? lower_bound(s, key_at, length, wanted) : guess;
+        Key bound = guess == NO_GUESS ? lower_bound(s, key_at, length, wanted, CAPACITY) : guess;
         gathered = gather(s, key_at, length, bound);
         if (guess == NO_GUESS || (gathered <= CAPACITY && (gathered >= wanted || bound == 0))) break;
     }
@@ -134,9 +134,19 @@ __device__ __forceinline__ Key score_key(float score, int index) {
     return score > -INFINITY ? make_key(score < 0.0f ? ~bits : bits | 0x80000000u, index) : 0;
 }
 
+// A prime, so that a sample does not keep to one kind of anchor, or to a few columns of a map.
+constexpr int SAMPLE_STEP = 17;
+
 template <class ScoreAt>
 __device__ __forceinline__ void top_k(Selection& s, ScoreAt score_at, int length, int keep, int* indices) {
-    int count = select_largest(s, [=](int i) { return score_key(score_at(i), i); }, length, keep, NO_GUESS, indices);
+    auto key_at = [=](int i) { return score_key(score_at(i), i); };
+    // The search passes over its keys several times. So in a long list it takes a sample, and leaves a margin each way.
+    int wanted = keep / SAMPLE_STEP * 3 / 2 + 8, most = min(2 * wanted, CAPACITY / SAMPLE_STEP * 3 / 4);
+    Key guess = NO_GUESS;
+    if (length > 4 * CAPACITY && wanted <= most) {
+        guess = lower_bound(s, [=](int i) { return key_at(i * SAMPLE_STEP); }, length / SAMPLE_STEP, wanted, most);
+    }
+    int count = select_largest(s, key_at, length, keep, guess, indices);
     for (int i = count + threadIdx.x; i < keep; i += THREADS) indices[i] = -1;
 }
 

@@ -1,6 +1,7 @@
 // RoIAlign of bit-packed masks, with ceil(side / size) samples a bin. Follows bins.cuh. A thread makes one bin.
 
 constexpr int MAX_SAMPLES = 4096;
+constexpr int THREADS = 256;  // As in `CudaGrid::covering`.
 
 // `Span` and `Entry` in mask_targets.rs.
 struct Span {
@@ -18,11 +19,34 @@ __device__ __forceinline__ unsigned in_window(Span span, int at) {
     return min((int)(at * span.ratio), span.original - 1) - span.first;
 }
 
-__device__ __forceinline__ bool is_set(const Entry& entry, const unsigned* words, unsigned y, unsigned x) {
-    if (y >= entry.rows.length || x >= entry.columns.length) return false;
-    unsigned bit = y * entry.columns.length + x;
-    return words[bit / 32] >> bit % 32 & 1;
-}
+// The weights that a bin gives to some of 32 neighbouring columns of the window. Every row is summed with the same.
+struct Columns {
+    // This thread's column of a table in shared memory.
+    float (*weights)[THREADS];
+    unsigned first = 0, used = 0;
+    float total = 0.0f;
+
+    // False if the column is out of reach.
+    __device__ bool add(unsigned column, float weight) {
+        if (used == 0) first = column;
+        unsigned bit = column - first;
+        if (bit >= 32) return false;
+        float& own = weights[bit][threadIdx.x];
+        own = used >> bit & 1 ? own + weight : weight;
+        used |= 1u << bit, total += weight;
+        return true;
+    }
+
+    __device__ float sum_of_row(const Entry& entry, const unsigned* words, unsigned row) const {
+        if (row >= entry.rows.length) return 0.0f;
+        unsigned start = row * entry.columns.length + first, last = start + 31 - __clz(used);
+        unsigned bits = __funnelshift_r(words[start / 32], words[last / 32], start) & used;
+        if (bits == used) return total;
+        float sum = 0.0f;
+        for (; bits; bits &= bits - 1) sum += weights[__ffs(bits) - 1][threadIdx.x];
+        return sum;
+    }
+};
 
 // Zero for a bin that lies off the map.
 __device__ __forceinline__ int samples_in(Bins bins, int bin) {
@@ -51,22 +75,27 @@ extern "C" __global__ void mask_targets(const Entry* entries, const unsigned* wo
     if (down == 0 || across == 0) return;
     float row_spacing = __fdiv_rn(rows.step, (float)down), column_spacing = __fdiv_rn(columns.step, (float)across);
 
+    __shared__ float weights[32][THREADS];
     float sum = 0.0f;
-    for (int sample_y = 0; sample_y < down; sample_y++) {
-        float position = sample_position(rows, row, sample_y, row_spacing);
-        Tap y = tap_at(rows, position);
-        unsigned upper = in_window(entry.rows, y.near), lower = in_window(entry.rows, y.far);
-        if (!on_map(rows, position) || min(upper, lower) >= entry.rows.length) continue;
-        float above = 0.0f, below = 0.0f;
-        for (int sample_x = 0; sample_x < across; sample_x++) {
-            Tap x = tap_at(columns, sample_position(columns, column, sample_x, column_spacing));
-            unsigned left = in_window(entry.columns, x.near), right = in_window(entry.columns, x.far);
-            if (is_set(entry, words, upper, left)) above += x.near_weight;
-            if (is_set(entry, words, upper, right)) above += x.far_weight;
-            if (is_set(entry, words, lower, left)) below += x.near_weight;
-            if (is_set(entry, words, lower, right)) below += x.far_weight;
+    // Each sample has two taps.
+    for (int tap = 0; tap < 2 * across;) {
+        Columns part{weights};
+        for (; tap < 2 * across; tap++) {
+            Tap x = tap_at(columns, sample_position(columns, column, tap / 2, column_spacing));
+            unsigned at = in_window(entry.columns, tap % 2 ? x.far : x.near);
+            if (at < entry.columns.length && !part.add(at, tap % 2 ? x.far_weight : x.near_weight)) break;
         }
-        sum += y.near_weight * above + y.far_weight * below;
+        if (part.used == 0) break;
+        // A sample's upper row is often the lower one of the sample before.
+        unsigned lower = ~0u;
+        float below = 0.0f;
+        for (int sample = 0; sample < down; sample++) {
+            Tap y = tap_at(rows, sample_position(rows, row, sample, row_spacing));
+            unsigned upper = in_window(entry.rows, y.near);
+            float above = upper == lower ? below : part.sum_of_row(entry, words, upper);
+            lower = in_window(entry.rows, y.far), below = part.sum_of_row(entry, words, lower);
+            sum += y.near_weight * above + y.far_weight * below;
+        }
     }
     targets[i] = sum / (down * across);
 }
