@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use ebbtide_device::{HostInput, HostOutput, Layout, kernels::MatMul};
+use ebbtide_device::{DType, HostInput, HostOutput, Layout, kernels::MatMul};
 
 use crate::{
-    check::{exactly, exactly_mut, row_major},
+    check::{exactly_mut, row_major},
     matrix::{Matrix, multiply, product_work},
     number::{Number, add_to, relu, with_float},
     parallel::edit_rows,
@@ -19,12 +19,17 @@ struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    fn new(input: &HostInput<'a>) -> Self {
+    /// Its values are rounded to `dtype`.
+    fn new(input: &HostInput<'a>, dtype: DType) -> Self {
         let [_, rows, columns] = input.dims();
         let transposed = !input.is_contiguous();
         let is_dense = !transposed || input.layout().matches(&Layout::in_order(input.shape, &[0, 2, 1]));
         assert!(is_dense, "a matrix product needs dense matrices, and got {:?}", **input);
-        Self { values: with_float!(input.dtype, T => T::wide(input.slice())), shape: [rows, columns], transposed }
+        let mut values = with_float!(input.dtype, T => T::wide(input.slice()));
+        if input.dtype != dtype {
+            with_float!(dtype, T => values.to_mut().iter_mut().for_each(|value| *value = T::narrow(*value).widen()));
+        }
+        Self { values, shape: [rows, columns], transposed }
     }
 
     fn matrix(&self, index: usize) -> Matrix<'_> {
@@ -38,34 +43,41 @@ impl<'a> Batch<'a> {
     }
 }
 
-pub fn matmul(kernel: &MatMul, inputs: &[HostInput], outputs: &mut [HostOutput]) {
-    let (inputs, addend) = inputs.split_at(inputs.len() - usize::from(kernel.addend));
-    let (factors, bias) = inputs.split_at(inputs.len() - usize::from(kernel.bias));
-    let ([a, b], [y]) = (exactly(factors), exactly_mut(outputs));
-    let ([batches, rows, columns], [_, _, depth]) = (row_major(y), a.dims());
-    assert_eq!((a.dims(), b.dims()), ([batches, rows, depth], [batches, depth, columns]));
-    let bias = bias.first().map(|bias| {
+pub fn matmul<'a>(kernel: &MatMul, inputs: &[HostInput<'a>], outputs: &mut [HostOutput]) {
+    let (inputs, [y]) = (kernel.name_inputs(inputs), exactly_mut(outputs));
+    let [batches, rows, columns] = row_major(y);
+    let bias = inputs.bias.map(|bias| {
         assert_eq!(row_major(bias), [columns]);
         bias.to_f32()
     });
+    let read = |(scale, [a, b]): (f32, &[HostInput<'a>; 2])| {
+        let [_, _, depth] = a.dims();
+        assert_eq!((a.dims(), b.dims()), ([batches, rows, depth], [batches, depth, columns]));
+        (scale, Batch::new(a, a.dtype), Batch::new(b, a.dtype))
+    };
+    let products = Vec::from_iter(inputs.adapter.into_iter().chain([(kernel.scale, inputs.factors)]).map(read));
 
-    let (a, b) = (Batch::new(a), Batch::new(b));
-    let work = rows * columns + product_work((rows * columns).saturating_mul(depth));
-    if let [addend] = addend {
+    let work = rows * columns + product_work((rows * columns).saturating_mul(inputs.factors[0].shape[2]));
+    if let Some(addend) = inputs.addend {
         assert_eq!(row_major(addend), [batches, rows, columns]);
         with_float!(y.dtype, T => y.slice::<T>().copy_from_slice(addend.slice()));
     }
-    let adds = kernel.accumulate || kernel.addend;
     with_float!(y.dtype, T => edit_rows(y.slice::<T>(), rows * columns, work, |index, y| {
-        if kernel.scale == 1.0 {
-            multiply(y, a.matrix(index), b.matrix(index), adds);
-        } else {
-            let mut product = vec![0.0; y.len()];
-            multiply(&mut product, a.matrix(index), b.matrix(index), false);
-            y.iter_mut().zip(product).for_each(|(y, product)| *y = kernel.scale * product + if adds { *y } else { 0.0 });
+        for (earlier, (scale, a, b)) in products.iter().enumerate() {
+            add_product(y, *scale, [a.matrix(index), b.matrix(index)], kernel.accumulate || kernel.addend || earlier > 0);
         }
         finish(y, bias.as_deref(), kernel.relu);
     }));
+}
+
+/// Unless it `adds`, `y` is not read.
+fn add_product(y: &mut [f32], scale: f32, [a, b]: [Matrix<'_>; 2], adds: bool) {
+    if scale == 1.0 {
+        return multiply(y, a, b, adds);
+    }
+    let mut product = vec![0.0; y.len()];
+    multiply(&mut product, a, b, false);
+    y.iter_mut().zip(product).for_each(|(y, product)| *y = scale * product + if adds { *y } else { 0.0 });
 }
 
 /// Adds a bias to each row of a product, and then applies a ReLU.

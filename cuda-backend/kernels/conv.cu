@@ -27,33 +27,6 @@ using namespace warpgroup;
 
 enum { ROWS = 128, DEPTH = 64, LINE_BYTES = 2 * DEPTH, STAGES = 3 };
 
-// A tile is lines of 128 bytes, whose 16-byte pieces are swizzled within each 8 lines. A transposed tile has 64 lines
-// for each 64 columns.
-DEVICE unsigned long long describe_tile(unsigned address) {
-    const unsigned long long SWIZZLED = 1, EIGHT_LINES = 8 * LINE_BYTES / 16, NEXT_COLUMNS = DEPTH * LINE_BYTES / 16;
-    return SWIZZLED << 62 | EIGHT_LINES << 32 | NEXT_COLUMNS << 16 | (address & 0x3ffff) / 16;
-}
-
-#define SECOND_32                                                                      \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA_64(type)                                                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, %34;" \
-                 : SUMS_32(0) : "l"(a), "l"(b), "n"(TRANSPOSED) : "memory")
-#define WGMMA_128(type)                                                                                          \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FIRST_32 ", " SECOND_32       \
-                 "}, %64, %65, 1, 1, 1, 0, %66;"                                                                 \
-                 : SUMS_32(0), SUMS_32(32) : "l"(a), "l"(b), "n"(TRANSPOSED) : "memory")
-
-// Starts adding the product of 64 rows and a depth of 16 to the sums of four warps.
-template <int DTYPE, int TRANSPOSED, int SUMS>
-DEVICE void multiply_async(float (&d)[SUMS], unsigned long long a, unsigned long long b) {
-    if constexpr (SUMS == 32 && DTYPE == BF16) WGMMA_64("bf16");
-    if constexpr (SUMS == 32 && DTYPE == F16) WGMMA_64("f16");
-    if constexpr (SUMS == 64 && DTYPE == BF16) WGMMA_128("bf16");
-    if constexpr (SUMS == 64 && DTYPE == F16) WGMMA_128("f16");
-}
-
 extern __shared__ __align__(1024) unsigned char stages[];
 
 // A thread copies the same piece of every 32nd line of a stage, which is the left factor's tile and then the right one's.

@@ -1,19 +1,6 @@
 // Sums down the columns of a tiling. With several splits, each leaves its sums in `partials`, and whichever ends last
 // adds those up, always in the same order.
 
-// How many splits of each block along x have ended. Each count wraps to 0 for the next launch, which the stream starts
-// only after this one.
-__device__ unsigned ended_splits[1024];
-
-// Every thread of the block must call it. If it gives true, they see what all the splits wrote before.
-DEVICE bool is_last_split() {
-    __threadfence();
-    __syncthreads();
-    bool is_last = threadIdx.x == 0 && atomicInc(ended_splits + blockIdx.x, gridDim.y - 1) == gridDim.y - 1;
-    __threadfence();
-    return __syncthreads_or(is_last);
-}
-
 // From the L2 cache, where other blocks' writes are.
 DEVICE void read_partials(const float* from, float (&values)[1]) { values[0] = __ldcg(from); }
 DEVICE void read_partials(const float* from, float (&values)[8]) {

@@ -117,6 +117,21 @@ struct Tile {
     }
 };
 
+// Adds the product of two squares of 16 × 16 to eight sums, within one warp.
+template <int DTYPE>
+DEVICE void multiply_squares(float* sums, const unsigned* a, const unsigned* b) {
+#define MMA(type)                                                                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+        "{%0, %1, %2, %3};"                                                                                          \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                             \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
+    UNROLLED(half, 2) {
+        float* d = sums + 4 * half;
+        if constexpr (DTYPE == BF16) MMA("bf16");
+        else MMA("f16");
+    }
+}
+
 #ifdef HAS_WGMMA
 
 // The sums as operands of `asm`.
@@ -133,6 +148,36 @@ struct Tile {
 #define WGMMA(...)                                              \
     if constexpr (DTYPE == BF16) WGMMA_OF("bf16", __VA_ARGS__); \
     else WGMMA_OF("f16", __VA_ARGS__)
+
+// A tile of any height for `multiply_async`. A transposed one is a `Tile` for each 64 columns.
+DEVICE unsigned long long describe_tile(unsigned address) {
+    const unsigned long long SWIZZLED = 1, EIGHT_ROWS = 8 * ROW_BYTES / 16, NEXT_COLUMNS = TILE_BYTES / 16;
+    return SWIZZLED << 62 | EIGHT_ROWS << 32 | NEXT_COLUMNS << 16 | (address & 0x3ffff) / 16;
+}
+
+#define FIRST_64                                                                       \
+    FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
+    "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_96                                                                       \
+    FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, " \
+    "%78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_64 SUMS_32(0), SUMS_32(32)
+#define SUMS_96 SUMS_64, SUMS_32(64)
+#define ADD_PRODUCT(columns, operands, ...)                                                                         \
+    if constexpr (DTYPE == BF16) {                                                                                  \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " operands ";" __VA_ARGS__); \
+    } else {                                                                                                        \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " operands ";" __VA_ARGS__);   \
+    }
+
+// Starts adding the product of 64 rows and a depth of 16 to the sums of 64, 128 or 192 columns.
+template <int DTYPE, int TRANSPOSED, int SUMS>
+DEVICE void multiply_async(float (&d)[SUMS], unsigned long long a, unsigned long long b) {
+#define FACTORS : "l"(a), "l"(b), "n"(TRANSPOSED) : "memory"
+    if constexpr (SUMS == 32) ADD_PRODUCT(64, "{" FIRST_32 "}, %32, %33, 1, 1, 1, 0, %34", : SUMS_32(0) FACTORS)
+    if constexpr (SUMS == 64) ADD_PRODUCT(128, "{" FIRST_64 "}, %64, %65, 1, 1, 1, 0, %66", : SUMS_64 FACTORS)
+    if constexpr (SUMS == 96) ADD_PRODUCT(192, "{" FIRST_96 "}, %96, %97, 1, 1, 1, 0, %98", : SUMS_96 FACTORS)
+}
 
 // Keeps the compiler from moving a use of these registers past this point, which the tensor cores would not notice.
 template <int COUNT>
@@ -178,21 +223,6 @@ DEVICE void finish(Results&... d) {
 #else
 
 // On other cards each warp multiplies by itself, and a product is done when it returns.
-
-// Adds the product of two squares of 16 × 16 to eight sums.
-template <int DTYPE>
-DEVICE void multiply_squares(float* sums, const unsigned* a, const unsigned* b) {
-#define MMA(type)                                                                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
-        "{%0, %1, %2, %3};"                                                                                          \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                             \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
-    UNROLLED(half, 2) {
-        float* d = sums + 4 * half;
-        if constexpr (DTYPE == BF16) MMA("bf16");
-        else MMA("f16");
-    }
-}
 
 template <int DTYPE, int DEPTH>
 DEVICE void start_dots(Sums& d, Tile a, Tile b) {

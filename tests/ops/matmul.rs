@@ -16,6 +16,8 @@ pub fn cases() -> Vec<Case> {
         linear,
         linear_with_odd_sizes,
         empty_linear,
+        linear_of_low_rank,
+        linear_with_an_adapter,
         a_master_weights_gradient_is_never_rounded,
         with_tf32,
         without_tf32_every_digit_counts,
@@ -113,6 +115,30 @@ fn linear_with_odd_sizes(device: &Device) {
 fn empty_linear(device: &Device) {
     check_linear(device, &[0, 8], 16);
     check_linear(device, &[3, 0], 8);
+}
+
+fn linear_of_low_rank(device: &Device) {
+    check_linear(device, &[70, 72], 16);
+    check_linear(device, &[70, 8], 40);
+    check_linear(device, &[9, 30], 3);
+}
+
+fn linear_with_an_adapter(device: &Device) {
+    let times = |x: &Array, weight: &Array| {
+        product(&[x.clone(), Array::from_fn(&[weight.shape[1], weight.shape[0]], |i| weight.at(&[i[1], i[0]]))])
+    };
+    for [rows, k, n, rank] in [[20, 40, 32, 8], [5, 13, 17, 3]] {
+        let inputs = [activation(&[rows, k]), weight(&[n, k]), weight(&[n]), weight(&[rank, k]), weight(&[n, rank])];
+        let op = |x: Vec<Tensor>| {
+            let [x, base, bias, down, up] = split(x);
+            x.clone().linear(base, Some(bias)) + x.linear(down, None).linear(up, None) * 0.25
+        };
+        let reference = |x: &[Array]| {
+            let change = times(&times(&x[0], &x[3]), &x[4]).map(|value| value * Real::new(0.25));
+            times(&x[0], &x[1]).zip(&x[2], |a, b| a + b).zip(&change, |a, b| a + b)
+        };
+        Check::new("linear with an adapter", inputs).rounds_within().run(device, op, reference);
+    }
 }
 
 fn a_master_weights_gradient_is_never_rounded(device: &Device) {

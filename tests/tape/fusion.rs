@@ -40,17 +40,17 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn bits(tensor: &Tensor) -> Vec<u32> {
+pub fn bits(tensor: &Tensor) -> Vec<u32> {
     read(tensor).into_iter().map(f32::to_bits).collect()
 }
 
 /// The result, and the names of the kernels that gave it.
-fn launches<R>(device: &Device, work: impl FnOnce() -> Result<R>) -> (R, Vec<&'static str>) {
+pub fn launches<R>(device: &Device, work: impl FnOnce() -> Result<R>) -> (R, Vec<&'static str>) {
     let (result, timeline) = device.timeline(work).unwrap();
     (result, timeline.points.iter().map(|point| point.op).collect())
 }
 
-fn unfused<R>(device: &Device, work: impl FnOnce() -> R) -> R {
+pub fn unfused<R>(device: &Device, work: impl FnOnce() -> R) -> R {
     device.set_fusion(false);
     let result = work();
     device.set_fusion(true);

@@ -1,5 +1,6 @@
 //! The tape as its users see it: checkpoints, budgets, memory, errors and moving blocks.
 
+mod adapters;
 mod budgets;
 mod checkpoints;
 mod custom_ops;
@@ -32,6 +33,7 @@ fn main() {
         random_graphs::cases(),
         random_failures::cases(),
         fusion::cases(),
+        adapters::cases(),
         budgets::cases(),
         during_backward::cases(),
         recipes::cases(),

@@ -41,9 +41,11 @@ fn into_product(op: MapOp, operands: &mut [Tensor], layout: &Layout, dtype: DTyp
     let product = match (op, operands) {
         (MapOp::Affine { scale, shift: 0.0 }, [x]) if is_like_result(x) => x.value.scale_product(scale).then_some(x)?,
         (MapOp::Add, [a, b]) if a.device() == b.device() => {
-            let (product, addend) = if b.value.is_open_product() { (b, a) } else { (a, b) };
+            let takes_first = a.value.is_open_product() && b.value.is_adapter() && !a.value.is_adapter();
+            let (product, addend) = if b.value.is_open_product() && !takes_first { (b, a) } else { (a, b) };
             let fits = product.value.is_open_product() && is_like_result(product) && is_like_result(addend);
-            (fits && product.value.add_to_product(&addend.value)).then_some(())?;
+            let (value, other) = (&mut product.value, &addend.value);
+            (fits && (value.adapt_product(other) || value.add_to_product(other))).then_some(())?;
             product.checks = product.checks.join(&addend.checks);
             product
         }

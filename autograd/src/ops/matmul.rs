@@ -1,4 +1,7 @@
-use ebbtide_device::{DType, Layout, Shape, kernels::MatMul};
+use ebbtide_device::{
+    DType, Layout, Shape,
+    kernels::{MAX_UNROUNDED, MatMul, has_low_rank},
+};
 
 use super::{SavedRelu, as_caller, second_order};
 use crate::{Call, TapeEntry, Tensor};
@@ -21,6 +24,27 @@ pub(super) fn multiply(kernel: MatMul, a: Tensor, b: Tensor) -> Call {
     };
     let (a, b) = as_caller(|| (readable(a), readable(b)));
     Call::new(a.device(), kernel).take_input(a).take_input(b)
+}
+
+/// A gradient as another and a scale, where that spares the pass which would scale it.
+fn without_scale(dy: Tensor) -> (Tensor, f32) {
+    match dy.value.before_scale() {
+        Some((value, scale)) => (Tensor { value, ..dy }, scale),
+        None => (dy, 1.0),
+    }
+}
+
+/// `partial + a · b` for one pair of matrices, off the tape.
+fn add_product(kernel: MatMul, partial: Option<Tensor>, a: Tensor, b: Tensor) -> Tensor {
+    let ([_, rows, depth], [_, _, width], dtype) = (a.dims(), b.dims(), a.dtype());
+    let deferred = |a, b| multiply(kernel, a, b).output([1, rows, width], dtype).defer();
+    let is_adapter = depth < width && has_low_rank(depth, width);
+    match partial.map(Tensor::contiguous) {
+        None => deferred(a, b),
+        // An adapter's term waits for its layer's, which comes next and takes it in.
+        Some(partial) if is_adapter || partial.value.is_adapter() => partial + deferred(a, b),
+        Some(partial) => multiply(MatMul { accumulate: true, ..kernel }, a, b).update(partial).run(),
+    }
 }
 
 impl Tensor {
@@ -94,7 +118,11 @@ impl Tensor {
         let (plain, dtype) = (product_on(&x), x.dtype());
         // A master weight's gradient is summed in f32 and never rounded.
         let weight_dtype = if weight.dtype() == dtype { dtype } else { DType::F32 };
-        let as_matrix = move |weight: Tensor| weight.detach().cast(dtype).reshape([1, n, k]);
+        // The kernels of an adapter round its weights as they read them.
+        let is_low_rank = has_low_rank(k, n) && bias.is_none() && !relu;
+        let is_read_as_it_is = is_low_rank && weight.dtype() == DType::F32 && k * n <= MAX_UNROUNDED;
+        let read_as = if is_read_as_it_is { DType::F32 } else { dtype };
+        let as_matrix = move |weight: Tensor| weight.detach().cast(read_as).reshape([1, n, k]);
         // A cast that is small beside the activations is cheaper to keep than to launch again.
         let is_small = SMALL_BESIDE_OUTPUT * k <= rows || SMALL_BESIDE_INPUT * n <= rows;
         let weight = if is_small { as_caller(|| as_matrix(weight)) } else { weight };
@@ -110,12 +138,13 @@ impl Tensor {
             if let Some(relu) = activated {
                 dy = relu.pass_back(dy);
             }
-            let dy = dy.contiguous();
+            let (dy, scale) = if is_low_rank { without_scale(dy) } else { (dy, 1.0) };
+            let (dy, scaled) = (dy.contiguous(), MatMul { scale, ..plain });
             slots.add(2, dy.clone());
             if let Some(x) = for_weight {
                 let partial = slots.take_for_term(1, weight_dtype).map(|partial| partial.reshape([1, n, k]));
                 let weight_dtype = partial.as_ref().map_or(weight_dtype, Tensor::dtype);
-                let kernel = MatMul { accumulate: partial.is_some(), ..plain };
+                let kernel = MatMul { accumulate: partial.is_some(), ..scaled };
                 let call = multiply(kernel, dy.clone().transpose(1, 2), x.take());
                 slots.add(
                     1,
@@ -126,12 +155,8 @@ impl Tensor {
             }
             if let Some(weight) = for_x {
                 let partial = slots.take(0).map(|partial| partial.reshape([1, rows, k]));
-                let call = multiply(MatMul { accumulate: partial.is_some(), ..plain }, dy, as_matrix(weight.take()));
-                let dx = match partial {
-                    Some(partial) => call.update(partial.contiguous()).run(),
-                    None => call.output([1, rows, k], dtype).defer(),
-                };
-                slots.add(0, dx.reshape(input_shape));
+                let weight = as_matrix(weight.take());
+                slots.add(0, add_product(scaled, partial, dy, weight).reshape(input_shape));
             }
         });
         y.reshape(shape)

@@ -19,6 +19,7 @@ use super::{
     fuse::{Draft, Fusing},
     graph::Graph,
     listed::{is_aside, is_lazy},
+    product::ProductKind,
     recording,
     records::{State, Value, ValueId},
     region::Region,
@@ -45,10 +46,24 @@ pub(super) type Ids = SmallVec<[ValueId; 8]>;
 pub(super) enum Also {
     /// The elementwise ones that hold more than they would take.
     Heavy,
-    /// The matrix product. Only the program's own steps may ask for it, since the sum that it takes in changes its bits.
+    /// The matrix products that hold much. Only the program's own steps may ask for a product, since the sum that it takes
+    /// in changes its bits.
     Product,
+    /// For a new product. A layer and its adapter wait for each other, so a full product and one of low rank both may.
+    HeavyAndProductLike(ProductKind),
     HeavyAndProduct,
     AllThatAreHeld,
+}
+
+impl Also {
+    fn includes(self, product: ProductKind) -> bool {
+        match self {
+            Self::Heavy => false,
+            Self::Product => product != ProductKind::Widening,
+            Self::HeavyAndProductLike(new) => (new == ProductKind::Full) == (product == ProductKind::Full),
+            Self::HeavyAndProduct | Self::AllThatAreHeld => true,
+        }
+    }
 }
 
 /// Leaves a deferred value for an elementwise op or a matrix product with one new output.
@@ -58,7 +73,7 @@ pub(crate) fn defer(device: &Device, call: KernelCall, operands: Vec<Handle>) ->
     let is_recorded = recording::save_operands(&call, &operands);
     let ids: Ids = operands.iter().map(|operand| operand.id).collect();
     if op.is_none() {
-        make_before(device, &ids, Also::HeavyAndProduct);
+        make_before(device, &ids, Also::HeavyAndProductLike(ProductKind::of(&call)));
     }
     let region = recording::region();
     let deferred = with_graph(device, |graph| {
@@ -97,7 +112,7 @@ pub(super) fn make_before(device: &Device, needed: &[ValueId], also: Also) {
         make(device, id, Fusing::With(&chosen));
     }
     // The others may be asked for in the middle of a step or a replay.
-    if matches!(also, Also::HeavyAndProduct | Also::AllThatAreHeld) {
+    if matches!(also, Also::HeavyAndProductLike(_) | Also::HeavyAndProduct | Also::AllThatAreHeld) {
         pack_signs(device);
     }
 }
@@ -115,7 +130,8 @@ fn choose(graph: &mut Graph, needed: &[ValueId], also: Also) -> (Ids, Ids) {
         let value = &graph.values[id];
         let is_overdue = also == Also::AllThatAreHeld || own.len() - index > MAX_WAITING;
         if is_product(graph, id) {
-            if also == Also::Heavy || is_aside() { &mut waiting } else { &mut products }.push(id);
+            let is_due = !is_aside() && also.includes(ProductKind::of(&graph.recipe_of(id).call));
+            if is_due { &mut products } else { &mut waiting }.push(id);
         } else if also != Also::Product && ((value.handles > 0 && is_overdue) || is_heavy(graph, id, &chosen)) {
             chosen.push(id);
         } else if (value.is_held() && own.len() - index <= MAX_WAITING) || also == Also::Product {

@@ -10,8 +10,8 @@ use crate::{
     attention::FusedAttention,
     conv::Convolutions,
     kernels::{
-        self, attention_job::Job, conv, cross_entropy, ctc, depthwise, epilogue, gather, group_norm, lookup, map, norm,
-        optimizer, order, pool, random, resize, row_norm, signs, softmax, sum, tensor_attention,
+        self, adapted, attention_job::Job, conv, cross_entropy, ctc, depthwise, epilogue, gather, group_norm, lookup,
+        low_rank, map, norm, optimizer, order, pool, random, resize, row_norm, signs, softmax, sum, tensor_attention,
     },
     matmul::MatMuls,
     nccl::{Collective, Written},
@@ -34,7 +34,9 @@ impl Cuda {
             BuiltIn::ApplySigns(kernel) => signs::apply(kernel, call),
             BuiltIn::RecurrentForward(kernel) => kernels::recurrent::forward(kernel, call, &mut *matmuls()?),
             BuiltIn::RecurrentBackward(kernel) => kernels::recurrent::backward(kernel, call, &mut *matmuls()?),
-            BuiltIn::MatMul(kernel) => matmuls()?.multiply(kernel, call),
+            BuiltIn::MatMul(kernel) => adapted::multiply(kernel, call, self.arch)
+                .or_else(|| low_rank::multiply(kernel, call, self.arch))
+                .unwrap_or_else(|| matmuls()?.multiply(kernel, call)),
             BuiltIn::Sum(kernel) => sum::sum(kernel, call),
             BuiltIn::AttentionForward(kernel) => self.attend(&Job::forward(kernel.0, call), kernel, call),
             BuiltIn::AttentionBackward(kernel) => self.attend(&Job::backward(kernel.0, call), kernel, call),

@@ -11,7 +11,7 @@ use super::{
     words,
 };
 
-static SOURCE: CudaSource = source!("group_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
+static SOURCE: CudaSource = source!("row_team.cuh", "sample_norm.cuh", "group_norm.cu");
 
 /// Maps of one shape and dtype that are not empty, with their statistics.
 struct Grouping {

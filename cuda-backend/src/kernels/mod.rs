@@ -1,9 +1,15 @@
 //! Launchers of the built-in kernels whose source is in `kernels/`. Each checks what makes its launch sound.
 
-/// The `CudaSource` of one file in `kernels/`, after the code that they share and any header of its own.
+/// The `CudaSource` of one file in `kernels/`, after the code that they share and any headers of its own.
 macro_rules! source {
-    ($header:literal, $file:literal) => {
-        source!($file after include_str!(concat!("../../kernels/", $header)))
+    ($header:literal, $($more:literal),+) => {
+        source!([include_str!(concat!("../../kernels/", $header))] $($more),+)
+    };
+    ([$($before:expr),+] $header:literal, $($more:literal),+) => {
+        source!([$($before,)+ include_str!(concat!("../../kernels/", $header))] $($more),+)
+    };
+    ([$($before:expr),+] $file:literal) => {
+        source!($file after concat!($($before),+))
     };
     ($file:literal $(after $header:expr)?) => {
         ebbtide_device::CudaSource::new(
@@ -18,6 +24,7 @@ macro_rules! source {
     };
 }
 
+pub(crate) mod adapted;
 mod attention;
 pub(crate) mod attention_job;
 pub(crate) mod chain_code;
@@ -28,10 +35,12 @@ pub(crate) mod ctc;
 pub(crate) mod depthwise;
 mod divisor;
 pub(crate) mod epilogue;
+mod factors;
 pub(crate) mod gather;
 pub(crate) mod group_norm;
 pub(crate) mod guesses;
 pub(crate) mod lookup;
+pub(crate) mod low_rank;
 pub(crate) mod map;
 mod maps;
 pub(crate) mod norm;

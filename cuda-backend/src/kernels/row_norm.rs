@@ -11,7 +11,7 @@ use super::{
     words,
 };
 
-pub(super) static SOURCE: CudaSource = source!("row_norm.cu" after concat!(include_str!("../../kernels/row_team.cuh"), include_str!("../../kernels/sample_norm.cuh")));
+pub(super) static SOURCE: CudaSource = source!("row_team.cuh", "sample_norm.cuh", "row_norm.cu");
 
 /// `MAX_HOLDERS` in the kernels.
 const MAX_HOLDERS: usize = 512;

@@ -10,7 +10,7 @@ use super::{
     words,
 };
 
-pub(super) static SOURCE: CudaSource = source!("sum.cu");
+pub(super) static SOURCE: CudaSource = source!("splits.cuh", "sum.cu");
 
 /// A line of the cache in 16 bits. Narrow tiles leave the last split of each few partial sums to add up.
 const LANES: usize = 8;

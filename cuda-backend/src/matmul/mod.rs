@@ -4,7 +4,10 @@ mod plan;
 
 use std::{num::NonZero, sync::Arc};
 
-use ebbtide_device::{Array, CudaCall, DType, Error, Result, kernels::MatMul};
+use ebbtide_device::{
+    Array, CudaCall, DType, Error, Result,
+    kernels::{MATMUL_WORKSPACE, MAX_UNROUNDED, MatMul},
+};
 use foldhash::fast::RandomState;
 use lru::LruCache;
 
@@ -25,6 +28,8 @@ const ALIGNMENT: usize = 256;
 /// Its kernels spread a batch along an axis of the grid that ends at 65,535.
 const MAX_MATRICES: usize = 1 << 15;
 const FIRST_TF32_ARCH: u32 = 80;
+/// The part of the workspace that a rounded factor leaves to cuBLASLt.
+const BEFORE_ROUNDED: usize = MATMUL_WORKSPACE - 2 * MAX_UNROUNDED;
 
 pub(crate) struct MatMuls {
     graphs: Graphs<(Problem, Arguments)>,
@@ -53,12 +58,29 @@ impl MatMuls {
     }
 
     pub fn multiply(&mut self, kernel: &MatMul, call: &CudaCall<'_>) -> Result<()> {
-        let output = call.outputs[0];
-        let addend = if kernel.addend { call.inputs[call.inputs.len() - 1] } else { output };
-        let arrays = [call.inputs[0], call.inputs[1], addend, output];
+        let (inputs, output) = (kernel.name_inputs(call.inputs), call.outputs[0]);
+        let (addend, bias) = (inputs.addend.map_or(output, |addend| *addend), inputs.bias.copied());
         assert!(addend.dtype == output.dtype && addend.layout().matches(&output.layout()), "{addend:?} to {output:?}");
-        let bias = kernel.bias.then(|| call.inputs[2]);
-        let kernel = MatMul { tf32: kernel.tf32 && self.has_tf32 && arrays[0].dtype == DType::F32, ..*kernel };
+        let Some((scale, factors)) = inputs.adapter else {
+            return self.multiply_batch(*kernel, inputs.factors, [addend, output], bias, call);
+        };
+        // The adapter goes first, since the deeper product's arithmetic hides the reading of a sum.
+        let first = MatMul { scale, bias: false, relu: false, ..*kernel };
+        self.multiply_batch(first, factors, [addend, output], None, call)?;
+        let second = MatMul { addend: false, accumulate: true, ..*kernel };
+        self.multiply_batch(second, inputs.factors, [output; 2], bias, call)
+    }
+
+    fn multiply_batch(
+        &mut self,
+        kernel: MatMul,
+        &[a, b]: &[Array; 2],
+        [addend, output]: [Array; 2],
+        bias: Option<Array>,
+        call: &CudaCall<'_>,
+    ) -> Result<()> {
+        let arrays = [a, rounded(b, a.dtype, call)?, addend, output];
+        let kernel = MatMul { tf32: kernel.tf32 && self.has_tf32 && a.dtype == DType::F32, ..kernel };
         let batch = output.shape[0];
         (0..batch).step_by(MAX_MATRICES).try_for_each(|first| {
             let piece = arrays.map(|mut array| {
@@ -87,7 +109,10 @@ impl MatMuls {
         } else if self.try_run(kernel, arrays, bias, call)? {
             return Ok(());
         } else if !self.try_run(MatMul { bias: false, relu: false, ..kernel }, arrays, None, call)? {
-            return Err(Error::Driver(format!("cuBLASLt has no algorithm for {:?}", problem(kernel, arrays, None))));
+            return Err(Error::Driver(format!(
+                "cuBLASLt has no algorithm for {:?}",
+                problem(kernel, arrays, None, call)
+            )));
         }
         let bias = bias.map(|bias| epilogue::spread(bias, output, 2));
         epilogue::add_then_relu(output, bias.as_slice(), kernel.relu, call)
@@ -102,7 +127,7 @@ impl MatMuls {
         call: &CudaCall<'_>,
     ) -> Result<bool> {
         let bias = bias.map(|bias| bias.address);
-        let problem = problem(kernel, arrays, bias);
+        let problem = problem(kernel, arrays, bias, call);
         let [a, b, addend, output] = arrays.each_ref().map(|array| array.address);
         let scales = [kernel.scale, (kernel.addend || kernel.accumulate).into()].map(f32::to_bits);
         let arguments = Arguments { a, b, addend, output, bias, workspace: call.workspace, scales };
@@ -130,7 +155,20 @@ impl MatMuls {
     }
 }
 
-fn problem(kernel: MatMul, arrays: &[Array; 4], bias: Option<u64>) -> Problem {
+/// A right factor in the left one's dtype. If it must be rounded, that is at the end of the workspace.
+fn rounded(factor: Array, dtype: DType, call: &CudaCall<'_>) -> Result<Array> {
+    if factor.dtype == dtype {
+        return Ok(factor);
+    }
+    assert!(dtype.size() == 2 && factor.layout().span() <= MAX_UNROUNDED, "{factor:?} cannot be rounded to {dtype}");
+    let mut rounded = factor;
+    (rounded.address, rounded.dtype) = (call.workspace + BEFORE_ROUNDED as u64, dtype);
+    epilogue::copy(factor, &rounded, call).map(|()| rounded)
+}
+
+fn problem(kernel: MatMul, arrays: &[Array; 4], bias: Option<u64>, call: &CudaCall<'_>) -> Problem {
+    let is_rounded = arrays[1].address == call.workspace + BEFORE_ROUNDED as u64;
+    let workspace_bytes = if is_rounded { BEFORE_ROUNDED } else { MATMUL_WORKSPACE };
     let [a, b, addend, output] = arrays.each_ref().map(|array| {
         let ([_, height, width], dtype) = (array.dims(), array.dtype);
         let transposed = !array.is_contiguous();
@@ -140,5 +178,5 @@ fn problem(kernel: MatMul, arrays: &[Array; 4], bias: Option<u64>) -> Problem {
     });
     let output = Matrices { alignment: output.alignment.min(addend.alignment), ..output };
     let (MatMul { relu, tf32, .. }, bias_alignment) = (kernel, bias.map(|bias| alignment([bias], ALIGNMENT)));
-    Problem { batch: arrays[3].shape[0], a, b, output, bias_alignment, relu, tf32 }
+    Problem { batch: arrays[3].shape[0], a, b, output, bias_alignment, relu, tf32, workspace_bytes }
 }

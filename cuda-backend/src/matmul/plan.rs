@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreferenceAttributes_t::*, cublasLtMatrixLayoutAttribute_t::*, cublasLtReductionScheme_t::*,
     cublasStatus_t as Status, cudaDataType_t::*,
 };
-use ebbtide_device::{DType, Error, Result, kernels::MATMUL_WORKSPACE};
+use ebbtide_device::{DType, Error, Result};
 
 use crate::{libraries::cublaslt, stream::Stream};
 
@@ -39,6 +39,7 @@ pub(super) struct Problem {
     pub bias_alignment: Option<usize>,
     pub relu: bool,
     pub tf32: bool,
+    pub workspace_bytes: usize,
 }
 
 /// What changes from run to run of a plan. All but the scales are addresses.
@@ -113,13 +114,14 @@ pub(super) struct Plan {
     /// Of `b`, `a` and the output.
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
+    workspace_bytes: usize,
 }
 
 impl Plan {
     /// Runs the best algorithm that agrees to, and keeps it. `None` if there is none.
     ///
     /// # Safety
-    /// The addresses are of arrays as the problem describes them, and of a whole workspace.
+    /// The addresses are of arrays as the problem describes them, and of a workspace of its size.
     pub unsafe fn run_first(
         problem: &Problem,
         handle: &Handle,
@@ -149,7 +151,7 @@ impl Plan {
     }
 
     fn describe(problem: &Problem) -> Result<Self> {
-        let &Problem { batch, a, b, output, bias_alignment, relu, tf32 } = problem;
+        let &Problem { batch, a, b, output, bias_alignment, relu, tf32, workspace_bytes } = problem;
         let compute = if tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
         // SAFETY: it writes one pointer.
         let create = |raw: &mut _| unsafe { cublaslt::cublasLtMatmulDescCreate(raw, compute, CUDA_R_32F) };
@@ -169,6 +171,7 @@ impl Plan {
             operation,
             layouts: [b.layout(batch)?, a.layout(batch)?, output.layout(batch)?],
             algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
+            workspace_bytes,
         })
     }
 
@@ -230,7 +233,7 @@ impl Plan {
                 output,
                 &self.algorithm,
                 arguments.workspace as _,
-                MATMUL_WORKSPACE,
+                self.workspace_bytes,
                 stream.raw().cast(),
             )
         }
@@ -245,7 +248,7 @@ impl Problem {
         let preference =
             Owned::new("cublasLtMatmulPreferenceCreate", create, cublaslt::cublasLtMatmulPreferenceDestroy)?;
         let set = cublaslt::cublasLtMatmulPreferenceSetAttribute;
-        preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MATMUL_WORKSPACE as u64)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, self.workspace_bytes as u64)?;
         if self.output.dtype != DType::F32 {
             // The other schemes round the partial sums of a split K to the output's dtype.
             preference.set(
@@ -294,7 +297,8 @@ mod tests {
         crate::libraries::cublaslt().unwrap();
         let matrices = Matrices { dtype: DType::BF16, rows: 3, columns: 3, transposed: true, alignment: 2 };
         let (a, b, output) = (matrices, matrices, matrices);
-        let problem = Problem { batch: 2, a, b, output, bias_alignment: Some(256), relu: true, tf32: false };
+        let problem =
+            Problem { batch: 2, a, b, output, bias_alignment: Some(256), relu: true, tf32: false, workspace_bytes: 0 };
         let plan = Plan::describe(&problem).unwrap();
         plan.set_bias(Arguments { bias: Some(256), ..Arguments::default() }).unwrap();
         problem.preference().unwrap();

@@ -39,6 +39,8 @@ fn main() {
         has_card => launch::a_kernel_gets_the_shared_memory_that_the_card_has,
         has_card => launch::sums_by_swapping_words_lose_no_term,
         has_card => matmul::products_match_the_cpu,
+        has_ampere => matmul::products_of_low_rank_match_the_cpu,
+        has_ampere => matmul::products_with_an_adapter_match_the_cpu,
         has_card => memory::a_block_keeps_its_bytes_however_far_it_slides,
         has_card => memory::uploads_of_any_size_arrive_from_any_thread,
     ];
