@@ -6,7 +6,7 @@ use ebbtide_device::{DType, HostInput, HostOutput, Layout, kernels::MatMul};
 
 use crate::{
     check::{exactly_mut, row_major},
-    matrix::{Matrix, multiply, product_work},
+    matrix::{Matrix, multiply_scaled, product_work},
     number::{Number, add_to, relu, with_float},
     parallel::edit_rows,
 };
@@ -64,20 +64,11 @@ pub fn matmul<'a>(kernel: &MatMul, inputs: &[HostInput<'a>], outputs: &mut [Host
     }
     with_float!(y.dtype, T => edit_rows(y.slice::<T>(), rows * columns, work, |index, y| {
         for (earlier, (scale, a, b)) in products.iter().enumerate() {
-            add_product(y, *scale, [a.matrix(index), b.matrix(index)], kernel.accumulate || kernel.addend || earlier > 0);
+            let adds = kernel.accumulate || kernel.addend || earlier > 0;
+            multiply_scaled(y, *scale, a.matrix(index), b.matrix(index), adds);
         }
         finish(y, bias.as_deref(), kernel.relu);
     }));
-}
-
-/// Unless it `adds`, `y` is not read.
-fn add_product(y: &mut [f32], scale: f32, [a, b]: [Matrix<'_>; 2], adds: bool) {
-    if scale == 1.0 {
-        return multiply(y, a, b, adds);
-    }
-    let mut product = vec![0.0; y.len()];
-    multiply(&mut product, a, b, false);
-    y.iter_mut().zip(product).for_each(|(y, product)| *y = scale * product + if adds { *y } else { 0.0 });
 }
 
 /// Adds a bias to each row of a product, and then applies a ReLU.

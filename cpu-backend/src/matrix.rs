@@ -80,6 +80,11 @@ impl Shared {
 
 /// Writes `a · b` to the row-major `result`, or adds it.
 pub fn multiply(result: &mut [f32], a: Matrix, b: Matrix, accumulate: bool) {
+    multiply_scaled(result, 1.0, a, b, accumulate);
+}
+
+/// The same for `scale * a · b`. The sums take the same order at any scale, so a power of two rounds nothing.
+pub fn multiply_scaled(result: &mut [f32], scale: f32, a: Matrix, b: Matrix, accumulate: bool) {
     let ([rows, depth], columns) = (a.shape, b.shape[1]);
     assert!(b.shape[0] == depth && Some(result.len()) == rows.checked_mul(columns));
     let is_long_vector_product = rows.min(columns) == 1 && depth > VECTOR_DEPTH;
@@ -90,7 +95,7 @@ pub fn multiply(result: &mut [f32], a: Matrix, b: Matrix, accumulate: bool) {
         if is_long_vector_product {
             let mut partial = vec![0.0; result.len()];
             for terms in pieces(0..depth, VECTOR_DEPTH) {
-                multiply(&mut partial, a.part(1, terms.clone()), b.part(0, terms), false);
+                multiply_scaled(&mut partial, scale, a.part(1, terms.clone()), b.part(0, terms), false);
                 add_to(result, &partial);
             }
         }
@@ -105,14 +110,14 @@ pub fn multiply(result: &mut [f32], a: Matrix, b: Matrix, accumulate: bool) {
         let (top, left) = (block / across * height, block % across * width);
         let (a, b) = (a.part(0, top..rows.min(top + height)), b.part(1, left..columns.min(left + width)));
         // SAFETY: the block lies within the result, which is borrowed exclusively, and no two blocks overlap.
-        unsafe { multiply_block(result.at(top * columns + left), columns, a, b, accumulate) };
+        unsafe { multiply_block(result.at(top * columns + left), columns, scale, a, b, accumulate) };
     });
 }
 
 /// # Safety
 /// `a` has as many columns as `b` has rows. `result` starts a block of their product's shape, with rows `stride` apart,
 /// that nothing else uses.
-unsafe fn multiply_block(result: *mut f32, stride: usize, a: Matrix, b: Matrix, accumulate: bool) {
+unsafe fn multiply_block(result: *mut f32, stride: usize, scale: f32, a: Matrix, b: Matrix, accumulate: bool) {
     let [[a_row, a_column], [b_row, b_column]] = [a, b].map(|matrix| matrix.strides.map(|stride| stride as isize));
     // `gemm` is fast for a column-major result, so it computes the transpose, `bᵀ · aᵀ`. It takes each matrix as a
     // pointer, a column stride and a row stride.
@@ -133,7 +138,7 @@ unsafe fn multiply_block(result: *mut f32, stride: usize, a: Matrix, b: Matrix, 
             a_row,
             a_column,
             1.0,
-            1.0,
+            scale,
             false,
             false,
             false,

@@ -3,6 +3,7 @@
 use ebbtide::{
     DType, Device, Param, Result, Tensor,
     nn::{Optimizer, Sgd},
+    op::TapeEntry,
 };
 use ebbtide_testing::{Case, assert_values_close, cases, new_device_like, tolerance};
 
@@ -16,6 +17,8 @@ pub fn cases() -> Vec<Case> {
     cases![
         an_adapter_joins_its_layer_each_way_however_it_is_written,
         an_adapter_rounds_alike_wherever_a_checkpoint_ends,
+        an_adapter_beside_a_relu_rounds_alike_in_a_checkpoint,
+        a_scale_on_an_adapters_gradient_rounds_alike_whether_or_not_it_takes_a_pass,
         adapters_round_alike_within_any_budget,
         adapters_round_alike_whatever_is_done_with_the_gradients,
     ]
@@ -122,6 +125,40 @@ fn an_adapter_rounds_alike_wherever_a_checkpoint_ends(device: &Device) {
     for scale in [0.3, 4.0] {
         let plain = run(0, scale);
         (1..32).for_each(|choice| assert!(run(choice, scale) == plain, "regions {choice:05b}, scale {scale}"));
+    }
+}
+
+/// Outside a checkpoint the ReLU keeps one bit an element, and so its rule launches a kernel.
+fn an_adapter_beside_a_relu_rounds_alike_in_a_checkpoint(device: &Device) {
+    let (layers, x) = ([Layer::new(0, DType::BF16, device)], input(MIB / WIDTH, DType::BF16, device));
+    let run = |is_checkpointed| {
+        let layer = &layers[0];
+        let y = checkpoint_if(is_checkpointed, || {
+            let sum = x.clone().linear_relu(layer.base.clone(), None) + layer.up(layer.down(&x));
+            sum.softmax(1).tanh()
+        });
+        Vec::from_iter(results(y, &x, &layers).unwrap().iter().map(bits))
+    };
+    assert!(run(true) == run(false));
+}
+
+fn a_scale_on_an_adapters_gradient_rounds_alike_whether_or_not_it_takes_a_pass(device: &Device) {
+    let (layers, x) = ([Layer::new(0, DType::BF16, device)], input(3000, DType::BF16, device));
+    let run = |takes_a_pass: bool, scale: f32| {
+        let make_gradient = |y: Tensor| {
+            let entry = TapeEntry::new([&y]);
+            entry.record(y.detach(), move |dy, slots| {
+                takes_a_pass.then(|| dy.check().unwrap());
+                slots.add(0, dy);
+            })
+        };
+        // The second use adds into the weights' gradients.
+        let layer = &layers[0];
+        let adapted = |x: &Tensor| layer.base(x) + make_gradient(layer.up(layer.down(x) * 0.3)) * scale;
+        Vec::from_iter(results(adapted(&adapted(&x)), &x, &layers).unwrap().iter().map(bits))
+    };
+    for scale in [2.0, 1.0 / 4096.0, 0.3] {
+        assert!(run(true, scale) == run(false, scale), "{scale}");
     }
 }
 

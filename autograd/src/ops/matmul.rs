@@ -35,10 +35,9 @@ fn without_scale(dy: Tensor) -> (Tensor, f32) {
 }
 
 /// `partial + a · b` for one pair of matrices, off the tape.
-fn add_product(kernel: MatMul, partial: Option<Tensor>, a: Tensor, b: Tensor) -> Tensor {
-    let ([_, rows, depth], [_, _, width], dtype) = (a.dims(), b.dims(), a.dtype());
+fn add_product(kernel: MatMul, partial: Option<Tensor>, [a, b]: [Tensor; 2], is_adapter: bool) -> Tensor {
+    let ([_, rows, _], [_, _, width], dtype) = (a.dims(), b.dims(), a.dtype());
     let deferred = |a, b| multiply(kernel, a, b).output([1, rows, width], dtype).defer();
-    let is_adapter = depth < width && has_low_rank(depth, width);
     match partial.map(Tensor::contiguous) {
         None => deferred(a, b),
         // An adapter's term waits for its layer's, which comes next and takes it in.
@@ -138,7 +137,7 @@ impl Tensor {
             if let Some(relu) = activated {
                 dy = relu.pass_back(dy);
             }
-            let (dy, scale) = if is_low_rank { without_scale(dy) } else { (dy, 1.0) };
+            let (dy, scale) = if is_low_rank && k < n { without_scale(dy) } else { (dy, 1.0) };
             let (dy, scaled) = (dy.contiguous(), MatMul { scale, ..plain });
             slots.add(2, dy.clone());
             if let Some(x) = for_weight {
@@ -155,8 +154,8 @@ impl Tensor {
             }
             if let Some(weight) = for_x {
                 let partial = slots.take(0).map(|partial| partial.reshape([1, rows, k]));
-                let weight = as_matrix(weight.take());
-                slots.add(0, add_product(scaled, partial, dy, weight).reshape(input_shape));
+                let weight = as_matrix(weight.take_factor());
+                slots.add(0, add_product(scaled, partial, [dy, weight], is_low_rank && n < k).reshape(input_shape));
             }
         });
         y.reshape(shape)

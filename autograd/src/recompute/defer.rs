@@ -46,9 +46,10 @@ pub(super) type Ids = SmallVec<[ValueId; 8]>;
 pub(super) enum Also {
     /// The elementwise ones that hold more than they would take.
     Heavy,
-    /// The matrix products that hold much. Only the program's own steps may ask for a product, since the sum that it takes
-    /// in changes its bits.
+    /// The matrix products. Only the program's own steps may ask for one, since the sum that it takes in changes its bits.
     Product,
+    /// The same but for an adapter, which the product to come may take in.
+    ProductButAdapter,
     /// For a new product. A layer and its adapter wait for each other, so a full product and one of low rank both may.
     HeavyAndProductLike(ProductKind),
     HeavyAndProduct,
@@ -59,9 +60,9 @@ impl Also {
     fn includes(self, product: ProductKind) -> bool {
         match self {
             Self::Heavy => false,
-            Self::Product => product != ProductKind::Widening,
+            Self::ProductButAdapter => product != ProductKind::Widening,
             Self::HeavyAndProductLike(new) => (new == ProductKind::Full) == (product == ProductKind::Full),
-            Self::HeavyAndProduct | Self::AllThatAreHeld => true,
+            Self::Product | Self::HeavyAndProduct | Self::AllThatAreHeld => true,
         }
     }
 }
@@ -128,13 +129,14 @@ fn choose(graph: &mut Graph, needed: &[ValueId], also: Also) -> (Ids, Ids) {
     own.retain(|id| graph.is_to_be_made(*id) && !needed.contains(id));
     for (index, &id) in own.iter().enumerate() {
         let value = &graph.values[id];
+        let is_for_products = matches!(also, Also::Product | Also::ProductButAdapter);
         let is_overdue = also == Also::AllThatAreHeld || own.len() - index > MAX_WAITING;
         if is_product(graph, id) {
             let is_due = !is_aside() && also.includes(ProductKind::of(&graph.recipe_of(id).call));
             if is_due { &mut products } else { &mut waiting }.push(id);
-        } else if also != Also::Product && ((value.handles > 0 && is_overdue) || is_heavy(graph, id, &chosen)) {
+        } else if !is_for_products && ((value.handles > 0 && is_overdue) || is_heavy(graph, id, &chosen)) {
             chosen.push(id);
-        } else if (value.is_held() && own.len() - index <= MAX_WAITING) || also == Also::Product {
+        } else if (value.is_held() && own.len() - index <= MAX_WAITING) || is_for_products {
             waiting.push(id);
         }
     }

@@ -52,7 +52,7 @@ pub(crate) use defer::{defer, make_room};
 pub(crate) use listed::{aside, lazily};
 pub(crate) use prune::end_backward;
 pub(crate) use recording::{EntrySpan, in_region, is_in_checkpoint, save, unrecorded, would_keep};
-pub(crate) use replay::restore;
+pub(crate) use replay::{restore, restore_factor};
 pub(crate) use run::run;
 pub(crate) use signs::{Kept, SignsSave};
 pub(crate) use trace::{Trace, trace};

@@ -91,7 +91,7 @@ impl Handle {
             let ((kernel, call), (second, other)) = (self.open_product(graph)?, adapter.adapter(graph)?);
             let [own, others] = [&call, &other].map(|call| (call.inputs[0].dtype, call.outputs[0].view.layout.shape));
             let is_full = ProductKind::of(&call) == ProductKind::Full && kernel.adapter.is_none();
-            (is_full && own == others).then(|| {
+            (is_full && own == others && kernel.tf32 == second.tf32).then(|| {
                 let kernel = MatMul { adapter: Some(second.scale), addend: second.addend, ..kernel };
                 let ids = graph.recipe_of(adapter.id).operands.clone();
                 let operands = Vec::from_iter(ids.into_iter().map(|id| Self::claim(&self.device, graph, id)));

@@ -17,9 +17,20 @@ const SHRINK_RATIO: usize = 16;
 
 /// The saved value with its bytes. One that was never made stays deferred, and its operands get theirs. If the replay
 /// fails, it is a new value that carries the error.
+///
+/// It first makes the products that wait. What a rule launches next may depend on a checkpoint, and so must not end a wait.
 pub(crate) fn restore(save: &Save) -> Handle {
+    restore_after(save, Also::Product)
+}
+
+/// [`restore`] for the right factor of a product that comes next under any checkpoint, and may take in an adapter.
+pub(crate) fn restore_factor(save: &Save) -> Handle {
+    restore_after(save, Also::ProductButAdapter)
+}
+
+fn restore_after(save: &Save, products: Also) -> Handle {
     let device = &save.device;
-    make_before(device, &[], Also::Product);
+    make_before(device, &[], products);
     let (handle, dropped) = with_graph(device, |graph| {
         graph.now = save.time;
         save.region.iter().for_each(|region| region.reach(graph.clock));

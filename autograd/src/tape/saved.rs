@@ -28,4 +28,9 @@ impl Saved {
     pub fn take(self) -> Tensor {
         Tensor::new(recompute::restore(&self.save), self.view).standing_for(self.dtype)
     }
+
+    /// Like `take`, but an adapter's product goes on waiting for the one that this is a factor of.
+    pub(crate) fn take_factor(self) -> Tensor {
+        Tensor::new(recompute::restore_factor(&self.save), self.view).standing_for(self.dtype)
+    }
 }

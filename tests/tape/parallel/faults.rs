@@ -148,6 +148,8 @@ fn strand_buckets(world: World) -> Result<()> {
     // No room for a product's workspace: a card would keep a share of that free, and never be nearly full.
     device.set_host_limit(HOST)?;
     device.set_budget(Bytes(4 * MIB))?;
+    // A card loads a kernel only once the collective in flight has ended, and here that waits for the filling.
+    drop(fill_until_the_host_has(4 * 256 * KIB, &device));
 
     let ballast = Arc::new(OnceLock::new());
     let (own_ballast, own_sign) = (ballast.clone(), sign.clone());

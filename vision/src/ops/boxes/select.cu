@@ -141,7 +141,7 @@ template <class ScoreAt>
 __device__ __forceinline__ void top_k(Selection& s, ScoreAt score_at, int length, int keep, int* indices) {
     auto key_at = [=](int i) { return score_key(score_at(i), i); };
     // The search passes over its keys several times. So in a long list it takes a sample, and leaves a margin each way.
-    int wanted = keep / SAMPLE_STEP * 3 / 2 + 8, most = min(2 * wanted, CAPACITY / SAMPLE_STEP * 3 / 4);
+    int wanted = keep / SAMPLE_STEP * 5 / 4 + 12, most = min(wanted * 4 / 3, CAPACITY / SAMPLE_STEP * 3 / 4);
     Key guess = NO_GUESS;
     if (length > 4 * CAPACITY && wanted <= most) {
         guess = lower_bound(s, [=](int i) { return key_at(i * SAMPLE_STEP); }, length / SAMPLE_STEP, wanted, most);
