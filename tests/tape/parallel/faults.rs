@@ -133,8 +133,9 @@ fn evict_a_sum_over_ranks(world: World) -> Result<()> {
     Ok(())
 }
 
-fn a_bucket_that_cannot_come_back_from_the_host_fails_only_its_step(device: &Device) {
-    let folder = tempfile::tempdir().unwrap();
+/// Only on the CPU. Rank 0 must work while its collective is stuck, and a card then loads no kernel.
+fn a_bucket_that_cannot_come_back_from_the_host_fails_only_its_step(_: &Device) {
+    let (device, folder) = (&Device::cpu().unwrap(), tempfile::tempdir().unwrap());
     let sign = folder.path().join("full");
     succeed(Rank::start_all("strand", 2, device, &[(OTHER_BUCKET, "256KiB"), (SIGN, sign.to_str().unwrap())]));
 }
@@ -145,11 +146,9 @@ fn strand_buckets(world: World) -> Result<()> {
     let weights = Vec::from_iter((0..4).map(|_| Param::new(Tensor::ones([64 * KIB], DType::F32, &device))));
     let loss = |x: Tensor| weights.iter().fold(x, |x, weight| x + weight.tensor().sum_all());
     let x = Tensor::zeros([], DType::F32, &device).tracked();
-    // No room for a product's workspace: a card would keep a share of that free, and never be nearly full.
+    // No room for a product's workspace: a device would keep a share of that free, and never be nearly full.
     device.set_host_limit(HOST)?;
     device.set_budget(Bytes(4 * MIB))?;
-    // A card loads a kernel only once the collective in flight has ended, and here that waits for the filling.
-    drop(fill_until_the_host_has(4 * 256 * KIB, &device));
 
     let ballast = Arc::new(OnceLock::new());
     let (own_ballast, own_sign) = (ballast.clone(), sign.clone());
