@@ -37,15 +37,23 @@ fn six_models_that_peak_together_fit_2_gib() {
     assert!(whole + MARGIN <= 2 * GIB, "{}", Bytes(whole));
 }
 
+/// In `f32`, for one image of this size and so many detections.
+fn peak_of_detecting(size: usize, most: usize) -> usize {
+    let device = Device::dry();
+    let model = MaskRcnn::new(MaskRcnnOptions::new(1).size(size).most_detections(most), &mut Init::new(&device, 0));
+    device.reset_peak();
+    model.detect(&[Image::new("image", Tensor::zeros([3, size, size], DType::U8, &device))]).unwrap();
+    device.memory_stats().peak_allocated.0
+}
+
 #[test]
 fn the_dry_device_assumes_the_most_detections() {
-    let peak = |most| {
-        let device = Device::dry();
-        let model = MaskRcnn::new(MaskRcnnOptions::new(1).size(64).most_detections(most), &mut Init::new(&device, 0));
-        device.reset_peak();
-        model.detect(&[Image::new("image", Tensor::zeros([3, 64, 64], DType::U8, &device))]).unwrap();
-        device.memory_stats().peak_allocated.0
-    };
-    // Each further detection has at least its 28 × 28 × 256 features in `f32`.
-    assert!(peak(512) - peak(256) >= 256 * 28 * 28 * 256 * 4);
+    // Each further detection has at least its 28 × 28 × 256 features.
+    assert!(peak_of_detecting(64, 512) - peak_of_detecting(64, 256) >= 256 * 28 * 28 * 256 * 4);
+}
+
+#[test]
+fn the_pyramid_goes_before_the_mask_head_runs() {
+    // At 800 px, it has 52 MiB.
+    assert!(peak_of_detecting(800, 512) - peak_of_detecting(64, 512) < 4 * MIB);
 }

@@ -1,6 +1,6 @@
 //! The inference pass.
 
-use std::{ops::ControlFlow, slice};
+use std::{iter, ops::ControlFlow, slice};
 
 use ebbtide_autograd::{Tensor, no_grad};
 use ebbtide_device::{DType, DeviceKind, Result};
@@ -88,7 +88,8 @@ impl MaskRcnn {
         let fields = Tensor::cat(fields.map(|field| field.cast(DType::F32).flatten(0)), 0);
         if self.device.kind() == DeviceKind::Dry {
             let rois = vec![PositiveRoi { row: 0, image: 0, object: 0, label: 0 }; slots.min(CHUNK)];
-            let masks = self.mask_head.predict(&pyramid, &[[0.0; 4]], &rois, &weights);
+            let _for_later_chunks = (slots > CHUNK).then(|| pyramid.clone());
+            let masks = self.mask_head.predict(pyramid, &[[0.0; 4]], &rois, &weights);
             overflow.watch(slice::from_ref(&masks));
             return fields.check().and(masks.sigmoid().check()).map(|()| vec![Vec::new(); images.len()]);
         }
@@ -101,8 +102,9 @@ impl MaskRcnn {
         let rois = Vec::from_iter(rows.map(roi));
 
         let mut detections = vec![Vec::new(); images.len()];
-        for rois in rois.chunks(CHUNK) {
-            let logits = self.mask_head.predict(&pyramid, boxes, rois, &weights);
+        // The last chunk takes the pyramid itself, which so goes before that chunk's head runs.
+        for (rois, pyramid) in rois.chunks(CHUNK).zip(iter::repeat_n(pyramid, rois.len().div_ceil(CHUNK))) {
+            let logits = self.mask_head.predict(pyramid, boxes, rois, &weights);
             overflow.watch(slice::from_ref(&logits));
             let masks = logits.sigmoid().to_vec::<f32>()?;
             for (&PositiveRoi { row, image, label, .. }, mask) in rois.iter().zip(masks.chunks(MASK_SIDE * MASK_SIDE)) {

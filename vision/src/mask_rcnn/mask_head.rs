@@ -112,11 +112,13 @@ impl MaskHead {
     }
 
     /// Logits `f32 [rois, 28, 28]`, for at most [`CHUNK`] RoIs, whose rows index `boxes`.
-    pub fn predict(&self, pyramid: &Pyramid, boxes: &[[f32; 4]], rois: &[PositiveRoi], weights: &[Tensor]) -> Tensor {
+    pub fn predict(&self, pyramid: Pyramid, boxes: &[[f32; 4]], rois: &[PositiveRoi], weights: &[Tensor]) -> Tensor {
         let mut own = Vec::from_iter(rois.iter().map(|roi| boxes[roi.row]));
         own.resize(padded(rois.len(), rois.len()), [0.0; 4]);
         let boxes = Tensor::from_slice(own.as_flattened(), [own.len(), 4], pyramid.0[0].device());
-        self.forward(MaskChunk::new(pyramid, boxes, rois, true), weights)
+        let chunk = MaskChunk::new(&pyramid, boxes, rois, true);
+        drop(pyramid);
+        self.forward(chunk, weights)
     }
 
     /// The weight and the bias of each layer that has a ReLU.
