@@ -18,7 +18,7 @@ struct Terms {
 };
 
 #ifdef HAS_WGMMA
-using namespace bulk_copy;
+using namespace copy_engine;
 using namespace warpgroup;
 
 enum { ROWS = 128, COLUMNS = 192, STAGES = 4, CLUSTER = 2, MAX_SLICES = 4 };

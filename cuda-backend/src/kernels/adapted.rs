@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{card::has_wgmma, stream::During};
 
-static SOURCE: CudaSource = source!("warpgroup.cuh", "bulk_copy.cuh", "factors.cuh", "adapted.cu");
+static SOURCE: CudaSource = source!("warpgroup.cuh", "copy_engine.cuh", "factors.cuh", "adapted.cu");
 
 /// `ROWS`, `COLUMNS`, `STAGES` and `CLUSTER` of the kernel, and the depth of a stage.
 const ROWS: usize = 128;

@@ -6,7 +6,7 @@ struct alignas(64) TensorMap {
 };
 
 #if __CUDA_ARCH__ >= 900
-namespace bulk_copy {
+namespace copy_engine {
 
 DEVICE unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
@@ -58,5 +58,5 @@ DEVICE void copy_box_to_both(void* to, const TensorMap& map, int row, int column
                  ::"r"(address_of(to)), "l"(&map), "r"(column), "r"(row), "r"(address_of(&barrier)) : "memory");
 }
 
-}  // namespace bulk_copy
+}  // namespace copy_engine
 #endif
