@@ -119,6 +119,7 @@ struct TileSums {
         }
     }
 
+    // By 1 too: after a branch around it, ptxas makes each `wgmma` wait for the one before.
     DEVICE void scale(float factor) {
         UNROLLED(part, 2) UNROLLED(i, COLUMNS / 2) sums[part][i] *= factor;
     }

@@ -127,9 +127,9 @@ fn choose(graph: &mut Graph, needed: &[ValueId], also: Also) -> (Ids, Ids) {
     }
     let mut own = graph.listed.take();
     own.retain(|id| graph.is_to_be_made(*id) && !needed.contains(id));
+    let is_for_products = matches!(also, Also::Product | Also::ProductButAdapter);
     for (index, &id) in own.iter().enumerate() {
         let value = &graph.values[id];
-        let is_for_products = matches!(also, Also::Product | Also::ProductButAdapter);
         let is_overdue = also == Also::AllThatAreHeld || own.len() - index > MAX_WAITING;
         if is_product(graph, id) {
             let is_due = !is_aside() && also.includes(ProductKind::of(&graph.recipe_of(id).call));

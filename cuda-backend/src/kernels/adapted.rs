@@ -11,7 +11,7 @@ use ebbtide_device::{
 
 use super::{
     check,
-    factors::{Matrix, SLICE, Small},
+    factors::{self, Matrix, SLICE, Small},
 };
 use crate::{card::has_wgmma, stream::During};
 
@@ -60,8 +60,7 @@ pub(crate) fn multiply(kernel: &MatMul, call: &CudaCall, arch: u32) -> Option<Re
         assert!(array.shape == [1, height, width], "{array:?} does not fit {a:?} by {b:?}");
     }
     inputs.bias.inspect(|bias| check::row_major(bias, dtype, &[width]));
-    let addend = inputs.addend.or(kernel.accumulate.then_some(output));
-    addend.inspect(|addend| check::laid_out_like(addend, dtype, output));
+    let addend = factors::addend(kernel, &inputs, output);
 
     let terms = Terms {
         target: Matrix::of(output, dtype)?,

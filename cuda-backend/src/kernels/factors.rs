@@ -3,8 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use ebbtide_device::{
     Array, DType,
-    kernels::{MAX_UNROUNDED, has_low_rank},
+    kernels::{MAX_UNROUNDED, MatMul, MatMulInputs, has_low_rank},
 };
+
+use super::check;
 
 /// The kernels take the rank in slices of so many.
 pub(super) const SLICE: usize = 16;
@@ -16,7 +18,7 @@ const MAX_SIDE: usize = 1 << 30;
 #[repr(C)]
 pub(super) struct Matrix {
     pub address: u64,
-    pub rows: i32,
+    rows: i32,
     pub width: i32,
 }
 
@@ -25,9 +27,17 @@ pub(super) struct Matrix {
 #[repr(C)]
 pub(super) struct Small {
     values: [u64; 2],
-    pub depth: i32,
+    depth: i32,
     pub width: i32,
     steps: [i32; 2],
+}
+
+/// What a product adds to, if anything: an input that lies like the output, or the output's own contents.
+#[track_caller]
+pub(super) fn addend<'a>(kernel: &MatMul, inputs: &MatMulInputs<'a, Array>, output: &'a Array) -> Option<&'a Array> {
+    let addend = inputs.addend.or(kernel.accumulate.then_some(output))?;
+    check::laid_out_like(addend, output.dtype, output);
+    Some(addend)
 }
 
 impl Matrix {

@@ -9,7 +9,7 @@ use ebbtide_device::{
 
 use super::{
     check,
-    factors::{Matrix, SLICE, Small},
+    factors::{self, Matrix, SLICE, Small},
 };
 use crate::card::FIRST_BF16_ARCH;
 
@@ -46,8 +46,7 @@ pub(crate) fn multiply(kernel: &MatMul, call: &CudaCall, arch: u32) -> Option<Re
         return None;
     }
     assert!(a.shape == [batch, m, b.shape[1]] && b.shape == [batch, a.shape[2], n], "{a:?} by {b:?} to {target:?}");
-    let addend = inputs.addend.or(kernel.accumulate.then_some(target));
-    addend.inspect(|addend| check::laid_out_like(addend, target.dtype, target));
+    let addend = factors::addend(kernel, &inputs, target);
     let [target, addend] = [Some(target), addend].map(|array| array.map_or([0; 2], |it| [it.address, it.dtype.code()]));
     let outcome = Outcome { target, addend, scale: kernel.scale, padding: 0 };
     project(a, b, outcome, call).or_else(|| contract(a, b, outcome, call))

@@ -29,7 +29,8 @@ pub(super) const CHUNK: usize = 512;
 /// the more their count varies from step to step, and the less the padding matters. So the bucket grows with them.
 const MIN_BUCKET: usize = 32;
 const MAX_BUCKET: usize = 128;
-const MIN_BUCKETS: usize = 16;
+/// A bucket past the least is at most this share of all the RoIs.
+const PADDING_DIVISOR: usize = 16;
 
 #[derive(Module)]
 pub(super) struct MaskHead {
@@ -69,7 +70,7 @@ impl<'a> MaskChunk<'a> {
 
 /// The size of a chunk of `count` RoIs out of `all`.
 fn padded(count: usize, all: usize) -> usize {
-    count.max(1).next_multiple_of(1 << (all / MIN_BUCKETS).clamp(MIN_BUCKET, MAX_BUCKET).ilog2())
+    count.max(1).next_multiple_of(1 << (all / PADDING_DIVISOR).clamp(MIN_BUCKET, MAX_BUCKET).ilog2())
 }
 
 /// One field of each RoI, and then -1 up to this length.
@@ -153,7 +154,7 @@ mod tests {
         assert_eq!(Vec::from_iter(sizes), [128, 256, 384, 512]);
         for all in 1..5000 {
             let padding = padded(last_chunk(all), all) - last_chunk(all);
-            assert!(padding < MIN_BUCKET.max(all / MIN_BUCKETS), "{all} RoIs are padded by {padding}");
+            assert!(padding < MIN_BUCKET.max(all / PADDING_DIVISOR), "{all} RoIs are padded by {padding}");
         }
     }
 }
